@@ -1,0 +1,91 @@
+"""The data layer for language models.
+
+    import tokenloom as tl
+
+    tl.prepare(["web/*.jsonl.zst"], "data/web", tokenizer="openai-community/gpt2")
+    samples = tl.load("data/web").samples(seq_len=2048, seed=0)
+    for batch in tl.Loader(samples, global_batch_size=512):
+        batch.input_ids, batch.targets
+
+The names in `__all__` and the modules of `tokenloom.integrations` are public. All else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tokenloom._version import __version__
+from tokenloom.errors import TokenloomError, TokenloomWarning
+
+if TYPE_CHECKING:
+    from tokenloom.chunks import ChunkConfig, Chunks, load_chunks
+    from tokenloom.datasets.conversion import convert
+    from tokenloom.datasets.dataset import Dataset
+    from tokenloom.datasets.discovery import discover
+    from tokenloom.datasets.inspection import info, verify
+    from tokenloom.datasets.loading import load
+    from tokenloom.preparation.caching import cache
+    from tokenloom.preparation.job import Summary
+    from tokenloom.preparation.preparing import prepare
+    from tokenloom.sampling.provenance import Piece
+    from tokenloom.sampling.samples import Samples
+    from tokenloom.training.batch import Batch
+    from tokenloom.training.loader import Loader
+    from tokenloom.training.planning import plan
+    from tokenloom.training.showing import show
+
+# Loaded on first use, so that `import tokenloom` costs nothing.
+_HOMES = {
+    "Batch": "training.batch",
+    "ChunkConfig": "chunks",
+    "Chunks": "chunks",
+    "Dataset": "datasets.dataset",
+    "Loader": "training.loader",
+    "Piece": "sampling.provenance",
+    "Samples": "sampling.samples",
+    "Summary": "preparation.job",
+    "cache": "preparation.caching",
+    "convert": "datasets.conversion",
+    "discover": "datasets.discovery",
+    "info": "datasets.inspection",
+    "load": "datasets.loading",
+    "load_chunks": "chunks",
+    "plan": "training.planning",
+    "prepare": "preparation.preparing",
+    "show": "training.showing",
+    "verify": "datasets.inspection",
+}
+
+__all__ = [
+    "Batch",
+    "ChunkConfig",
+    "Chunks",
+    "Dataset",
+    "Loader",
+    "Piece",
+    "Samples",
+    "Summary",
+    "TokenloomError",
+    "TokenloomWarning",
+    "__version__",
+    "cache",
+    "convert",
+    "discover",
+    "info",
+    "load",
+    "load_chunks",
+    "plan",
+    "prepare",
+    "show",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"tokenloom.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

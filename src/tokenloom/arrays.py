@@ -1,0 +1,53 @@
+"""Array types, and the few operations on ragged data (a flat array plus offsets) that every room needs."""
+
+import json
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+Array = npt.NDArray[Any]
+Int64s = npt.NDArray[np.int64]
+Bools = npt.NDArray[np.bool_]
+
+
+def offsets_of(lengths: npt.ArrayLike) -> Int64s:
+    """Running totals from 0: one more entry than `lengths`."""
+    lengths = np.asarray(lengths, dtype=np.int64)
+    offsets = np.zeros(len(lengths) + 1, dtype=np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Int64s, lengths: Int64s) -> Int64s:
+    """`start, start + 1, ...` for each start and length, back to back."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def groups(keys: Int64s) -> list[tuple[int, Int64s]]:
+    """Each distinct key, with the places where it stands in ascending order."""
+    if not len(keys):
+        return []
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
+    return [(key, order[edges[i] : edges[i + 1]]) for i, key in enumerate(ordered[edges[:-1]].tolist())]
+
+
+def true_spans(flags: Bools) -> Int64s:
+    """The `[begin, end)` runs of True, as an array of pairs."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
+def scramble(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    """SplitMix64's output function: all our randomness comes from it, so no library's upgrade can change a sample."""
+    mixed: Array = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+    return mixed ^ (mixed >> 31)
+
+
+def digest(value: object) -> str:
+    """A 64-bit hash, in hex, of plain JSON data. Stored formats and sample orders depend on it."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())

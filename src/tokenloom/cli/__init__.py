@@ -1,0 +1,53 @@
+"""The command line: thin commands over the Python API. Each imports what it needs only when it runs."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from tokenloom import __version__
+from tokenloom.cli import inspecting, mixing, preparing
+from tokenloom.cli.output import notice
+from tokenloom.errors import TokenloomError, TokenloomWarning
+
+# Plain help, because loading Rich would double the time that `--help` takes.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    preparing.prepare,
+    mixing.discover,
+    mixing.plan,
+    inspecting.info,
+    inspecting.show,
+    inspecting.verify,
+    preparing.convert,
+    preparing.cache,
+    mixing.schema,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """The data layer for language models: raw text to token shards, blends, batches and benchmark prompts."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command multiplies matrices; idle threads slow the start
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TokenloomWarning)
+        warnings.showwarning = lambda message, *details, **more: notice("Warning", str(message))
+        try:
+            app(arguments, prog_name="tokenloom")
+        except TokenloomError as error:
+            notice("Error", str(error))
+            sys.exit(1)

@@ -1,0 +1,56 @@
+"""Terminal output. Whatever came from the user's data is printed as text: never as markup or control codes."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LISTED = 10
+
+
+def printable(text: object) -> str:
+    """With control characters, and those that reorder text, spelled out."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: object = "", style: str = "", end: str = "\n") -> None:
+    if style and sys.stdout.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        Console(soft_wrap=True).print(Text(printable(text), style), end=end)
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end)
+
+
+def notice(kind: str, message: str) -> None:
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+def print_json(content: Any) -> None:
+    text = json.dumps(content, ensure_ascii=False, indent=2)
+    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first column is names and the others are figures. Nothing is cut to fit the terminal."""
+    from rich.cells import cell_len
+
+    body = [
+        [f"{cell:,}" if isinstance(cell, int) else printable(cell).replace("\n", "\\n") for cell in row] for row in rows
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(header, *body, strict=True)]
+    for number, row in enumerate([list(header), *body]):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [row[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))]
+        say("  ".join(cells).rstrip(), "" if number else "bold")
+
+
+def list_left_out(left_out: dict[str, str]) -> None:
+    for path, why in list(left_out.items())[:_LISTED]:
+        say(f"Left out {path} ({why})")
+    if len(left_out) > _LISTED:
+        say(f"Left out {len(left_out) - _LISTED:,} more; --json lists them all.")

@@ -1,0 +1,197 @@
+"""The nodes of a dataset config. The docstrings here become the JSON Schema's descriptions."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, WithJsonSchema, model_validator
+
+from tokenloom.errors import TokenloomError
+from tokenloom.quantities import parse_count
+
+
+def _count(value: Any) -> int:
+    try:
+        return parse_count("the count", value)
+    except TokenloomError as error:
+        raise ValueError(str(error)) from None
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_count), WithJsonSchema({"type": ["number", "string"]})]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
+Dtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+
+class Named(Model):
+    name: str | None = None
+
+
+class Memmap(Named):
+    """One shard, in any format."""
+
+    type: Literal["memmap"]
+    path: str
+    num_documents: Count | None = None
+    num_tokens: Count | None = None
+    dtype: Dtype | None = Field(default=None, description="The token width, for files that do not record it.")
+    loss_mask_path: str | None = Field(default=None, description="A file of one byte per token: 1 where loss is taken.")
+
+
+class File(Named):
+    """Another config file, or a prepared folder."""
+
+    type: Literal["file"]
+    path: str
+    split: str | None = None
+
+
+class Concatenated(Named):
+    """The members' documents in order, as one source."""
+
+    type: Literal["concatenated"]
+    datasets: list["Node"] = Field(min_length=1)
+
+
+class Slice(Named):
+    """Of n documents, those from round(begin * n) to round(end * n)."""
+
+    type: Literal["slice"]
+    dataset: "Node"
+    begin: Share = 0
+    end: Share = 1
+
+
+class Stage(Model):
+    """New weights from a point of the run on."""
+
+    from_tokens: Count
+    weights: list[Weight]
+
+
+class Blended(Named):
+    """Samples drawn from the members by weight. Weights in proportion to tokens join the members into one source."""
+
+    type: Literal["blended"]
+    datasets: list["Node"] = Field(min_length=1)
+    weights: list[Weight] | None = Field(default=None, description="In proportion to tokens if left out.")
+    join: bool = True
+    stages: list[Stage] = []
+    legacy: bool = Field(default=False, description="Accepted for old files. It has no effect.")
+
+    @model_validator(mode="after")
+    def _weights_fit(self) -> Self:
+        lists = {"weights": self.weights} | {f"stages[{n}].weights": each.weights for n, each in enumerate(self.stages)}
+        for number, (key, weights) in enumerate(lists.items(), start=1):
+            # Lists before the last stage may stop short: a source added with a stage had no weight before it.
+            shortest = len(self.datasets) if number == len(lists) else 1
+            if weights is not None and not shortest <= len(weights) <= len(self.datasets):
+                raise ValueError(f"{key} has {len(weights)} entries for {len(self.datasets)} datasets; give one each")
+            if weights is not None and not any(weights):
+                raise ValueError(f"{key} are all 0; at least one must be above it")
+        starts = [0, *(stage.from_tokens for stage in self.stages)]
+        if starts != sorted(set(starts)):
+            raise ValueError('from_tokens must be above 0 and rise from stage to stage; "weights" is the first stage')
+        return self
+
+
+class Sampling(Model):
+    seed: Whole | None = None
+    shuffle: Literal["epoch", "skip_first_epoch", "full", "disabled", "legacy"] | None = None
+    gpu: bool | None = Field(default=None, description="Accepted for old files. It has no effect.")
+    use_loss_masking_spans: bool | None = Field(default=None, description="Accepted for old files. Masks always apply.")
+
+
+class Sampled(Named):
+    """Overrides the seed or the shuffling of all that is inside."""
+
+    type: Literal["sampled"]
+    dataset: "Node"
+    sampling: Sampling = Sampling()
+
+
+class Random(Named):
+    """Uniform random ids."""
+
+    type: Literal["random"]
+    vocab_size: Annotated[Count, Field(gt=0, le=1 << 31)] | None = None
+    num_tokens: Annotated[Count, Field(gt=0, le=1 << 60)] = 10**9
+
+
+class TextSettings(Model):
+    """Which documents of raw text, and how they are tokenized."""
+
+    tokenizer: Any = Field(default=None, description="A hub name, a path, or bytes.")
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    text_field: str = "text"
+    ids_field: str | None = None
+    input_format: str | None = None
+    encoding: str | None = None
+    document_per: Literal["file", "line", "paragraph"] = "file"
+    separator: str | None = None
+    n_documents: Annotated[Count, Field(gt=0)] | None = None
+    fraction: Annotated[Share, Field(gt=0)] | None = None
+    portion: Literal["first", "last", "random"] = "first"
+    portion_seed: Whole = 0
+    bos: bool | None = None
+    eos: bool | None = None
+    eos_token: str | None = None
+    parse_special_tokens: bool = False
+    on_error: Literal["fail", "skip"] = "fail"
+
+    @model_validator(mode="after")
+    def _one_amount(self) -> Self:
+        if self.n_documents is not None and self.fraction is not None:
+            raise ValueError("n_documents and fraction are alternatives; give only one")
+        return self
+
+
+class Text(TextSettings, Named):
+    """Raw text or a hub dataset, tokenized into the cache when first loaded."""
+
+    type: Literal["text"]
+    source: str | list[str]
+
+
+class ConcatenatedMemmap(Named):
+    """Deprecated: the shards that a folder's index.txt lists, or else all that are in it."""
+
+    type: Literal["concatenated_memmap"]
+    path: str
+
+
+class Legacy(Named):
+    """Deprecated: shards that are each sliced by `split`, then blended."""
+
+    type: Literal["legacy"]
+    format: Literal["list", "file", "random"] = "list"
+    path: list[str] | str = []
+    split: list[Weight] = Field(default=[969, 30, 1], min_length=1, max_length=3)
+    fim: dict[str, Any] = {}
+
+
+Node = Annotated[
+    Memmap | File | Concatenated | Slice | Blended | Sampled | Random | Text | ConcatenatedMemmap | Legacy,
+    Field(discriminator="type"),
+]
+
+
+class WithMetadata(Model):
+    config: Node
+    metadata: dict[str, Any] | None = None
+
+
+def json_schema() -> dict[str, Any]:
+    schema = TypeAdapter(Node | WithMetadata).json_schema()
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tokenloom dataset", **schema}

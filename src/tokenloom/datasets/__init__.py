@@ -1,0 +1,1 @@
+"""The dataset tree: building it from configs, finding its shards, and looking into it."""

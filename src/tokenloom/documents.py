@@ -1,0 +1,71 @@
+"""Tokenized documents in bulk: what tokenizers yield and shard writers take."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of
+
+
+@dataclass
+class Documents:
+    """Document k is `tokens[offsets[k]:offsets[k + 1]]`."""
+
+    tokens: Array
+    offsets: Int64s
+    loss_mask: Bools | None = None  # per token; True where loss is taken
+    spans: dict[str, list[Int64s]] = field(default_factory=dict)  # other named `[begin, end)` pairs, per document
+
+    @classmethod
+    def from_lists(cls, documents: list[Any], dtype: Any = np.uint32) -> Self:
+        offsets = offsets_of([len(document) for document in documents])
+        tokens = np.empty(offsets[-1], dtype)
+        for begin, document in zip(offsets.tolist(), documents, strict=False):
+            tokens[begin : begin + len(document)] = document
+        return cls(tokens, offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Array:
+        return self.tokens[self.offsets[index] : self.offsets[index + 1]]
+
+    @property
+    def lengths(self) -> Int64s:
+        return np.diff(self.offsets)
+
+    def select(self, keep: Bools) -> "Documents":
+        if keep.all():
+            return self
+        kept = np.repeat(keep, self.lengths)
+        mask = None if self.loss_mask is None else self.loss_mask[kept]
+        return Documents(self.tokens[kept], offsets_of(self.lengths[keep]), mask)
+
+    def replace(self, indices: Int64s, others: "Documents") -> "Documents":
+        """These documents, with `others` in the place of those at the ascending `indices`."""
+        parts, done = [], 0
+        for number, index in enumerate(indices.tolist()):
+            parts += [self.tokens[done : self.offsets[index]], others[number]]
+            done = self.offsets[index + 1]
+        lengths = self.lengths
+        lengths[indices] = others.lengths
+        return Documents(np.concatenate([*parts, self.tokens[done:]]), offsets_of(lengths))
+
+    def framed(self, before: tuple[int, ...], after: tuple[int, ...], dtype: Any) -> "Documents":
+        """With markers round each document. Loss is taken on a closing marker, never on an opening one."""
+        offsets = self.offsets + (len(before) + len(after)) * np.arange(len(self) + 1)
+        tokens = np.empty(offsets[-1], dtype)
+        is_text = np.ones(len(tokens), np.bool_)
+        markers = [(offsets[:-1] + place, token) for place, token in enumerate(before)]
+        markers += [(offsets[1:] - len(after) + place, token) for place, token in enumerate(after)]
+        for places, token in markers:
+            tokens[places], is_text[places] = token, False
+        tokens[is_text] = self.tokens.astype(dtype, copy=False)
+        if self.loss_mask is None:
+            return Documents(tokens, offsets)
+        mask = np.ones(len(tokens), np.bool_)
+        mask[is_text] = self.loss_mask
+        for places, _ in markers[: len(before)]:
+            mask[places] = False
+        return Documents(tokens, offsets, mask)

@@ -1,0 +1,1 @@
+"""Token files, one module per format, behind one reader class. `docs/formats.md` has the layouts."""

@@ -1,0 +1,183 @@
+"""What every shard reader offers. Opening reads a header; nothing is done per document until it is asked for."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Bools, Int64s, digest
+from tokenloom.errors import TokenloomError
+from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.shards.description import Description
+from tokenloom.storage.random_access import Access, Allowance, File, StoredArray
+
+MASKED = "loss_masking_spans"
+INT32, INT64 = np.dtype("<i4"), np.dtype("<i8")
+
+_SMALL_INDEX_DOCUMENTS = 1 << 17
+_SMALL_INDEXES = Allowance(lambda: 256 << 20)
+_FINGERPRINT_BLOCKS, _FINGERPRINT_TOKENS = 3, 1024
+
+
+@dataclass(frozen=True)
+class OpenOptions:
+    access: Access = Access()  # noqa: RUF009
+    dtype: str | None = None  # for files that do not record their token width
+    loss_mask_path: str | None = None
+
+
+def damaged(path: str, what: str) -> TokenloomError:
+    return TokenloomError(f"{path}: cut off or damaged ({what}). Copy it again, or prepare it again.")
+
+
+class Shard(PicklesLightly, ABC):
+    format: str
+    path: str  # as a config names it
+    tokens: StoredArray
+    num_documents: int
+    description: Description | None = None  # only shards that we wrote have one
+    tokenizer_name: str | None = None  # where another tool recorded one
+    needs_dtype = False  # its files do not say how wide a token is
+    suits_megatron = False
+    span_names: tuple[str, ...] = ()
+    mask_bytes: StoredArray | None = None  # a byte per token
+    mask_bits: StoredArray | None = None  # a bit per token, lowest first
+
+    @property
+    def num_tokens(self) -> int:
+        return self.tokens.count
+
+    @abstractmethod
+    def _read_offsets(self, documents: Int64s) -> Int64s:
+        """The first token of each document, for documents above 0 and below `num_documents`."""
+
+    def _read_spans(self, name: str) -> tuple[Int64s, Int64s]:
+        """Running span counts per document, and all `[begin, end)` pairs, each within its document."""
+        raise KeyError(name)
+
+    def offsets(self, documents: Int64s) -> Int64s:
+        """The first token of each document; `num_documents` stands for the end."""
+        if self._small_index is not None:
+            return self._small_index[documents]
+        return self._checked_offsets(documents)
+
+    def offset_range(self, first: int, end: int) -> Int64s:
+        """The bounds of documents `[first, end)`."""
+        return self._ascending(self.offsets(np.arange(first, end + 1)))
+
+    def document_at(self, positions: Int64s) -> Int64s:
+        """The document that holds each token."""
+        if self._small_index is not None:
+            return np.searchsorted(self._small_index, positions, "right") - 1
+        # By hand, because `np.searchsorted` would copy the whole of a misaligned index at each call.
+        found, span = np.zeros(len(positions), np.int64), self.num_documents
+        while span > 1:
+            half = span // 2
+            found += half * (self._checked_offsets(found + half) <= positions)
+            span -= half
+        return found
+
+    @lazy
+    def _small_index(self) -> Int64s | None:
+        if self.num_documents > _SMALL_INDEX_DOCUMENTS or not _SMALL_INDEXES.claim(self, 8 * self.num_documents):
+            return None
+        return self._ascending(self._checked_offsets(np.arange(self.num_documents + 1)))
+
+    def _checked_offsets(self, documents: Int64s) -> Int64s:
+        offsets = np.where(documents > 0, self.num_tokens, 0)
+        inner = (documents > 0) & (documents < self.num_documents)
+        if inner.any():
+            offsets[inner] = self._read_offsets(documents[inner])
+            if offsets.min() < 0 or offsets.max() > self.num_tokens:
+                raise damaged(self.path, "its index points outside its tokens")
+        return offsets
+
+    def _ascending(self, offsets: Int64s) -> Int64s:
+        if (offsets[1:] < offsets[:-1]).any():
+            raise damaged(self.path, "its index runs backwards")
+        return offsets
+
+    def check_index(self) -> None:
+        """Read all of the index, and raise if it contradicts itself."""
+        self.offset_range(0, self.num_documents)
+        _ = self._span_tables
+
+    @property
+    def has_loss_mask(self) -> bool:
+        return MASKED in self.span_names or self.mask_bytes is not None or self.mask_bits is not None
+
+    def loss_mask(self, begin: int, end: int) -> Bools:
+        """For tokens `[begin, end)`: True where loss is taken."""
+        if self.mask_bits is not None:
+            bits = np.unpackbits(self.mask_bits.slice(begin // 8, (end + 7) // 8), bitorder="little")
+            return bits[begin % 8 :][: end - begin].view(np.bool_)
+        if self.mask_bytes is not None:
+            return self.mask_bytes.slice(begin, end).astype(np.bool_)
+        mask = np.ones(end - begin, np.bool_)
+        if MASKED in self.span_names:
+            begins, ends = self._masked_tokens
+            near = slice(np.searchsorted(ends, begin, "right"), np.searchsorted(begins, end))
+            for first, last in zip(begins[near].tolist(), ends[near].tolist(), strict=True):
+                mask[max(first - begin, 0) : last - begin] = False
+        return mask
+
+    def spans(self, name: str, document: int) -> Int64s:
+        counts, pairs = self._span_tables[name]
+        return pairs[counts[document] : counts[document + 1]].copy()
+
+    @lazy
+    def _span_tables(self) -> dict[str, tuple[Int64s, Int64s]]:
+        lengths, tables = np.diff(self.offset_range(0, self.num_documents)), {}
+        for name in self.span_names:
+            counts, pairs = self._read_spans(name)
+            if counts[0] or counts[-1] != len(pairs) or (np.diff(counts) < 0).any():
+                raise damaged(self.path, f"the counts of its {name} do not add up")
+            if (pairs[:, 0] < 0).any() or (pairs[:, 1] < pairs[:, 0]).any():
+                raise damaged(self.path, f"one of its {name} runs backwards")
+            tables[name] = counts, np.minimum(pairs, np.repeat(lengths, np.diff(counts))[:, None])
+        return tables
+
+    @lazy
+    def _masked_tokens(self) -> tuple[Int64s, Int64s]:
+        """Ascending begins and ends, in the shard's tokens, that cover what the masking spans cover."""
+        counts, pairs = self._span_tables[MASKED]
+        pairs = pairs + np.repeat(self.offset_range(0, self.num_documents)[:-1], np.diff(counts))[:, None]
+        pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
+        return pairs[:, 0].copy(), np.maximum.accumulate(pairs[:, 1])
+
+    @lazy
+    def fingerprint(self) -> str:
+        """Stands for the content, wherever it lies. For another tool's shard: its sizes and a few fixed blocks."""
+        if self.description:
+            return self.description.fingerprint
+        last = max(self.num_tokens - _FINGERPRINT_TOKENS, 0)
+        starts = [last * block // (_FINGERPRINT_BLOCKS - 1) for block in range(_FINGERPRINT_BLOCKS)]
+        blocks = [self.tokens.slice(start, min(start + _FINGERPRINT_TOKENS, self.num_tokens)) for start in starts]
+        content = xxhash.xxh3_64_hexdigest(np.concatenate(blocks).tobytes())
+        return digest([self.tokens.dtype.name, self.num_documents, self.num_tokens, content])
+
+
+class Header:
+    """Reads a file's few fixed fields, from the bytes already fetched where it can."""
+
+    def __init__(self, file: File, head: bytes) -> None:
+        self.file, self._head = file, head
+
+    def bytes_at(self, offset: int, length: int) -> bytes:
+        if offset < 0 or offset + length > self.file.size:
+            raise damaged(self.file.path, f"it points to byte {offset + length:,} of {self.file.size:,}")
+        if offset + length <= len(self._head):
+            return self._head[offset : offset + length]
+        return self.file.read(offset, length)
+
+    def integer_at(self, offset: int, width: int) -> int:
+        return int.from_bytes(self.bytes_at(offset, width), "little", signed=True)
+
+    def array(self, offset: int, dtype: np.dtype[Any], count: int) -> StoredArray:
+        return StoredArray(self.file, offset, dtype, count)
+
+
+def whole(array: StoredArray) -> Int64s:
+    return array.slice(0, array.count).astype(np.int64)

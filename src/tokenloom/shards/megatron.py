@@ -1,0 +1,116 @@
+"""`.bin` + `.idx`: Megatron's format, and Fast-LLM's versions 2 and 3 of it.
+
+magic (9 bytes), version (u64), [v2: has masking spans (u8)], [v3: has preference spans (u8)], dtype code (u8),
+S sequences (u64), D = documents + 1 (u64), lengths (i32 x S), byte starts (i64 x S), [spans],
+document bounds in sequences (i64 x D)
+"""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.arrays import Bools, Int64s, offsets_of
+from tokenloom.errors import TokenloomError
+from tokenloom.shards.base import INT32, INT64, MASKED, Header, OpenOptions, Shard, damaged, whole
+from tokenloom.storage.random_access import File, StoredArray
+
+MAGIC = b"MMIDIDX\0\0"
+MASK = ".mask"
+_DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
+_COUNTS = struct.Struct("<BQQ")
+
+
+class MegatronShard(Shard):
+    format = "megatron"
+
+    def __init__(self, prefix: str, options: OpenOptions) -> None:
+        self.path, index = prefix, prefix + ".idx"
+        size, head, _ = storage.read_ends(index, 4096)
+        if head[:9] != MAGIC or size < 42:
+            raise damaged(index, "it does not start as a Megatron index does")
+        self._version = version = int.from_bytes(head[9:17], "little")
+        if version not in (1, 2, 3):
+            raise TokenloomError(f"{index}: index version {version} is not one of 1, 2 and 3. The file may be damaged.")
+        code, sequences, bounds = _COUNTS.unpack_from(head, 16 + version)
+        if code not in _DTYPES:
+            raise damaged(index, f"its dtype code {code} is not that of whole numbers")
+        dtype, self.suits_megatron = _DTYPES[code], version == 1
+        self._header = header = Header(File(index, size, options.access), head)
+        self._sequences, self._starts_at = sequences, 33 + version + 4 * sequences
+        self._spans_at = self._starts_at + 8 * sequences
+        extra = size - self._spans_at - 8 * bounds
+        if version == 1:
+            fits = extra == 0 and bounds > 0
+            if extra == sequences > 0:
+                raise TokenloomError(f"{index}: a multimodal dataset (it has sequence modes), which cannot be served.")
+        else:
+            masked, preference = head[17], version == 3 and head[18]
+            self.span_names = (MASKED,) * bool(masked) + ("chosen_spans", "rejected_spans") * bool(preference)
+            extra -= 16 * sequences * bool(preference)
+            # Where spans were asked for and none came, their zero counts are written all the same.
+            fits = bounds == sequences + 1 and (extra >= 4 * sequences if masked else extra in (0, 4 * sequences))
+            self._span_bytes = extra
+        if not fits or header.integer_at(size - 8, 8) != sequences:
+            raise damaged(index, f"{sequences:,} sequences and {bounds - 1:,} documents do not fit its {size:,} bytes")
+        self.num_documents = bounds - 1
+        data_size = storage.size_of(prefix + ".bin")
+        expected = 0
+        if sequences:
+            last_length = header.integer_at(self._starts_at - 4, 4)
+            expected = header.integer_at(self._spans_at - 8, 8) + last_length * dtype.itemsize
+        if data_size != expected or data_size % dtype.itemsize:
+            raise damaged(prefix + ".bin", f"it has {data_size:,} bytes where its index says {expected:,}")
+        data = File(prefix + ".bin", data_size, options.access)
+        self.tokens = StoredArray(data, 0, dtype, data_size // dtype.itemsize)
+        self._starts = header.array(self._starts_at, INT64, sequences)
+        self._bounds = header.array(size - 8 * bounds, INT64, bounds)
+
+    def _read_offsets(self, documents: Int64s) -> Int64s:
+        sequences = self._bounds.take(documents) if self._version == 1 else documents
+        if sequences.min() < 0 or sequences.max() > self._sequences:
+            raise damaged(self.path + ".idx", "a document points outside the sequences")
+        offsets = np.full(len(documents), self.num_tokens)
+        real = sequences < self._sequences  # trailing documents may have no sequence at all
+        offsets[real] = self._starts.take(sequences[real]) // self.tokens.dtype.itemsize
+        return offsets
+
+    def check_index(self) -> None:
+        lengths = whole(self._header.array(self._starts_at - 4 * self._sequences, INT32, self._sequences))
+        if (offsets_of(lengths)[:-1] * self.tokens.dtype.itemsize != whole(self._starts)).any():
+            raise damaged(self.path + ".idx", "its lengths and starts disagree")
+        super().check_index()
+
+    def _read_spans(self, name: str) -> tuple[Int64s, Int64s]:
+        count = self._sequences
+        if name == MASKED:
+            counts = offsets_of(whole(self._header.array(self._spans_at, INT32, count)))
+            at, pairs = self._spans_at + 4 * count, (self._span_bytes - 4 * count) // 8
+        else:
+            counts = np.arange(count + 1)
+            at, pairs = self._spans_at + self._span_bytes + 8 * count * (name == "rejected_spans"), count
+        inclusive = whole(self._header.array(at, INT32, 2 * pairs)).reshape(-1, 2)
+        return counts, inclusive + np.array([0, 1])
+
+
+class MegatronFormat:
+    """Writes version 1, the only one that Megatron reads. A loss mask goes beside it, a bit per token."""
+
+    tokens_suffix = ".bin"
+    preamble = b""
+
+    @staticmethod
+    def finish(
+        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
+    ) -> dict[str, bytes]:
+        """The other files, by suffix."""
+        if spans:
+            raise TokenloomError(f"Megatron shards cannot hold {' and '.join(spans)}. Pass --format fast-llm.")
+        if lengths.max() >= 1 << 31:
+            raise TokenloomError("Megatron shards cannot hold a document of 2^31 tokens. Pass --format fast-llm.")
+        code = next(code for code, each in _DTYPES.items() if each == dtype)
+        header = MAGIC + struct.pack("<Q", 1) + _COUNTS.pack(code, len(lengths), len(lengths) + 1)
+        starts, bounds = offsets_of(lengths)[:-1] * dtype.itemsize, np.arange(len(lengths) + 1)
+        files = {".idx": header + lengths.astype(INT32).tobytes() + starts.tobytes() + bounds.tobytes()}
+        return files if mask is None else files | {MASK: np.packbits(mask, bitorder="little").tobytes()}

@@ -1,0 +1,117 @@
+"""From what the user named (files, folders, globs) to sources in a stable order, and what was left out."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tokenloom import storage
+from tokenloom.errors import TokenloomError
+from tokenloom.sources.blocks import INPUT_FORMATS, ReadOptions, Source
+from tokenloom.sources.files import FileSource, format_of
+from tokenloom.storage.random_access import overlapped
+
+_GLOB = re.compile(r"[*?[]")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|copying|changelog|citation)([._-][a-z]{2})?(\.(md|txt|rst))?"
+    r"|(dataset_infos?|dataset_dict|state)\.json|_success|_metadata|_common_metadata|__macosx|__pycache__|~\$.*",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class Inputs:
+    sources: list[Source] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # path: why
+
+
+def find_inputs(
+    inputs: storage.PathLike | Iterable[storage.PathLike],
+    options: ReadOptions,
+    *,
+    output: str | None = None,
+    default_format: str | None = None,
+) -> Inputs:
+    """`output` is a folder that is never taken for input; `default_format` is for files with no known suffix."""
+    found = Inputs()
+    formats: dict[str, str] = {}
+    seen: set[object] = set()
+    for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
+        for path, named in _expand(storage.absolute(given), found.left_out, output):
+            input_format = options.input_format or format_of(path) or default_format
+            identity = storage.identity(path)
+            if input_format is None and named:
+                raise TokenloomError(
+                    f"{path}: cannot tell its format from its name. Pass --input-format ({', '.join(INPUT_FORMATS)})."
+                )
+            if input_format is None:
+                found.left_out[path] = "unknown suffix; --input-format takes it in"
+            elif identity in seen:
+                found.left_out[path] = "reached twice, read once"
+            else:
+                seen.add(identity)
+                formats[path] = input_format
+    entries = overlapped(storage.stat, formats, any(map(storage.is_url, formats)))
+    for (path, input_format), entry in zip(formats.items(), entries, strict=True):
+        if entry is None:
+            raise TokenloomError(f"{path}: a link to nothing. Mend or remove it.")
+        found.sources.append(FileSource(path, entry.size, entry.version, input_format))
+    if not found.sources:
+        left_out = "".join(f"\n  left out {path} ({why})" for path, why in list(found.left_out.items())[:5])
+        raise TokenloomError(f"No input files, so no documents. Name JSON, Parquet, CSV or text files.{left_out}")
+    return found
+
+
+def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator[tuple[str, bool]]:
+    """Each file, and whether the user named that very file."""
+    entry = storage.stat(path)
+    if entry and not entry.is_folder:
+        if not storage.is_url(path) and not os.path.isfile(path):
+            raise TokenloomError(f"{path}: a pipe or device cannot be read again after a crash. Save it to a file.")
+        yield path, True
+        return
+    root, pattern = path, ["**"]
+    if entry is None:
+        parts = path.split("/")
+        first = next((number for number, part in enumerate(parts) if _GLOB.search(part)), None)
+        if first is None:
+            raise TokenloomError(f"{path}: no such file or folder. Check the path.")
+        root, pattern = "/".join(parts[:first]) or "/", parts[first:]
+    elif output == path:
+        raise TokenloomError(f"{path} is both an input and --out. Write the shards to a folder of their own.")
+    before = len(left_out)
+    files = list(_walk(root, {tuple(pattern)}, left_out, output, set()))
+    if entry is None and not files and len(left_out) == before:
+        raise TokenloomError(f"{path}: no file matches. Check the pattern.")
+    yield from ((file, False) for file in files)
+
+
+def _walk(
+    folder: str, patterns: set[tuple[str, ...]], left_out: dict[str, str], output: str | None, above: set[object]
+) -> Iterator[str]:
+    """The files that match what is left of a pattern. A folder that matches stands for all that is in it."""
+    real = storage.identity(folder)
+    if real in above:
+        return
+    for name, is_folder in storage.list_folder(folder).items():
+        path = f"{folder.rstrip('/')}/{name}"
+        rests = {rest for pattern in patterns for rest in _after(pattern, name)}
+        if not rests or path == output or not (is_folder or () in rests):
+            continue
+        spelled_out = any(name in pattern for pattern in patterns)
+        if not spelled_out and (name.startswith(".") or _NOT_DATA.fullmatch(name)):
+            left_out[path] = "hidden" if name.startswith(".") else "not data; name it to take it in"
+        elif is_folder:
+            yield from _walk(path, {rest or ("**",) for rest in rests}, left_out, output, above | {real})
+        else:
+            yield path
+
+
+def _after(pattern: tuple[str, ...], name: str) -> list[tuple[str, ...]]:
+    """What may remain of a pattern once it has matched `name`."""
+    if pattern[0] == "**":
+        return [pattern, *(_after(pattern[1:], name) if pattern[1:] else [()])]
+    stem, suffix = os.path.splitext(name)
+    matches = fnmatch.fnmatchcase(name, pattern[0]) or fnmatch.fnmatchcase(stem + suffix.lower(), pattern[0])
+    return [pattern[1:]] if matches else []

@@ -1,0 +1,207 @@
+"""Whole-file operations, and the one way to write: a file appears complete or not at all."""
+
+import contextlib
+import errno
+import functools
+import json
+import os
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, BinaryIO, Self
+
+import xxhash
+
+from tokenloom.errors import TokenloomError, check_version
+from tokenloom.storage.local import LocalStore
+from tokenloom.storage.paths import Entry
+from tokenloom.storage.remote import RemoteStore
+
+_LOCAL = LocalStore()
+_PARTIAL = ".tokenloom-partial"
+_WRITEBACK_BYTES = 8 << 20
+_REMEDIES = {
+    errno.ENOENT: "Check the path.",
+    errno.EACCES: "Check your permissions or credentials.",
+    errno.ENOSPC: "Free some space and run the same command again.",
+    errno.EDQUOT: "Free some space and run the same command again.",
+}
+
+
+@functools.cache
+def _remote(scheme: str, process: int) -> RemoteStore:  # connections do not survive a fork
+    return RemoteStore(scheme)
+
+
+def store(path: str) -> LocalStore | RemoteStore:
+    return _remote(path.partition("://")[0], os.getpid()) if "://" in path else _LOCAL
+
+
+def failure(path: str, error: OSError) -> TokenloomError:
+    reason = error.strerror or str(error) or type(error).__name__
+    return TokenloomError(f"{path}: {reason}. {_REMEDIES.get(error.errno or 0, '')}".rstrip())
+
+
+@contextlib.contextmanager
+def naming_failures(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise failure(path, error) from error
+
+
+def stat(path: str) -> Entry | None:
+    with naming_failures(path):
+        return store(path).stat(path)
+
+
+def exists(path: str) -> bool:
+    return stat(path) is not None
+
+
+def is_folder(path: str) -> bool:
+    entry = stat(path)
+    return entry is not None and entry.is_folder
+
+
+def list_folder(folder: str) -> dict[str, bool]:
+    """Each name in the folder, sorted, and whether it is a folder itself. Empty if there is no such folder."""
+    with naming_failures(folder):
+        try:
+            return dict(sorted(store(folder).list(folder).items()))
+        except FileNotFoundError:
+            return {}
+
+
+@contextlib.contextmanager
+def open_stream(path: str) -> Iterator[BinaryIO]:
+    with naming_failures(path), store(path).open(path) as stream:
+        yield stream
+
+
+def read_ends(path: str, head: int, tail: int = 0) -> tuple[int, bytes, bytes]:
+    """The file's size, first bytes and last bytes: all that opening a shard needs, in one visit."""
+    try:
+        return store(path).read_ends(path, head, tail)
+    except OSError as error:
+        raise failure(path, error) from error
+
+
+def identity(path: str) -> object:
+    """Equal for two paths that lead to one file or folder."""
+    try:
+        status = None if "://" in path else os.stat(path)
+    except OSError:
+        return path
+    return (status.st_dev, status.st_ino) if status and status.st_ino else path
+
+
+def size_of(path: str) -> int:
+    try:
+        return store(path).size(path)
+    except OSError as error:
+        raise failure(path, error) from error
+
+
+def read_bytes(path: str, limit: int | None = None) -> bytes:
+    size, data, _ = read_ends(path, 1 << 16)
+    if limit is not None and size > limit:
+        raise TokenloomError(f"{path}: {size:,} bytes is over the limit of {limit:,} for such a file. Check the path.")
+    if size <= len(data):
+        return data
+    with naming_failures(path):
+        return store(path).read(path, 0, size)
+
+
+def read_json(path: str, newest_version: int) -> dict[str, Any]:
+    """One of our own versioned JSON files."""
+    try:
+        content = json.loads(read_bytes(path))
+    except ValueError as error:
+        raise TokenloomError(f"{path}: damaged ({error}). Restore it from a copy, or make it again.") from error
+    if not isinstance(content, dict) or "version" not in content:
+        raise TokenloomError(f"{path}: not a file that tokenloom wrote, as it has no version. Check the path.")
+    check_version(path, content["version"], newest_version)
+    return content
+
+
+def remove(path: str) -> None:
+    with naming_failures(path), contextlib.suppress(FileNotFoundError):
+        store(path).remove(path)
+
+
+def is_partial(name: str) -> bool:
+    """Whether this is what a killed writer leaves behind."""
+    return name.endswith(_PARTIAL)
+
+
+class NewFile:
+    """A file under construction. As a context manager it commits on success and vanishes on failure."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.size = 0
+        self._flushed = 0
+        self._hash = xxhash.xxh3_64()
+        with naming_failures(path):
+            folder = store(path).staging_folder(path)
+            self._file = open(f"{folder}/.{os.urandom(8).hex()}{_PARTIAL}", "x+b")  # noqa: SIM115
+
+    def write(self, data: Any) -> None:
+        with naming_failures(self.path):
+            self.size += self._file.write(data)
+            self._hash.update(data)
+            if self.size - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+                # Starts writing dirty pages now, so that the commit's fsync has little to wait for.
+                os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
+                self._flushed = self.size
+
+    def patch(self, offset: int, data: bytes) -> None:
+        """Fill in a header field that could not be known earlier. Call it after the last `write`."""
+        with naming_failures(self.path):
+            self._file.seek(offset)
+            self._file.write(data)
+            self._file.seek(0)
+            self._hash.reset()
+            while block := self._file.read(1 << 20):
+                self._hash.update(block)
+
+    @property
+    def checksum(self) -> str:
+        return self._hash.hexdigest()
+
+    def commit(self) -> None:
+        try:
+            with naming_failures(self.path):
+                self._file.flush()
+                store(self.path).publish(self._file, self.path)
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            os.remove(self._file.name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if kind is None:
+            self.commit()
+        else:
+            self.discard()
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    with NewFile(path) as file:
+        file.write(data)
+
+
+def json_bytes(content: object, indent: int | None = 1) -> bytes:
+    # A file name that is not UTF-8 holds lone surrogates; their backslash form is also their JSON form.
+    return (json.dumps(content, ensure_ascii=False, indent=indent) + "\n").encode(errors="backslashreplace")
+
+
+def write_json(path: str, content: object, indent: int | None = 1) -> None:
+    write_bytes(path, json_bytes(content, indent))

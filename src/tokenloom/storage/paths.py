@@ -1,0 +1,62 @@
+"""A path is a plain string: an absolute local path, or a URL such as `s3://bucket/key`."""
+
+import os
+import posixpath
+from typing import NamedTuple
+
+PathLike = str | os.PathLike[str]
+
+
+class Entry(NamedTuple):
+    """What a store knows of a file or folder."""
+
+    path: str
+    is_folder: bool
+    size: int = 0
+    version: str = ""  # changes whenever the content does: a modification time or an ETag
+
+
+def cache_folder() -> str:
+    import platformdirs
+
+    return absolute(os.environ.get("TOKENLOOM_CACHE") or platformdirs.user_cache_dir("tokenloom"))
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def absolute(path: PathLike) -> str:
+    text = os.fspath(path).removeprefix("file://")
+    if not is_url(text):
+        return os.path.abspath(os.path.expanduser(text))
+    scheme, _, rest = text.partition("://")
+    return f"{scheme}://{posixpath.normpath(rest)}"
+
+
+def join(folder: str, path: str) -> str:
+    """`path` as seen from `folder`; an absolute path or a URL stands for itself."""
+    if is_url(path) or os.path.isabs(path):
+        return absolute(path)
+    if ".." in path and not is_url(folder):
+        folder = os.path.realpath(folder)  # the parent of a linked folder is not the link's parent
+    return absolute(f"{folder.rstrip('/')}/{path}")
+
+
+def parent(path: str) -> str:
+    return os.path.dirname(path)
+
+
+def name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def relative(path: str, folder: str) -> str:
+    """The inverse of `join`. The path stays whole where the two lie in different stores."""
+    if path.startswith(folder + "/"):
+        return path[len(folder) + 1 :]
+    if not is_url(path) and not is_url(folder):
+        return os.path.relpath(path, os.path.realpath(folder))
+    if path.split("/")[:3] == folder.split("/")[:3]:
+        return posixpath.relpath("/" + path, "/" + folder)
+    return path

@@ -1,0 +1,137 @@
+"""What every tokenizer offers, and the built-in one for raw bytes."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, Int64s, digest
+from tokenloom.documents import Documents
+from tokenloom.errors import TokenloomError
+
+
+class AuditMismatch(Exception):
+    """The fast path gave other ids than the reference. The encoder has given it up; redo the unfinished work."""
+
+
+@dataclass
+class Encoded:
+    documents: Documents
+    counts: Counter[str] = field(default_factory=Counter)  # documents of note, by kind, for the summary
+
+
+class Encoder(ABC):
+    """Encodes blocks of text, from any thread, without adding markers."""
+
+    description: str  # which implementation runs, and why
+
+    @abstractmethod
+    def encode(self, texts: Any) -> Encoded:
+        """`texts` is an Arrow `large_string` array of valid UTF-8."""
+
+
+class Tokenizer(ABC):
+    """A definition and its configuration. Cheap to make and to pickle: it is parsed when first used."""
+
+    def __init__(self, name: str, definition: str, config: dict[str, Any] | None = None) -> None:
+        self.name, self.definition, self.config = name, definition, config or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self.definition, self.config)
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with anything that could change an id."""
+        return digest([xxhash.xxh3_64_hexdigest(self.definition.encode()), self.config])
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same, however their files are laid out."""
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int:
+        """The highest id plus one."""
+
+    @abstractmethod
+    def token_id(self, token: str) -> int | None: ...
+
+    @abstractmethod
+    def encoder(self, parse_special_tokens: bool = False) -> Encoder: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        """Special tokens are shown."""
+
+    def encode_with_offsets(self, texts: list[str], controls: list[list[int]] | None) -> list[tuple[Array, Int64s]]:
+        """Each text's ids, and the `[begin, end)` characters of each id.
+
+        `controls` lists, per text, the places where a special token starts and is meant as one. None means all do.
+        The texts must not hold the noncharacters U+FDD0 to U+FDEF, which serve as marks here.
+        """
+        raise TokenloomError(f"{self.name} cannot say where its tokens lie, which loss masks need. Use another one.")
+
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        return {}
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))) or "(?!)")
+
+    @property
+    def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that the tokenizer itself would put before and after a text."""
+        return (), ()
+
+    def marker(self, kind: str, token: str | None = None) -> int | None:
+        """The id of `token` if one is given, or else of the configured "bos" or "eos". Never a guess."""
+        named = token or self.config.get(f"{kind}_token")
+        if named is None:
+            number = self.config.get(f"{kind}_token_id")
+            return number if isinstance(number, int) and 0 <= number < self.vocab_size else None
+        found = self.token_id(named)
+        if found is None and token:
+            raise TokenloomError(f'--{kind}-token: "{token}" is not a token of {self.name}. Name one that is.')
+        return found
+
+
+def text_buffers(texts: Any) -> tuple[Array, Int64s]:
+    """The bytes of a `large_string` array and their offsets from 0, without a copy of the text."""
+    if not len(texts):
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+class ByteTokenizer(Tokenizer, Encoder):
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document. It needs no download."""
+
+    DEFINITION = '{"type": "bytes", "version": 1}\n'
+    description = "built in"
+    fingerprint = "bytes"
+    vocab_size = 257
+
+    def token_id(self, token: str) -> int | None:
+        return 256 if token == "<eos>" else ord(token) if len(token) == 1 and token.isascii() else None
+
+    def encoder(self, parse_special_tokens: bool = False) -> Encoder:
+        return self
+
+    def encode(self, texts: Any) -> Encoded:
+        return Encoded(Documents(*text_buffers(texts)))
+
+    def encode_with_offsets(self, texts: list[str], controls: list[list[int]] | None) -> list[tuple[Array, Int64s]]:
+        encoded = [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return [(ids, np.cumsum(ids >> 6 != 2)[:, None] + np.array([-1, 0])) for ids in encoded]
+
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        return b"".join(bytes([each]) if each < 256 else b"<eos>" for each in map(int, ids)).decode(errors="replace")

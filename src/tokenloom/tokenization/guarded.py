@@ -1,0 +1,139 @@
+"""The encoder for Hugging Face tokenizers: the fast path where it is known to be right, the reference elsewhere.
+
+Four guards stand round the fast path. The pipeline must be a known one. A probe at load must match the reference.
+Documents that the two libraries could read differently go to the reference. And a running audit compares a sample.
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenloom.arrays import Bools, Int64s
+from tokenloom.documents import Documents
+from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder, text_buffers
+from tokenloom.tokenization.pipelines import Unsupported, plan_fast_path
+from tokenloom.tokenization.reference import HuggingFaceTokenizer
+
+_AUDIT_BYTES = 512  # per block
+_PROBES = [
+    "It's the CAT'S toy; we'Ll see, they'RE 'quoted', don’t. camelCaseHTTPServer a/b//c\n/d",
+    " one  two   three\t\tfour \n five\n\n\n  six\r\n\r\n seven \u00a0\u2003\u3000 \x0b\x0c\x85 end   ",
+    "1 12 123 1234 1234567 3.14159 x1y22  333\n4444 1,000,000",
+    "x² ½ ٣٤٥٦ ４２ Ⅷ",
+    "def f(x):\n        return {'k': [x**2]}  # !!!???...\n\n\t\t}\n" + " " * 70 + "=" * 70 + "\n \n",
+    "naïve Straße İstanbul 'ſ ǅ ﬁn e\u0301a\u0323\u0308 \u212b \u1112\u1161\u11ab \u0301",
+    "数据集，日本語のテキスト。한국어 русский ελληνικά עברית العربية हिन्दी ภาษาไทย",
+    "👩\u200d👩\u200d👧 🇳🇴 ❤\ufe0f \ufeff\u200b\ufffd ▁ ▁▁a <0x41>",
+    "\0\x01\x1c\x7f",
+    "",
+    " ",
+    "\n",
+]
+
+
+def _any_of(literals: list[str]) -> str:
+    return "|".join("".join(f"\\x{{{ord(character):X}}}" for character in literal) for literal in literals)
+
+
+def _holds(texts: Any, pattern: str) -> Bools:
+    if not pattern or not len(texts):
+        return np.zeros(len(texts), np.bool_)
+    found: Bools = pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+    return found
+
+
+class GuardedEncoder(Encoder):
+    def __init__(self, tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> None:
+        self._tokenizer, self._parse_special = tokenizer, parse_special_tokens
+        self._quoted_pattern = "" if parse_special_tokens else _any_of(list(tokenizer.special_tokens))
+        self._fast: Any = None
+        try:
+            self._start_fast_path()
+        except Unsupported as reason:
+            self._give_up(str(reason))
+
+    def _start_fast_path(self) -> None:
+        tokenizer = self._tokenizer
+        self._plan = plan = plan_fast_path(tokenizer.pipeline, tokenizer.vocab_size, self._parse_special)
+        self._literal_pattern = _any_of(plan.literals)
+        self._character_pattern = "".join(f"\\x{{{first:X}}}-\\x{{{last:X}}}" for first, last in plan.ranges)
+        self._lowest_lead_byte = min((chr(first).encode()[0] for first, _ in plan.ranges), default=0xFF)
+        from tokenloom.tokenization.fast import FastEncoder  # slow to import, and of no use to other pipelines
+
+        try:
+            self._fast = FastEncoder(plan.definition)
+        except (ValueError, RuntimeError) as error:
+            raise Unsupported(f"gigatoken does not load it ({error})") from error
+        added = [token["content"] for token in tokenizer.pipeline["added_tokens"]]
+        words = [tokenizer.decode([each]) for each in range(0, tokenizer.vocab_size, tokenizer.vocab_size // 300 + 1)]
+        probes = _PROBES + words + [f"{token}a {token} b\n{token}{token}  1{token}" for token in added]
+        fast, _ = self._encode_fast(self._fast, pa.array(probes, pa.large_string()))
+        exact = self._exactly(probes)
+        if not (np.array_equal(fast.offsets, exact.offsets) and np.array_equal(fast.tokens, exact.tokens)):
+            raise Unsupported("gigatoken's ids differ on the probe text")
+        self.description = f"gigatoken, checked against tokenizers (a {plan.family} style pipeline)"
+
+    def _give_up(self, reason: str) -> None:
+        self._fast = None
+        self.description = f"tokenizers, the reference ({reason})"
+
+    def encode(self, texts: Any) -> Encoded:
+        counts: Counter[str] = Counter()
+        if fast := self._fast:
+            documents, redone = self._encode_fast(fast, texts)
+            self._audit(fast, texts, documents)
+            counts["sent_to_reference"] = len(redone)
+        else:
+            documents, redone = self._exactly(texts.to_pylist()), np.arange(len(texts))
+        if self._quoted_pattern and len(redone):  # a document that quotes a special token is always among these
+            quoting = redone[_holds(texts.take(redone), self._quoted_pattern)].tolist()
+            counts["quoting_special_tokens"] = len(quoting)
+            counts["yielding_special_ids"] = sum(
+                self._yields_quoted_id(texts[k].as_py(), documents[k]) for k in quoting
+            )
+        return Encoded(documents, +counts)
+
+    def _exactly(self, texts: list[str]) -> Documents:
+        return self._tokenizer.encode_exactly(texts, self._parse_special)
+
+    def _encode_fast(self, fast: Any, texts: Any) -> tuple[Documents, Int64s]:
+        """The documents, and which of them the reference had to encode."""
+        risky = _holds(texts, self._literal_pattern)
+        data, offsets = text_buffers(texts)
+        # Most documents hold no byte high enough to start a listed character, and that is quick to see.
+        filled = np.flatnonzero(np.diff(offsets))
+        suspects = filled[np.maximum.reduceat(data, offsets[filled]) >= self._lowest_lead_byte]
+        if len(suspects):
+            risky[suspects] |= _holds(texts.take(suspects), f"[{self._character_pattern}]")
+        documents: Documents = fast.encode(texts)
+        if self._plan.first_stand_in is not None:
+            stand_ins = np.flatnonzero(documents.tokens >= self._plan.first_stand_in)
+            risky[np.searchsorted(documents.offsets, stand_ins, "right") - 1] = True
+        redone = np.flatnonzero(risky)
+        if len(redone):
+            documents = documents.replace(redone, self._exactly(texts.take(redone).to_pylist()))
+        return documents, redone
+
+    def _audit(self, fast: Any, texts: Any, documents: Documents) -> None:
+        """Compare one document of the block, picked by the block's content so that every run picks the same."""
+        data, offsets = text_buffers(texts)
+        if not len(data):
+            return
+        sizes = np.diff(offsets)
+        small = np.flatnonzero((sizes > 0) & (sizes <= _AUDIT_BYTES))
+        if len(small):
+            index = int(small[len(data) % len(small)])
+            text, ids = texts[index].as_py(), documents[index]
+        else:
+            text = data[len(data) // 2 :][:_AUDIT_BYTES].tobytes().decode(errors="ignore")
+            ids = self._encode_fast(fast, pa.array([text], pa.large_string()))[0].tokens
+        if self._tokenizer.backend(self._parse_special).encode(text, add_special_tokens=False).ids != ids.tolist():
+            self._give_up("the audit found a wrong id from gigatoken")
+            raise AuditMismatch(f"gigatoken and tokenizers disagree on {text[:60]!r}")
+
+    def _yields_quoted_id(self, text: str, ids: Any) -> bool:
+        """As in T5, whose ordinary vocabulary holds `</s>`."""
+        return any(token in text and number in ids for token, number in self._tokenizer.special_tokens.items())

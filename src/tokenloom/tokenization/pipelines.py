@@ -1,0 +1,168 @@
+"""Which tokenizer pipelines gigatoken may run, in what form, and which documents it must not see.
+
+gigatoken loads many pipelines that it does not implement and then gives wrong ids, so this is a list of what is
+allowed and not of what is known to fail.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom.tokenization import code_points
+
+Json = dict[str, Any]
+
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _cased(contraction: str, number: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{contraction}|{_LEAD}{_UPPER}+{_LOWER}*{contraction}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+SPLIT_PATTERNS = {
+    "Llama 3": [_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES],
+    "Qwen 2": [_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES],
+    "Qwen 3.5": [_CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES],
+    "o200k": [_cased(_CONTRACTION + "?", r"\p{N}{1,3}")],
+    "Tekken": [_cased("", r"\p{N}")],
+    "DeepSeek": [
+        r"\p{N}{1,3}",
+        "[一-龥぀-ゟ゠-ヿ]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
+        "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+}
+_NFC = {"type": "NFC"}
+_DIGITS = {"type": "Digits", "individual_digits": True}
+_PREPEND = {"type": "Prepend", "prepend": "▁"}
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+class Unsupported(Exception):
+    """Why the reference has to run."""
+
+
+@dataclass
+class FastPlan:
+    family: str
+    definition: str = ""  # what gigatoken is given
+    literals: list[str] = field(default_factory=list)  # a document that holds one goes to the reference,
+    ranges: code_points.Ranges = field(default_factory=list)  # as does one that holds such a character,
+    first_stand_in: int | None = None  # or that comes out with an id from here up
+
+
+def plan_fast_path(pipeline: Json, vocab_size: int, parse_special_tokens: bool) -> FastPlan:
+    model = pipeline["model"]
+    if model["type"] != "BPE":
+        raise Unsupported(f"{model['type']} models have no fast path")
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise Unsupported("it marks parts of words with a prefix or suffix")
+    if len(set(map(tuple, model["merges"]))) != len(model["merges"]):
+        raise Unsupported("it lists a merge twice")
+    normalizers = _steps(pipeline["normalizer"], "normalizers")
+    splitters = _steps(pipeline["pre_tokenizer"], "pretokenizers")
+    given: Json = pipeline | {"post_processor": None}
+    if model.get("byte_fallback"):
+        plan = _sentencepiece(model, normalizers, splitters)
+    else:
+        plan = _byte_level(normalizers, splitters)
+        given["normalizer"] = normalizers[0] if normalizers else None
+        given["model"] = _with_every_byte(model, vocab_size, plan)
+    given["added_tokens"] = _plain_added_tokens(pipeline["added_tokens"], normalizers, parse_special_tokens, plan)
+    if splitters[:1] == [_DIGITS]:
+        given["pre_tokenizer"] = splitters[1]
+        given["added_tokens"] = _with_digits(given["added_tokens"], given["model"]["vocab"], plan)
+    plan.definition = json.dumps(given)
+    return plan
+
+
+def _steps(stage: Json | None, key: str) -> list[Json]:
+    if stage is None:
+        return []
+    return [step for part in stage[key] for step in _steps(part, key)] if stage["type"] == "Sequence" else [stage]
+
+
+def _byte_level(normalizers: list[Json], splitters: list[Json]) -> FastPlan:
+    if normalizers not in ([], [_NFC]):
+        raise Unsupported("its normalizer is not NFC")
+    *before, last = splitters or [{"type": None}]
+    if last["type"] != "ByteLevel" or last["add_prefix_space"]:
+        raise Unsupported("its pre-tokenizer is not ByteLevel without a prefix space")
+    ranges = list(code_points.CLASSED_DIFFERENTLY)
+    if normalizers:
+        ranges += code_points.NORMALIZED_DIFFERENTLY + code_points.NORMALIZED_TO_ASCII
+    if last["use_regex"] and not before:
+        return FastPlan("GPT-2", ranges=ranges)
+    if last["use_regex"] and before == [_DIGITS]:
+        return FastPlan("StarCoder", ranges=ranges + code_points.OTHER_NUMERALS)
+    for family, patterns in SPLIT_PATTERNS.items():
+        # A single pattern matches all text, so keeping only its matches is the same as isolating them.
+        for behavior, invert in [("Isolated", False), ("Removed", True)][: 2 if len(patterns) == 1 else 1]:
+            split = {"type": "Split", "behavior": behavior, "invert": invert}
+            if not last["use_regex"] and before == [split | {"pattern": {"Regex": each}} for each in patterns]:
+                return FastPlan(family, ranges=ranges)
+    raise Unsupported("its pre-tokenizer is not one of the known ones")
+
+
+def _sentencepiece(model: Json, normalizers: list[Json], splitters: list[Json]) -> FastPlan:
+    if model.get("ignore_merges") or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+        raise Unsupported("it ignores merges, or lacks some of its byte tokens")
+    metaspace = {"type": "Metaspace", "replacement": "▁", "split": False}
+    schemes = [[metaspace | {"prepend_scheme": scheme}] for scheme in ("first", "always")]
+    if (normalizers == [_PREPEND, _REPLACE] and not splitters) or (not normalizers and splitters in schemes):
+        # gigatoken reads a merge that spells "<0x41>" as that byte.
+        spelled = [left + right for left, right in model["merges"] if left.startswith("<") and len(left + right) == 6]
+        return FastPlan("Llama 2", literals=[token for token in spelled if token.startswith("<0x")])
+    raise Unsupported("its normalizer and pre-tokenizer are not those of Llama 2 or Mistral")
+
+
+def _with_every_byte(model: Json, vocab_size: int, plan: FastPlan) -> Json:
+    """gigatoken insists on all 256 byte tokens. Missing ones get stand-in ids, which give their documents away."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in model["vocab"])
+    if not missing:
+        return model
+    plan.first_stand_in = vocab_size
+    return model | {"vocab": model["vocab"] | {byte: vocab_size + number for number, byte in enumerate(missing)}}
+
+
+def _plain_added_tokens(added: list[Json], normalizers: list[Json], parse_special: bool, plan: FastPlan) -> list[Json]:
+    """The added tokens that are matched by their text alone. Documents that hold any other go to the reference."""
+    plain = []
+    for token in added:
+        text = token["content"]
+        rewritten = token["normalized"] and bool(normalizers)
+        if rewritten and (not text.isascii() or (" " in text and normalizers != [_NFC])):
+            raise Unsupported(f"the normalizer can change its added token {text!r}")
+        has_rules = token["single_word"] or token["lstrip"] or token["rstrip"] or (rewritten and normalizers != [_NFC])
+        if has_rules or (token["special"] and not parse_special):
+            plan.literals.append(text)
+        else:
+            plain.append(token)
+    # The reference matches raw tokens first and normalized ones in what is left; gigatoken has one pass.
+    late = [token["content"] for token in plain if token["normalized"]]
+    overlapping = [
+        token
+        for token in plain
+        if not token["normalized"] and any(_can_overlap(token["content"], other) for other in late)
+    ]
+    plan.literals += [token["content"] for token in overlapping]
+    return [token for token in plain if token["content"] not in plan.literals]
+
+
+def _can_overlap(one: str, other: str) -> bool:
+    edges = range(1, min(len(one), len(other)))
+    return one in other or other in one or any(one[-n:] == other[:n] or other[-n:] == one[:n] for n in edges)
+
+
+def _with_digits(added: list[Json], vocab: dict[str, int], plan: FastPlan) -> list[Json]:
+    """As added tokens, 0 to 9 cut the text exactly where `Digits` would, once no other added token holds a digit."""
+    plan.literals += [token["content"] for token in added if any(map(str.isdigit, token["content"]))]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    digits = [{"id": vocab[digit], "content": digit} | flags for digit in "0123456789"]
+    return [token for token in added if token["content"] not in plan.literals] + digits

@@ -1,0 +1,1 @@
+"""Batches, the loader and its state, and plans of a run."""
