@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow
+.PHONY: demo test test-slow bench
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -25,3 +25,10 @@ test: .venv/test
 
 test-slow: .venv/test
 	$(BIN)/pytest -q -m slow
+
+.venv/bench: .venv/test
+	$(BIN)/pip install --quiet -e '.[test,bench]'
+	touch $@
+
+bench: .venv/bench
+	$(BIN)/python -m benchmarks $(SUITES)

@@ -45,7 +45,8 @@ def scramble(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     """SplitMix64's output function: all our randomness comes from it, so no library's upgrade can change a sample."""
     mixed: Array = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
-    return mixed ^ (mixed >> 31)
+    mixed ^= mixed >> 31
+    return mixed
 
 
 def digest(value: object) -> str:

@@ -1,0 +1,1 @@
+"""Speed beside the peers, on real text. `make bench` runs them all."""

@@ -1,0 +1,33 @@
+"""python -m benchmarks [SUITE ...]: run suites, keep their rows, and write the table and the chart."""
+
+import argparse
+import importlib
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import corpus, report
+from benchmarks.harness import ROOT, Bench
+
+SUITES = ["preparing", "tokenizing", "blending", "loading", "packing", "chunking", "characters", "prompting", "scaling"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", default=SUITES, help=", ".join(SUITES))
+parser.add_argument("--data", type=Path, default=ROOT / "data/bench", help="for the corpus, scratch files and rows")
+parser.add_argument("--repeats", type=int, default=3)
+arguments = parser.parse_args()
+
+data = arguments.data.resolve()
+bench = Bench(data / "corpus", data / "scratch", arguments.repeats)
+if not (bench.corpus / "mixed.jsonl").exists():
+    corpus.build(bench.corpus)
+for suite in arguments.suites:
+    shutil.rmtree(bench.scratch, ignore_errors=True)
+    bench.scratch.mkdir()
+    rows = importlib.import_module(f"benchmarks.{suite}").run(bench)
+    shutil.rmtree(bench.scratch)
+    (data / f"{suite}.json").write_text(json.dumps(list(map(asdict, rows)), indent=1))
+    print(report.table(list(map(asdict, rows))), flush=True)
+if all((data / f"{suite}.json").exists() for suite in SUITES):
+    report.write([row for suite in SUITES for row in json.loads((data / f"{suite}.json").read_text())])
