@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test test-slow bench check-flair
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -30,5 +30,14 @@ test-slow: .venv/test
 	$(BIN)/pip install --quiet -e '.[test,bench]'
 	touch $@
 
-bench: .venv/bench
+bench: .venv/bench .venv-flair/ready
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# flair pins old libraries, so it lives apart from the tests.
+.venv-flair/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-flair
+	.venv-flair/bin/pip install --quiet --no-compile -e . flair==0.15.1 torch==2.13.0 pytest
+	touch $@
+
+check-flair: .venv-flair/ready
+	.venv-flair/bin/pytest -q --noconftest tests/flair_trainer_check.py
