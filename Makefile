@@ -11,7 +11,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile -e '.[test]'
+	$(BIN)/pip install --quiet -e '.[test]'
 	touch $@
 
 demo: .venv/core
@@ -36,7 +36,7 @@ bench: .venv/bench .venv-flair/ready
 # flair pins old libraries, so it lives apart from the tests.
 .venv-flair/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-flair
-	.venv-flair/bin/pip install --quiet --no-compile -e . flair==0.15.1 torch==2.13.0 pytest
+	.venv-flair/bin/pip install --quiet -e . flair==0.15.1 torch==2.13.0 pytest
 	touch $@
 
 check-flair: .venv-flair/ready
