@@ -103,13 +103,17 @@ def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[s
         )
     if counts["unknown_characters"]:
         warn(f"{counts['unknown_characters']:,} characters are not in the vocabulary, and became <unk>.")
+    if partly := counts["partly_rendered"]:
+        warn(f"The chat template leaves out a message or a tool call in {partly:,} conversations. Check it with show.")
+    if counts["without_tools"] and counts["without_tools"] == counts["records"] - counts["empty"] - counts["bad"]:
+        warn("No conversation has tools. Check --tools-field.")
     return Summary(
         out=job.out,
         finished=finished,
         documents=sum(split["documents"] for split in summed["splits"].values()),
         tokens=sum(split["tokens"] for split in summed["splits"].values()),
         skipped=counts["empty"] + counts["bad"],
-        **{key: counts[key] for key in ("records", "empty", "bad", "quoting_special_tokens")},
+        **{key: counts[key] for key in ("records", "empty", "bad", "quoting_special_tokens", "unknown_characters")},
         splits=summed["splits"],
         encoder=summed["encoder"],
         left_out=left_out,

@@ -4,6 +4,7 @@ Each renders a record as one text and the characters to train on. The text is to
 reference's, and a token is trained on if one of its characters is (white space aside, unless it is nothing else).
 """
 
+import contextlib
 import json
 import re
 from abc import abstractmethod
@@ -21,6 +22,7 @@ from tokenloom.sources.blocks import Block, RecordError
 from tokenloom.sources.records import as_utf8, kind_of
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.chat import ChatTemplate, Message, Span
+from tokenloom.tokenization.turns import TurnFinder, with_role_tokens_special
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _ROLES |= {"function_call": "assistant", "function_response": "tool", "chatgpt": "assistant"}
@@ -35,6 +37,7 @@ class Rendered(NamedTuple):
     spans: list[Span]
     spans_are_trained: bool = True
     controls: list[int] = []  # where a special token starts and is meant as one  # noqa: RUF012
+    notes: tuple[str, ...] = ()  # the counts of the summary that it adds to
 
 
 def _text(value: Any, name: str) -> str:
@@ -62,19 +65,24 @@ def _token_mask(rendered: Rendered, offsets: Int64s) -> Bools:
 class MaskingRecipe(TokenizerRecipe):
     description = "tokenizers, the reference (loss masks need to know where each token lies)"
 
+    @property
+    def _encoder(self) -> Tokenizer:
+        return self.tokenizer
+
     @abstractmethod
     def _render(self, *values: Any) -> Rendered: ...
 
     def tokenize(self, block: Block) -> Tokenized:
         rendered, rows, bad = each_record(block, self._render)
         texts, controls = [each.text for each in rendered], [each.controls for each in rendered]
-        encoded = self.tokenizer.encode_with_offsets(texts, None if self._parse_special else controls)
+        encoded = self._encoder.encode_with_offsets(texts, None if self._parse_special else controls)
         documents = Documents.from_lists([ids for ids, _ in encoded])
         masks = [_token_mask(each, offsets) for each, (_, offsets) in zip(rendered, encoded, strict=True)]
         documents.loss_mask = np.concatenate([np.zeros(0, np.bool_), *masks])
         bare = Tokenized(documents, rows, bad, contents=lambda: [text.encode() for text in texts])
+        bare.counts.update(note for each in rendered for note in each.notes)
         if not self._parse_special:
-            found = (len(self.tokenizer.special_pattern.findall(text)) for text in texts)
+            found = (len(self._encoder.special_pattern.findall(text)) for text in texts)
             bare.counts["quoting_special_tokens"] = sum(n > len(each) for n, each in zip(found, controls, strict=True))
         return self._framed(bare)
 
@@ -110,31 +118,46 @@ class ChatRecipe(MaskingRecipe):
         self.settings["chat_template"] = template and xxhash.xxh3_64_hexdigest(template.encode())
 
     @lazy
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self._source)
+    def _encoder(self) -> Tokenizer:
+        return with_role_tokens_special(self.tokenizer, ChatTemplate(self.tokenizer, self._source))
+
+    @lazy
+    def _finder(self) -> TurnFinder:
+        return TurnFinder(ChatTemplate(self.tokenizer, self._source), self._encoder.special_pattern)
+
+    @lazy
+    def _finder_with_tools(self) -> TurnFinder:
+        return TurnFinder(ChatTemplate(self.tokenizer, self._source, with_tools=True), self._encoder.special_pattern)
 
     @lazy
     def facts(self) -> TokenFacts:
-        self._template.check_turns_can_be_found()
+        template = self._finder.template  # one whose turns cannot be found is refused here, before any work
         facts = super().facts
-        sample = self._template.render([{"role": "user", "content": ""}]) if facts.markers["bos"] else ""
-        if sample and sample.startswith(self.tokenizer.decode(facts.markers["bos"])):
-            facts.markers["bos"] = []
+        if bos := facts.markers["bos"]:
+            with contextlib.suppress(RecordError):
+                if template.render([{"role": "user", "content": "?"}]).startswith(self.tokenizer.decode(bos)):
+                    facts.markers["bos"] = []
         return facts
 
     def _render(self, *values: Any) -> Rendered:
         listed, tools = _from_json(values[0]), _from_json(values[1]) if values[1:] else None
         if not isinstance(listed, list):
             raise RecordError(f"the messages are {kind_of(listed)}, not a list.")
+        if not isinstance(tools, list | None):
+            raise RecordError(f"the tools are {kind_of(tools)}, not a list.")
         if not listed:
             return Rendered("", [])
-        messages = [_message(each, number) for number, each in enumerate(listed, start=1)]
-        if not any(message["role"] == "assistant" for message in messages):
-            raise RecordError("the conversation has no assistant turn, so there is nothing to train on.")
-        given: list[Any] = [messages, tools or None]
-        safe = _map_strings(given, self._hide)
-        text, spans = self._template.render_with_turns(*given)
-        shown = text if safe == given else self._template.render(safe[0], tools=safe[1])
+        messages = [_message(_from_json(each), number) for number, each in enumerate(listed, start=1)]
+        if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
+            raise RecordError("the conversation has no assistant turn to train on.")
+        given: list[Any] = [messages, [_from_json(tool) for tool in tools or []] or None]
+        try:
+            safe = _map_strings(given, self._hide)
+        except RecursionError:
+            raise RecordError("the conversation is nested too deeply.") from None
+        finder = self._finder_with_tools if tools else self._finder
+        text, spans, is_whole = finder.find(*given)
+        shown = text if safe == given else finder.template.render(safe[0], tools=safe[1])
         if len(shown) != len(text) or (
             shown != text and any(a != b != _HIDDEN for a, b in zip(text, shown, strict=True))
         ):
@@ -142,14 +165,16 @@ class ChatRecipe(MaskingRecipe):
                 "a message quotes a special token that the chat template acts on. If it is meant as one, pass "
                 "--parse-special-tokens."
             )
-        return Rendered(text, spans, True, [found.start() for found in self.tokenizer.special_pattern.finditer(shown)])
+        controls = [found.start() for found in self._encoder.special_pattern.finditer(shown)]
+        notes = ("partly_rendered",) * (not is_whole) + ("without_tools",) * (len(values) > 1 and not tools)
+        return Rendered(text, spans, True, controls, notes)
 
     def _hide(self, text: str) -> str:
         """Spoil each quoted special token, so that those in the rendering are known to be the template's own."""
         text = _text(text, "content")
         count = 0 if self._parse_special else 1
         while count:
-            text, count = self.tokenizer.special_pattern.subn(lambda found: _HIDDEN + found[0][1:], text)
+            text, count = self._encoder.special_pattern.subn(lambda found: _HIDDEN + found[0][1:], text)
         return text
 
 
@@ -173,12 +198,19 @@ def _message(given: Any, number: int) -> Message:
     """In OpenAI's form, from that or from ShareGPT's."""
     if not isinstance(given, dict):
         raise RecordError(f"message {number} is {kind_of(given)}, not an object.")
-    # Parquet fills in nulls for the keys that only other messages have, and templates test for keys.
+    # Data that has been through a table has nulls for the keys of other messages, and templates test for keys.
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role" if "role" in message else "from", None)
     content = message.pop("content" if "content" in message else "value", None)
     if not isinstance(role, str) or role.lower() not in _ROLES:
         raise RecordError(f"message {number} has the role {role!r:.40}. Use system, user, assistant or tool.")
+    if message.get("weight", 1) not in (0, 1):
+        raise RecordError(f"message {number} has the weight {message['weight']!r:.40}. Use 0 (no loss) or 1.")
+    if "tool_calls" in message:
+        calls = _from_json(message.pop("tool_calls")) or []
+        if not isinstance(calls, list):
+            raise RecordError(f"the tool calls of message {number} are {kind_of(calls)}, not a list.")
+        message |= {"tool_calls": calls} if calls else {}
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise RecordError(f"message {number} has parts that are not text, which cannot be served.")

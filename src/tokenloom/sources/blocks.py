@@ -15,6 +15,7 @@ from tokenloom.errors import TokenloomError, check_choice
 BLOCK_BYTES = 1 << 20  # a block and its tokens stay near the core's cache
 MAX_RECORD_BYTES = 512 << 20
 INPUT_FORMATS = ("json", "parquet", "arrow", "csv", "tsv", "text")
+OPTIONAL_FLAGS = ("--tools-field",)  # a record without such a field reads as if it were null
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Block:
     rows: Int64s  # lines or rows, from 1, not counting the `advance` of earlier blocks
     bad: list[BadRecord] = field(default_factory=list)
     advance: int = 0  # lines in this block, for readers that cannot know how many came before it
+    plain_text: bool = False  # if so, each line of a record is a line of the file
 
 
 class RawBlock(NamedTuple):

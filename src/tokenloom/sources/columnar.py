@@ -1,6 +1,8 @@
 """Parquet and Arrow: only the wanted columns are read, a batch at a time."""
 
+import contextlib
 import functools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
@@ -96,18 +98,36 @@ def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[tuple[str,
 def missing_column(schema: pa.Schema, options: ReadOptions) -> BadRecord | None:
     types = dict(_leaves(schema))
     for name, flag in options.fields:
-        if name not in types:
+        if name not in types and flag not in blocks.OPTIONAL_FLAGS:
             likely = [each for each, kind in types.items() if kind in _TEXT_TYPES and not options.record_fields]
             return BadRecord(1, no_such_field(name, flag, types, likely), skippable=False)
     return None
 
 
 def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
+    if name not in dict(_leaves(batch.schema)):  # an optional field
+        return pa.nulls(len(batch))
     table = pa.Table.from_batches([batch])
     while name not in table.column_names:
         table = table.flatten()
     column = table.column(table.column_names.index(name)).chunk(0)
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _as_in_json(value: Any, kind: pa.DataType) -> Any:
+    """A struct has every key that any row has, with null where this one has none. Chat templates would print those."""
+    if value is None:
+        return None
+    if pa.types.is_struct(kind):
+        return {key: _as_in_json(each, kind.field(key).type) for key, each in value.items() if each is not None}
+    if pa.types.is_map(kind):
+        return {key: _as_in_json(each, kind.item_type) for key, each in value}
+    if isinstance(value, list) and not pa.types.is_primitive(inner := getattr(kind, "value_type", pa.int8())):
+        return [_as_in_json(each, inner) for each in value]
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _parse(columns: list[pa.Array], first_row: int, options: ReadOptions) -> Block:
@@ -120,7 +140,8 @@ def _parse(columns: list[pa.Array], first_row: int, options: ReadOptions) -> Blo
 
     def load(index: int) -> dict[str, Any]:
         try:
-            record = {name: column[index].as_py() for (name, _), column in zip(options.fields, columns, strict=True)}
+            pairs = zip(options.fields, columns, strict=True)
+            record = {name: _as_in_json(column[index].as_py(), column.type) for (name, _), column in pairs}
         except UnicodeDecodeError:
             raise RecordError(INVALID_UTF8) from None
         if any(isinstance(value, bytes) and len(value) > blocks.MAX_RECORD_BYTES for value in record.values()):

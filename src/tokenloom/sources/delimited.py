@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.sources import blocks
-from tokenloom.sources.blocks import BadRecord, ReadOptions, too_large
+from tokenloom.sources.blocks import OPTIONAL_FLAGS, BadRecord, ReadOptions, too_large
 from tokenloom.sources.plain_text import split_at
 from tokenloom.sources.records import INVALID_UTF8, no_such_field
 
@@ -46,7 +46,7 @@ def delimited_records(chunks: Iterator[bytes], options: ReadOptions, tabs: bool)
         delimiter = max(delimiters, key=lambda each: (name in _header(line, each), len(_header(line, each))))
         header = _header(line, delimiter)
         for name, flag in options.fields:
-            if header.count(name) != 1:
+            if header.count(name) != 1 and (name in header or flag not in OPTIONAL_FLAGS):
                 reason = no_such_field(name, flag, header) + " The first row must name the columns."
                 if name in header:
                     reason = f'two columns are named "{name}". Rename one.'

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenloom.sources.blocks import BadRecord, Block, RawBlock, ReadOptions, RecordError
+from tokenloom.sources.blocks import OPTIONAL_FLAGS, BadRecord, Block, RawBlock, ReadOptions, RecordError
 
 INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass --encoding."
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
@@ -38,8 +38,8 @@ def pick(record: object, name: str, flag: str) -> Any:
     value: Any = record
     for key in name.split("."):
         if not isinstance(value, Mapping) or key not in value:
-            if name in record:
-                return record[name]
+            if name in record or flag in OPTIONAL_FLAGS:
+                return record.get(name)
             leaves = dict(_leaves(record))
             lengths = {key: len(leaf) for key, leaf in leaves.items() if isinstance(leaf, str | list)}
             raise RecordError(no_such_field(name, flag, leaves, sorted(lengths, key=lambda key: -lengths[key])))

@@ -1,14 +1,13 @@
-"""Chat templates: render a conversation as `transformers` does, in a sandbox, and find the assistant's turns in it.
+"""Chat templates: render a conversation as `transformers` does, in a sandbox, and say what each message gave rise to.
 
 Most templates do not say which text is the assistant's, and some rewrite earlier turns, so comparing renderings of
-prefixes is not enough. Instead, every loop in the template is made to mark the text that it emits for an assistant
-message. A turn is that text, less the role header before it and whatever follows its end-of-turn token.
+prefixes is not enough. Instead, every loop in the template is made to mark what it emits for an assistant message.
 """
 
 import datetime
 import json
 import re
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jinja2
@@ -24,10 +23,9 @@ from tokenloom.tokenization.base import Tokenizer
 Message = dict[str, Any]
 Span = tuple[int, int]
 
-# Noncharacters, which Unicode sets aside for a program's internal use.
-_OPEN, _CLOSE, _USER_TEXT, _ASSISTANT_TEXT = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for a program's internal use
 _MARKS = re.compile(f"[{_OPEN}{_CLOSE}]")
-_TAG_REMEDY = "Pass --chat-template with {% generation %} ... {% endgeneration %} round the assistant's text."
+_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
 def _mark(mark: str, item: nodes.Expr) -> nodes.Output:
@@ -40,7 +38,27 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return [_mark(_OPEN, nodes.Const(None)), *body, _mark(_CLOSE, nodes.Const(None))]
+        always = nodes.Const({"role": "assistant"})
+        return [_mark(_OPEN, always), nodes.Scope(body), _mark(_CLOSE, always)]
+
+
+def _mark_loops(node: nodes.Node, item: nodes.Expr | None = None) -> None:
+    """Put marks round the body of each loop, and before each jump out of it. `item` is the enclosing loop's."""
+    if isinstance(node, nodes.For):
+        item = nodes.Name(node.target.name, "load") if isinstance(node.target, nodes.Name) else None
+    for child in node.iter_child_nodes():
+        _mark_loops(child, item)
+    if item is not None and isinstance(node, nodes.For | nodes.If):
+        for body in (node.body, node.else_):
+            jumps = [place for place, each in enumerate(body) if isinstance(each, nodes.Continue | nodes.Break)]
+            if jumps:
+                body.insert(jumps[0], _mark(_CLOSE, item))
+        if isinstance(node, nodes.For):
+            node.body = [_mark(_OPEN, item), *node.body, _mark(_CLOSE, item)]
+
+
+def _if_assistant(mark: str, item: object) -> str:
+    return mark if isinstance(item, dict) and item.get("role") == "assistant" else ""
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -52,15 +70,15 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None, with_tools: bool = False) -> None:
         configured = source or tokenizer.config.get("chat_template")
         if not configured:
             raise TokenloomError(f"{tokenizer.name} has no chat template. Pass --chat-template FILE.")
-        if isinstance(configured, list):  # several, by name
-            configured = next((each for each in configured if each["name"] == "default"), configured[0])["template"]
+        if isinstance(configured, list):
+            named = {each["name"]: each["template"] for each in configured}
+            configured = (with_tools and named.get("tool_use")) or named.get("default") or configured[0]["template"]
         source = str(configured)
-        self._has_tags = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source) is not None
+        self.has_tags = _TAG.search(source) is not None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
         )
@@ -69,100 +87,43 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
         try:
             tree = environment.parse(source)
-            for loop in [] if self._has_tags else list(tree.find_all(nodes.For)):
-                if isinstance(loop.target, nodes.Name):
-                    item = nodes.Name(loop.target.name, "load")
-                    loop.body = [_mark(_OPEN, item), *loop.body, _mark(_CLOSE, item)]
+            if not self.has_tags:
+                _mark_loops(tree)
             self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
-            raise TokenloomError(f"The chat template, line {error.lineno}: {error.message}. Mend it.") from error
-        self._tokens = {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
+            raise TokenloomError(f"The chat template, line {error.lineno}: {error.message} Mend it.") from error
+        except (SyntaxError, RecursionError) as error:  # of the Python that Jinja turns it into
+            raise TokenloomError(f"The chat template cannot be compiled: {error}. Mend it.") from error
+        self.tokens = {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
         for kind in ("bos", "eos"):
             if (marker := tokenizer.marker(kind)) is not None:
-                self._tokens.setdefault(f"{kind}_token", tokenizer.decode([marker]))
+                self.tokens.setdefault(f"{kind}_token", tokenizer.decode([marker]))
 
     def render(self, messages: list[Message], add_generation_prompt: bool = False, tools: Any = None) -> str:
         """Raises RecordError if the template refuses the conversation."""
         return self._run(messages, tools, add_generation_prompt, lambda mark, item: "")
 
-    def render_with_turns(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
-        """The text, and the `[begin, end)` characters of each assistant turn."""
-        text, regions = self._regions(messages, tools)
-        expected = sum(message["role"] == "assistant" for message in messages)
-        if not regions or (not self._has_tags and len(regions) != expected):
-            raise RecordError(
-                f"the chat template shows {len(regions)} of {expected} assistant turns, so the loss mask cannot be "
-                f"established. {_TAG_REMEDY}"
-            )
-        if self._has_tags:
-            return text, regions
-        if next(message["role"] for message in messages if message["role"] != "system") == "assistant":
-            first_header = self._headers[0]  # the template's preamble may stand in the same region
-            if not self._tokenizer.special_pattern.search(first_header) or first_header not in text[slice(*regions[0])]:
-                raise RecordError(f"the assistant speaks first, and its turn cannot be found. {_TAG_REMEDY}")
-            regions[0] = text.index(first_header, regions[0][0]), regions[0][1]
-        return text, [self._turn(text, *region) for region in regions]
+    def render_with_regions(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
+        """Also the `[begin, end)` characters within generation tags or, without tags, emitted for the assistant.
 
-    def check_turns_can_be_found(self) -> None:
-        if not self._has_tags:
-            _ = self._headers
-
-    def _run(self, messages: list[Message], tools: Any, add_generation_prompt: bool, mark: Any) -> str:
-        try:
-            return self._template.render(
-                self._tokens,
-                messages=messages,
-                tools=tools,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-                _mark=mark,
-            )
-        except Exception as error:  # a template can fail in any way that Python can
-            raise RecordError(f"the chat template refuses the conversation: {error}.") from error
-
-    def _regions(self, messages: list[Message], tools: Any) -> tuple[str, list[Span]]:
-        """The text, and the stretches of it that are marked as the assistant's."""
-        assistant = {id(message) for message in messages if message["role"] == "assistant"}
-        text = self.render(messages, tools=tools)
-        marked = self._run(messages, tools, False, lambda mark, item: mark * (self._has_tags or id(item) in assistant))
-        if _MARKS.sub("", marked) != text:
-            raise RecordError(f"the loss mask cannot be established with this template and text. {_TAG_REMEDY}")
-        regions, opened = [], None
+        A template that looks at its own output may be misled by the marks: compare the text with `render`'s.
+        """
+        marked = self._run(messages, tools, False, _if_assistant)
+        text, regions, opened = _MARKS.sub("", marked), [], []
         for number, found in enumerate(_MARKS.finditer(marked)):
             place = found.start() - number
             if found[0] == _OPEN:
-                opened = place
-            elif opened is not None and text[opened:place]:
-                regions.append((opened, place))
-                opened = None
+                opened.append(place)
+            elif opened:
+                begin = opened.pop()
+                if not opened and (text[begin:place] if self.has_tags else text[begin:place].strip()):
+                    regions.append((begin, place))
         return text, regions
 
-    @cached_property
-    def _headers(self) -> list[str]:
-        """What may stand before the assistant's own words, learned from a made-up conversation."""
-        pair = [("user", _USER_TEXT), ("assistant", _ASSISTANT_TEXT)]
-        messages = [{"role": role, "content": content} for role, content in pair * 2]
+    def _run(self, messages: list[Message], tools: Any, asks: bool, mark: Callable[[str, object], str]) -> str:
         try:
-            text, regions = self._regions(messages, None)
-            asked, unasked = self.render(messages[:1], True), self.render(messages[:1])
-        except RecordError as error:
-            raise TokenloomError(f"On a plain conversation, {error}") from error
-        turns = [text[begin:end] for begin, end in regions]
-        if len(turns) != 2 or any(turn.count(_ASSISTANT_TEXT) != 1 or _USER_TEXT in turn for turn in turns):
-            raise TokenloomError(f"The assistant's turns cannot be found in this chat template. {_TAG_REMEDY}")
-        leads = sorted((turn.partition(_ASSISTANT_TEXT)[0] for turn in turns), key=len)
-        # The model is to write all that follows the generation prompt, an empty thinking block for example.
-        prompt = asked.removeprefix(unasked)
-        return [prompt, *leads] if prompt and any(lead.startswith(prompt) for lead in leads) else leads
-
-    def _turn(self, text: str, begin: int, end: int) -> Span:
-        header = next((each for each in self._headers if text.startswith(each, begin, end)), None)
-        if header is None:
-            raise RecordError(f"an assistant turn lacks its usual header, so its start is not known. {_TAG_REMEDY}")
-        begin += len(header)
-        end_of_text = begin + len(text[begin:end].rstrip())
-        closed = any(found.end() == end_of_text for found in self._tokenizer.special_pattern.finditer(text, begin, end))
-        eos = self._tokens.get("eos_token")
-        if not closed and eos and text[end:].strip() == eos:  # a template that closes the last turn after its loop
-            return begin, len(text.rstrip())
-        return begin, end_of_text
+            return self._template.render(
+                self.tokens, messages=messages, tools=tools, documents=None, add_generation_prompt=asks, _mark=mark
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RecordError(f"the chat template refuses the conversation: {str(error).rstrip('.')}.") from error
