@@ -88,7 +88,8 @@ class Builder:
         ):  # Megatron's, per split
             content = content[self._pick_split([key for key in content if content[key]], place)]
         if isinstance(content, str | list | tuple):
-            content = reading.data_path_as_blend(content.split() if isinstance(content, str) else list(content))
+            items = content.split() if isinstance(content, str) else content
+            content = reading.data_path_as_blend([_as_megatron_finds(str(item), place) for item in items])
         with _already_placed():
             node = reading.to_node(content, place.file)
         dataset = self.build(
@@ -158,8 +159,6 @@ class Builder:
         text = parsing.read_text(path)
         with _already_placed():
             content = parsing.parse(text, path) if suffix.lower() in (".yaml", ".yml", ".json") else text.split()
-        if isinstance(content, list) and content and not any(isinstance(item, dict | list) for item in content):
-            content = [_as_megatron_finds(str(item), place) for item in content]
         is_generic = stem in ("train", "index", "fast_llm_dataset") or FAST_LLM_CONFIG.fullmatch(stem + suffix)
         return self.from_content(content, place, storage.name(place.folder) if is_generic else stem)
 
@@ -277,8 +276,9 @@ def _already_placed() -> Iterator[None]:
 
 def _as_megatron_finds(item: str, place: Place) -> str:
     """Megatron reads a list's prefixes from the working directory. That serves where the list's own folder fails."""
-    elsewhere = not shard_at(place.path(item)) and shard_at(storage.absolute(item))
-    return storage.absolute(item) if elsewhere else item
+    here = storage.absolute(item)
+    elsewhere = here != place.path(item) and not shard_at(place.path(item)) and shard_at(here)
+    return here if elsewhere else item
 
 
 def _given_name(node: models.Node) -> str | None:

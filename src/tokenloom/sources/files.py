@@ -37,6 +37,10 @@ def format_of(path: str) -> str | None:
     return _FORMATS.get(os.path.splitext(stem)[1] if suffix in streams.COMPRESSION_SUFFIXES else suffix)
 
 
+def _has_only_returns(head: bytes) -> bool:
+    return b"\r" in head.strip() and b"\n" not in head
+
+
 def _holds_json_lines(head: bytes) -> bool:
     """Told by content. One bad first line does not turn JSON Lines into something else."""
     first, *others = [line.rstrip() for line in head.lstrip().split(b"\n") if line.strip()] or [b""]
@@ -76,8 +80,8 @@ class FileSource(Source):
         if self.format == "parquet":
             with storage.open_stream(self.name) as file, contextlib.suppress(pa.ArrowException):
                 length = columnar.open_parquet(file).num_row_groups  # damage is reported by `read`
-        elif encoding == "utf-8" and not streams.decompressor_for(head) and _holds_json_lines(head[mark_length:]):
-            length = self.size
+        elif encoding == "utf-8" and not streams.decompressor_for(head) and not _has_only_returns(head):
+            length = self.size * _holds_json_lines(head[mark_length:])
         return sorted({length * piece // pieces for piece in range(1, pieces)} - {0})
 
     def rows_before(self, start: int) -> int:
@@ -100,7 +104,7 @@ class FileSource(Source):
         chunks = streams.utf8_chunks(file, options)
         if self.format == "json":
             head, chunks = streams.peek(chunks, streams.SNIFF_BYTES)
-            if b"\r" in head.strip() and b"\n" not in head:
+            if _has_only_returns(head):
                 head, chunks = head.replace(b"\r", b"\n"), streams.unix_newlines(chunks)
             if _holds_json_lines(head):
                 return read_json_lines(chunks, options, file.tell)

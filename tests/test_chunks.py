@@ -1,0 +1,211 @@
+import itertools
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import datasets
+import huggingface_hub
+import numpy as np
+import pytest
+from families import BERT, GPT2, ROBERTA, reference_ids, tokenizer_of
+from helpers import EOS, prepared, some_texts, stream_of, texts_of, write_jsonl
+
+import tokenloom as tl
+from tokenloom.preparation import worker
+
+TEXTS = some_texts(100)
+OTHER = some_texts(30, tag="v")
+
+
+def texts_in(source, **settings):
+    """With chunks of one token, the inputs are the whole stream but its last EOS."""
+    ids = tl.load_chunks(source, **{"tokenizer": "bytes", "n_ctx": 1} | settings).input_ids.ravel().tolist()
+    return [bytes(part).decode() for is_eos, part in itertools.groupby(ids, EOS.__eq__) if not is_eos]
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A dataset repository with two configs, laid out as on the hub."""
+    for config, split, texts in [("en", "train", TEXTS), ("en", "dev", OTHER), ("fr", "train", OTHER[:5])]:
+        write_jsonl(tmp_path / f"repo/{config}/{split}.jsonl", texts)
+    (tmp_path / "repo/README.md").write_text("""---
+configs:
+- {config_name: en, default: true, data_files: [{split: train, path: en/train*}, {split: dev, path: en/dev*}]}
+- {config_name: fr, data_files: [{split: train, path: fr/train*}]}
+---
+""")
+    return tmp_path / "repo"
+
+
+@pytest.fixture
+def hub(repository, monkeypatch):
+    """Stands in for the hub's two calls; the real `datasets` then reads the local repository."""
+    state, real = SimpleNamespace(sha="a" * 40, loads=[]), datasets.load_dataset
+
+    def load_dataset(name, config, revision, **options):
+        state.loads.append((name, revision))
+        return real(str(repository), config, **options)
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda self, name, **options: state)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    return state
+
+
+@pytest.mark.parametrize("name", [GPT2, ROBERTA])
+def test_chunks_are_the_naive_loops(name):
+    texts, eos = ["quotes <|endoftext|> and </s>", *TEXTS], tokenizer_of(name).marker("eos")
+    stream = [token for ids in reference_ids(name, texts) for token in (*ids, eos)]
+    chunks = tl.load_chunks(texts, tokenizer=tokenizer_of(name), n_ctx=16)
+    size = (len(stream) - 1) // 16 * 16
+    assert (
+        chunks.input_ids.ravel().tolist() == stream[:size] and chunks.targets.ravel().tolist() == stream[1 : size + 1]
+    )
+    assert stream.count(eos) == len(texts) and chunks.decode(0).startswith(texts[0])
+
+
+def test_every_kind_of_source(tmp_path, repository):
+    table = datasets.Dataset.from_dict({"text": TEXTS, "other": range(100)})
+    table.save_to_disk(tmp_path / "saved", num_shards=3)
+    datasets.DatasetDict({"train": table, "validation": table.select(range(7))}).save_to_disk(tmp_path / "splits")
+    file = write_jsonl(tmp_path / "a.jsonl", TEXTS)
+    shuffled = table.select(range(99, -1, -1)).select(range(99, -1, -1)).with_format("torch")
+    sources = [TEXTS, table, shuffled, table.to_iterable_dataset(), file, [str(file)], f"hf://{repository}"]
+    for number, source in enumerate([*sources, tmp_path / "saved", tmp_path / "splits"]):
+        assert texts_in(source) == TEXTS
+        assert texts_in(source, n_documents=5, portion="last") == TEXTS[-5:]
+        tl.prepare(source, tmp_path / f"out{number}", tokenizer="bytes")
+        assert texts_of(tmp_path / f"out{number}") == TEXTS
+    assert texts_in(iter(TEXTS), fraction=0.5) == TEXTS[:50]
+    assert texts_in(tmp_path / "splits", split="validation") == TEXTS[:7]
+    assert texts_in(repository, split="dev") == OTHER and texts_in(repository, config="fr") == OTHER[:5]
+    for source in (repository, tmp_path / "splits", file):
+        with pytest.raises(tl.TokenloomError, match="--split"):
+            texts_in(source, split="nope")
+    with pytest.raises(tl.TokenloomError, match=r'no field "body" \(found: text, other\)'):
+        texts_in(table, text_field="body")
+    with pytest.raises(tl.TokenloomError, match="no such file"):
+        texts_in([str(tmp_path / "typo.jsonl")])
+
+
+def test_hub_names_are_pinned_to_a_commit_and_served_offline(hub, monkeypatch, tmp_path, cli):
+    assert texts_in("org/data", split="dev") == texts_in("hf://org/data", split="dev") == OTHER
+    assert hub.loads == [("org/data", "a" * 40)]
+    hub.sha = "b" * 40
+    texts_in("org/data", split="dev")
+    assert hub.loads[1:] == [("org/data", "b" * 40)]
+    assert (
+        cli(
+            "prepare", "hf://org/data@" + "c" * 40, "--config", "fr", "--out", tmp_path / "o", "--tokenizer", "bytes"
+        ).code
+        == 0
+    )
+    assert hub.loads[2:] == [("org/data", "c" * 40)] and texts_of(tmp_path / "o") == OTHER[:5]
+    call = f"tl.load_chunks('org/data', split='dev', tokenizer={GPT2!r}, n_ctx=8)"
+    expected = eval(call).decode(0)
+    script = f"""
+import sys, tokenloom as tl
+assert {call}.decode(0) == {expected!r}
+assert not {{"datasets", "transformers"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(tl.TokenloomError, match="cannot be fetched"):
+        texts_in("org/unseen")
+
+
+def test_the_first_documents_are_all_that_is_read(tmp_path):
+    taken = []
+    endless = (taken.append(n) or {"text": f"document {n}"} for n in itertools.count())
+    assert texts_in(endless, n_documents=50) == [f"document {n}" for n in range(50)] and len(taken) == 50
+    file = write_jsonl(tmp_path / "a.jsonl", ["a", "", "b", {"text": None}, "c"])
+    assert texts_in(file, n_documents=2) == ["a", "b"]
+    with pytest.raises(tl.TokenloomError, match=r"a.jsonl, line 4"):
+        texts_in(file, n_documents=3)
+    with pytest.warns(tl.TokenloomWarning, match="1 bad records"):
+        chunks = tl.load_chunks(file, tokenizer="bytes", n_ctx=5, n_documents=3, on_error="skip")
+    assert [(piece.source, piece.row) for piece in chunks.locate(0)] == [(str(file), row) for row in (1, 3, 5)]
+
+
+def test_fractions_and_portions():
+    assert texts_in(TEXTS, fraction=0.29) == TEXTS[:29]
+    assert texts_in(some_texts(2000), fraction=0.001) == some_texts(2)
+    chosen = texts_in(TEXTS, n_documents=20, portion="random")
+    assert len(set(chosen)) == 20 and chosen == [text for text in TEXTS if text in chosen] != TEXTS[:20]
+    assert texts_in(TEXTS, n_documents=20, portion="random", seed=5) == chosen
+    assert texts_in(TEXTS, n_documents=20, portion="random", portion_seed=5) != chosen
+
+
+def test_draws_by_seed_tokenize_nothing_again(tmp_path, monkeypatch):
+    file = write_jsonl(tmp_path / "a.jsonl", TEXTS)
+
+    def draw(source, **settings):
+        return tl.load_chunks(source, **{"tokenizer": "bytes", "n_ctx": 32} | settings).input_ids.tolist()
+
+    for source in (file, TEXTS):
+        every = draw(source)
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "_Run", None)
+            assert sorted(draw(source, n_samples=len(every))) == sorted(every)
+            assert draw(source, n_samples=30)[:10] == draw(source, n_samples=10) != draw(source, n_samples=10, seed=1)
+            assert len(draw(source, n_ctx=8)) > len(every)
+    changed = [text.replace("a", "z") for text in TEXTS]
+    assert texts_in(write_jsonl(file, changed)) == texts_in(changed) == changed
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"n_documents": 5, "fraction": 0.5}, "only one"),
+        ({"n_documents": 101}, "has 100 documents"),
+        ({"n_documents": 101, "portion": "last"}, "has 100 documents"),
+        ({"fraction": 0.001}, "less than one"),
+        ({"n_samples": 1000}, f"make {(len(stream_of(TEXTS)) - 1) // 8} chunks.* About 2\\d\\d documents"),
+        ({"max_n_ctx": 4}, "limit of 4"),
+        ({"n_sample": 1}, 'n_sample: unknown key. Did you mean "n_samples"'),
+        ({"n_ctx": 0}, "n_ctx: .*greater than 0"),
+        ({"tokenizer": BERT}, "eos.token"),
+        ({"tokenizer": None}, "A tokenizer is needed"),
+    ],
+)
+def test_faults(settings, message):
+    with pytest.raises(tl.TokenloomError, match=message):
+        tl.load_chunks(TEXTS, **{"tokenizer": "bytes", "n_ctx": 8} | settings)
+
+
+def test_ready_ids_are_used_as_they_are():
+    table = datasets.Dataset.from_dict({"input_ids": [[1, 2, 70_000], [4, 5]]})
+    assert tl.load_chunks(table, ids_field="input_ids", n_ctx=2).targets.tolist() == [[2, 70_000], [4, 5]]
+    with pytest.raises(tl.TokenloomError, match="row 1: the id 70000 is outside"):
+        tl.load_chunks(table, ids_field="input_ids", n_ctx=2, tokenizer="bytes")
+
+
+def test_the_result_in_torch_and_datasets():
+    from torch.utils.data import DataLoader
+
+    chunks = tl.load_chunks(TEXTS, tokenizer="bytes", n_ctx=8, n_samples=6)
+    inputs, targets = next(iter(DataLoader(chunks, batch_size=6)))
+    assert np.array_equal(inputs, chunks.input_ids) and np.array_equal(targets, chunks.targets)
+    assert chunks.to_dataset()[2] == {"input_ids": chunks[2][0].tolist(), "targets": chunks[2][1].tolist()}
+
+
+def test_yaml_and_text_nodes_share_the_cache(tmp_path, cli):
+    write_jsonl(tmp_path / "raw/a.jsonl", TEXTS)
+    prepared(tmp_path / "shards", OTHER)
+    (tmp_path / "chunks.yaml").write_text("source: raw/a.jsonl\ntokenizer: bytes\nn_ctx: 1\nn_documents: 1e1\nbos:\n")
+    assert texts_in(tl.ChunkConfig.from_yaml(tmp_path / "chunks.yaml")) == TEXTS[:10]
+    text = {"type": "text", "source": "raw/*.jsonl", "tokenizer": "bytes", "n_documents": 10}
+    config = {"type": "blended", "weights": [1, 1], "datasets": [text, {"type": "file", "path": "shards"}]}
+    (tmp_path / "mix.yaml").write_text(json.dumps(config))
+    assert texts_of(tmp_path / "mix.yaml") == TEXTS[:10] + OTHER
+    assert [entry["documents"] for entry in tl.cache()] == [10] and "a.jsonl" in cli("cache").out
+    assert cli("cache", "--clear").code == 0 and tl.cache() == []
+
+
+def test_several_processes_ask_at_once(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", some_texts(20_000))
+    script = f"import tokenloom as tl; print(tl.load_chunks({str(file)!r}, tokenizer='bytes', n_ctx=8, n_samples=3)[2])"
+    processes = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(3)]
+    assert len({process.communicate()[0] for process in processes}) == 1
+    assert [process.returncode for process in processes] == [0, 0, 0] and len(tl.cache()) == 1

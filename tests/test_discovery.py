@@ -1,0 +1,125 @@
+import os
+import shlex
+import shutil
+
+import pytest
+import yaml
+from helpers import documents_of, prepared, some_texts, texts_of
+from hypothesis import given
+from hypothesis import strategies as st
+from test_formats import EXPECTED, INTEROP
+
+import tokenloom as tl
+from tokenloom.datasets.reweighting import reweight
+
+
+@pytest.fixture
+def tree(tmp_path):
+    prepared(tmp_path / "tree/code", ["c" * 99] * 1)
+    prepared(tmp_path / "tree/web/en", ["e" * 99] * 6, shard_size=250)
+    prepared(tmp_path / "tree/web/v1.5", ["v" * 99] * 3, format="fast-llm")
+    return tmp_path / "tree"
+
+
+def test_the_blend_mirrors_the_tree_and_moves_with_it(tree, tmp_path_factory, cli):
+    outcome = cli("discover", tree, "--out", tree.parent / "mixes/blend.yaml")
+    assert ["web", "4", "900", "90.00%"] in [line.split() for line in outcome.out.splitlines()]
+    config = yaml.safe_load((tree.parent / "mixes/blend.yaml").read_text())["config"]
+    assert config["weights"] == [100, 900] and config["datasets"][1]["weights"] == [600, 300]
+    moved = shutil.move(tree.parent, tmp_path_factory.mktemp("elsewhere") / "moved")
+    assert "".join(text[0] for text in texts_of(moved / "mixes/blend.yaml")) == "ceeeeeevvv"
+    assert len(tl.load(moved / "mixes/blend.yaml").samples(111)) == 9
+
+
+def test_the_same_blend_as_fast_llm_discovers(tmp_path):
+    tl.discover(INTEROP / "fast_llm_current/discovery", tmp_path / "ours.yaml", ignore=["skipped"])
+
+    def shape(node):
+        return (
+            node["path"].partition("discovery/")[2]
+            if "path" in node
+            else [*map(shape, node["datasets"]), node["weights"]]
+        )
+
+    theirs = yaml.safe_load((INTEROP / "fast_llm_current/discovery/discovered.yaml").read_text())
+    assert shape(yaml.safe_load((tmp_path / "ours.yaml").read_text())["config"]) == shape(theirs)
+
+
+def test_links_and_patterns(tree):
+    os.symlink(tree, tree / "web/loop")
+    os.symlink(tree / "self", tree / "self")
+    os.symlink(tree / "code", tree / "zz")
+    os.symlink(next(tree.rglob("*.fast_llm_dataset")), tree / "web/again.fast_llm_dataset")
+    assert tl.discover(tree)["tree"][0]["tokens"] == 1000
+    ignored = ["web/e*", "*.fast_llm_dataset"]
+    assert tl.discover(tree, ignore=ignored)["tree"][0]["tokens"] == 100
+
+
+def test_held_out_shards_stay_out(tmp_path):
+    ours = prepared(tmp_path / "tree/web", some_texts(50), splits="train=3,validation=1")
+    prepared(tmp_path / "tree/test", ["held out by its folder"])
+    for name in ("pile_val_text", "latest_interval_text"):
+        (tmp_path / f"tree/{name}.npy").write_bytes(name.encode() + b"!")
+    for split, extra in [("train", "latest_interval_text"), ("validation", "pile_val_text")]:
+        found = tl.discover(tmp_path / "tree", tmp_path / "blend.yaml", split=split, dtype="uint8")
+        assert texts_of(tmp_path / "blend.yaml") == [*texts_of(ours, split=split), extra]
+        assert len(found["left_out"]) == 3
+    assert tl.discover(tmp_path / "tree", split="all", dtype="uint8")["num_shards"] == 5
+
+
+@pytest.mark.parametrize("folder", ["fast_llm_current/splits", "fast_llm_2025/v2_yaml_splits"])
+@pytest.mark.parametrize("split", ["training", "validation", "test"])
+def test_held_out_documents_inside_shards_stay_out(tmp_path, folder, split):
+    tl.discover(INTEROP / folder, tmp_path / "blend.yaml", split=split)
+    tool, name = folder.split("/")
+    resolved = EXPECTED[tool]["configs"][f"{name}/fast_llm_config_{split}.yaml"]["resolved"]
+    ranges = [each for leaf in resolved.get("blend", [resolved]) for each in leaf["ranges"]]
+    expected = [d["tokens"] for shard, a, b in ranges for d in EXPECTED[tool]["shards"][shard]["documents"][a:b]]
+    assert documents_of(tl.load(tmp_path / "blend.yaml")) == expected
+
+
+@pytest.mark.parametrize("lost", ["code/*.idx", "code/*.bin", "code/*.tokenloom.json", "code/tokenloom.json"])
+def test_an_unfinished_shard_is_named_or_skipped(tree, lost):
+    next(tree.glob(lost)).unlink()
+    with pytest.raises(tl.TokenloomError, match=r"tree/code.*--on-error skip"):
+        tl.discover(tree)
+    found = tl.discover(tree, on_error="skip")
+    assert found["tree"][0]["tokens"] == 900 and len(found["left_out"]) == 1
+
+
+def test_reweighting_resolves_to_plain_weights(tree):
+    def shares(**options):
+        tl.discover(tree, tree / "blend.yaml", **options)
+        return [each["share"] for each in tl.plan(tree / "blend.yaml", tokens=2000, seq_len=1)["sources"]]
+
+    assert shares(temperature=2) == [0.25, 0.75]
+    assert shares(temperature=2, max_epochs=4, tokens="2k") == [0.2, 0.8]
+    with pytest.raises(tl.TokenloomError, match="fall short"):
+        shares(max_epochs=1, tokens="2k")
+
+
+@given(st.lists(st.integers(1, 10**12), min_size=1, max_size=8), st.floats(0.3, 100), st.floats(0.01, 1))
+def test_capped_shares_sum_to_one_and_keep_the_temperature_below_the_cap(sizes, temperature, fill):
+    budget = max(int(3 * sum(sizes) * fill), 1)
+    shares = reweight(sizes, temperature, 3, budget) or [size / sum(sizes) for size in sizes]
+    epochs = [share * budget / size for share, size in zip(shares, sizes, strict=True)]
+    assert sum(shares) == pytest.approx(1) and max(epochs) <= 3 + 1e-9
+    free = [
+        share / size ** (1 / temperature) for share, size, n in zip(shares, sizes, epochs, strict=True) if n < 2.999
+    ]
+    assert free == pytest.approx(free[:1] * len(free), rel=1e-3, abs=0)
+
+
+def test_megatrons_list(tree, cli):
+    assert "tokenloom convert" in cli("discover", tree, "--data-path").err
+    words = shlex.split(cli("discover", tree, "--ignore", "v1.5", "--data-path").out)
+    assert [float(word) for word in words[::2]] == pytest.approx(
+        [tl.load(word).num_tokens / 700 for word in words[1::2]]
+    )
+    assert tl.load(words).num_tokens == 700
+
+
+def test_a_file_of_the_users_is_not_replaced(tree):
+    (tree / "mine.yaml").write_text("mine")
+    with pytest.raises(tl.TokenloomError, match="did not write it"):
+        tl.discover(tree, tree / "mine.yaml")
