@@ -1,6 +1,7 @@
 """python -m benchmarks [SUITE ...]: run suites, keep their rows, and write the table and the chart."""
 
 import argparse
+import compileall
 import importlib
 import json
 import shutil
@@ -18,6 +19,7 @@ parser.add_argument("--data", type=Path, default=ROOT / "data/bench", help="for 
 parser.add_argument("--repeats", type=int, default=3)
 arguments = parser.parse_args()
 
+compileall.compile_dir(ROOT / "src", quiet=1)  # as an installed package is
 data = arguments.data.resolve()
 bench = Bench(data / "corpus", data / "scratch", arguments.repeats)
 if not (bench.corpus / "mixed.jsonl").exists():

@@ -20,6 +20,7 @@ class Run:
     seconds: float
     peak_mb: float
     extra: dict = field(default_factory=dict)
+    cpu_seconds: float = 0
 
 
 @dataclass
@@ -49,7 +50,7 @@ def measure(*command: object, env: dict | None = None) -> Run:
             raise RuntimeError(f"{command} failed:\n{errors.read().decode()[-3000:]}")
         last = out.read().rstrip().rpartition(b"\n")[2]
     extra = json.loads(last) if last.startswith(b"{") else {}
-    return Run(extra.get("seconds", seconds), usage.ru_maxrss * 1024 / 1e6, extra)
+    return Run(extra.get("seconds", seconds), usage.ru_maxrss * 1024 / 1e6, extra, usage.ru_utime + usage.ru_stime)
 
 
 def measure_function(

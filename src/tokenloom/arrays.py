@@ -41,6 +41,15 @@ def true_spans(flags: Bools) -> Int64s:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 
 
+def text_buffers(texts: Any) -> tuple[Array, Int64s]:
+    """The bytes of an Arrow `large_string` array and their offsets from 0, without a copy of the text."""
+    if not len(texts):
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
 def scramble(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     """SplitMix64's output function: all our randomness comes from it, so no library's upgrade can change a sample."""
     mixed: Array = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9

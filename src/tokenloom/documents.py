@@ -1,5 +1,6 @@
 """Tokenized documents in bulk: what tokenizers yield and shard writers take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -52,20 +53,11 @@ class Documents:
         lengths[indices] = others.lengths
         return Documents(np.concatenate([*parts, self.tokens[done:]]), offsets_of(lengths))
 
-    def framed(self, before: tuple[int, ...], after: tuple[int, ...], dtype: Any) -> "Documents":
+    def framed(self, before: Sequence[int], after: Sequence[int], dtype: Any) -> "Documents":
         """With markers round each document. Loss is taken on a closing marker, never on an opening one."""
-        offsets = self.offsets + (len(before) + len(after)) * np.arange(len(self) + 1)
-        tokens = np.empty(offsets[-1], dtype)
-        is_text = np.ones(len(tokens), np.bool_)
-        markers = [(offsets[:-1] + place, token) for place, token in enumerate(before)]
-        markers += [(offsets[1:] - len(after) + place, token) for place, token in enumerate(after)]
-        for places, token in markers:
-            tokens[places], is_text[places] = token, False
-        tokens[is_text] = self.tokens.astype(dtype, copy=False)
-        if self.loss_mask is None:
-            return Documents(tokens, offsets)
-        mask = np.ones(len(tokens), np.bool_)
-        mask[is_text] = self.loss_mask
-        for places, _ in markers[: len(before)]:
-            mask[places] = False
-        return Documents(tokens, offsets, mask)
+        from tokenloom.columns import between  # it loads Arrow, which reading shards does not need
+
+        tokens, mask = between(before, self.tokens.astype(dtype), self.offsets, after), self.loss_mask
+        if mask is not None:
+            mask = between([False] * len(before), mask, self.offsets, [True] * len(after))
+        return Documents(tokens, self.offsets + (len(before) + len(after)) * np.arange(len(self) + 1), mask)

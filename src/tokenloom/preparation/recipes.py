@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s
+from tokenloom.arrays import Array, Int64s, text_buffers
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.writing import TokenFacts
 from tokenloom.sources.blocks import BadRecord, Block, RecordError
 from tokenloom.sources.records import kind_of
-from tokenloom.tokenization.base import Encoder, Tokenizer, text_buffers
+from tokenloom.tokenization.base import Encoder, Tokenizer
 
 T = TypeVar("T")
 
@@ -104,7 +104,7 @@ class TokenizerRecipe(Recipe):
         """Without the documents that have no tokens, and with markers round the others."""
         filled = bare.documents.lengths > 0
         markers = self.facts.markers
-        documents = bare.documents.select(filled).framed(tuple(markers["bos"]), tuple(markers["eos"]), self.facts.dtype)
+        documents = bare.documents.select(filled).framed(markers["bos"], markers["eos"], self.facts.dtype)
         bare.counts["empty"] += len(filled) - len(documents)
 
         def contents() -> list[Any]:
@@ -146,10 +146,16 @@ class TextRecipe(TokenizerRecipe):
         def contents() -> list[Any]:
             data, offsets = text_buffers(block.values)
             view = data.data
-            return [view[begin:end] for begin, end in itertools.pairwise(offsets.tolist())]
+            bounds = enumerate(itertools.pairwise(offsets.tolist()))
+            return [view[begin:end] for index, (begin, end) in bounds if index not in encoded.refused]
 
         encoded = self._encoder.encode(block.values)
-        return self._framed(Tokenized(encoded.documents, block.rows, [], encoded.counts, contents))
+        bad = [
+            BadRecord(int(block.rows[index]) + lines_before * block.plain_text, reason)
+            for index, (lines_before, reason) in encoded.refused.items()
+        ]
+        rows = np.delete(block.rows, list(encoded.refused))
+        return self._framed(Tokenized(encoded.documents, rows, bad, encoded.counts, contents))
 
 
 class IdsRecipe(TokenizerRecipe):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from tokenloom.arrays import Int64s
+from tokenloom.columns import strings_of
 from tokenloom.errors import TokenloomError, check_choice
 
 BLOCK_BYTES = 1 << 20  # a block and its tokens stay near the core's cache
@@ -118,7 +118,7 @@ class Source(ABC):
 
 
 def only_bad(bad: BadRecord, options: ReadOptions, position: int) -> RawBlock:
-    block = Block([] if options.record_fields else pa.array([], pa.large_string()), np.zeros(0, np.int64), [bad])
+    block = Block([] if options.record_fields else strings_of([]), np.zeros(0, np.int64), [bad])
     return RawBlock(lambda: block, 0, position)
 
 

@@ -9,9 +9,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from tokenloom.columns import is_valid
 from tokenloom.sources import blocks
 from tokenloom.sources.blocks import BadRecord, Block, RawBlock, ReadOptions, RecordError, only_bad, too_large
-from tokenloom.sources.records import INVALID_UTF8, block_of, is_valid, no_such_field
+from tokenloom.sources.records import INVALID_UTF8, block_of, no_such_field
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 

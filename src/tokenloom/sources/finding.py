@@ -35,10 +35,11 @@ def find_inputs(
 ) -> Inputs:
     """`output` is a folder that is never taken for input; `default_format` is for files with no known suffix."""
     found = Inputs()
-    formats: dict[str, str] = {}
+    formats: dict[storage.Entry, str] = {}
     seen: set[object] = set()
     for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
-        for path, named in _expand(storage.absolute(given), found.left_out, output):
+        for file, named in _expand(storage.absolute(given), found.left_out, output):
+            path = file.path
             input_format = options.input_format or format_of(path) or default_format
             identity = storage.identity(path)
             if input_format is None and named:
@@ -51,9 +52,11 @@ def find_inputs(
                 found.left_out[path] = "reached twice, read once"
             else:
                 seen.add(identity)
-                formats[path] = input_format
-    entries = overlapped(storage.stat, formats, any(map(storage.is_url, formats)))
-    for (path, input_format), entry in zip(formats.items(), entries, strict=True):
+                formats[file] = input_format
+    unsure = [file.path for file in formats if not file.version]  # a bucket's listing has said it all
+    looked_up = dict(zip(unsure, overlapped(storage.stat, unsure, any(map(storage.is_url, unsure))), strict=True))
+    for file, input_format in formats.items():
+        path, entry = file.path, looked_up.get(file.path, file)
         if entry is None:
             raise TokenloomError(f"{path}: a link to nothing. Mend or remove it.")
         found.sources.append(FileSource(path, entry.size, entry.version, input_format))
@@ -63,13 +66,13 @@ def find_inputs(
     return found
 
 
-def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator[tuple[str, bool]]:
+def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator[tuple[storage.Entry, bool]]:
     """Each file, and whether the user named that very file."""
     entry = storage.stat(path)
     if entry and not entry.is_folder:
         if not storage.is_url(path) and not os.path.isfile(path):
             raise TokenloomError(f"{path}: a pipe or device cannot be read again after a crash. Save it to a file.")
-        yield path, True
+        yield entry, True
         return
     root, pattern = path, ["**"]
     if entry is None:
@@ -81,31 +84,43 @@ def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator
     elif output == path:
         raise TokenloomError(f"{path} is both an input and --out. Write the shards to a folder of their own.")
     before = len(left_out)
-    files = list(_walk(root, {tuple(pattern)}, left_out, output, set()))
+    files = list(_walk(root, storage.scan_folder(root), {tuple(pattern)}, left_out, output, set()))
     if entry is None and not files and len(left_out) == before:
         raise TokenloomError(f"{path}: no file matches. Check the pattern.")
     yield from ((file, False) for file in files)
 
 
 def _walk(
-    folder: str, patterns: set[tuple[str, ...]], left_out: dict[str, str], output: str | None, above: set[object]
-) -> Iterator[str]:
+    folder: str,
+    listing: dict[str, storage.Entry],
+    patterns: set[tuple[str, ...]],
+    left_out: dict[str, str],
+    output: str | None,
+    above: set[object],
+) -> Iterator[storage.Entry]:
     """The files that match what is left of a pattern. A folder that matches stands for all that is in it."""
     real = storage.identity(folder)
     if real in above:
         return
-    for name, is_folder in storage.list_folder(folder).items():
-        path = f"{folder.rstrip('/')}/{name}"
+    taken: list[storage.Entry] = []
+    inside: dict[str, set[tuple[str, ...]]] = {}
+    for name, entry in listing.items():
         rests = {rest for pattern in patterns for rest in _after(pattern, name)}
-        if not rests or path == output or not (is_folder or () in rests):
+        if not rests or entry.path == output or not (entry.is_folder or () in rests):
             continue
         spelled_out = any(name in pattern for pattern in patterns)
         if not spelled_out and (name.startswith(".") or _NOT_DATA.fullmatch(name)):
-            left_out[path] = "hidden" if name.startswith(".") else "not data; name it to take it in"
-        elif is_folder:
-            yield from _walk(path, {rest or ("**",) for rest in rests}, left_out, output, above | {real})
+            left_out[entry.path] = "hidden" if name.startswith(".") else "not data; name it to take it in"
+            continue
+        taken.append(entry)
+        if entry.is_folder:
+            inside[entry.path] = {rest or ("**",) for rest in rests}
+    listings = dict(zip(inside, overlapped(storage.scan_folder, inside, storage.is_url(folder)), strict=True))
+    for entry in taken:
+        if entry.is_folder:
+            yield from _walk(entry.path, listings.pop(entry.path), inside[entry.path], left_out, output, above | {real})
         else:
-            yield path
+            yield entry
 
 
 def _after(pattern: tuple[str, ...], name: str) -> list[tuple[str, ...]]:

@@ -27,7 +27,8 @@ class HubChoice:
 
 def saved_files(folder: str, choice: HubChoice) -> list[str] | None:
     """The Arrow files of a `save_to_disk` folder, in order. None for any other folder."""
-    names = storage.list_folder(folder)
+    marks = ("dataset_dict.json", "state.json", "dataset_info.json")
+    names = [name for name in marks if storage.exists(f"{folder}/{name}")]  # a listing could take minutes
     try:
         if "dataset_dict.json" in names:
             splits, split = json.loads(storage.read_bytes(f"{folder}/dataset_dict.json"))["splits"], choice.split

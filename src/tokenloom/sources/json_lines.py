@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from tokenloom.columns import is_valid
 from tokenloom.sources import blocks
 from tokenloom.sources.blocks import BadRecord, Block, RawBlock, ReadOptions, RecordError, only_bad, too_large
-from tokenloom.sources.records import block_of, decode_utf8, is_utf8, is_valid
+from tokenloom.sources.records import block_of, decode_utf8, is_utf8
 from tokenloom.sources.streams import BrokenArchive
 
 _BOM = b"\xef\xbb\xbf"

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from tokenloom.columns import is_valid, strings_of
 from tokenloom.sources import blocks
 from tokenloom.sources.blocks import BadRecord, Block, ReadOptions, too_large
-from tokenloom.sources.records import INVALID_UTF8, is_utf8, is_valid
+from tokenloom.sources.records import INVALID_UTF8, is_utf8
 from tokenloom.sources.streams import BrokenArchive
 
 
@@ -83,9 +83,9 @@ def text_documents(chunks: Iterator[bytes], options: ReadOptions) -> Iterator[tu
 def text_block(documents: list[tuple[int, Any]], options: ReadOptions) -> Block:
     bad = [text for _, text in documents if isinstance(text, BadRecord)]
     good = [(line, text) for line, text in documents if isinstance(text, bytes)]
-    texts = pa.array([text for _, text in good], pa.large_binary()).view(pa.large_string())
+    texts = strings_of([text for _, text in good])
     if is_valid(texts):
-        return Block(texts, np.array([line for line, _ in good], np.int64), bad)
+        return Block(texts, np.array([line for line, _ in good], np.int64), bad, plain_text=True)
     return text_block([(line, _checked(line, text)) for line, text in documents], options)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from tokenloom.columns import is_valid, strings_of
 from tokenloom.sources.blocks import OPTIONAL_FLAGS, BadRecord, Block, RawBlock, ReadOptions, RecordError
 
 INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass --encoding."
@@ -71,17 +71,7 @@ def decode_utf8(data: bytes) -> str:
 
 
 def is_utf8(data: bytes) -> bool:
-    """Checked by Arrow, which is quicker than decoding and releases the GIL."""
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
-    return is_valid(pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]))
-
-
-def is_valid(texts: pa.Array) -> bool:
-    try:
-        texts.validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
+    return is_valid(strings_of([data]))
 
 
 def block_of(
@@ -101,7 +91,7 @@ def block_of(
             rows.append(row)
         except RecordError as error:
             bad.append(BadRecord(row, str(error)))
-    column = values if options.record_fields else pa.array(values, pa.large_binary()).view(pa.large_string())
+    column = values if options.record_fields else strings_of(values)
     return Block(column, np.array(rows, np.int64), bad)
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tokenloom.arrays import Bools, digest
+from tokenloom.arrays import Bools, digest, text_buffers
+from tokenloom.columns import as_arrow
 from tokenloom.errors import TokenloomError
 from tokenloom.order.permutation import key_of, permute
 from tokenloom.quantities import exact
@@ -32,8 +32,7 @@ class Portion:
 
 def is_document(block: Block) -> Bools:
     if isinstance(block.values, pa.Array):
-        filled: Bools = pc.binary_length(block.values).to_numpy() > 0
-        return filled
+        return np.diff(text_buffers(block.values)[1]) > 0
     return np.array([not hasattr(first, "__len__") or len(first) > 0 for first, *_ in block.values], np.bool_)
 
 
@@ -67,7 +66,9 @@ class Selection(Source):
             seen += len(documents)
             chosen, is_last = documents[ranks < count], wanted.portion == "first" and seen >= count
             values = (
-                block.values.take(chosen) if isinstance(block.values, pa.Array) else [block.values[k] for k in chosen]
+                block.values.take(as_arrow(chosen))
+                if isinstance(block.values, pa.Array)
+                else [block.values[k] for k in chosen]
             )
             bad = [each for each in block.bad if not is_last or each.row < block.rows[chosen[-1]]]
             parse = functools.partial(Block, values, block.rows[chosen], bad)

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, Int64s, digest
+from tokenloom.arrays import Array, Int64s, digest, text_buffers
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 
@@ -20,10 +20,16 @@ class AuditMismatch(Exception):
     """The fast path gave other ids than the reference. The encoder has given it up; redo the unfinished work."""
 
 
+class Refusal(NamedTuple):
+    lines_before: int  # line ends in the text before the fault
+    reason: str
+
+
 @dataclass
 class Encoded:
     documents: Documents
     counts: Counter[str] = field(default_factory=Counter)  # documents of note, by kind, for the summary
+    refused: dict[int, Refusal] = field(default_factory=dict)  # by index; these texts are not in `documents`
 
 
 class Encoder(ABC):
@@ -101,15 +107,6 @@ class Tokenizer(ABC):
         if found is None and token:
             raise TokenloomError(f'--{kind}-token: "{token}" is not a token of {self.name}. Name one that is.')
         return found
-
-
-def text_buffers(texts: Any) -> tuple[Array, Int64s]:
-    """The bytes of a `large_string` array and their offsets from 0, without a copy of the text."""
-    if not len(texts):
-        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
-    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
 class ByteTokenizer(Tokenizer, Encoder):

@@ -8,8 +8,8 @@ import awkward as ak
 import gigatoken
 import numpy as np
 
+from tokenloom.arrays import text_buffers
 from tokenloom.documents import Documents
-from tokenloom.tokenization.base import text_buffers
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
 _GROWTH_BYTES = 192 << 20

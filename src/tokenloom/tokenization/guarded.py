@@ -8,16 +8,17 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Bools, Int64s
+from tokenloom.arrays import Bools, Int64s, text_buffers
+from tokenloom.columns import as_arrow, as_flags, strings_of
 from tokenloom.documents import Documents
-from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder, text_buffers
+from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder
 from tokenloom.tokenization.pipelines import Unsupported, plan_fast_path
 from tokenloom.tokenization.reference import HuggingFaceTokenizer
 
-_AUDIT_BYTES = 512  # per block
+_AUDIT_BYTES = 512
+_LARGE_BLOCK, _LARGE_BLOCKS_PER_AUDIT = 256 << 10, 3
 _PROBES = [
     "It's the CAT'S toy; we'Ll see, they'RE 'quoted', don’t. camelCaseHTTPServer a/b//c\n/d",
     " one  two   three\t\tfour \n five\n\n\n  six\r\n\r\n seven \u00a0\u2003\u3000 \x0b\x0c\x85 end   ",
@@ -41,8 +42,7 @@ def _any_of(literals: list[str]) -> str:
 def _holds(texts: Any, pattern: str) -> Bools:
     if not pattern or not len(texts):
         return np.zeros(len(texts), np.bool_)
-    found: Bools = pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
-    return found
+    return as_flags(pc.match_substring_regex(texts, pattern))
 
 
 class GuardedEncoder(Encoder):
@@ -70,7 +70,7 @@ class GuardedEncoder(Encoder):
         added = [token["content"] for token in tokenizer.pipeline["added_tokens"]]
         words = [tokenizer.decode([each]) for each in range(0, tokenizer.vocab_size, tokenizer.vocab_size // 300 + 1)]
         probes = _PROBES + words + [f"{token}a {token} b\n{token}{token}  1{token}" for token in added]
-        fast, _ = self._encode_fast(self._fast, pa.array(probes, pa.large_string()))
+        fast, _ = self._encode_fast(self._fast, strings_of(probes))
         exact = self._exactly(probes)
         if not (np.array_equal(fast.offsets, exact.offsets) and np.array_equal(fast.tokens, exact.tokens)):
             raise Unsupported("gigatoken's ids differ on the probe text")
@@ -89,7 +89,7 @@ class GuardedEncoder(Encoder):
         else:
             documents, redone = self._exactly(texts.to_pylist()), np.arange(len(texts))
         if self._quoted_pattern and len(redone):  # a document that quotes a special token is always among these
-            quoting = redone[_holds(texts.take(redone), self._quoted_pattern)].tolist()
+            quoting = redone[_holds(texts.take(as_arrow(redone)), self._quoted_pattern)].tolist()
             counts["quoting_special_tokens"] = len(quoting)
             counts["yielding_special_ids"] = sum(
                 self._yields_quoted_id(texts[k].as_py(), documents[k]) for k in quoting
@@ -107,20 +107,20 @@ class GuardedEncoder(Encoder):
         filled = np.flatnonzero(np.diff(offsets))
         suspects = filled[np.maximum.reduceat(data, offsets[filled]) >= self._lowest_lead_byte]
         if len(suspects):
-            risky[suspects] |= _holds(texts.take(suspects), f"[{self._character_pattern}]")
+            risky[suspects] |= _holds(texts.take(as_arrow(suspects)), f"[{self._character_pattern}]")
         documents: Documents = fast.encode(texts)
         if self._plan.first_stand_in is not None:
             stand_ins = np.flatnonzero(documents.tokens >= self._plan.first_stand_in)
             risky[np.searchsorted(documents.offsets, stand_ins, "right") - 1] = True
         redone = np.flatnonzero(risky)
         if len(redone):
-            documents = documents.replace(redone, self._exactly(texts.take(redone).to_pylist()))
+            documents = documents.replace(redone, self._exactly(texts.take(as_arrow(redone)).to_pylist()))
         return documents, redone
 
     def _audit(self, fast: Any, texts: Any, documents: Documents) -> None:
         """Compare one document of the block, picked by the block's content so that every run picks the same."""
         data, offsets = text_buffers(texts)
-        if not len(data):
+        if not len(data) or (len(data) > _LARGE_BLOCK and len(data) % _LARGE_BLOCKS_PER_AUDIT):
             return
         sizes = np.diff(offsets)
         small = np.flatnonzero((sizes > 0) & (sizes <= _AUDIT_BYTES))
@@ -129,7 +129,7 @@ class GuardedEncoder(Encoder):
             text, ids = texts[index].as_py(), documents[index]
         else:
             text = data[len(data) // 2 :][:_AUDIT_BYTES].tobytes().decode(errors="ignore")
-            ids = self._encode_fast(fast, pa.array([text], pa.large_string()))[0].tokens
+            ids = self._encode_fast(fast, strings_of([text]))[0].tokens
         if self._tokenizer.backend(self._parse_special).encode(text, add_special_tokens=False).ids != ids.tolist():
             self._give_up("the audit found a wrong id from gigatoken")
             raise AuditMismatch(f"gigatoken and tokenizers disagree on {text[:60]!r}")

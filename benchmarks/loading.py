@@ -1,0 +1,85 @@
+"""`tl.Loader` beside megatron-core's `GPTDataset`: one process, `seq_len` 2048, batch 64, warm page cache."""
+
+import itertools
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import megatron
+from benchmarks.harness import Bench, Row, measure_function
+from benchmarks.preparing import prepare
+
+_BATCH_TOKENS = 64 * 2048
+
+
+def _rate(batches, steps: int, touch) -> dict:
+    for batch in itertools.islice(batches, steps // 10):
+        touch(batch)
+    start = time.perf_counter()
+    for batch in itertools.islice(batches, steps):
+        touch(batch)
+    return {"seconds": (time.perf_counter() - start) / steps}
+
+
+def ours(path: str, field: str) -> dict:
+    import tokenloom as tl
+
+    loader = tl.Loader(tl.load(path).samples(2048, num_samples=10**7), 64)
+    return _rate(iter(loader), 5000, lambda batch: getattr(batch, field))
+
+
+def peer(prefixes: list[str], cache: str) -> dict:
+    from torch.utils.data import DataLoader
+
+    dataset = megatron.builder(prefixes, None, None, cache)()
+    return _rate(iter(DataLoader(dataset, batch_size=64)), 500, lambda batch: batch["labels"])
+
+
+def resume(path: str, step: int) -> dict:
+    from tokenloom import Loader, load
+
+    start = time.perf_counter()
+    loader = Loader(load(path).samples(2048, num_samples=10**12), 64)
+    loader.load_state_dict(loader.state_dict() | {"position": 64 * step, "step": step})
+    next(iter(loader))
+    return {"seconds": time.perf_counter() - start}
+
+
+def write_blend(path: str, out: str) -> None:
+    """The same documents as 100 shards with uneven weights."""
+    import tokenloom as tl
+
+    dataset = tl.load(path)
+    for number, indices in enumerate(np.array_split(np.arange(dataset.num_documents), 100)):
+        documents = [dataset.document(index) for index in indices]
+        megatron.write_shard(Path(out, str(number)), np.array(list(map(len, documents))), np.concatenate(documents))
+    members = [{"type": "memmap", "path": str(number)} for number in range(100)]
+    Path(out, "mix.json").write_text(json.dumps({"type": "blended", "datasets": members, "weights": [*range(50, 150)]}))
+
+
+def run(bench: Bench) -> list[Row]:
+    prepare(bench, bench.corpus / "mixed.jsonl")
+    single, blend = bench.scratch / "out", bench.scratch / "blend/mix.json"
+    measure_function(write_blend, single, blend.parent)
+    prefixes = [str(index.with_suffix("")) for index in sorted(single.glob("*.idx"))]
+    cases = [(path, field) for path in (single, blend) for field in ("targets", "position_ids")]
+    slow, *runs = bench.medians(
+        lambda: measure_function(peer, prefixes, bench.scratch / "indexes"),
+        *(lambda case=case: measure_function(ours, *case) for case in cases),
+    )
+
+    def rate(run) -> str:
+        return f"{_BATCH_TOKENS / run.seconds / 1e6:,.0f}M tokens/s"
+
+    rows = []
+    for (path, field), each, target in zip(cases, runs, [20, 10, 10, 5], strict=True):
+        work = "`Loader`" + ", 100 sources" * (path == blend) + ", with `position_ids`" * (field == "position_ids")
+        rows.append(Row(work, rate(each), f"megatron-core: {rate(slow)}", slow.seconds / each.seconds, target))
+    for row, one, many in zip(rows[2:], runs[:2], runs[2:], strict=True):
+        row.note = f"{many.seconds / one.seconds:.2f}× the time of one source"
+    rows[0].chart = "training batches vs Megatron"
+    first, far = bench.medians(*(lambda n=n: measure_function(resume, single, n) for n in (0, 10**9)), repeats=9)
+    figures = f"{1000 * far.seconds:.0f} ms", f"at step 0: {1000 * first.seconds:.0f} ms", first.seconds / far.seconds
+    return [*rows, Row("Load, resume at step 10^9, first batch", *figures)]

@@ -1,0 +1,50 @@
+"""Columns of text as Arrow `large_string` arrays, passed to and from NumPy by their buffers.
+
+`pa.array`, `take` with a NumPy index and `to_numpy` all import pandas if it is installed, which takes longer than
+tokenizing 50 MB. These do not.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
+
+
+def strings_over(data: Any, offsets: Int64s) -> pa.Array:
+    """Without a copy, and without checking that the bytes are UTF-8."""
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+def strings_of(texts: Sequence[bytes] | Sequence[str]) -> pa.Array:
+    encoded = [text.encode() if isinstance(text, str) else text for text in texts]
+    return strings_over(b"".join(encoded), offsets_of(list(map(len, encoded))))
+
+
+def as_arrow(numbers: Array) -> pa.Array:
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def as_flags(booleans: pa.Array) -> Bools:
+    bits = np.unpackbits(np.frombuffer(booleans.buffers()[1], np.uint8), bitorder="little")
+    return bits[booleans.offset :][: len(booleans)].view(np.bool_)
+
+
+def between(before: Sequence[int], values: Array, offsets: Int64s, after: Sequence[int]) -> Array:
+    """Each run of `values` with items put before and after it. As strings of bytes, that is one copy per run."""
+    first, last, glue = strings_of([np.array(each, values.dtype).tobytes() for each in (before, after, [])])
+    joined = pc.binary_join_element_wise(first, strings_over(values, offsets * values.itemsize), last, glue)
+    return text_buffers(joined)[0].view(values.dtype)
+
+
+def is_valid(texts: pa.Array) -> bool:
+    """Arrow checks UTF-8 faster than Python decodes it, and releases the GIL."""
+    try:
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
