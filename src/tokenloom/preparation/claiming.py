@@ -1,9 +1,12 @@
-"""Take an output folder for a run, without mixing in another run's shards or touching anyone else's files."""
+"""Take an output folder for a run, without mixing in another run's shards or touching anyone else's files.
+
+The run's record is written before any shard and never removed, so shards without a record are someone else's.
+"""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -12,11 +15,12 @@ from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError
 from tokenloom.preparation.job import Job, Unit
-from tokenloom.preparation.receipts import read_receipts
+from tokenloom.preparation.receipts import mixed_runs, read_receipts, receipt_names
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, ORIGINS, OUR_NAME
 from tokenloom.sources.blocks import Source
 from tokenloom.storage.files import naming_failures
+from tokenloom.storage.random_access import overlapped
 
 _SUFFIXES = (".bin", ".idx", ".mask", ".fast_llm_dataset", ORIGINS, DESCRIPTION)
 _SHARD_FILE = re.compile(f"{OUR_NAME.pattern}({'|'.join(map(re.escape, _SUFFIXES))})")
@@ -24,16 +28,16 @@ _INPUTS = f"{folder.WORK}/inputs.json"
 
 
 @contextlib.contextmanager
-def locked(out: str, wait: bool = False) -> Iterator[None]:
-    """The system drops the lock when its process dies, so none is ever stale."""
+def locked(out: str, wait: bool = False, shared: bool = False) -> Iterator[None]:
+    """Parts hold it `shared`. The system drops the lock when its process dies, so none is ever stale."""
     import fcntl
 
     with naming_failures(out):
         os.makedirs(f"{out}/{folder.WORK}", exist_ok=True)
-        file = open(f"{out}/{folder.WORK}/lock", "a")  # noqa: SIM115
+        file = open(f"{out}/{folder.WORK}/lock", "a+")  # noqa: SIM115
     with file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             raise TokenloomError(f"Another run is writing to {out}. Wait for it, or pick another --out.") from None
         except OSError:
@@ -48,55 +52,48 @@ def plan_key(units: list[Unit]) -> str:
 def claim(job: Job, sources: list[Source], units: list[Unit], alone: bool, overwrite: bool) -> None:
     """Leave the folder holding this run's record, and only such shards as this run would write.
 
-    `alone` is False for a part, beside which others may be writing; then nothing is deleted.
+    `alone` is False for a part, beside which others may be writing; then no shard is deleted.
     """
-    out = job.out
-    manifest = folder.read_manifest(out)
-    has_record = storage.exists(f"{out}/{folder.RUN}")
-    earlier = storage.read_json(f"{out}/{folder.RUN}", folder.VERSION) if has_record else manifest
-    receipts = read_receipts(out)
-    is_same = earlier is not None and earlier["plan"] == plan_key(units)
-    if earlier and not is_same and not overwrite:
-        # A run that failed may be mended and started again, so long as all that it committed still holds.
-        still_hold = all(each.unit < len(units) and each.key == units[each.unit].key for each in receipts)
-        if manifest or not alone or not still_hold:
-            raise TokenloomError(
-                f"{out} holds a run whose {_difference(out, earlier['settings'], job, sources)}. Old and new shards "
-                "are never mixed: pick another --out, or pass --overwrite to replace what tokenloom wrote there."
-            )
+    out, plan = job.out, plan_key(units)
+    if not overwrite and (_read_record(out) or {}).get("plan") == plan:
+        return
+    # Listed before the record is read again: a part that started meanwhile wrote that ahead of its shards.
     names = storage.list_folder(out)
-    shard_files = {name: match["split"] for name in names if (match := _SHARD_FILE.fullmatch(name))}
-    ours = {name for name, split in shard_files.items() if earlier and split in earlier["settings"]["splits"]}
-    finishing = {folder.TOKENIZER, folder.SKIPPED, *(f"{split}.yaml" for split in job.splits)}
-    recorded = manifest["files"] if manifest else {}
-    ours |= {
-        name for name in recorded if name in names and name not in ours and _is_unchanged(out, name, recorded[name])
-    }
-    wanted = finishing | {name for name, split in shard_files.items() if split in job.splits}
-    # The last step of this same run may have been cut short; it compares these files' content itself.
-    if foreign := sorted(wanted & set(names) - ours - (finishing if is_same and not overwrite else set())):
-        raise foreign_file(f"{out}/{foreign[0]}")
-    if is_same and has_record and not overwrite:
-        storage.remove(f"{out}/{folder.MANIFEST}") if manifest else None
-    else:
-        kept = [] if overwrite else receipts
-        if not has_record and manifest:  # the record marks the folder as unfinished while it is cleared
-            storage.write_json(
-                f"{out}/{folder.RUN}", {key: manifest[key] for key in ("version", "plan", "units", "settings")}
-            )
-        for name in sorted(ours & finishing | {name for name in ours if name.endswith(".yaml")}):
-            storage.remove(f"{out}/{name}")
-        storage.remove(f"{out}/{folder.MANIFEST}") if manifest else None
-        for receipt in receipts if overwrite else ():
-            storage.remove(receipt.path(out))
-        for name in sorted(ours - {name for receipt in kept for name in receipt.files}) if alone else ():
-            storage.remove(f"{out}/{name}")
-        inputs = [[source.name, source.size, source.version] for source in sources]
-        storage.write_json(f"{out}/{_INPUTS}", {"version": folder.VERSION, "inputs": inputs}, indent=None)
-        record = {"version": folder.VERSION, "plan": plan_key(units), "units": len(units), "settings": job.settings}
-        storage.write_json(f"{out}/{folder.RUN}", record)
+    record, manifest = _read_record(out), folder.read_manifest(out)
+    earlier = record or manifest  # a copy of a finished folder may lack the hidden record
+    is_same = earlier is not None and earlier["plan"] == plan
+    if is_same and record and not overwrite:
+        return
+    kept: set[str] = set()
+    if earlier and not is_same and not overwrite:
+        kept = _kept_after_mending(job, sources, units, earlier, is_finished=bool(manifest), alone=alone)
+
+    shards = _shard_files(names, earlier["settings"]["splits"]) if earlier else set()
+    results = _unchanged_results(out, names, manifest) if manifest else set()
+    to_come = {folder.TOKENIZER, folder.SKIPPED, *(f"{split}.yaml" for split in job.splits)}
+    if is_same and not (overwrite and manifest):
+        to_come = set()  # this run's last step may have been cut short; it compares their content itself
+    if foreign := (_shard_files(names, job.splits) | to_come & set(names)) - shards - results:
+        raise foreign_file(f"{out}/{min(foreign)}")
+
+    # In this order, a run that is killed at any step leaves a folder that is plainly unfinished, and still ours.
+    if manifest:
+        _write_record(out, manifest)
+        _remove(out, results)
+        _remove(out, [folder.MANIFEST])
+    if overwrite:
+        _remove(f"{out}/{folder.WORK}", receipt_names(out))
     if alone:
-        remove_partial_files(out)
+        _remove(out, shards - kept)
+    inputs = [[source.name, source.size, source.version] for source in sources]
+    storage.write_json(f"{out}/{_INPUTS}", {"version": folder.VERSION, "inputs": inputs}, indent=None)
+    _write_record(out, {"plan": plan, "units": len(units), "settings": job.settings})
+
+
+def check_still_ours(out: str, units: list[Unit]) -> None:
+    """Where there is no lock, two different runs that start together can both find the folder empty."""
+    if (_read_record(out) or {}).get("plan") != plan_key(units):
+        raise mixed_runs(out)
 
 
 def recorded_inputs(out: str) -> dict[str, list[Any]]:
@@ -108,16 +105,51 @@ def recorded_inputs(out: str) -> dict[str, list[Any]]:
 
 def remove_partial_files(out: str) -> None:
     for place in (out, f"{out}/{folder.WORK}"):
-        for name in filter(storage.is_partial, storage.list_folder(place)):
-            storage.remove(f"{place}/{name}")
+        _remove(place, filter(storage.is_partial, storage.list_folder(place)))
 
 
 def foreign_file(path: str) -> TokenloomError:
     return TokenloomError(f"{path} is in the way, and is not as tokenloom wrote it. Move it, or pick another --out.")
 
 
-def _is_unchanged(out: str, name: str, facts: dict[str, Any]) -> bool:
-    return bool(xxhash.xxh3_64_hexdigest(storage.read_bytes(f"{out}/{name}")) == facts["xxh3"])
+def _read_record(out: str) -> dict[str, Any] | None:
+    path = f"{out}/{folder.RUN}"
+    return storage.read_json(path, folder.VERSION) if storage.exists(path) else None
+
+
+def _write_record(out: str, run: dict[str, Any]) -> None:
+    record = {key: run[key] for key in ("plan", "units", "settings")}
+    storage.write_json(f"{out}/{folder.RUN}", {"version": folder.VERSION, **record})
+
+
+def _remove(place: str, names: Iterable[str]) -> None:
+    overlapped(storage.remove, [f"{place}/{name}" for name in sorted(names)], storage.is_url(place))
+
+
+def _shard_files(names: Iterable[str], splits: Collection[str]) -> set[str]:
+    return {name for name in names if (match := _SHARD_FILE.fullmatch(name)) and match["split"] in splits}
+
+
+def _unchanged_results(out: str, names: Collection[str], manifest: dict[str, Any]) -> set[str]:
+    """The configs and the like that a finished run wrote, unless someone has edited them since."""
+    written = {name: facts["xxh3"] for name, facts in manifest["files"].items() if not _SHARD_FILE.fullmatch(name)}
+    found = (name for name in written if name in names)
+    return {name for name in found if xxhash.xxh3_64_hexdigest(storage.read_bytes(f"{out}/{name}")) == written[name]}
+
+
+def _kept_after_mending(
+    job: Job, sources: list[Source], units: list[Unit], earlier: dict[str, Any], is_finished: bool, alone: bool
+) -> set[str]:
+    """A run that failed may be changed and started again, so long as all the files that it committed still hold."""
+    remedy = "pick another --out, or pass --overwrite to replace what tokenloom wrote there"
+    if not is_finished:
+        receipts = read_receipts(job.out, receipt_names(job.out))
+        if all(each.unit < len(units) and each.key == units[each.unit].key for each in receipts):
+            if alone:
+                return {name for receipt in receipts for name in receipt.files}
+            remedy = "if the change is meant, stop all parts and start the command once without --part"
+    difference = _difference(job.out, earlier["settings"], job, sources)
+    raise TokenloomError(f"{job.out} holds a run whose {difference}. Old and new shards are never mixed: {remedy}.")
 
 
 def _difference(out: str, settings: dict[str, Any], job: Job, sources: list[Source]) -> str:

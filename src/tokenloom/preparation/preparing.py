@@ -136,8 +136,11 @@ def _part_from_environment() -> str:
     numbers = {name: int(value) for name, value in os.environ.items() if value.isdecimal()}
     levels = []
     if "SLURM_ARRAY_TASK_ID" in numbers and "SLURM_ARRAY_TASK_COUNT" in numbers:
-        offset = numbers["SLURM_ARRAY_TASK_ID"] - numbers.get("SLURM_ARRAY_TASK_MIN", 0)
-        levels.append((offset // numbers.get("SLURM_ARRAY_TASK_STEP", 1), numbers["SLURM_ARRAY_TASK_COUNT"]))
+        first, step = numbers.get("SLURM_ARRAY_TASK_MIN", 0), numbers.get("SLURM_ARRAY_TASK_STEP") or 1
+        ids = range(first, first + step * numbers["SLURM_ARRAY_TASK_COUNT"], step)
+        if numbers["SLURM_ARRAY_TASK_ID"] not in ids or numbers.get("SLURM_ARRAY_TASK_MAX", ids[-1]) != ids[-1]:
+            raise TokenloomError("--part auto needs a job array without gaps, such as --array=0-99. Pass --part I/N.")
+        levels.append((ids.index(numbers["SLURM_ARRAY_TASK_ID"]), len(ids)))
     for index, count in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
         if index in numbers and count in numbers:
             levels.append((numbers[index], numbers[count]))

@@ -1,21 +1,29 @@
-"""Units as Ray tasks. A task reads and writes storage itself; only its number and any error come back."""
+"""Units as Ray tasks. A task reads and writes storage itself; only any error comes back."""
 
+import contextlib
 import os
+import re
+import socket
+from collections.abc import Iterator
 from typing import Any
 
+from tokenloom._version import __version__
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.progress import Report
 from tokenloom.preparation.worker import run_unit
 
 _RETRIES = 5  # after a lost worker or node; a task goes on from its unit's receipts
+_QUIET = {"logging_level": "error", "log_to_driver": False}
 _kept: dict[str, Job] = {}
 
 
-def _task(run: str, job_reference: list[Any], unit: Unit) -> str | None:
+def _task(version: str, run: str, job_reference: list[Any], unit: Unit) -> str | None:
     """A data error is returned and not raised, so that Ray neither retries nor logs it."""
     import ray
 
+    if version != __version__:
+        return f"{socket.gethostname()} has tokenloom {__version__}. Install {version} on every node of the cluster."
     if run not in _kept:  # a worker keeps the job, and with it the loaded tokenizer, from unit to unit
         _kept.clear()
         _kept[run] = ray.get(job_reference[0])
@@ -27,35 +35,75 @@ def _task(run: str, job_reference: list[Any], unit: Unit) -> str | None:
 
 
 def run_on_ray(job: Job, units: list[Unit], report: Report, workers: int | None, address: str | None) -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray = import_extra("ray", "ray")
-    is_ours = not ray.is_initialized()
-    if is_ours:
-        local = {"address": "local", "num_cpus": workers, "include_dashboard": False}
-        try:
-            ray.init(**({"address": address} if address else local), logging_level="error", log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
-            raise TokenloomError(f"Cannot join Ray at {address}: {error} Check --ray-address.") from error
-    running: dict[Any, Unit] = {}
-    try:
+    with connected(address, workers) as ray:
         task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_task)
         run, job_reference, waiting = os.urandom(8).hex(), ray.put(job), units[::-1]
-        while waiting or running:
-            limit = workers or 2 * int(ray.cluster_resources().get("CPU", 1))
-            while waiting and len(running) < limit:
-                unit = waiting.pop()
-                running[task.remote(run, [job_reference], unit)] = unit
-            for done in ray.wait(list(running), timeout=1)[0]:
-                unit = running.pop(done)
-                try:
-                    fault = ray.get(done)
-                except ray.exceptions.RayError as error:
-                    fault = f"Ray lost unit {unit.number} for good: {error}\nRun the same command again to go on."
-                if fault:
-                    raise TokenloomError(fault)
-                report(unit.number, unit.size)
+        running: dict[Any, Unit] = {}
+        try:
+            while waiting or running:
+                limit = workers or 2 * int(ray.cluster_resources().get("CPU", 1))
+                while waiting and len(running) < limit:
+                    unit = waiting.pop()
+                    try:
+                        running[task.remote(__version__, run, [job_reference], unit)] = unit
+                    except TypeError as error:  # it cannot be pickled
+                        name = unit.pieces[0].source.name
+                        raise TokenloomError(f"{name} cannot be sent to Ray's workers. Save it to files.") from error
+                for done in ray.wait(list(running), timeout=1)[0]:
+                    unit = running.pop(done)
+                    try:
+                        fault = ray.get(done)
+                    except ray.exceptions.RayError as error:
+                        fault = f"Ray gave up on unit {unit.number}: {error}\nRun the same command again to go on."
+                    if fault:
+                        raise TokenloomError(fault)
+                    report(unit.number, unit.size)
+        finally:
+            for reference in running:
+                ray.cancel(reference, force=True)
+
+
+@contextlib.contextmanager
+def connected(address: str | None, workers: int | None) -> Iterator[Any]:
+    """Ray, joined to the caller's own cluster if it has one, or to that at `address`, or else to a new instance."""
+    ray = import_extra("ray", "ray")
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        if address:
+            _join(ray, address)
+        else:
+            with on_loopback():  # for a TPU that it finds, Ray would ask the cloud's metadata service
+                resources = {"num_cpus": workers, "num_gpus": 0, "resources": {"TPU": 0}}
+                ray.init("local", include_dashboard=False, **resources, **_QUIET)
+        yield ray
     finally:
-        for reference in running:
-            ray.cancel(reference, force=True)
-        if is_ours:
-            ray.shutdown()
+        ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        if match := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
+            socket.create_connection((match[1], int(match[2])), timeout=30).close()  # Ray would try for minutes
+        ray.init(address, **_QUIET)
+    except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
+        raise TokenloomError(f"Cannot join Ray at {address}: {str(error).rstrip('.')}. Check --ray-address.") from error
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """A Ray node that is started in here listens on loopback only, and contacts no other host."""
+    from unittest import mock
+
+    from ray._private import node, ray_constants
+
+    with (
+        # Despite its name, this is how Ray is told not to look for a public address, on Linux too.
+        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Without a dashboard, the API server only gathers usage figures. It probes the clouds' metadata addresses
+        # even when those are turned off, and has no switch of its own.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        yield

@@ -1,11 +1,16 @@
 """A receipt says that one chunk of a unit (a shard per split) is committed, and where the next chunk starts."""
 
+import itertools
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tokenloom import storage
+from tokenloom.errors import TokenloomError
+from tokenloom.preparation.job import Unit
 from tokenloom.shards import folder
 from tokenloom.storage.random_access import overlapped
+
+_LISTING_PAYS = 50  # from one unit in this many, a listing of all files costs less than a request for each
 
 
 @dataclass
@@ -51,10 +56,41 @@ def _read(path: str) -> Receipt:
     return Receipt(**content)
 
 
-def read_receipts(out: str) -> list[Receipt]:
-    """In order of unit and chunk."""
-    names = filter(folder.RECEIPT.fullmatch, storage.list_folder(f"{out}/{folder.WORK}"))
+def receipt_names(out: str) -> list[str]:
+    """In order of unit and chunk. A name alone says whose a receipt is, and whether it ends its unit."""
+    return list(filter(folder.RECEIPT.fullmatch, storage.list_folder(f"{out}/{folder.WORK}")))
+
+
+def ended_units(names: list[str]) -> set[int]:
+    return {int(match["unit"]) for match in map(folder.RECEIPT.fullmatch, names) if match and match["last"]}
+
+
+def read_receipts(out: str, names: list[str]) -> list[Receipt]:
     return overlapped(_read, [f"{out}/{folder.WORK}/{name}" for name in names], storage.is_url(out))
+
+
+def complete_units(out: str, units: list[Unit], names: list[str]) -> dict[int, list[Receipt]]:
+    """The receipts of each of these units whose every chunk is committed and whole. No others are read."""
+    ended = ended_units(names)
+    keys = {unit.number: unit.key for unit in units if unit.number in ended}
+    receipts = read_receipts(out, [name for name in names if int(name.partition("-")[0]) in keys])
+    if any(receipt.key != keys[receipt.unit] for receipt in receipts):
+        raise mixed_runs(out)
+    if storage.is_url(out) and len(keys) * _LISTING_PAYS > len(ended):
+        sizes = {(name, entry.size) for name, entry in storage.scan_folder(out).items()}
+        whole = [all((name, facts["size"]) in sizes for name, facts in each.files.items()) for each in receipts]
+    else:
+        whole = overlapped(lambda receipt: receipt.is_whole(out), receipts, storage.is_url(out))
+    grouped = itertools.groupby(itertools.compress(receipts, whole), lambda receipt: receipt.unit)
+    chains = {number: list(chain) for number, chain in grouped}
+    return {number: chain for number, chain in chains.items() if chain[-1].last and chain[-1].chunk == len(chain) - 1}
+
+
+def mixed_runs(out: str) -> TokenloomError:
+    return TokenloomError(
+        f"A run with other inputs or settings wrote to {out} at the same time. Stop it, and pass --overwrite or pick "
+        "another --out. All parts need the same command."
+    )
 
 
 def latest_receipt(out: str, unit: int, key: str) -> Receipt | None:

@@ -1,9 +1,14 @@
-"""A run from start to end: plan, claim the folder, run the units that are missing, finish."""
+"""A run from start to end: plan, claim the folder, run the units that are missing, finish.
+
+Parts need no coordinator. Each writes its receipts and then lists everyone's, so at least the last to end sees them
+all, and finishes. Until then a part reads only its own.
+"""
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
@@ -12,10 +17,9 @@ from tokenloom.preparation.finishing import finish, summarize, totals
 from tokenloom.preparation.job import Job, Summary, Unit
 from tokenloom.preparation.local_engine import run_locally
 from tokenloom.preparation.progress import Report, progress_bar
-from tokenloom.preparation.receipts import Receipt, read_receipts
+from tokenloom.preparation.receipts import complete_units, ended_units, receipt_names
 from tokenloom.shards import folder
 from tokenloom.sources.finding import Inputs
-from tokenloom.storage.random_access import overlapped
 
 Engine = Callable[[Job, list[Unit], Report], None]
 
@@ -31,55 +35,71 @@ def run_job(
     progress: bool = False,
 ) -> Summary:
     """`part` is (I, N): run every N-th unit from the I-th. `wait` queues behind another run instead of refusing."""
+    out = job.out
     if part and overwrite:
         raise TokenloomError("--overwrite would delete other parts' work. Empty the folder first, or pick a new one.")
-    if (entry := storage.stat(job.out)) and not entry.is_folder:
-        raise TokenloomError(f"{job.out} is a file. --out must be a folder.")
+    if (entry := storage.stat(out)) and not entry.is_folder:
+        raise TokenloomError(f"{out} is a file. --out must be a folder.")
     units = job.plan(inputs.sources)
+    share = units[part[0] :: part[1]] if part else units
 
-    def already_finished() -> Summary | None:
-        manifest = None if overwrite else folder.read_manifest(job.out)
-        if manifest is None or manifest["plan"] != claiming.plan_key(units):
-            return None
-        receipts = read_receipts(job.out)
-        is_whole = set(manifest["files"]) <= set(storage.list_folder(job.out))
-        if is_whole and (not receipts or len(_complete(job, units, receipts)) == len(units)):
-            return summarize(job, manifest, True, inputs.left_out)
-        return None
-
-    if summary := already_finished():
-        return summary
+    if not overwrite and (manifest := _finished(out, units, share)):
+        if not part and not storage.is_url(out):
+            with contextlib.suppress(TokenloomError):  # the folder may be read-only, or in use
+                _sweep_after_parts(out)
+        return summarize(job, manifest, True, inputs.left_out)
     _ = job.recipe.facts  # a fault in the tokenizer shows before anything is written
-    is_lockable = not part and not storage.is_url(job.out)
-    with claiming.locked(job.out, wait) if is_lockable else contextlib.nullcontext():
-        if summary := already_finished():
-            return summary
+    with _holding(out, wait, alone=not part):
+        if not overwrite and (manifest := _finished(out, units, share)):
+            return summarize(job, manifest, True, inputs.left_out)
         claiming.claim(job, inputs.sources, units, alone=not part, overwrite=overwrite)
-        share = units[part[0] :: part[1]] if part else units
-        done = _complete(job, share, read_receipts(job.out))
+        done = complete_units(out, share, receipt_names(out))
         if missing := [unit for unit in share if unit.number not in done]:
+            if storage.exists(f"{out}/{folder.MANIFEST}"):  # a finished folder that has lost a shard
+                storage.remove(f"{out}/{folder.MANIFEST}")
             with progress_bar(sum(unit.size for unit in missing), progress) as report:
                 (engine or functools.partial(run_locally, workers=None))(job, missing, report)
-        done = _complete(job, units, read_receipts(job.out))
+
+        claiming.check_still_ours(out, units)
+        names = receipt_names(out)
+        done = complete_units(out, units if len(ended_units(names)) >= len(units) else share, names)
         if len(done) == len(units):
-            if is_lockable:
-                claiming.remove_partial_files(job.out)
-            manifest = finish(job, units, list(itertools.chain(*done.values())))
-            return summarize(job, manifest, True, inputs.left_out)
+            return summarize(job, finish(job, units, list(itertools.chain(*done.values()))), True, inputs.left_out)
         if lost := [unit.number for unit in share if unit.number not in done]:
             raise TokenloomError(
-                f"{job.out}: unit {lost[0]} was run, but its shards are not there. Every worker must see the same "
+                f"{out}: unit {lost[0]} was run, but its shards are not there. Every worker must see the same "
                 "folder, and no other run may write to it."
             )
         own = [receipt for unit in share for receipt in done[unit.number]]
         return summarize(job, totals(job, own), False, inputs.left_out)
 
 
-def _complete(job: Job, units: list[Unit], receipts: list[Receipt]) -> dict[int, list[Receipt]]:
-    """The receipts of each of the units whose every chunk is committed and whole."""
-    keys = {unit.number: unit.key for unit in units}
-    ours = [receipt for receipt in receipts if keys.get(receipt.unit) == receipt.key]
-    whole = overlapped(lambda receipt: receipt.is_whole(job.out), ours, storage.is_url(job.out))
-    grouped = itertools.groupby(itertools.compress(ours, whole), lambda receipt: receipt.unit)
-    chains = {number: list(chain) for number, chain in grouped}
-    return {number: chain for number, chain in chains.items() if chain[-1].last and chain[-1].chunk == len(chain) - 1}
+def _finished(out: str, units: list[Unit], share: list[Unit]) -> dict[str, Any] | None:
+    """The manifest, if it is this run's and no file of the `share` is lost."""
+    manifest = folder.read_manifest(out)
+    if manifest is None or manifest["plan"] != claiming.plan_key(units):
+        return None
+    if not manifest["files"].keys() <= storage.list_folder(out).keys():
+        return None
+    names = receipt_names(out)  # a copy may have none
+    return manifest if not names or len(complete_units(out, share, names)) == len(share) else None
+
+
+@contextlib.contextmanager
+def _holding(out: str, wait: bool, alone: bool) -> Iterator[None]:
+    """On disk, keep a whole run apart from all others. Only then is it safe to remove what killed writers left."""
+    if storage.is_url(out):
+        yield
+        return
+    with claiming.locked(out, wait, shared=not alone):
+        if alone:
+            claiming.remove_partial_files(out)
+        yield
+        if alone:
+            claiming.remove_partial_files(out)
+
+
+def _sweep_after_parts(out: str) -> None:
+    if any(map(storage.is_partial, storage.list_folder(out))):
+        with claiming.locked(out):
+            claiming.remove_partial_files(out)

@@ -72,6 +72,18 @@ def list_folder(folder: str) -> dict[str, bool]:
             return {}
 
 
+def scan_folder(folder: str) -> dict[str, Entry]:
+    """Like `list_folder`, with all that the listing says. An entry without a version needs a `stat` of its own."""
+    found = store(folder)
+    if isinstance(found, LocalStore):
+        return {name: Entry(f"{folder.rstrip('/')}/{name}", each) for name, each in list_folder(folder).items()}
+    with naming_failures(folder):
+        try:
+            return dict(sorted(found.scan(folder).items()))
+        except FileNotFoundError:
+            return {}
+
+
 @contextlib.contextmanager
 def open_stream(path: str) -> Iterator[BinaryIO]:
     with naming_failures(path), store(path).open(path) as stream:

@@ -1,6 +1,7 @@
 """A size-bounded folder of pages from remote files, which the ranks of one machine can share."""
 
 import contextlib
+import fcntl
 import os
 from dataclasses import dataclass
 
@@ -29,14 +30,13 @@ class PageCache:
         return page if xxhash.xxh3_64_digest(page) == checksum else None
 
     def put(self, key: str, page: bytes) -> None:
-        from filelock import FileLock
-
         record = xxhash.xxh3_64_digest(page) + page
         if len(record) > self.max_bytes:
             return
         with naming_failures(self.folder):
             os.makedirs(self.folder, exist_ok=True)
-            with FileLock(f"{self.folder}/tokenloom.lock"), open(f"{self.folder}/tokenloom.usage", "a+") as usage:
+            with open(f"{self.folder}/tokenloom.usage", "a+") as usage:
+                fcntl.flock(usage, fcntl.LOCK_EX)
                 usage.seek(0)
                 recorded = usage.read()
                 used = int(recorded) if recorded.isdigit() else self.max_bytes

@@ -15,7 +15,7 @@ T = TypeVar("T")
 RETRY_DELAYS = (0.1, 0.3, 1.0, 3.0, 8.0)
 CONCURRENT_READS = 64
 _STREAM_BUFFER = 8 << 20
-_LASTING_FAULTS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_CONTENT_TAGS = ("ETag", "etag", "generation")  # unlike times, a listing and a look-up give these alike
 
 
 def _retry(request: Callable[[], T]) -> T:
@@ -23,14 +23,23 @@ def _retry(request: Callable[[], T]) -> T:
     while True:
         try:
             return request()
-        except _LASTING_FAULTS:
-            raise
         except Exception as error:  # each driver has its own types for a dropped connection
-            if "Credentials" in type(error).__name__:
-                raise PermissionError(errno.EACCES, f"{error}") from error
+            reason = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
+            kind = type(error).__name__
+            if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+                raise FileNotFoundError(errno.ENOENT, "No such bucket or object") from error
+            if isinstance(error, PermissionError) or "Credentials" in kind:
+                raise PermissionError(errno.EACCES, reason) from error
+            if isinstance(error, ValueError | NotImplementedError) or kind == "ParamValidationError":
+                raise OSError(errno.EINVAL, reason or kind) from error
             if not delays:
-                raise OSError(errno.EIO, f"{error} (tried {len(RETRY_DELAYS) + 1} times)") from error
+                raise OSError(errno.EIO, f"{reason or kind} (tried {len(RETRY_DELAYS) + 1} times)") from error
         time.sleep(delays.pop(0))
+
+
+def _entry(path: str, info: dict[str, Any], version_keys: tuple[str, ...]) -> Entry:
+    version = next((str(info[key]).strip('"') for key in version_keys if info.get(key)), "")
+    return Entry(path, info["type"] == "directory", info.get("size") or 0, version)
 
 
 class RemoteStore:
@@ -41,7 +50,8 @@ class RemoteStore:
         if scheme in ("s3", "s3a"):
             import_extra("s3fs", "s3")
             # Retries happen in one place, here, so that their bound is known.
-            options["config_kwargs"] = {"max_pool_connections": CONCURRENT_READS, "retries": {"total_max_attempts": 1}}
+            ours = {"max_pool_connections": CONCURRENT_READS, "retries": {"total_max_attempts": 1}}
+            options["config_kwargs"] = ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         try:
             self._fs = fsspec.filesystem(scheme, **options)
         except (ValueError, ImportError) as error:
@@ -50,17 +60,19 @@ class RemoteStore:
 
     def stat(self, path: str) -> Entry | None:
         try:
-            info = _retry(lambda: self._fs.info(path))
+            return _entry(path, _retry(lambda: self._fs.info(path)), (*_CONTENT_TAGS, "mtime", "created"))
         except FileNotFoundError:
             return None
-        version = next((info[key] for key in ("ETag", "etag", "generation", "mtime", "created") if key in info), "")
-        return Entry(path, info["type"] == "directory", info.get("size") or 0, str(version))
 
-    def list(self, folder: str) -> dict[str, bool]:
+    def scan(self, folder: str) -> dict[str, Entry]:
         own = self._fs._strip_protocol(folder).rstrip("/")
         listing = _retry(lambda: self._fs.ls(folder, detail=True))  # the driver follows the pages
-        names = ((info["name"].rstrip("/"), info["type"] == "directory") for info in listing)
-        return {name.rpartition("/")[2]: is_folder for name, is_folder in names if name != own}
+        named = ((info["name"].rstrip("/"), info) for info in listing)
+        inside = {name.rpartition("/")[2]: info for name, info in named if name != own}
+        return {name: _entry(f"{folder}/{name}", info, _CONTENT_TAGS) for name, info in inside.items()}
+
+    def list(self, folder: str) -> dict[str, bool]:
+        return {name: entry.is_folder for name, entry in self.scan(folder).items()}
 
     def open(self, path: str) -> BinaryIO:
         return io.BufferedReader(_RangeReader(self, path, self.size(path)), _STREAM_BUFFER)
@@ -76,7 +88,8 @@ class RemoteStore:
 
     def read_ends(self, path: str, head: int, tail: int) -> tuple[int, bytes, bytes]:
         size = self.size(path)
-        return size, self.read(path, 0, min(head, size)), self.read(path, max(size - tail, 0), min(tail, size))
+        first, at = self.read(path, 0, min(head, size)), max(size - tail, 0)
+        return size, first, first[at:] if size <= head else self.read(path, at, size - at)
 
     def staging_folder(self, path: str) -> str:
         return tempfile.gettempdir()
@@ -110,6 +123,9 @@ class _RangeReader(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
+
+    def readall(self) -> bytes:  # the inherited one would make a request for each 8 kB
+        return self.read(max(0, self._size - self._position)) or b""
 
     def readinto(self, buffer: Any) -> int:
         data = self._store.read(self._path, self._position, max(0, min(len(buffer), self._size - self._position)))

@@ -1,0 +1,298 @@
+"""Against moto's S3 server, behind a proxy that counts requests and spoils some."""
+
+import collections
+import itertools
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import contents, prepared, some_texts, texts_of, write_jsonl
+
+import tokenloom as tl
+from benchmarks.proxy import FAULTS, Proxy, client_environment, free_port
+from tokenloom import storage
+from tokenloom.sources.blocks import ReadOptions
+from tokenloom.sources.resolving import resolve_inputs
+from tokenloom.storage import files, remote
+from tokenloom.storage.page_cache import PageCache
+
+TEXTS = some_texts(300)
+SMALL = {"tokenizer": "bytes", "shard_size": 5000}
+NUMBERS = itertools.count()
+PAGE = 50  # keys in a page of moto's listings
+
+
+@pytest.fixture(scope="module")
+def server():
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with Proxy(port) as proxy, pytest.MonkeyPatch.context() as patch:
+        for name, value in client_environment(proxy.port).items():
+            patch.setenv(name, value)
+        patch.setattr(remote, "RETRY_DELAYS", (0,) * len(remote.RETRY_DELAYS))
+        files._remote.cache_clear()
+        process = subprocess.Popen(command, env=os.environ | {"MOTO_S3_DEFAULT_MAX_KEYS": str(PAGE)}, **quiet)
+        try:
+            while process.poll() is None:
+                try:
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}").close()
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            yield proxy, boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
+        finally:
+            process.kill()
+            process.wait()
+            files._remote.cache_clear()
+
+
+class Bucket:
+    """Filled and read by boto3, past the proxy."""
+
+    def __init__(self, client):
+        self.client, self.name = client, f"bucket-{next(NUMBERS)}"
+        self.url = f"s3://{self.name}"
+        client.create_bucket(Bucket=self.name)
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=self.name, Key=key, Body=data)
+        return f"{self.url}/{key}"
+
+    def upload(self, folder, prefix):
+        for name, data in contents(folder).items():
+            self.put(f"{prefix}/{name}", data)
+        return f"{self.url}/{prefix}"
+
+    def contents(self, prefix):
+        listing = self.client.list_objects_v2(Bucket=self.name, Prefix=f"{prefix}/", Delimiter="/", MaxKeys=1000)
+        bodies = {
+            each["Key"]: self.client.get_object(Bucket=self.name, Key=each["Key"])["Body"]
+            for each in listing["Contents"]
+        }
+        return {key.removeprefix(f"{prefix}/"): body.read() for key, body in bodies.items()}
+
+
+@pytest.fixture
+def bucket(server):
+    return Bucket(server[1])
+
+
+@pytest.fixture
+def proxy(server):
+    proxy = server[0]
+    proxy.requests.clear()
+    yield proxy
+    proxy.fault, proxy.delay = lambda request: None, 0
+
+
+def batches(path, steps=3, rank=0, seq_len=32, **options):
+    samples = tl.load(path, **options).samples(seq_len=seq_len, seed=1)
+    with tl.Loader(samples, 8, rank=rank, world_size=2, prefetch=0) as loader:
+        taken = itertools.islice(loader, steps)
+        return [[each.input_ids.tolist(), each.targets.tolist(), each.position_ids.tolist()] for each in taken]
+
+
+@pytest.mark.parametrize("format", ["megatron", "fast-llm"])
+def test_a_bucket_gets_the_bytes_that_a_disk_does(bucket, proxy, tmp_path, format):
+    bucket.put("in/a b+é%20.jsonl", write_jsonl(tmp_path / "a.jsonl", TEXTS[:200]).read_bytes())
+    bucket.put("in/deeper/", b"")  # a console's stand-in for a folder
+    bucket.put(
+        "in/deeper/b.jsonl.gz", pa.compress(write_jsonl(tmp_path / "b", TEXTS[200:250]).read_bytes(), "gzip", True)
+    )
+    pq.write_table(pa.table({"text": TEXTS[250:]}), tmp_path / "c", row_group_size=10)
+    bucket.put("in/z.parquet", (tmp_path / "c").read_bytes())
+    for out in (tmp_path / "out", f"{bucket.url}/out"):
+        tl.prepare(f"{bucket.url}/in/", out, format=format, **SMALL)
+    assert bucket.contents("out") == contents(tmp_path / "out")
+    assert not [each for each in proxy.requests if each.startswith("DELETE")]  # so nothing was renamed
+    assert texts_of(tmp_path / "out") == TEXTS
+    assert batches(f"{bucket.url}/out") == batches(tmp_path / "out")
+
+    proxy.requests.clear()
+    assert tl.prepare(f"{bucket.url}/in", f"{bucket.url}/out", format=format, **SMALL).documents == len(TEXTS)
+    assert not [each for each in proxy.requests if each.startswith("PUT")]
+
+
+def test_commands_take_urls(bucket, cli, tmp_path):
+    local = prepared(tmp_path / "web", TEXTS, shard_size=8000)
+    url = bucket.upload(local, "tree/web")
+    assert cli("discover", f"{bucket.url}/tree", "--out", f"{bucket.url}/configs/blend.yaml").code == 0
+    assert batches(f"{bucket.url}/configs/blend.yaml") == batches(local)
+    assert tl.info(url)["tokens"] == tl.load(local).num_tokens
+    assert cli("verify", url).code == 0
+    shard = "train-000001-00000.bin"
+    bucket.put(f"tree/web/{shard}", (local / shard).read_bytes()[::-1])
+    outcome = cli("verify", url)
+    assert outcome.code and shard in outcome.out + outcome.err
+
+
+def test_a_changed_object_is_noticed_and_overwrite_replaces_only_ours(bucket, tmp_path):
+    source, out = bucket.put("in.jsonl", b'{"text": "old"}\n'), f"{bucket.url}/out"
+    tl.prepare(source, out, tokenizer="bytes")
+    bucket.put("in.jsonl", b'{"text": "new"}\n')
+    bucket.put("out/notes.txt", b"mine")
+    with pytest.raises(tl.TokenloomError, match=r"in\.jsonl has changed"):
+        tl.prepare(source, out, tokenizer="bytes")
+    tl.prepare(source, out, tokenizer="bytes", overwrite=True)
+    assert texts_of(out) == ["new"] and bucket.contents("out")["notes.txt"] == b"mine"
+
+
+def test_planning_pages_through_the_listing_and_asks_for_no_file(bucket, proxy):
+    keys = [f"in/{number:04}.txt" for number in range(PAGE + 10)] + ["in/x/a.txt", "in/y/a.txt"]
+    for key in keys:
+        bucket.put(key, key.encode())
+    sources = resolve_inputs(f"{bucket.url}/in", ReadOptions()).sources
+    assert [(each.name, each.size) for each in sources] == [(f"{bucket.url}/{key}", len(key)) for key in keys]
+    assert len(proxy.requests) < 15 and sum("continuation-token" in each for each in proxy.requests) == 1
+    assert not sources[0].has_changed()  # the listing's ETag is the object's
+
+
+def test_parts_in_a_bucket_read_only_their_own_receipts(bucket, proxy, tmp_path):
+    source, out = write_jsonl(tmp_path / "in.jsonl", TEXTS), f"{bucket.url}/out"
+    options = SMALL | {"shard_size": 2500}
+    with ThreadPoolExecutor(3) as pool:
+        assert not any(pool.map(lambda n: tl.prepare(source, out, part=f"{n}/5", **options).finished, range(3)))
+    proxy.requests.clear()
+    assert not tl.prepare(source, out, part="3/5", **options).finished
+    receipts = re.findall(r"/\.tokenloom/(\d{6})-", "\n".join(proxy.requests))
+    assert {int(unit) % 5 for unit in receipts} == {3}
+    assert tl.info(out)["missing_units"] == [4]
+    assert tl.prepare(source, out, part="4/5", **options).finished
+    tl.prepare(source, tmp_path / "out", **options)
+    assert bucket.contents("out") == contents(tmp_path / "out")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_request_may_fail_once(bucket, proxy, tmp_path, fault):
+    source = bucket.put("in/a.jsonl", write_jsonl(tmp_path / "a.jsonl", TEXTS[:50]).read_bytes())
+    tl.prepare(source, tmp_path / "out", tokenizer="bytes")
+    seen = collections.Counter()
+
+    def spoil(request):
+        seen[request] += 1
+        return fault if seen[request] == 1 else None
+
+    proxy.fault = spoil
+    tl.prepare(f"{bucket.url}/in", f"{bucket.url}/out", tokenizer="bytes")
+    assert bucket.contents("out") == contents(tmp_path / "out")
+    seen.clear()
+    assert batches(f"{bucket.url}/out", 1) == batches(tmp_path / "out", 1)
+
+
+def test_retries_end_and_the_run_can_be_resumed(bucket, proxy, tmp_path):
+    source, out = write_jsonl(tmp_path / "in.jsonl", TEXTS), f"{bucket.url}/out"
+    doomed = f"PUT /{bucket.name}/out/train-000001-00000.idx"
+    proxy.fault = lambda request: "503" if request == doomed else None
+    with pytest.raises(tl.TokenloomError, match=r"train-000001-00000\.idx: .*tried 6 times"):
+        tl.prepare(source, out, **SMALL)
+    assert proxy.requests.count(doomed) == 6
+    with pytest.raises(tl.TokenloomError, match="unfinished"):
+        tl.load(out)
+    proxy.fault = lambda request: None
+    tl.prepare(source, out, **SMALL)
+    tl.prepare(source, tmp_path / "out", **SMALL)
+    assert bucket.contents("out") == contents(tmp_path / "out")
+
+
+def test_lasting_faults_are_not_retried(bucket, proxy, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", TEXTS)
+    with pytest.raises(tl.TokenloomError, match=r"s3://not-there/out.*No such bucket"):
+        tl.prepare(source, "s3://not-there/out", **SMALL)
+    with pytest.raises(tl.TokenloomError, match="Invalid bucket name") as raised:
+        tl.prepare("s3://a bucket/in.jsonl", tmp_path / "out", **SMALL)
+    assert "tried" not in str(raised.value)
+    with pytest.raises(tl.TokenloomError, match="Cannot use nonsense://"):
+        tl.load("nonsense://a/b")
+    proxy.requests.clear()
+    proxy.fault = lambda request: "403"
+    with pytest.raises(tl.TokenloomError, match=f"{bucket.url}/a.*credentials"):
+        storage.read_bytes(f"{bucket.url}/a")
+    assert len(proxy.requests) == 1
+
+
+@pytest.fixture
+def large(bucket, tmp_path):
+    """A shard of 4 MB, on disk and in the bucket."""
+    rng = np.random.default_rng(0)
+    local = prepared(tmp_path / "large", [rng.bytes(5000).hex() for _ in range(200)])
+    return local, bucket.upload(local, "large")
+
+
+def test_training_reads_ranges_side_by_side(large, proxy):
+    local, url = large
+    before, together = proxy.bytes_returned, threading.Barrier(4, timeout=20)
+    read = remote.RemoteStore.read
+
+    def wait_for_the_others(store, path, *where):
+        if path.endswith(".bin"):
+            together.wait()
+        return read(store, path, *where)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(remote.RemoteStore, "read", wait_for_the_others)
+        assert batches(url) == batches(local)
+    assert proxy.bytes_returned - before < 100_000
+
+
+def test_ranks_share_a_bounded_cache(large, proxy, tmp_path):
+    local, url = large
+    tl.load(url)  # the ranks are forked from a process that has connections open
+    cache = tmp_path / "pages"
+
+    def rank(number):
+        assert batches(url, 8, number, cache_dir=cache, cache_size="1MB") == batches(local, 8, number)
+
+    ranks = [multiprocessing.get_context("fork").Process(target=rank, args=[number]) for number in range(2)]
+    for each in ranks:
+        each.start()
+    for each in ranks:
+        each.join()
+    assert [each.exitcode for each in ranks] == [0, 0]
+    assert 0 < sum(map(len, contents(cache).values())) <= 1_000_100
+
+
+def test_a_cache_spares_requests_and_never_serves_wrong_bytes(large, bucket, proxy, tmp_path):
+    local, url = large
+    cache = tmp_path / "pages"
+    assert batches(url, cache_dir=cache) == batches(local)
+    proxy.requests.clear()
+    assert batches(url, cache_dir=cache) == batches(local)
+    assert not [each for each in proxy.requests if each.startswith("GET") and each.endswith(".bin")]
+    for page in cache.glob("*-page"):
+        page.write_bytes(page.read_bytes()[:-2] + b"\1\1")
+    assert batches(url, cache_dir=cache) == batches(local)
+    shard = local / "train-000000-00000.bin"
+    shard.write_bytes(np.fromfile(shard, np.uint16)[::-1].tobytes())
+    bucket.upload(local, "large")
+    assert batches(url, cache_dir=cache) == batches(local)
+
+
+def test_the_cache_drops_what_was_read_longest_ago(tmp_path):
+    cache = PageCache(str(tmp_path), 3500)
+    (tmp_path / "mine.txt").write_text("kept")
+    for age, key in enumerate("abc"):
+        cache.put(key, key.encode() * 1000)
+        os.utime(cache._path(key), (age, age))
+    cache.get("a")
+    cache.put("d", b"d" * 1000)
+    assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]
+    assert (tmp_path / "mine.txt").exists()
+
+
+def test_plain_reads_give_the_same_batches_without_a_map(tmp_path, monkeypatch):
+    local = prepared(tmp_path / "web", TEXTS, shard_size=5000)
+    mapped = batches(local, 20)
+    monkeypatch.setattr("mmap.mmap", None)
+    assert batches(local, 20, mmap=False) == mapped
