@@ -18,7 +18,7 @@ Format = Annotated[str, Option(help="The shards' format.", metavar="megatron|fas
 ShardSize = Annotated[str, Option(help="Bytes of input per shard.", metavar="SIZE")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run wrote in the folder.")]
 
-TOKENIZER_HELP = "A hub name (NAME or NAME@REVISION), a folder, a tokenizer.json, or bytes."
+TOKENIZER_HELP = "A hub name (NAME or NAME@REVISION), a folder, a tokenizer.json, a character vocabulary, or bytes."
 TextField = Annotated[str, Option(help="The field or column of the text; meta.text for a nested one.", metavar="FIELD")]
 InputFormat = Annotated[
     str | None, Option(help="For files whose suffix does not say.", metavar="json|parquet|arrow|csv|tsv|text")

@@ -156,6 +156,7 @@ class Summary:
     empty: int
     bad: int  # listed in `skipped.jsonl`
     quoting_special_tokens: int
+    unknown_characters: int = 0  # those that a character vocabulary turned into <unk>
     splits: dict[str, dict[str, int]]  # documents, tokens, trained_tokens, shards
     encoder: str  # which implementation tokenized, and why
     left_out: dict[str, str]  # files that were not taken for input, and why

@@ -10,6 +10,7 @@ from tokenloom import storage
 from tokenloom.errors import TokenloomError
 from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
 from tokenloom.tokenization.reference import HuggingFaceTokenizer
+from tokenloom.tokenization.vocabulary_files import Entries, entries_of, from_json, is_pickle, is_vocabulary_json
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>\w[\w./-]*))?")
@@ -31,6 +32,8 @@ def load_tokenizer(given: TokenizerLike) -> Tokenizer:
     entry = storage.stat(path)
     hub_name = _HUB_NAME.fullmatch(name)
     if entry and not entry.is_folder:
+        if is_pickle(path):
+            return _of_characters(path, entries_of(path))
         beside = _in_folder(storage.parent(path)) if storage.name(path).lower() == _FILES[0] else {}
         return _from_files(path, beside | {_FILES[0]: path})
     if entry and (_FILES[0] in (files := _in_folder(path)) or not hub_name):
@@ -44,11 +47,21 @@ def from_definition(name: str, definition: str, config: dict[str, Any] | None = 
     """The tokenizer of whichever kind wrote this `definition`."""
     if definition == ByteTokenizer.DEFINITION:
         return ByteTokenizer(name, definition, {"eos_token": "<eos>"})
+    if is_vocabulary_json(definition):
+        return _of_characters(name, from_json(name, definition))
     return HuggingFaceTokenizer(name, definition, config)
 
 
+def _of_characters(name: str, entries: Entries) -> Tokenizer:
+    from tokenloom.tokenization.vocabulary_tokenizer import CharacterTokenizer  # it loads Arrow
+
+    return CharacterTokenizer.of(name, entries)
+
+
 def _from_object(given: Any) -> Tokenizer:
-    """A live tokenizer of `transformers` or `tokenizers`."""
+    """A live tokenizer of `transformers` or `tokenizers`, a `Vocabulary`, or a flair `Dictionary`."""
+    if hasattr(given, "_entries") or hasattr(given, "item2idx"):
+        return _of_characters("<vocabulary>", entries_of(given))
     backend = getattr(given, "backend_tokenizer", given)
     if not hasattr(backend, "to_str"):
         raise TokenloomError(f"tokenizer must be a hub name, a path or a fast tokenizer; got {type(given).__name__}.")

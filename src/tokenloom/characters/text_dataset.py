@@ -1,0 +1,133 @@
+"""`tl.TextDataset`: flair's dataset of the same name, seeded and without its loops over characters."""
+
+import operator
+import os
+from collections import Counter
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.arrays import Array, Int64s
+from tokenloom.characters.arranging import FileText
+from tokenloom.characters.epochs import Epochs
+from tokenloom.characters.reading import Paths, check_delimiter, document_blocks, find_files
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.quantities import exact
+from tokenloom.sources.blocks import BadRecord, ReadOptions, Source
+from tokenloom.tokenization.vocabulary import Vocabulary
+from tokenloom.tokenization.vocabulary_units import first_unknown
+
+
+class TextDataset:
+    """Item i is the ids of file i under `path`, in the narrowest type that holds the vocabulary.
+
+    `dictionary` is a `Vocabulary`, its path, or a live flair `Dictionary`. The arguments up to `shuffle` are flair's.
+    Case flips and order depend only on `seed`, the epoch and the file's text.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        dictionary: Vocabulary | storage.PathLike | Any,
+        expand_vocab: bool = False,
+        forward: bool = True,
+        split_on_char: bool = True,
+        random_case_flip: bool = True,
+        document_delimiter: str = "\n",
+        shuffle: bool = True,
+        *,
+        seed: int = 0,
+        lower_rate: float = 0.01,
+        upper_rate: float = 0.01,
+        text_field: str = "text",
+        input_format: str | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        self.path, self.expand_vocab, self.forward, self.split_on_char = path, expand_vocab, forward, split_on_char
+        self.random_case_flip, self.shuffle = random_case_flip, shuffle
+        self.document_delimiter, self.seed = check_delimiter(document_delimiter), check_integer("seed", seed)
+        self.vocabulary = dictionary if isinstance(dictionary, Vocabulary) else Vocabulary.load(dictionary)
+        self.dictionary: Any = dictionary if hasattr(dictionary, "item2idx") else self.vocabulary
+        self._followed = dict(getattr(dictionary, "item2idx", {}))
+        self._rates = _checked_rates(lower_rate, upper_rate)
+        self._options = ReadOptions(text_field=text_field, input_format=input_format, encoding=encoding)
+        self._sources = find_files(path, self._options)
+        self.files = [source.name for source in self._sources]
+        self._epochs, self._process = Epochs([0] * len(self)), os.getpid()
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pick other flips and another order. It reaches a `DataLoader`'s workers, persistent ones too."""
+        if check_integer("epoch", epoch, 0) >= 1 << 62:
+            raise TokenloomError(f"epoch must be below 2**62; got {epoch}.")
+        self._epochs.set_all(epoch)
+
+    def __getitem__(self, index: int = 0) -> Array:
+        source, epoch = self._sources[operator.index(index)], self._epochs[index]
+        if self.expand_vocab and os.getpid() != self._process:
+            raise TokenloomError(
+                "expand_vocab=True cannot run in a worker process, where the new items would be lost. "
+                "Use num_workers=0, or build the vocabulary first with tl.vocab."
+            )
+        text = FileText(document_blocks(source, self._options, self.document_delimiter), self.seed, epoch)
+        if self.random_case_flip:
+            text.flip(*self._rates, self.document_delimiter)
+        runs = text.runs(text.shuffled() if self.shuffle else np.arange(len(text)))
+        self._follow_dictionary()
+        if self.expand_vocab:
+            self._expand(text, runs)
+        step, ids, unknowns = 1 if self.forward else -1, bytearray(), Counter[str]()
+        for run in runs[::step]:
+            found, missing = self.vocabulary._look_up(text.take(run), self.split_on_char)
+            if missing and self.vocabulary.unknown_id is None:
+                self._refuse_first_unknown(source, text)
+            ids += np.ascontiguousarray(found[::step]).data
+            unknowns.update(missing)
+        self.vocabulary.unknowns.update(unknowns)
+        return np.frombuffer(ids, self.vocabulary.dtype)
+
+    def __repr__(self) -> str:
+        return f"<TextDataset of {len(self):,} file{'s' * (len(self) != 1)}, {len(self.vocabulary):,} ids>"
+
+    def _follow_dictionary(self) -> None:
+        """A live flair dictionary may have changed since the last file."""
+        if self.dictionary is not self.vocabulary and self.dictionary.item2idx != self._followed:
+            self._followed = dict(self.dictionary.item2idx)
+            self.vocabulary._set(Vocabulary.load(self.dictionary)._entries)
+
+    def _expand(self, text: FileText, runs: list[Int64s]) -> None:
+        """A pass of its own, so that the width of the ids is settled before the first is written."""
+        new: dict[str, None] = {}
+        for run in runs:
+            new |= dict.fromkeys(self.vocabulary._missing(text.take(run), self.split_on_char))
+        if self.dictionary is self.vocabulary:
+            self.vocabulary._add(new)
+        else:
+            for item in new:
+                self.dictionary.add_item(item)
+            self._follow_dictionary()
+
+    def _refuse_first_unknown(self, source: Source, text: FileText) -> None:
+        """The first in the file, whatever the shuffle met first."""
+        for run in text.runs(np.arange(len(text))):
+            missing = set(self.vocabulary._missing(text.take(run), self.split_on_char))
+            for index, document in zip(run.tolist(), text.take(run).to_pylist(), strict=True) if missing else ():
+                if found := first_unknown(document, missing, self.split_on_char):
+                    note = "random_case_flip changed the case of this document." * text.is_flipped(index)
+                    raise source.error(BadRecord(text.row(index, found[0]), found[1]), remedy=note)
+
+
+def _checked_rates(lower: float, upper: float) -> tuple[Fraction, Fraction]:
+    are_shares = all(
+        isinstance(rate, Real) and not isinstance(rate, bool) and 0 <= rate <= 1 for rate in (lower, upper)
+    )
+    if not are_shares or exact(lower) + exact(upper) > 1:
+        raise TokenloomError(
+            f"lower_rate and upper_rate must be shares that sum to at most 1; got {lower!r} and {upper!r}."
+        )
+    return exact(lower), exact(upper)
