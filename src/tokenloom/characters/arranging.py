@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Int64s, offsets_of
+from tokenloom.arrays import Int64s, offsets_of, text_buffers
+from tokenloom.columns import as_arrow, strings_over
 from tokenloom.order.permutation import Keys, key_of, subkeys
 from tokenloom.sources.blocks import BLOCK_BYTES, Block
-from tokenloom.tokenization.base import text_buffers
-from tokenloom.tokenization.vocabulary_units import as_arrow, strings_over
 
 _DRAW_BITS = 53
 _DRAW_STEP = 1 << 14  # keeps the temporaries of `subkeys` in the cache

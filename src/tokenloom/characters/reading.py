@@ -11,15 +11,14 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tokenloom import storage
-from tokenloom.arrays import Int64s
+from tokenloom.arrays import Int64s, text_buffers
+from tokenloom.columns import as_arrow, strings_of, strings_over
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.sources import blocks, streams
 from tokenloom.sources.blocks import BadRecord, Block, ReadOptions, Source, read_blocks, too_large
 from tokenloom.sources.files import FileSource
 from tokenloom.sources.finding import find_inputs
 from tokenloom.sources.records import INVALID_UTF8, is_utf8
-from tokenloom.tokenization.base import text_buffers
-from tokenloom.tokenization.vocabulary_units import as_arrow, one_string, strings_over
 
 Paths = storage.PathLike | Iterable[storage.PathLike]
 
@@ -43,7 +42,7 @@ def document_blocks(source: Source, options: ReadOptions, delimiter: str) -> Ite
     if isinstance(source, FileSource) and source.format == "text":
         yield from _divided(source, options, delimiter.encode())
         return
-    nothing, ending = one_string("")[0], one_string(delimiter)[0]
+    nothing, ending = strings_of(["", delimiter])
     for _, block in read_blocks([source], options):
         filled = np.flatnonzero(np.diff(text_buffers(block.values)[1]))
         yield Block(

@@ -9,11 +9,12 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Array
+from tokenloom.columns import strings_of
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.tokenization import vocabulary_files as files
 from tokenloom.tokenization.vocabulary_files import UNKNOWN, Entries
-from tokenloom.tokenization.vocabulary_units import count_points, first_unknown, one_string, points_of, words_of
+from tokenloom.tokenization.vocabulary_units import count_points, first_unknown, points_of, words_of
 
 
 class Vocabulary(PicklesLightly):
@@ -68,7 +69,7 @@ class Vocabulary(PicklesLightly):
     def encode(self, text: str, split_on_char: bool = True) -> Array:
         """The ids of the characters, or of the words between white space."""
         try:
-            texts = one_string(text)
+            texts = strings_of([str.encode(text)])
         except (TypeError, UnicodeEncodeError) as error:
             raise TokenloomError(f"encode takes one string of valid Unicode ({error}).") from None
         ids, unknowns = self._look_up(texts, split_on_char)

@@ -1,8 +1,4 @@
-"""Cut a block of texts into characters or words, without a Python object for each.
-
-Arrays pass between NumPy and Arrow by their buffers: `pa.array` and `to_numpy` import pandas if it is installed,
-which takes longer than encoding 20 MB, and again in each new loader worker.
-"""
+"""Cut a block of texts into characters or words, without a Python object for each."""
 
 import codecs
 import re
@@ -11,28 +7,12 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Array, Int64s
-from tokenloom.tokenization.base import text_buffers
+from tokenloom.arrays import Array, text_buffers
 
 _STEP_BYTES = 1 << 16  # NumPy widens indices to eight bytes, and those should stay in the cache
 _WORD = re.compile(r"\S+")
-
-
-def strings_over(data: bytes | bytearray, offsets: Int64s) -> Any:
-    """A `large_string` array that shares the memory of `data`."""
-    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
-
-
-def one_string(text: str) -> Any:
-    data = str.encode(text)
-    return strings_over(data, np.array([0, len(data)], np.int64))
-
-
-def as_arrow(numbers: Array) -> Any:
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)])
 
 
 def points_of(texts: Any) -> Iterator[Array]:
@@ -80,6 +60,6 @@ def first_unknown(text: str, unknowns: Container[str], split_on_char: bool) -> t
         found = ((word.start(), word[0]) for word in _WORD.finditer(text) if word[0] in unknowns)
     for place, unit in found:
         named = f"character {unit!r} (U+{ord(unit):04X})" if split_on_char else f"word {unit[:60]!r}"
-        reason = f"the {named} is not in the vocabulary, which has no <unk>. Add one of the two."
+        reason = f"the {named} is not in the vocabulary, which has no <unk>. Add it or <unk>."
         return text.count("\n", 0, place), reason
     return None
