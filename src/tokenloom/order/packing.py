@@ -16,8 +16,8 @@ def best_fit(lengths: Int64s, capacity: int) -> tuple[Int64s, Int64s]:
     spare = (capacity - lengths).astype(np.min_scalar_type(capacity))  # narrow keys get a radix sort
     longest_first = np.argsort(spare, kind="stable")
     histogram = np.bincount(spare)
-    row_of, slot_of = np.empty(len(lengths), np.int64), np.empty(len(lengths), np.int64)
-    held = np.zeros(len(lengths), np.int64)  # items in each row
+    row_of, slot_of = np.empty(len(lengths), np.int64), np.empty(len(lengths), spare.dtype)
+    held = np.zeros(len(lengths), spare.dtype)  # items in each row
     open_rows: dict[int, list[Int64s]] = {}  # by their room
     rooms: list[int] = []
     placed = num_rows = 0
@@ -47,6 +47,8 @@ def best_fit(lengths: Int64s, capacity: int) -> tuple[Int64s, Int64s]:
                     bisect.insort(rooms, room)
                 open_rows.setdefault(room, []).append(rows)
     bounds = offsets_of(held[:num_rows])
-    items = np.empty(len(lengths), np.int64)
-    items[bounds[row_of] + slot_of] = longest_first
+    places = bounds[row_of]
+    places += slot_of
+    items = row_of  # its memory serves again
+    items[places] = longest_first
     return bounds, items

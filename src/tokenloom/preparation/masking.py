@@ -166,8 +166,21 @@ class ChatRecipe(MaskingRecipe):
                 "--parse-special-tokens."
             )
         controls = [found.start() for found in self._encoder.special_pattern.finditer(shown)]
+        if shown != text:
+            self._check_quotes_stay_text(text, controls)
         notes = ("partly_rendered",) * (not is_whole) + ("without_tools",) * (len(values) > 1 and not tools)
         return Rendered(text, spans, True, controls, notes)
+
+    def _check_quotes_stay_text(self, text: str, controls: list[int]) -> None:
+        """Some vocabularies (Unigram ones, as a rule) spell a quoted special token with its own id all the same."""
+        ((ids, offsets),) = self._encoder.encode_with_offsets([text], [controls])
+        meant, written = set(controls), set(zip(ids.tolist(), offsets[:, 1].tolist(), strict=True))
+        for found in self._encoder.special_pattern.finditer(text):
+            if found.start() not in meant and (self._encoder.special_tokens[found[0]], found.end()) in written:
+                raise RecordError(
+                    f"a message quotes {found[0]}, which this tokenizer cannot write as plain text. If it is meant as "
+                    "a special token, pass --parse-special-tokens."
+                )
 
     def _hide(self, text: str) -> str:
         """Spoil each quoted special token, so that those in the rendering are known to be the template's own."""

@@ -42,9 +42,8 @@ class Runs(NamedTuple):
         start = np.maximum(self.start[old], part_start(parts))
         length = np.minimum(end[old], part_start(parts + 1)) - start
         filled = np.flatnonzero(length > 0)
-        return Runs(self.row[old], self.column[old] + start - self.start[old], start, length).pick(filled), parts[
-            filled
-        ]
+        runs = Runs(self.row[old], self.column[old] + start - self.start[old], start, length)
+        return runs.pick(filled), parts[filled]
 
 
 @dataclass(frozen=True)
@@ -89,6 +88,7 @@ class _Packed:
 
     def __init__(self, stream: Stream, seq_len: int, overlong: str) -> None:
         self._seq_len = seq_len
+        self._longest_run = seq_len + (overlong == "split")  # where a document goes on, its next token is a target
         lengths = stream.document_lengths()
         self._bounds = offsets_of(lengths)
         is_long = lengths > seq_len
@@ -96,14 +96,12 @@ class _Packed:
         whole_rows, rests = np.divmod(kept, seq_len)
         self._long = np.flatnonzero(whole_rows)
         self._whole_bounds = offsets_of(whole_rows[self._long])
-        with_rest = np.flatnonzero(rests)
-        self._row_bounds, items = best_fit(rests[with_rest], seq_len)
+        long, tokens, with_rest = int(is_long.sum()), int(kept.sum()), np.flatnonzero(rests)
+        rests = rests[with_rest]
+        del lengths, kept, whole_rows  # each is 8 bytes per document
+        self._row_bounds, items = best_fit(rests, seq_len)
         self._documents = with_rest[items]
-        rows, long, tokens = (
-            int(self._whole_bounds[-1]) + len(self._row_bounds) - 1,
-            int(is_long.sum()),
-            int(kept.sum()),
-        )
+        rows = int(self._whole_bounds[-1]) + len(self._row_bounds) - 1
         cut, dropped = (0, long) if overlong == "drop" else (long, 0)
         self.waste = Waste(rows, rows * seq_len - tokens, cut, dropped, stream.num_tokens - tokens)
 
@@ -112,8 +110,7 @@ class _Packed:
         which = np.searchsorted(self._whole_bounds, rows[is_whole], "right") - 1
         documents = self._long[which]
         start = self._bounds[documents] + (rows[is_whole] - self._whole_bounds[which]) * self._seq_len
-        # Where the document goes on, its next token is the row's last target.
-        length = np.minimum(self._bounds[documents + 1] - start, self._seq_len + 1)
+        length = np.minimum(self._bounds[documents + 1] - start, self._longest_run)
         whole = Runs(places[is_whole], np.zeros_like(start), base + start, length)
 
         packed = rows[~is_whole] - self._whole_bounds[-1]

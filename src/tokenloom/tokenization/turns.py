@@ -135,10 +135,10 @@ class TurnFinder:
             if not visible and not any(each.strip() and text.startswith(each, begin) for each in self._headers):
                 raise _unknown("the assistant speaks first, and the start of its turn is not marked")
             begin = min((text.index(each, begin) for each in visible), default=begin)
-        header = next((each for each in headers[role] if text.startswith(each, begin, end)), None)
-        if header is None:
-            raise _unknown("an assistant turn lacks its usual header")
-        return begin + len(header)
+        for header in headers[role]:
+            if text.startswith(header, begin, end):
+                return begin + len(header)
+        raise _unknown("an assistant turn lacks its usual header")
 
     def _end(self, text: str, start: int, end: int, limit: int) -> int:
         turn = text[start:end].rstrip()

@@ -1,0 +1,87 @@
+"""Whole-document packing, beside TRL's best-fit decreasing."""
+
+import time
+
+import numpy as np
+
+import tokenloom as tl
+from benchmarks.harness import GPT2, Bench, Row, measure_function
+
+SEQ_LEN = 2048
+DOCUMENTS = 10_000_000
+PEER_DOCUMENTS = 200_000  # its cost per document does not fall with more
+
+
+class _Lengths:
+    """All that the packer asks of a stream."""
+
+    def __init__(self, lengths):
+        self.num_tokens, self.document_lengths = int(lengths.sum()), lambda: lengths
+
+
+def _lengths(path, count):
+    """Drawn from the corpus's own, cut to a row as the peer cuts them."""
+    return np.random.default_rng(0).choice(np.minimum(np.load(path), SEQ_LEN), count)
+
+
+def ours(path, count):
+    from tokenloom.sampling.layouts import BestFit
+
+    stream = _Lengths(_lengths(path, count))
+    start = time.perf_counter()
+    waste = BestFit([stream], SEQ_LEN, "truncate").waste(0)
+    return {"seconds": time.perf_counter() - start, "padding": waste.padding_tokens / (waste.rows * SEQ_LEN)}
+
+
+def peer(path, count):
+    """Its packer proper, over one batch of all documents. Their tokens are nulls, so that it has none to copy."""
+    import pyarrow as pa
+    from trl.data_utils import _pack_bfd
+
+    offsets = np.concatenate([[0], np.cumsum(_lengths(path, count))])
+    table = pa.table({"input_ids": pa.LargeListArray.from_arrays(offsets, pa.nulls(offsets[-1]))})
+    start = time.perf_counter()
+    rows = len(_pack_bfd(table, SEQ_LEN, "split"))
+    return {"seconds": time.perf_counter() - start, "padding": 1 - int(offsets[-1]) / (rows * SEQ_LEN)}
+
+
+def corpus(source, out, path):
+    tl.prepare(source, out, tokenizer=GPT2)
+    dataset = tl.load(out)
+    np.save(path, dataset._mix().sources[0].stream.document_lengths())
+    start = time.perf_counter()
+    dataset.samples(SEQ_LEN, packing="best_fit")
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, **tl.plan(dataset, seq_len=SEQ_LEN, packing="best_fit")["sources"][0]["packing"]}
+
+
+def run(bench: Bench) -> list[Row]:
+    path = bench.scratch / "lengths.npy"
+    real = measure_function(corpus, bench.corpus / "mixed.jsonl", bench.scratch / "data", path)
+    packed, joined = real.extra["best_fit"], real.extra["concat"]
+    large, tenth, same, theirs = bench.medians(
+        lambda: measure_function(ours, path, DOCUMENTS),
+        lambda: measure_function(ours, path, DOCUMENTS // 10),
+        lambda: measure_function(ours, path, PEER_DOCUMENTS),
+        lambda: measure_function(peer, path, PEER_DOCUMENTS),
+    )
+    each, peer_each = large.seconds / DOCUMENTS, theirs.seconds / PEER_DOCUMENTS
+    return [
+        Row(
+            "Best-fit packing of 10 million documents into rows of 2,048",
+            f"{each * 1e6:.2f} µs per document",
+            f"TRL: {peer_each * 1e6:.1f} µs, on {PEER_DOCUMENTS:,}",
+            speedup=peer_each / each,
+            target=10,
+            peak_mb=large.peak_mb,
+            note=f"{large.seconds / tenth.seconds:.1f} times the time of 1 million; padding on the peer's documents "
+            f"{same.extra['padding']:.4%} against its {theirs.extra['padding']:.4%} (target: at most 0.1 points more)",
+            chart="Best-fit packing",
+        ),
+        Row(
+            "Best-fit packing of the corpus into rows of 2,048",
+            f"{packed['padding_tokens'] / (packed['rows'] * SEQ_LEN):.4%} padding in {real.seconds:.2f} s",
+            "",
+            note=f"target: under 1%; {packed['cut_documents']:,} documents cut, {joined['cut_documents']:,} by concat",
+        ),
+    ]

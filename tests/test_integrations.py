@@ -1,0 +1,205 @@
+import itertools
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import EOS, prepared, some_texts
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import tokenloom as tl
+from tokenloom.integrations.torch import BatchDataset, SampleDataset
+from tokenloom.integrations.transformers import TrainerDataset
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "train_gpt.py"
+FIELDS = ("input_ids", "targets", "position_ids", "indices", "cu_seqlens", "max_seqlen")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork|set_vital|pin_memory)")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    pairs = zip(some_texts(150, longest=12), some_texts(150, seed=1, longest=30), strict=True)
+    records = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
+    folder = tmp_path_factory.mktemp("integrations") / "pairs"
+    return prepared(folder, records, prompt_field="prompt", completion_field="completion")
+
+
+def plain(batch):
+    return {
+        name: np.asarray(batch[name] if isinstance(batch, dict) else getattr(batch, name)).tolist() for name in FIELDS
+    }
+
+
+@pytest.mark.parametrize(
+    ("packing", "across", "context"), [("concat", True, None), ("concat", False, "fork"), ("best_fit", True, "spawn")]
+)
+def test_default_collation_gives_the_loaders_batches(folder, packing, across, context):
+    samples = tl.load(folder).samples(32, packing=packing)
+    dataset = SampleDataset(samples, loss_across_documents=across)
+    workers = {"num_workers": 1 + (context == "fork"), "multiprocessing_context": context} if context else {}
+    batches = list(DataLoader(dataset, batch_size=4, drop_last=True, **workers))
+    assert list(map(plain, batches)) == list(map(plain, tl.Loader(samples, 4, loss_across_documents=across)))
+    assert any((batch["targets"] == -100).any() for batch in batches)
+    assert (batches[0]["input_ids"].dtype, batches[0]["cu_seqlens"].dtype) == (torch.int64, torch.int32)
+    assert dataset[-1]["input_ids"].tolist() == samples[len(samples) - 1][:-1].tolist()
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_pickles_stay_small_after_use(tmp_path, packing):
+    samples = tl.load(prepared(tmp_path / "many", some_texts(20_000))).samples(32, packing=packing)
+    by_sample, by_batch = SampleDataset(samples), BatchDataset(tl.Loader(samples, 4))
+    first = plain(next(iter(by_batch)))
+    assert by_sample[3]["targets"].tolist() == first["targets"][3]
+    assert max(len(pickle.dumps(by_sample)), len(pickle.dumps(by_batch))) < 8000
+    assert plain(next(iter(pickle.loads(pickle.dumps(by_batch))))) == first
+
+
+def test_wrong_arguments_are_named(folder):
+    with pytest.raises(tl.TokenloomError, match=r"TrainerDataset takes `dataset\.samples"):
+        TrainerDataset(tl.load(folder))
+    with pytest.raises(tl.TokenloomError, match="Loader`; got a Samples"):
+        BatchDataset(tl.load(folder).samples(32))
+    with pytest.raises(IndexError):
+        SampleDataset(tl.load(folder).samples(32, num_samples=5))[5]
+
+
+def stateful(samples, workers, rank=0, world_size=1, size=6):
+    dataset = BatchDataset(tl.Loader(samples, size, rank=rank, world_size=world_size))
+    return StatefulDataLoader(dataset, batch_size=None, num_workers=workers)
+
+
+def take(loader, count):
+    batches = iter(loader)
+    return [next(batches) for _ in range(count)]
+
+
+@pytest.mark.parametrize(("workers", "first", "second"), [(0, 3, 2), (2, 3, 4), (3, 1, 1), (2, 0, 2)])
+def test_stateful_loader_resumes_twice_on_other_world_sizes(folder, workers, first, second):
+    samples = tl.load(folder).samples(32, num_samples=6 * 11, packing="best_fit")
+    unbroken = [batch.targets.tolist() for batch in tl.Loader(samples, 6)]
+    seen, state = [], None
+    for world_size, count in [(2, first), (3, second), (1, None)]:
+        ranks = [stateful(samples, workers, rank, world_size) for rank in range(world_size)]
+        shares = []
+        for loader in ranks:
+            if state:
+                loader.load_state_dict(pickle.loads(state))
+            shares.append(list(loader) if count is None else take(loader, count))
+        for step in zip(*shares, strict=True):
+            assert {batch["step"] for batch in step} == {len(seen)}
+            seen.append(torch.cat([batch["targets"] for batch in step]).tolist())
+        state = pickle.dumps(ranks[-1].state_dict())
+    assert seen == unbroken
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_pass_starts_where_the_loader_stands(folder, workers):
+    loader = tl.Loader(tl.load(folder).samples(32, num_samples=40), 4)
+    take(loader, 3)
+    batches = DataLoader(BatchDataset(loader), batch_size=None, num_workers=workers)
+    assert len(batches) == 7
+    assert list(map(plain, batches)) == list(map(plain, batches)) == list(map(plain, loader))
+
+
+def test_evaluation_with_workers_covers_the_tail(folder):
+    loader = tl.Loader(tl.load(folder).samples(32), 16, evaluate=True)
+    batches = list(DataLoader(BatchDataset(loader), batch_size=None, num_workers=2))
+    assert list(map(plain, batches)) == list(map(plain, loader))
+    assert batches[-1]["indices"][-1] == -1
+
+
+@pytest.mark.parametrize(("seed", "size", "message"), [(1, 6, "seed was 0"), (0, 3, "global_batch_size 6, not 3")])
+def test_the_state_of_another_run_is_refused(folder, seed, size, message):
+    saved = stateful(tl.load(folder).samples(32), 0)
+    take(saved, 2)
+    other = stateful(tl.load(folder).samples(32, seed=seed), 0, size=size)
+    other.load_state_dict(saved.state_dict())
+    with pytest.raises(tl.TokenloomError, match=message):
+        take(other, 1)
+
+
+def tiny_llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=EOS + 1, initializer_range=0.3, use_cache=False, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+@torch.no_grad()
+def losses_of(model, input_ids, targets, **inputs):
+    logits = model(input_ids=torch.as_tensor(input_ids), **inputs).logits
+    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), torch.as_tensor(targets), reduction="none")
+
+
+@pytest.mark.parametrize(("packing", "seq_len"), [("concat", 32), ("best_fit", 96)])
+def test_trainers_loss_equals_one_computed_directly(folder, tmp_path, packing, seq_len):
+    samples, model = tl.load(folder).samples(seq_len, packing=packing), tiny_llama()
+    batch = next(iter(tl.Loader(samples, 8)))
+    inputs, targets = batch.input_ids.ravel(), batch.targets.copy()
+    # Only a row that ends inside a document has a last target, and Trainer cannot be given it.
+    assert (targets[:, -1] != -100).any() == (packing == "concat")
+    targets[:, -1] = -100
+    pieces = [slice(*bounds) for bounds in itertools.pairwise(batch.cu_seqlens)]
+    total = sum(losses_of(model, inputs[None, piece], targets.ravel()[None, piece]).sum() for piece in pieces)
+
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        max_steps=1,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+        use_cpu=True,
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    trained = transformers.Trainer(model, arguments, train_dataset=TrainerDataset(samples)).train()
+    assert trained.training_loss == pytest.approx(float(total) / (targets != -100).sum(), rel=1e-5)
+
+
+def test_a_packed_row_has_the_losses_of_its_documents_run_separately(folder):
+    dataset, model = tl.load(folder), tiny_llama()
+    samples = dataset.samples(96, packing="best_fit")
+    batch = next(iter(tl.Loader(samples, 6)))
+    packed = losses_of(model, batch.input_ids, batch.targets, position_ids=torch.from_numpy(batch.position_ids))
+    separately = torch.zeros_like(packed)
+    for row, index in enumerate(batch.indices):
+        for piece in samples.locate(index):
+            ids = dataset.document(piece.document).astype(np.int64)
+            targets = np.where(dataset.loss_mask(piece.document), ids, -100)
+            alone = losses_of(model, ids[None, :-1], targets[None, 1:])[0]
+            separately[row, piece.position : piece.position + len(alone)] = alone
+    torch.testing.assert_close(packed, separately, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(losses_of(model, batch.input_ids, batch.targets), separately, atol=0.1)
+
+
+def test_the_example_stopped_on_two_ranks_and_resumed_on_one_equals_an_unbroken_run(folder, tmp_path):
+    # torchrun's TCP store would listen on every interface, so both stores are files and gloo is kept to loopback.
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path / 'rendezvous'}"]
+
+    def losses(launcher, *options):
+        command = [sys.executable, *launcher, EXAMPLE, folder, "--steps=12", *options]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", done.stdout)}
+
+    checkpoint = f"--checkpoint={tmp_path / 'run.pt'}"
+    before = losses(torchrun, checkpoint, "--stop-at=5", f"--init-method={(tmp_path / 'ranks').as_uri()}")
+    after, unbroken = losses([], checkpoint), losses([])
+    assert [*before, *after] == list(range(12)) and len(before) == 5
+    assert before | after == pytest.approx(unbroken, abs=1e-4)
+    assert unbroken[11] < unbroken[0] - 1
