@@ -114,6 +114,11 @@ def test_plain_text(read, way):
     assert read("a.txt", content, separator="\n---\n", shard_size=3) == ["one\ntwo\n\n \nthree", "four"]
 
 
+def test_csv_as_people_type_it(read):
+    assert read("a.csv", b'ID, Text\n1, plain\n2, " a, b"\n') == ["plain", " a, b"]
+    assert read("a.tsv", b'id\ttext\n1\t"Yes," she said\n') == ['"Yes," she said']
+
+
 def test_other_encodings(read):
     content = '{"text": "café"}\n'.encode("cp1252")
     assert read("a.jsonl", content, encoding="cp1252") == ["café"]

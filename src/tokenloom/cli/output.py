@@ -31,7 +31,7 @@ def notice(kind: str, message: str) -> None:
 
 
 def print_json(content: Any) -> None:
-    text = json.dumps(content, ensure_ascii=False, indent=2)
+    text = json.dumps(content, ensure_ascii=(sys.stdout.encoding or "utf-8").lower() != "utf-8", indent=2)
     print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 

@@ -29,6 +29,12 @@ def _header(line: str, delimiter: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
+def _as_asked(header: list[str], options: ReadOptions) -> list[str]:
+    """A column whose name differs only in case stands in for a missing one."""
+    missing = {name.lower(): name for name, _ in options.fields if name not in header}
+    return [missing.get(name.lower(), name) for name in header]
+
+
 def delimited_records(chunks: Iterator[bytes], options: ReadOptions, tabs: bool) -> Iterator[tuple[int, Any, int]]:
     """`(line, record or BadRecord, size)` for each row."""
     csv.field_size_limit(max(csv.field_size_limit(), blocks.MAX_RECORD_BYTES))
@@ -44,7 +50,7 @@ def delimited_records(chunks: Iterator[bytes], options: ReadOptions, tabs: bool)
             return
         name, flag = options.fields[0]
         delimiter = max(delimiters, key=lambda each: (name in _header(line, each), len(_header(line, each))))
-        header = _header(line, delimiter)
+        header = _as_asked(_header(line, delimiter), options)
         for name, flag in options.fields:
             if header.count(name) != 1 and (name in header or flag not in OPTIONAL_FLAGS):
                 reason = no_such_field(name, flag, header) + " The first row must name the columns."
@@ -52,22 +58,27 @@ def delimited_records(chunks: Iterator[bytes], options: ReadOptions, tabs: bool)
                     reason = f'two columns are named "{name}". Rename one.'
                 yield header_line, BadRecord(header_line, reason, skippable=False), 0
                 return
-        yield from _rows(lines, header, header_line, delimiter)
+        yield from _rows(lines, header, header_line, delimiter, padded=f"{delimiter} " in line)
     except _Unreadable as error:
         (bad,) = error.args
         yield bad.row, bad._replace(skippable=bad != too_large(bad.row)), 0
 
 
-def _rows(lines: Iterator[str], header: list[str], line: int, delimiter: str) -> Iterator[tuple[int, Any, int]]:
+def _rows(
+    lines: Iterator[str], header: list[str], line: int, delimiter: str, padded: bool
+) -> Iterator[tuple[int, Any, int]]:
+    """`padded` says that a space follows each delimiter, as in the header, and is no part of the field."""
     for first in lines:
         line += 1
         start = line
         if not first.strip(" \n" + delimiter):
             continue
-        if '"' not in first:
+        if '"' not in first and not padded:
             cells = first[:-1].split(delimiter)
         else:
-            reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+            reader = csv.reader(
+                itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
+            )
             try:
                 cells = next(reader)
             except csv.Error as error:
