@@ -13,6 +13,7 @@ from tokenloom.tokenization.reference import HuggingFaceTokenizer
 from tokenloom.tokenization.vocabulary_files import Entries, entries_of, from_json, is_pickle, is_vocabulary_json
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
+_SETTINGS = ("chat_template", "tokenizer_class", "add_prefix_space", "legacy")  # the last three: what servers run
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>\w[\w./-]*))?")
 _MAX_FILE_BYTES = 512 << 20
 
@@ -106,9 +107,9 @@ def _config(files: dict[str, str]) -> dict[str, Any]:
             if wanted(key) and value is not None:
                 config[key] = value.get("content") if isinstance(value, dict) else value
 
-    take("config.json", lambda key: key in ("bos_token_id", "eos_token_id"))
+    take("config.json", lambda key: key in ("bos_token_id", "eos_token_id", "model_type"))
     take("special_tokens_map.json", lambda key: key.endswith("_token"))
-    take("tokenizer_config.json", lambda key: key.endswith("_token") or key == "chat_template")
+    take("tokenizer_config.json", lambda key: key.endswith("_token") or key in _SETTINGS)
     if "chat_template.jinja" in files:
         config["chat_template"] = read_text(files["chat_template.jinja"])
     for kind in ("bos", "eos"):

@@ -1,0 +1,85 @@
+"""The command that makes benchmark prompts."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import tokenloom as tl
+from tokenloom.cli import options
+from tokenloom.cli.output import print_json, say, table
+
+
+def _number(purpose: str) -> object:
+    return Option(help=purpose, metavar="N")
+
+
+def _hub(purpose: str = "") -> object:
+    return Option(help=f"Of a Hugging Face dataset{purpose}.", metavar="NAME")
+
+
+def prompts(
+    out: Annotated[str, Option("--out", "--output", help="The file to write.", metavar="FILE")],
+    tokenizer: Annotated[str, Option(help=f"The server's. {options.TOKENIZER_HELP}", metavar="NAME")],
+    inputs: Annotated[
+        list[str] | None,
+        Argument(help="What prepare reads, http(s) URLs, or one prepared dataset or blend.", metavar="INPUT..."),
+    ] = None,
+    input: Annotated[list[str] | None, Option(help="An INPUT, as vLLM spells it.", metavar="INPUT")] = None,
+    num_prompts: Annotated[int | None, _number("[default: 1000, or all of --trace]")] = None,
+    input_len: Annotated[int | None, _number("Tokens per prompt, as the server counts.  [default: 1024]")] = None,
+    output_len: Annotated[int | None, _number("Tokens to ask for.  [default: 128]")] = None,
+    range_ratio: Annotated[
+        str, Option(help='Spread lengths evenly by this share; or {"input": R, "output": R}.', metavar="R")
+    ] = "0",
+    input_std: Annotated[float, _number("Spread input lengths normally, with this deviation.")] = 0,
+    output_std: Annotated[float, _number("The same for output lengths.")] = 0,
+    trace: Annotated[str | None, Option(help="Replay these input and output lengths.", metavar="FILE")] = None,
+    prefix_len: Annotated[int, _number("So many of a prompt's tokens are a shared prefix.")] = 0,
+    num_prefixes: Annotated[int, _number("How many different prefixes there are.")] = 1,
+    allow_repeats: Annotated[bool, Option("--allow-repeats", help="Let prompts start with the same tokens.")] = False,
+    chat: Annotated[bool, Option("--chat", help="Count the chat template round one user message.")] = False,
+    chat_template: Annotated[
+        str | None, Option(help="In place of the tokenizer's; implies --chat.", metavar="FILE")
+    ] = None,
+    seed: Annotated[int, _number("Of the lengths and the places.")] = 0,
+    format: Annotated[
+        str, Option(help="Whose file to write.", metavar="vllm|aiperf|guidellm|sglang|openai|ids")
+    ] = "vllm",
+    model: Annotated[str | None, Option(help="The served model.  [default: the tokenizer]", metavar="NAME")] = None,
+    text_field: options.TextField = "text",
+    input_format: options.InputFormat = None,
+    encoding: options.Encoding = None,
+    config: Annotated[str | None, _hub()] = None,
+    split: Annotated[str | None, _hub(" or a prepared folder")] = None,
+    revision: Annotated[str | None, _hub()] = None,
+    timeout: Annotated[float, Option(help="For each download.", metavar="SECONDS")] = 60,
+    max_size: Annotated[str, Option(help="The most that is downloaded, or unpacked.", metavar="SIZE")] = "1GB",
+    json: options.Json = False,
+) -> None:
+    """Cut benchmark prompts of exact token lengths from real text."""
+    arguments = options.passed_on(locals(), "inputs", "input", "json")
+    given = [*(inputs or []), *(input or [])]
+    if not given:
+        raise tl.TokenloomError("No input was given. Name a text file, a URL or a prepared dataset.")
+    summary = tl.prompts(given if given[1:] else given[0], **arguments).summary()
+    if json:
+        print_json(summary)
+    else:
+        _report(summary, out)
+
+
+def _report(summary: dict[str, Any], out: str) -> None:
+    count, sides = summary["num_prompts"], {side: summary[f"{side}_len"] for side in ("input", "output")}
+    rows = [
+        [side, *(f"{value:,.1f}" if isinstance(value, float) else value for value in figures.values())]
+        for side, figures in sides.items()
+    ]
+    table(["tokens", *sides["input"]], rows)
+    if len(summary["sources"]) > 1:
+        say()
+        table(["source", "prompts", "share"], [[name, n, f"{n / count:.1%}"] for name, n in summary["sources"].items()])
+    say(f"\nTokens that the server adds to each prompt, counted above: {summary['overhead']:,}")
+    say(f"Shared-prefix rate: {summary['shared_prefix_rate']:.1%} of the input tokens could come from a prefix cache")
+    say(f"Wrote {count:,} prompt{'s' * (count > 1)} to {out}")
+    if summary["command"]:
+        say(f"\nTo use the file as it is:\n  {summary['command']}")
