@@ -30,7 +30,7 @@ def count_exact(*paths: str) -> dict:
 
 def run(bench: Bench) -> list[Row]:
     small, large = bench.head("prose.txt", SIZE), bench.scratch / "large.txt"
-    # The same text ten times, so that only the size differs. Each run reads just a fiftieth of it.
+    # The same text ten times, so that only the size differs.
     with large.open("wb") as file:
         file.writelines([small.read_bytes()] * 10)
     outs = [bench.scratch / f"{name}.jsonl" for name in ("small", "large", "peer")]

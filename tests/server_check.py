@@ -16,6 +16,7 @@ import tokenloom as tl
 QUIET = dict.fromkeys(["HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK", "DO_NOT_TRACK"], "1") | {
     "AWS_EC2_METADATA_DISABLED": "true",
     "OTEL_SDK_DISABLED": "true",
+    "OMP_NUM_THREADS": "1",  # on a busy machine, threads that spin for each other are far slower
 }
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TEXTS = {

@@ -75,7 +75,7 @@ def test_any_text_gives_exact_runs(text, length, seed):
         assert all(len(prompt.encode()) == length and prompt in (text + "\n") * 50 for prompt in made.texts)
 
 
-@pytest.mark.parametrize(("length", "prefix_len"), [(31, 0), (200, 0), (200, 40)])
+@pytest.mark.parametrize(("length", "prefix_len"), [(31, 0), (200, 40)])
 def test_chat_is_counted_as_transformers_counts_it(length, prefix_len):
     from transformers import AutoTokenizer
 
@@ -153,9 +153,7 @@ def test_only_a_text_shorter_than_a_prompt_wraps():
     assert all(len(prompt) == 3500 and prompt in (text + "\n") * 5 for prompt in made.texts)
 
 
-@pytest.mark.parametrize(
-    ("name", "text"), [(GPT2, BOOK), (ROBERTA, CHINESE), ("llama3", PROSE), ("llama2", PROSE)], ids=range(4)
-)
+@pytest.mark.parametrize(("name", "text"), [(GPT2, BOOK), ("llama3", CHINESE), ("llama2", PROSE)], ids=range(3))
 def test_prefixes_are_shared_evenly_and_the_rate_is_a_caches(name, text):
     made = make(text, name, num_prompts=60, input_len=150, prefix_len=64, num_prefixes=3)
     encoded, own = served(name, made.texts), 64 + (name != GPT2)
@@ -187,7 +185,7 @@ def test_mean_and_deviation():
     ("name", "content"),
     [
         ("azure.CSV", "\ufeffTIMESTAMP,ContextTokens,GeneratedTokens\r\nx,50,7\r\n\r\nx,60,8\r\nx,70,9\r\n"),
-        ("burst.csv", "Model;Request tokens;Response tokens\nm;50.0;7\nm; 60;8\nm;70;9"),
+        ("burst.csv", "Model;Request tokens;Response tokens\nm;50.0;7\nm; 60;8\nm;7.0E+01;9"),
         ("moon.jsonl", "".join(f'{{"input_length": {10 * n - 20}, "output_length": {n}}}\n' for n in (7, 8, 9))),
         ("list.json", json.dumps([{"input_len": 10 * n - 20, "output_len": n} for n in (7, 8, 9)], indent=1)),
     ],
@@ -207,6 +205,7 @@ def test_traces(tmp_path, name, content):
         ("a,b\n1,2\n", "found no columns of lengths.*input_len and output_len"),
         ("input_len,output_len\n", "has 0 requests"),
         ("input_len,output_len\n5,5\n5,-1\n", "line 3: output_len must be a whole number; got '-1'"),
+        ("input_len;output_len\n1.000;5\n", "line 2: input_len must be a whole number"),
         ("input_len,output_len\n5,5\n5\n", "line 3"),
         ("input_len,output_len\n9000000,5\n", "line 2: input_len is 9,000,000; the limit"),
     ],

@@ -12,7 +12,7 @@ import threading
 import time
 
 import pytest
-from families import GPT2, PROSE, ROBERTA, SMOLLM, reference_of, tokenizer_of
+from families import GPT2, PROSE, ROBERTA, reference_of, tokenizer_of
 from helpers import prepared, write_jsonl
 
 import tokenloom as tl
@@ -32,6 +32,12 @@ def make(inputs, out=None, **options):
 def book(tmp_path):
     (tmp_path / "book.txt").write_bytes(TEXT.encode())
     return tmp_path / "book.txt"
+
+
+@pytest.fixture
+def template(tmp_path):
+    (tmp_path / "chat.jinja").write_text("The user has said: {{ messages[0].content }} Reply:")
+    return tmp_path / "chat.jinja"
 
 
 @pytest.mark.parametrize(
@@ -213,14 +219,14 @@ def test_token_ids_are_those_of_the_server(book):
     assert [each["prompt_token_ids"] for each in records] == [reference_of(ROBERTA).encode(t).ids for t in made.texts]
 
 
-def test_openai_batches(book):
+def test_openai_batches(book, template):
     made, records = written(book, "openai", model="served")
     body = {"model": "served", "prompt": made.texts[1], "max_tokens": made.output_lens[1]}
     assert records[1] == {"custom_id": "prompt-1", "method": "POST", "url": "/v1/completions", "body": body}
-    made, records = written(book, "openai", tokenizer=tokenizer_of(SMOLLM), chat=True)
+    made, records = written(book, "openai", chat_template=template)
     messages = [{"role": "user", "content": made.texts[1]}]
     assert records[1]["url"] == "/v1/chat/completions"
-    assert records[1]["body"] == {"model": SMOLLM, "messages": messages, "max_completion_tokens": made.output_lens[1]}
+    assert records[1]["body"] == {"model": "bytes", "messages": messages, "max_completion_tokens": made.output_lens[1]}
 
 
 def test_sglang_finds_the_output_length_in_the_answer(book, tmp_path):
@@ -232,15 +238,14 @@ def test_sglang_finds_the_output_length_in_the_answer(book, tmp_path):
         make(book, tmp_path / "out.json", format="sglang", output_len=1)
 
 
-def test_the_command_line_takes_the_flags_of_vllm(cli, book, tmp_path):
+def test_the_command_line_takes_the_flags_of_vllm(cli, book, template, tmp_path):
     out = tmp_path / "my prompts.jsonl"
-    flags = ["--tokenizer", SMOLLM, "--num-prompts", 9, "--input-len", 99, "--output-len", 7, "--seed", 3, "--chat"]
+    flags = ["--tokenizer", "bytes", "--num-prompts", 9, "--input-len", 99, "--output-len", 7, "--seed", 3]
+    flags += ["--chat-template", template]
     outcome = cli("prompts", "--input", book, "--output", out, *flags)
     assert outcome.code == 0 and "Shared-prefix rate: 14.4%" in outcome.out  # the template's first block, 8 times
     command = " ".join(shlex.split(outcome.out.splitlines()[-1]))
-    assert command.startswith(
-        f"vllm bench serve --model {SMOLLM} --backend openai-chat --endpoint /v1/chat/completions"
-    )
+    assert command.startswith("vllm bench serve --model bytes --backend openai-chat --endpoint /v1/chat/completions")
     assert f"--dataset-path {out} --num-prompts 9 --custom-output-len -1 --skip-chat-template" in command
     first = out.read_bytes()
     summary = json.loads(cli("prompts", book, "--out", out, *flags, "--json").out)

@@ -34,7 +34,7 @@ _TRACE_COLUMNS = (
     ("ContextTokens", "GeneratedTokens"),  # Azure
     ("Request tokens", "Response tokens"),  # BurstGPT
 )
-_WHOLE = re.compile(r"([0-9]{1,15})(\.0*)?")
+_NUMBER = re.compile(r"[0-9]{1,15}(\.0{1,2}|(\.[0-9]{1,20})?[eE]\+?[0-9]{1,2})?")  # not 1.000, which may be a thousand
 
 
 def check_number(name: str, value: object, below: float) -> float:
@@ -104,8 +104,8 @@ def read_trace(path: storage.PathLike, count: int | None, floors: tuple[Floor, F
     pairs, failed = [], 0
     sources = find_inputs(path, ReadOptions(), default_format="csv").sources
     for place, names, values in (row for source in sources for row in _rows(source)):
-        found = [_WHOLE.fullmatch(str(value).strip()) for value in values]
-        pair = [int(each[1]) for each in found if each]
+        found = list(map(_whole, values))
+        pair = [each for each in found if each is not None]
         if len(pair) < 2:
             wrong = found.index(None)
             raise TokenloomError(f"{place}: {names[wrong]} must be a whole number; got {values[wrong]!r:.40}.")
@@ -126,6 +126,11 @@ def read_trace(path: storage.PathLike, count: int | None, floors: tuple[Floor, F
         warn(f"{path}: rows with a length of 0 were taken for failed requests and left out: {failed:,}.")
     inputs, outputs = np.array(pairs, np.int64).T
     return inputs, outputs
+
+
+def _whole(value: object) -> int | None:
+    number = Fraction(text) if _NUMBER.fullmatch(text := str(value).strip()) else None
+    return int(number) if number is not None and number.denominator == 1 else None
 
 
 def _rows(source: Source) -> Iterator[tuple[str, tuple[str, str], tuple[Any, Any]]]:
