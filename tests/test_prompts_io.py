@@ -182,6 +182,11 @@ def test_a_url_among_texts_is_text(site):
     assert all(prompt in "\n\n".join([*texts, ""]) for prompt in make(texts).texts)
 
 
+def test_a_text_without_blanks_is_not_a_path():
+    text = "".join(f"第{n}章。" for n in range(500))
+    assert all(prompt in text for prompt in make([text]).texts)
+
+
 def test_nothing_is_left_open_or_behind(book, tmp_path, monkeypatch):
     folder, bad = prepared(tmp_path / "data", [TEXT]), write_jsonl(tmp_path / "bad.jsonl", [TEXT, {}])
     (scratch := tmp_path / "scratch").mkdir()
