@@ -17,6 +17,8 @@ from tokenloom._version import __version__
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
 if TYPE_CHECKING:
+    from tokenloom.characters.counting import vocab
+    from tokenloom.characters.text_dataset import TextDataset
     from tokenloom.chunks import ChunkConfig, Chunks, load_chunks
     from tokenloom.datasets.conversion import convert
     from tokenloom.datasets.dataset import Dataset
@@ -26,8 +28,10 @@ if TYPE_CHECKING:
     from tokenloom.preparation.caching import cache
     from tokenloom.preparation.job import Summary
     from tokenloom.preparation.preparing import prepare
+    from tokenloom.prompting.workload import Prompts, prompts
     from tokenloom.sampling.provenance import Piece
     from tokenloom.sampling.samples import Samples
+    from tokenloom.tokenization.vocabulary import Vocabulary
     from tokenloom.training.batch import Batch
     from tokenloom.training.loader import Loader
     from tokenloom.training.planning import plan
@@ -41,8 +45,11 @@ _HOMES = {
     "Dataset": "datasets.dataset",
     "Loader": "training.loader",
     "Piece": "sampling.provenance",
+    "Prompts": "prompting.workload",
     "Samples": "sampling.samples",
     "Summary": "preparation.job",
+    "TextDataset": "characters.text_dataset",
+    "Vocabulary": "tokenization.vocabulary",
     "cache": "preparation.caching",
     "convert": "datasets.conversion",
     "discover": "datasets.discovery",
@@ -51,8 +58,10 @@ _HOMES = {
     "load_chunks": "chunks",
     "plan": "training.planning",
     "prepare": "preparation.preparing",
+    "prompts": "prompting.workload",
     "show": "training.showing",
     "verify": "datasets.inspection",
+    "vocab": "characters.counting",
 }
 
 __all__ = [
@@ -62,10 +71,13 @@ __all__ = [
     "Dataset",
     "Loader",
     "Piece",
+    "Prompts",
     "Samples",
     "Summary",
+    "TextDataset",
     "TokenloomError",
     "TokenloomWarning",
+    "Vocabulary",
     "__version__",
     "cache",
     "convert",
@@ -75,8 +87,10 @@ __all__ = [
     "load_chunks",
     "plan",
     "prepare",
+    "prompts",
     "show",
     "verify",
+    "vocab",
 ]
 
 

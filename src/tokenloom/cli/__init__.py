@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tokenloom import __version__
-from tokenloom.cli import inspecting, mixing, preparing
+from tokenloom.cli import inspecting, mixing, preparing, prompting, vocabularies
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
@@ -21,6 +21,8 @@ for command in (
     inspecting.info,
     inspecting.show,
     inspecting.verify,
+    prompting.prompts,
+    vocabularies.vocab,
     preparing.convert,
     preparing.cache,
     mixing.schema,
