@@ -181,7 +181,7 @@ def test_every_request_may_fail_once(bucket, proxy, tmp_path, fault):
     seen = collections.Counter()
 
     def spoil(request):
-        seen[request] += 1
+        seen[request := request.partition("?X-Amz")[0]] += 1
         return fault if seen[request] == 1 else None
 
     proxy.fault = spoil
@@ -189,6 +189,25 @@ def test_every_request_may_fail_once(bucket, proxy, tmp_path, fault):
     assert bucket.contents("out") == contents(tmp_path / "out")
     seen.clear()
     assert batches(f"{bucket.url}/out", 1) == batches(tmp_path / "out", 1)
+
+
+def test_a_large_upload_repeats_only_the_part_that_failed(bucket, proxy, monkeypatch):
+    monkeypatch.setattr(remote, "PART_BYTES", 5 << 20)  # the least that S3 takes
+    data, faults = np.random.default_rng(0).bytes(11 << 20), iter(["503", "unanswered"])
+    proxy.fault = lambda request: next(faults, None) if "partNumber=2" in request else None
+    storage.write_bytes(f"{bucket.url}/out/a", data)
+    assert [sum(f"partNumber={number}" in each for each in proxy.requests) for number in (1, 2, 3)] == [1, 3, 1]
+    faults = iter(["unanswered"])
+    proxy.fault = lambda request: next(faults, None) if request.startswith("POST") and "uploadId" in request else None
+    storage.write_bytes(f"{bucket.url}/out/a", data)
+    proxy.fault = lambda request: "503" if "partNumber=3" in request else None
+    with pytest.raises(tl.TokenloomError, match="tried 6 times"):
+        storage.write_bytes(f"{bucket.url}/out/b", data)
+    assert bucket.contents("out") == {"a": data}
+    assert not bucket.client.list_multipart_uploads(Bucket=bucket.name).get("Uploads")
+    with storage.open_stream(f"{bucket.url}/out/a") as stream:
+        proxy.requests.clear()
+        assert stream.read() == data and len(proxy.requests) == 1
 
 
 def test_retries_end_and_the_run_can_be_resumed(bucket, proxy, tmp_path):
@@ -246,6 +265,13 @@ def test_training_reads_ranges_side_by_side(large, proxy):
     assert proxy.bytes_returned - before < 100_000
 
 
+def test_reads_go_through_the_driver_where_signed_urls_are_refused(large, proxy):
+    local, url = large
+    proxy.fault = lambda request: "403" if "X-Amz-Signature" in request else None
+    assert batches(url) == batches(local)
+    assert sum("X-Amz-Signature" in each for each in proxy.requests) == 1
+
+
 def test_ranks_share_a_bounded_cache(large, proxy, tmp_path):
     local, url = large
     tl.load(url)  # the ranks are forked from a process that has connections open
@@ -269,7 +295,7 @@ def test_a_cache_spares_requests_and_never_serves_wrong_bytes(large, bucket, pro
     assert batches(url, cache_dir=cache) == batches(local)
     proxy.requests.clear()
     assert batches(url, cache_dir=cache) == batches(local)
-    assert not [each for each in proxy.requests if each.startswith("GET") and each.endswith(".bin")]
+    assert not [each for each in proxy.requests if each.startswith("GET") and ".bin" in each]
     for page in cache.glob("*-page"):
         page.write_bytes(page.read_bytes()[:-2] + b"\1\1")
     assert batches(url, cache_dir=cache) == batches(local)

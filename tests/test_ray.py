@@ -30,8 +30,8 @@ NODE = {"num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
 with on_loopback():
     cluster = Cluster()
     try:
-        health = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
-        cluster.add_node(**NODE, _system_config=health)
+        config = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0, "worker_niceness": 0}
+        cluster.add_node(**NODE, _system_config=config)
         second = cluster.add_node(**NODE)
         print(cluster.address, flush=True)
         for _ in sys.stdin:

@@ -76,7 +76,8 @@ def connected(address: str | None, workers: int | None) -> Iterator[Any]:
         else:
             with on_loopback():  # for a TPU that it finds, Ray would ask the cloud's metadata service
                 resources = {"num_cpus": workers, "num_gpus": 0, "resources": {"TPU": 0}}
-                ray.init("local", include_dashboard=False, **resources, **_QUIET)
+                priority = {"worker_niceness": 0}  # as the local engine has; by default any other process comes first
+                ray.init("local", include_dashboard=False, _system_config=priority, **resources, **_QUIET)
         yield ray
     finally:
         ray.shutdown()

@@ -1,19 +1,26 @@
 """Object storage through fsspec. Each call is a whole request that is safe to repeat, and is retried with a bound."""
 
+import contextlib
 import errno
 import io
+import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.storage.paths import Entry
+from tokenloom.storage.signed_reads import SignedReads
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.1, 0.3, 1.0, 3.0, 8.0)
 CONCURRENT_READS = 64
+PART_BYTES = 16 << 20
+_MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
+_TIMEOUT = 30  # seconds; s3fs's own are too short for a machine at full load
 _STREAM_BUFFER = 8 << 20
 _CONTENT_TAGS = ("ETag", "etag", "generation")  # unlike times, a listing and a look-up give these alike
 
@@ -47,16 +54,20 @@ class RemoteStore:
         import fsspec
 
         options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
-        if scheme in ("s3", "s3a"):
+        self._is_s3 = scheme in ("s3", "s3a")
+        if self._is_s3:
             import_extra("s3fs", "s3")
             # Retries happen in one place, here, so that their bound is known.
             ours = {"max_pool_connections": CONCURRENT_READS, "retries": {"total_max_attempts": 1}}
+            ours |= {"connect_timeout": _TIMEOUT, "read_timeout": _TIMEOUT, "signature_version": "s3v4"}
             options["config_kwargs"] = ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         try:
             self._fs = fsspec.filesystem(scheme, **options)
         except (ValueError, ImportError) as error:
             raise TokenloomError(f"Cannot use {scheme}:// paths: {error}") from error
         self._fs.retries = 1
+        self._signed = SignedReads(self._fs, CONCURRENT_READS, _TIMEOUT) if self._is_s3 else None
+        self._driver_only: set[str] = set()  # buckets that signed URLs do not reach
 
     def stat(self, path: str) -> Entry | None:
         try:
@@ -79,7 +90,12 @@ class RemoteStore:
 
     def read(self, path: str, offset: int, length: int) -> bytes:
         def request() -> bytes:
-            data: bytes = self._fs.cat_file(path, start=offset, end=offset + length)
+            bucket, data = path.split("/")[2], None
+            if self._signed and bucket not in self._driver_only:
+                data = self._signed.read(path, offset, length)
+            if data is None:
+                data = bytes(self._fs.cat_file(path, start=offset, end=offset + length))
+                self._driver_only.add(bucket)
             if len(data) != length:
                 raise OSError(f"got {len(data)} of {length} bytes at offset {offset}")
             return data
@@ -96,7 +112,38 @@ class RemoteStore:
 
     def publish(self, staged: BinaryIO, path: str) -> None:
         # An object appears whole or not at all, so no rename is needed.
-        _retry(lambda: self._fs.put_file(staged.name, path))
+        size = os.fstat(staged.fileno()).st_size
+        if self._is_s3 and size > PART_BYTES:
+            self._upload_in_parts(staged.fileno(), size, path)
+        else:
+            _retry(lambda: self._fs.put_file(staged.name, path))
+
+    def _upload_in_parts(self, descriptor: int, size: int, path: str) -> None:
+        """Unlike the driver's, it holds few parts in memory, and a fault costs one part and not the whole."""
+        bucket, key, _ = self._fs.split_path(path)
+        length = max(PART_BYTES, size // _MAX_PARTS + 1)
+
+        def call(method: str, **arguments: Any) -> Any:
+            return _retry(lambda: self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments))
+
+        def send(offset: int) -> dict[str, Any]:
+            number, body = offset // length + 1, os.pread(descriptor, length, offset)
+            tag = call("upload_part", UploadId=upload, PartNumber=number, Body=body)["ETag"]
+            return {"PartNumber": number, "ETag": tag}
+
+        upload = call("create_multipart_upload")["UploadId"]
+        try:
+            with ThreadPoolExecutor(_CONCURRENT_PARTS, "tokenloom-upload") as pool:
+                parts = list(pool.map(send, range(0, size, length)))
+            try:
+                call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
+            except FileNotFoundError:  # so some stores answer a repeat, when only the first answer was lost
+                if self.size(path) != size:
+                    raise
+        except BaseException:
+            with contextlib.suppress(OSError):  # parts that are left behind are charged for
+                call("abort_multipart_upload", UploadId=upload)
+            raise
 
     def remove(self, path: str) -> None:
         _retry(lambda: self._fs.rm_file(path))
