@@ -89,6 +89,14 @@ def test_every_kind_of_source(tmp_path, repository):
         texts_in([str(tmp_path / "typo.jsonl")])
 
 
+def test_texts_are_not_taken_for_paths_nor_paths_for_texts(tmp_path, cli):
+    for texts in (["and/or", "either/or"], ["数据", "集"], ["notes.txt", "two\nlines"]):
+        assert texts_in(texts) == texts
+    tl.prepare(["a.txt", "数据" * 200], tmp_path / "out", tokenizer="bytes")
+    assert texts_of(tmp_path / "out") == ["a.txt", "数据" * 200]
+    assert "no such file" in cli("prepare", "my data", "--out", tmp_path / "never", "--tokenizer", "bytes").err
+
+
 def test_hub_names_are_pinned_to_a_commit_and_served_offline(hub, monkeypatch, tmp_path, cli):
     assert texts_in("org/data", split="dev") == texts_in("hf://org/data", split="dev") == OTHER
     assert hub.loads == [("org/data", "a" * 40)]

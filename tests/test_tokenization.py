@@ -100,6 +100,16 @@ def test_odd_pipelines_keep_the_reference_ids(kind):
     assert encode(encoder, texts) == [each.ids for each in odd.encode_batch(texts)]
 
 
+def test_a_merge_that_is_listed_twice():
+    """gigatoken would give it the first rank, but it is handed the merges as the reference holds them."""
+    definition = json.loads(tokenizer_of("qwen2").definition)
+    definition["model"]["merges"] += definition["model"]["merges"][:200]
+    encoder, texts = from_definition("twice", json.dumps(definition)).encoder(), [PROSE, *HARD_TEXT[:40]]
+    expected = [each.ids for each in Tokenizer.from_str(json.dumps(definition)).encode_batch(texts)]
+    assert encode(encoder, texts) == expected != reference_ids("qwen2", texts)
+    assert encoder.description.startswith("gigatoken")
+
+
 @pytest.mark.parametrize("name", [GPT2, "llama2", "mistral", "llama3", T5, BERT])
 def test_a_long_text_in_pieces_equals_the_whole(name, monkeypatch):
     monkeypatch.setattr(reference, "LONG_TEXT", 2000)
@@ -139,9 +149,10 @@ def test_the_word_cache_is_rebuilt_when_memory_grows(monkeypatch):
     monkeypatch.setattr(fast, "_resident_bytes", lambda text_bytes: text_bytes * 10**6)
     monkeypatch.setattr(fast, "_CHECK_EVERY_BYTES", 1)
     encoder = tokenizer_of("qwen2").encoder()
-    before = encoder._fast._idle[0]
+    (instance,) = encoder._fast._idle.queue
+    before = instance._tokenizer
     assert encode(encoder, [PROSE]) == reference_ids("qwen2", [PROSE])
-    assert encoder._fast._idle[0] is not before
+    assert instance._tokenizer is not before
 
 
 def _listed(ranges):

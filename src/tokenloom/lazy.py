@@ -1,6 +1,8 @@
-"""Values that are worked out on first use, and left out of pickles so that workers receive little."""
+"""Doing less: values that are worked out on first use and left out of pickles, and a pause for the collector."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -18,6 +20,18 @@ class lazy(Generic[T]):
             return self  # type: ignore[return-value]
         value: T = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While very many objects are made and none is garbage, looking for cycles takes half of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class PicklesLightly:

@@ -89,8 +89,7 @@ def show(
     json: options.Json = False,
 ) -> None:
     """Print the text of a training step, with the origin of each piece."""
-    arguments = options.passed_on(locals(), "path", "split", "dtype", "json")
-    rows = tl.show(tl.load(path, split=split, dtype=dtype), **arguments)
+    rows = tl.show(**options.passed_on(locals(), "json"))
     if json:
         print_json(rows)
         return

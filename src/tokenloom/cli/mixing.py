@@ -65,8 +65,7 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Show what a run will draw from each source."""
-    dataset = tl.load(path, split=split, dtype=dtype)
-    planned = tl.plan(dataset, tokens=tokens, seq_len=seq_len, packing=packing, overlong=overlong, plot=plot)
+    planned = tl.plan(**options.passed_on(locals(), "json"))
     if json:
         print_json(planned)
         return

@@ -1,5 +1,6 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -33,6 +34,11 @@ Separator = Annotated[str | None, Option(help=r"Divide plain text at this string
 def passed_on(arguments: dict[str, Any], *own: str) -> dict[str, Any]:
     """A command's arguments, less its `own`, are those of the function of the same name."""
     return {name: value for name, value in arguments.items() if name not in own}
+
+
+def as_paths(names: list[str]) -> list[str | Path]:
+    """So that a slip in typing one is an error: a list of strings could be taken for texts."""
+    return [name if "://" in name else Path(name) for name in names]
 
 
 def unescape(separator: str | None) -> str | None:

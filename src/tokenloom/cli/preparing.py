@@ -56,6 +56,7 @@ def prepare(
 ) -> None:
     """Tokenize raw text into shards. Run it again to go on after a crash."""
     arguments: dict[str, Any] = options.passed_on(locals(), "json") | {"separator": options.unescape(separator)}
+    arguments["inputs"] = options.as_paths(inputs)
     _report(tl.prepare(**arguments, progress=True), json)
 
 

@@ -61,7 +61,7 @@ def prompts(
     given = [*(inputs or []), *(input or [])]
     if not given:
         raise tl.TokenloomError("No input was given. Name a text file, a URL or a prepared dataset.")
-    summary = tl.prompts(given if given[1:] else given[0], **arguments).summary()
+    summary = tl.prompts(options.as_paths(given) if given[1:] else given[0], **arguments).summary()
     if json:
         print_json(summary)
     else:

@@ -35,13 +35,13 @@ def load(
         mmap: False reads with plain calls, which suits network file systems.
         cache_dir, cache_size: keep what is read from object storage in this local folder, up to this size.
     """
-    if isinstance(path, Dataset):
-        return path
     if dtype is not None:
         check_choice("dtype", dtype, DTYPES)
     cache = None if cache_dir is None else PageCache(storage.absolute(cache_dir), parse_size("cache_size", cache_size))
     builder, place = Builder(OpenOptions(Access(mmap, cache), dtype)), Place(os.getcwd(), split=split)
-    if isinstance(path, str | os.PathLike) and not _is_data_path(path):
+    if isinstance(path, Dataset):
+        dataset = path
+    elif isinstance(path, str | os.PathLike) and not _is_data_path(path):
         dataset = builder.from_path(storage.absolute(path), place)
     else:
         dataset = builder.from_content(_plain(parsing.checked(path, place.file)), place, "dataset")

@@ -1,8 +1,8 @@
 """The token ids that a server makes of a prompt."""
 
 import numpy as np
-import pyarrow as pa
 
+from tokenloom.columns import strings_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.sources.blocks import RecordError
@@ -38,5 +38,8 @@ class Server:
             raise TokenloomError(f"Given one user message, {error} Pass another --chat-template.") from error
 
     def encode(self, rendered: list[str]) -> Documents:
-        documents = self._encoder.encode(pa.array(rendered, pa.large_string())).documents
+        encoded = self._encoder.encode(strings_of(rendered))
+        for _, reason in encoded.refused.values():
+            raise TokenloomError(f"In the text of a prompt, {reason}")
+        documents = encoded.documents
         return documents.framed(*self._frame, np.uint32) if any(self._frame) else documents

@@ -137,9 +137,7 @@ def _sources(inputs: Any, reading: Reading) -> list[Source]:
     entries = (path and not format_of(path) and storage.stat(path) for path in paths)
     if paths and not options.input_format and all(entry and not entry.is_folder for entry in entries):
         options = dataclasses.replace(options, input_format="text")  # a book or a program is plain text by any name
-    # Chinese has no blanks to show that it is not a path, but it has length.
-    holds_text = isinstance(inputs, list | tuple) and any(isinstance(each, str) and len(each) > 255 for each in inputs)
-    found = resolve_inputs(inputs, options, reading.choice, lenient=holds_text)
+    found = resolve_inputs(inputs, options, reading.choice)
     out = reading.out and storage.identity(reading.out)
     if any(isinstance(source, FileSource) and storage.identity(source.name) == out for source in found.sources):
         raise TokenloomError(f"{reading.out} is both an input and --out. Write the prompts somewhere else.")

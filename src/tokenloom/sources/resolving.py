@@ -19,14 +19,18 @@ InputLike = storage.PathLike | Iterable[Any]
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")
 
 
-def _looks_like_a_path(item: object) -> bool:
+def _cannot_be_a_path(item: object) -> bool:
     if not isinstance(item, str):
-        return isinstance(item, os.PathLike)
-    if len(item) > 4096 or "\n" in item or "\0" in item:
-        return False
-    if any(map(str.isspace, item)):
-        return os.path.exists(item)
-    return "/" in item.strip("/") or "*" in item[1:] or format_of(item) is not None or os.path.isdir(item.lstrip("."))
+        return not isinstance(item, os.PathLike)
+    return "\n" in item or "\0" in item or len(item) > 4096 or any(len(name) > 255 for name in item.split("/"))
+
+
+def _names_a_file(item: Any) -> bool:
+    """It is there; or it looks so much like a data file that it is one, or a slip in typing one."""
+    if isinstance(item, os.PathLike) or (item.strip("/.") and os.path.exists(item)):
+        return True
+    is_stored = storage.is_url(item) and not item.startswith("http")  # a web address in a list is more likely text
+    return not any(map(str.isspace, item)) and (is_stored or "/*" in item or format_of(item) is not None)
 
 
 def resolve_inputs(
@@ -91,17 +95,11 @@ def _listed_if_paths(given: Iterable[Any]) -> Iterable[Any]:
 
 
 def _are_paths(given: Iterable[Any], lenient: bool) -> bool:
-    if not isinstance(given, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in given):
+    if not isinstance(given, list | tuple) or any(map(_cannot_be_a_path, given)):
         return False
-    if all(map(_looks_like_a_path, given)):
-        return True
-    return not lenient and (
-        any(map(_is_there, given)) or not any(" " in str(item) or "\n" in str(item) for item in given)
-    )
-
-
-def _is_there(item: Any) -> bool:
-    return _looks_like_a_path(item) and (format_of(str(item)) is not None or os.path.exists(item))
+    if lenient:
+        return all(map(_names_a_file, given))
+    return any(map(_names_a_file, given)) or not any(" " in item for item in given)
 
 
 def _refuse_unused(choice: hub.HubChoice) -> None:

@@ -1,6 +1,7 @@
 """gigatoken, behind our own interface. Nothing else imports it, and its file readers are never used."""
 
 import os
+import queue
 import threading
 from typing import Any
 
@@ -8,12 +9,14 @@ import awkward as ak
 import gigatoken
 import numpy as np
 
-from tokenloom.arrays import text_buffers
+from tokenloom.arrays import Array, Int64s, text_buffers
 from tokenloom.documents import Documents
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
 _GROWTH_BYTES = 192 << 20
 _CHECK_EVERY_BYTES = 8 << 20
+# Building an instance holds the GIL for as long as this much text takes, so a short job makes do with fewer.
+_BYTES_PER_INSTANCE = 40 << 20
 
 
 def _resident_bytes(text_bytes: int) -> int:
@@ -26,15 +29,27 @@ def _resident_bytes(text_bytes: int) -> int:
 
 class _Instance:
     def __init__(self, definition: str) -> None:
-        self.tokenizer = gigatoken.Tokenizer.from_json(definition)
-        self.text_bytes = self.checked_at = 0
-        self.resident_at_start = _resident_bytes(0)
+        self._definition = definition
+        self.renew()
+
+    def renew(self) -> None:
+        self._tokenizer: Any = None  # freed first, so that its memory is not taken for the new one's
+        self._tokenizer = gigatoken.Tokenizer.from_json(self._definition)
+        self._text_bytes = self._checked_at = 0
+        self._resident_at_start = _resident_bytes(0)
+
+    def encode(self, data: Array, offsets: Int64s) -> Documents:
+        characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
+        strings = ak.contents.ListOffsetArray(ak.index.Index64(offsets), characters, parameters={"__array__": "string"})
+        layout = self._tokenizer.encode_batch(ak.Array(strings), parallel=False).layout
+        self._text_bytes += len(data)
+        return Documents(np.asarray(layout.content.data), np.asarray(layout.offsets.data, np.int64))
 
     def has_outgrown(self, limit: int) -> bool:
-        if self.text_bytes - self.checked_at < _CHECK_EVERY_BYTES:
+        if self._text_bytes - self._checked_at < _CHECK_EVERY_BYTES:
             return False
-        self.checked_at = self.text_bytes
-        return _resident_bytes(self.text_bytes) - self.resident_at_start > limit
+        self._checked_at = self._text_bytes
+        return _resident_bytes(self._text_bytes) - self._resident_at_start > limit
 
 
 class FastEncoder:
@@ -42,21 +57,21 @@ class FastEncoder:
 
     def __init__(self, definition: str) -> None:
         self._definition = definition
-        self._idle = [_Instance(definition)]
-        self._count = 1
+        self._idle: queue.LifoQueue[_Instance] = queue.LifoQueue()
+        self._idle.put(_Instance(definition))
+        self._count, self._text_bytes = 1, 0
         self._lock = threading.Lock()
 
     def encode(self, texts: Any) -> Documents:
         data, offsets = text_buffers(texts)
         with self._lock:
-            instance = self._idle.pop() if self._idle else None
-            self._count += instance is None
-        if instance is None or instance.has_outgrown(_GROWTH_BYTES * self._count):
-            del instance
-            instance = _Instance(self._definition)
-        characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
-        strings = ak.contents.ListOffsetArray(ak.index.Index64(offsets), characters, parameters={"__array__": "string"})
-        layout = instance.tokenizer.encode_batch(ak.Array(strings), parallel=False).layout
-        instance.text_bytes += len(data)
-        self._idle.append(instance)
-        return Documents(np.asarray(layout.content.data), np.asarray(layout.offsets.data, np.int64))
+            self._text_bytes += len(data)
+            wants_another = self._idle.empty() and self._text_bytes > self._count * _BYTES_PER_INSTANCE
+            self._count += wants_another
+        instance = _Instance(self._definition) if wants_another else self._idle.get()
+        try:
+            if instance.has_outgrown(_GROWTH_BYTES * self._count):
+                instance.renew()
+            return instance.encode(data, offsets)
+        finally:
+            self._idle.put(instance)

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tokenloom.arrays import Bools, Int64s, text_buffers
 from tokenloom.columns import as_arrow, as_flags, strings_of
 from tokenloom.documents import Documents
+from tokenloom.lazy import collector_paused
 from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder
 from tokenloom.tokenization.pipelines import Unsupported, plan_fast_path
 from tokenloom.tokenization.reference import HuggingFaceTokenizer
@@ -51,13 +52,14 @@ class GuardedEncoder(Encoder):
         self._quoted_pattern = "" if parse_special_tokens else _any_of(list(tokenizer.special_tokens))
         self._fast: Any = None
         try:
-            self._start_fast_path()
+            with collector_paused():
+                self._start_fast_path()
         except Unsupported as reason:
             self._give_up(str(reason))
 
     def _start_fast_path(self) -> None:
         tokenizer = self._tokenizer
-        self._plan = plan = plan_fast_path(tokenizer.pipeline, tokenizer.vocab_size, self._parse_special)
+        self._plan = plan = plan_fast_path(tokenizer, self._parse_special)
         self._literal_pattern = _any_of(plan.literals)
         self._character_pattern = "".join(f"\\x{{{first:X}}}-\\x{{{last:X}}}" for first, last in plan.ranges)
         self._lowest_lead_byte = min((chr(first).encode()[0] for first, _ in plan.ranges), default=0xFF)

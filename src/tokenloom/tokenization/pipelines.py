@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.tokenization import code_points
+from tokenloom.tokenization.reference import HuggingFaceTokenizer
 
 Json = dict[str, Any]
 
@@ -55,14 +56,13 @@ class FastPlan:
     first_stand_in: int | None = None  # or that comes out with an id from here up
 
 
-def plan_fast_path(pipeline: Json, vocab_size: int, parse_special_tokens: bool) -> FastPlan:
+def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
+    pipeline = tokenizer.pipeline
     model = pipeline["model"]
     if model["type"] != "BPE":
         raise Unsupported(f"{model['type']} models have no fast path")
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsupported("it marks parts of words with a prefix or suffix")
-    if len(set(map(tuple, model["merges"]))) != len(model["merges"]):
-        raise Unsupported("it lists a merge twice")
     normalizers = _steps(pipeline["normalizer"], "normalizers")
     splitters = _steps(pipeline["pre_tokenizer"], "pretokenizers")
     given: Json = pipeline | {"post_processor": None}
@@ -71,12 +71,13 @@ def plan_fast_path(pipeline: Json, vocab_size: int, parse_special_tokens: bool) 
     else:
         plan = _byte_level(normalizers, splitters)
         given["normalizer"] = normalizers[0] if normalizers else None
-        given["model"] = _with_every_byte(model, vocab_size, plan)
+        given["model"] = _with_every_byte(model, tokenizer.vocab_size, plan)
     given["added_tokens"] = _plain_added_tokens(pipeline["added_tokens"], normalizers, parse_special_tokens, plan)
     if splitters[:1] == [_DIGITS]:
         given["pre_tokenizer"] = splitters[1]
         given["added_tokens"] = _with_digits(given["added_tokens"], given["model"]["vocab"], plan)
-    plan.definition = json.dumps(given)
+    model_text = tokenizer.model_text if (changed := given.pop("model")) is model else json.dumps(changed)
+    plan.definition = f'{json.dumps(given)[:-1]}, "model": {model_text}}}'
     return plan
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,19 +12,27 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, digest
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, warn
+from tokenloom.lazy import collector_paused
 from tokenloom.tokenization.base import Encoder, Tokenizer
 
 # The reference needs about 100 bytes of memory per character, so longer texts go through it in pieces.
 LONG_TEXT = 1 << 20
 _PIECE = 1 << 17
 _CONTEXT = 512
+_BUILDING = threading.Lock()
 _WORD_END = re.compile(r"(?<=[^\W\d_])[ \n,.，。]")
 
 
 class HuggingFaceTokenizer(Tokenizer):
     def backend(self, parse_special_tokens: bool) -> Any:
         """A `tokenizers.Tokenizer` that neither truncates nor pads. It is shared: do not change it."""
-        return self._parsing if parse_special_tokens else self._quoting
+        with _BUILDING:
+            if parse_special_tokens not in self._backends:
+                # The first one was built to be looked at, and serves whichever way is asked for first.
+                backend = self.new_backend(parse_special_tokens) if self._backends else self._first_backend
+                backend.encode_special_tokens = not parse_special_tokens
+                self._backends[parse_special_tokens] = backend
+        return self._backends[parse_special_tokens]
 
     def new_backend(self, parse_special_tokens: bool) -> Any:
         import tokenizers
@@ -41,17 +50,27 @@ class HuggingFaceTokenizer(Tokenizer):
         return backend
 
     @cached_property
-    def _quoting(self) -> Any:
+    def _first_backend(self) -> Any:
         return self.new_backend(parse_special_tokens=False)
 
     @cached_property
-    def _parsing(self) -> Any:
-        return self.new_backend(parse_special_tokens=True)
+    def _backends(self) -> dict[bool, Any]:
+        return {}
+
+    @cached_property
+    def _serialized(self) -> str:
+        return str(self._first_backend.to_str())
+
+    @property
+    def model_text(self) -> str:
+        """`pipeline["model"]` as JSON, cut from the end of what the reference wrote: dumping it again is slow."""
+        return self._serialized.partition(',"model":')[2][:-1]
 
     @cached_property
     def pipeline(self) -> dict[str, Any]:
         """The definition as the reference understands it: defaults filled in, added ids as it assigns them."""
-        pipeline: dict[str, Any] = json.loads(self._quoting.to_str())
+        with collector_paused():
+            pipeline: dict[str, Any] = json.loads(self._serialized)
         return pipeline
 
     @cached_property
@@ -78,7 +97,7 @@ class HuggingFaceTokenizer(Tokenizer):
         import tokenizers
 
         stand_in = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": self.vocab_size}, "text"))
-        ids = self._quoting.post_process(stand_in.encode("text")).ids
+        ids = self._first_backend.post_process(stand_in.encode("text")).ids
         place = ids.index(self.vocab_size)
         before, after = tuple(ids[:place]), tuple(ids[place + 1 :])
         if not before and self.config.get("add_bos_token") is True and (bos := self.marker("bos")) is not None:
@@ -94,7 +113,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return GuardedEncoder(self, parse_special_tokens)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
-        text: str = self._quoting.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
+        text: str = self._first_backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
         return text
 
     def encode_exactly(self, texts: list[str], parse_special_tokens: bool) -> Documents:

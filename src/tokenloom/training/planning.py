@@ -1,12 +1,12 @@
 """What a run will draw from each source, worked out exactly before any training."""
 
+import io
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.datasets.dataset import Dataset
 from tokenloom.datasets.loading import Loadable, load
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.order.interleaving import MAX_SAMPLES
@@ -19,13 +19,15 @@ _PLOTTED_SOURCES = 9
 
 
 def plan(
-    dataset: Dataset | Loadable,
+    path: Loadable,
     *,
     tokens: int | float | str | None = None,
     seq_len: int = 2048,
     packing: str | None = None,
     overlong: str = "split",
     plot: storage.PathLike | None = None,
+    split: str | None = None,
+    dtype: str | None = None,
 ) -> dict[str, Any]:
     """Per source its size, share, tokens drawn and epochs, as plain JSON data.
 
@@ -34,7 +36,7 @@ def plan(
         packing: plan for this packing, and report padding and cut documents for both. It reads all document lengths.
         plot: an image file in which to draw shares and epochs over the run.
     """
-    mix = load(dataset)._mix()
+    mix = load(path, split=split, dtype=dtype)._mix()
     order = Order(mix, seq_len, 0, True, packing or "concat", overlong)
     num_samples = order.one_pass if tokens is None else -(-parse_count("tokens", tokens) // seq_len)
     if not 0 < num_samples <= MAX_SAMPLES:
@@ -70,8 +72,6 @@ def plan(
 
 
 def _draw(order: Order, num_samples: int, path: str) -> None:
-    import io
-
     figure = import_extra("matplotlib.figure", "plot").Figure(figsize=(9, 6), dpi=130, layout="constrained")
     above, below = figure.subplots(2, sharex=True)
     stages = [(start, weights) for start, weights in order.stages if start < num_samples]

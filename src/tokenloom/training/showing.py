@@ -17,7 +17,7 @@ _CONTEXT = 4  # tokens decoded before a stretch, since a decoder drops a space t
 
 
 def show(
-    dataset: Loadable,
+    path: Loadable,
     *,
     seq_len: int,
     global_batch_size: int = 1,
@@ -27,12 +27,14 @@ def show(
     packing: str = "concat",
     overlong: str = "split",
     tokenizer: TokenizerLike | None = None,
+    split: str | None = None,
+    dtype: str | None = None,
 ) -> list[dict[str, Any]]:
     """The rows of a step (from 0), as plain JSON data: each one's sample, and its `Samples.locate` pieces.
 
     A piece also has "text": its stretches, each with "text" and "trained". `tokenizer` is for other tools' shards.
     """
-    opened, size = load(dataset), check_integer("global_batch_size", global_batch_size, 1)
+    opened, size = load(path, split=split, dtype=dtype), check_integer("global_batch_size", global_batch_size, 1)
     first = check_integer("step", step, 0) * size
     samples = opened.samples(
         seq_len, seed=seed, shuffle=shuffle, num_samples=first + size, packing=packing, overlong=overlong

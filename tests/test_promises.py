@@ -1,0 +1,79 @@
+"""What every later release must keep: the public surface, seeded orders, and stored files. Add here; never change."""
+
+import json
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import xxhash
+from families import DATA, GPT2, tokenizer_of
+from helpers import prepared, texts_of
+from surface import surface
+
+import tokenloom as tl
+from tokenloom.integrations.torch import BatchDataset
+from tokenloom.order.interleaving import Interleaving
+from tokenloom.order.permutation import key_of, permute
+
+V1 = DATA / "formats/v1"
+SUMS = [f"{n} + {n} = {2 * n}" for n in range(12)]
+TEXTS = [f"document {n} " * (n % 7 + 1) for n in range(100)]
+
+
+def test_the_public_surface_is_the_recorded_one():
+    recorded, present = set((DATA / "surface.txt").read_text().splitlines()), set(surface())
+    assert recorded - present == set(), "these were promised"
+    assert present - recorded == set(), "these are new: make them private, or add them to surface.txt"
+
+
+def checksum(rows):
+    return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(rows, "<i8").tobytes())
+
+
+def test_golden_arithmetic():
+    assert permute(np.arange(10), 10, key_of(0)).tolist() == [1, 3, 8, 6, 0, 4, 7, 2, 9, 5]
+    assert permute([0, 10**13], 10**14, key_of(-1, "x")).tolist() == [96215073961968, 42123038397874]
+    mix = Interleaving(list(map(Fraction, [4, 4, 3, 1])))
+    assert mix.locate(np.arange(12))[0].tolist() == [0, 2, 1, 0, 3, 1, 0, 2, 1, 0, 2, 1]
+
+
+def test_golden_samples(tmp_path):
+    ours = prepared(tmp_path / "ours", TEXTS, shard_size="2kB")
+    foreign = DATA / "interop/megatron/uint16_text_document"
+    members = [{"type": "file", "path": ours}, {"type": "memmap", "path": foreign}, {"type": "random", "vocab_size": 9}]
+    stages = [{"from_tokens": "5k", "weights": [1, 2, 0]}]
+    configs = [ours, foreign, {"type": "blended", "datasets": members, "weights": [0.5, 0.3, 0.2], "stages": stages}]
+    found = [checksum(tl.load(config).samples(16, seed=7, num_samples=1000)[:]) for config in configs]
+    assert found == ["5e657559d7f02c9c", "4998178170453aaf", "a1fd580533c2c910"]
+
+
+def test_golden_splits_selections_and_fingerprints(tmp_path):
+    held_out = texts_of(prepared(tmp_path / "out", TEXTS, splits="train=0.95,test=0.05", seed=3), split="test")
+    assert list(map(TEXTS.index, held_out)) == [36, 62, 65, 69, 70]
+    chunks = tl.load_chunks(TEXTS, tokenizer="bytes", n_ctx=16, n_documents=30, portion="random", n_samples=20, seed=2)
+    assert checksum(chunks.input_ids) == "94e98a1c861d211c"
+    assert tokenizer_of(GPT2).fingerprint == "a4e8dfdacde0953b"
+
+
+@pytest.mark.parametrize(("name", "splits"), [("megatron", ["train", "test"]), ("fast-llm", ["train"])])
+def test_version_1_folders_open_whole(name, splits):
+    assert tl.verify(V1 / name)["shards_with_checksums"] > 1
+    assert sorted(text for split in splits for text in texts_of(V1 / name, split=split)) == sorted(SUMS)
+    dataset = tl.load(V1 / name)
+    for index, text in enumerate(texts_of(V1 / name)):
+        assert dataset.decode(dataset.document(index)[dataset.loss_mask(index)]) == text.split()[-1] + "<eos>"
+    pieces = dataset.samples(dataset.num_tokens - 1).locate(0)
+    lines = [SUMS.index(text) + 1 + (SUMS.index(text) >= 9) for text in texts_of(V1 / name)]  # line 10 was bad
+    assert [(piece.source, piece.row) for piece in pieces] == [("/data/sample/sums.jsonl", line) for line in lines]
+
+
+def test_version_1_configs_and_states_open_whole():
+    assert texts_of(V1 / "discovered.yaml") == SUMS + texts_of(V1 / "megatron")
+    samples = tl.load(V1 / "staged.yaml").samples(8, seed=1, num_samples=100)
+    loader = tl.Loader(samples, 4)
+    loader.load_state_dict(json.loads((V1 / "loader-state.json").read_text()))
+    batch = next(iter(loader))
+    assert (batch.step, checksum(batch.targets)) == (3, "5ff1d3a871322a73")
+    batches = iter(BatchDataset(tl.Loader(samples, 4)))
+    batches.load_state_dict(json.loads((V1 / "batch-dataset-state.json").read_text()))
+    assert np.array_equal(next(batches)["targets"], batch.targets)
