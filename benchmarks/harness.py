@@ -58,7 +58,8 @@ def measure_function(
 ) -> Run:
     """Call a suite's function, with JSON arguments, in a fresh process. It may return a dict for `measure`."""
     code = (
-        f"import json, sys; sys.path.insert(0, {str(ROOT)!r}); from {function.__module__} import {function.__name__} as f;"
+        f"import json, sys; sys.path.insert(0, {str(ROOT)!r});"
+        f"from {function.__module__} import {function.__name__} as f;"
         "print(); print(json.dumps(f(*json.loads(sys.argv[1])) or {}))"
     )
     return measure(python, "-c", code, json.dumps(arguments, default=str), env=env)

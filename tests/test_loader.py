@@ -206,10 +206,12 @@ def test_show_gives_a_steps_text_and_origins(tmp_path, cli):
     assert "\\x1b[31mred\\r\\x9b [b]x[/b]" in shown and "web.jsonl:1" in shown
 
 
-def test_the_core_imports_no_framework(root):
+def test_the_core_imports_no_framework_and_exits_quietly_in_mid_run(root):
     script = f"""
 import sys, tokenloom as tl
-next(iter(tl.Loader(tl.load({str(root / "a")!r}).samples(8), 2))).position_ids
+tl.kept = iter(tl.Loader(tl.load({str(root / "a")!r}).samples(8, num_samples=10**9), 2))
+next(tl.kept).position_ids
 assert not {{"torch", "pyarrow", "tokenizers", "transformers"}} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert (finished.returncode, finished.stderr) == (0, b"")

@@ -52,9 +52,11 @@ def text_buffers(texts: Any) -> tuple[Array, Int64s]:
 
 def scramble(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     """SplitMix64's output function: all our randomness comes from it, so no library's upgrade can change a sample."""
-    mixed: Array = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
-    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
-    mixed ^= mixed >> 31
+    mixed: npt.NDArray[np.uint64] = values ^ (values >> np.uint64(30))
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
     return mixed
 
 

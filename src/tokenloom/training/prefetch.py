@@ -1,6 +1,7 @@
 """Run a generator ahead of its consumer, in a thread."""
 
 import queue
+import sys
 import threading
 from collections.abc import Generator, Iterator
 from typing import TypeVar
@@ -25,6 +26,7 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
 
     thread = threading.Thread(target=produce, name="tokenloom-prefetch", daemon=True)
     thread.start()
+    is_exiting, current_thread = sys.is_finalizing, threading.current_thread  # at exit, the modules' names are gone
     try:
         while not isinstance(item := ready.get(), BaseException):
             room.release()
@@ -32,7 +34,8 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
         if not isinstance(item, StopIteration):
             raise item
     finally:
-        stopped.set()
-        room.release()
-        if thread is not threading.current_thread():  # the collector may run on any thread
-            thread.join(timeout=5)  # a read that hangs must not hang the exit
+        if not is_exiting():
+            stopped.set()
+            room.release()
+            if thread is not current_thread():  # the collector may run on any thread
+                thread.join(timeout=5)  # a read that hangs must not hang the caller
