@@ -41,13 +41,15 @@ def seaweedfs(folder: Path) -> Iterator[int]:
         environment = {"HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true"}
         server = subprocess.Popen([WEED, "server", *options], cwd=folder, env=environment, stdout=log, stderr=log)
     try:
-        for _ in range(600):
-            with contextlib.suppress(OSError):
-                _put(ports["-s3.port"], {"": b""})
-                break
+        # The bucket, and then an object of several chunks: SeaweedFS drops such uploads until it has made its volumes.
+        waiting, deadline = [{"": b""}, {"first": bytes(64 << 20)}], time.monotonic() + 180
+        while waiting:
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-3000:]}")
             time.sleep(0.2)
-        else:
-            raise RuntimeError(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-3000:]}")
+            with contextlib.suppress(OSError):
+                _put(ports["-s3.port"], waiting[0])
+                del waiting[0]
         yield ports["-s3.port"]
     finally:
         server.kill()

@@ -76,6 +76,9 @@ class RemoteStore:
             return None
 
     def scan(self, folder: str) -> dict[str, Entry]:
+        if self._is_s3:  # parsing the dates, which nothing here uses, would be most of a listing's cost
+            _retry(self._fs.connect)
+            self._fs.session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         own = self._fs._strip_protocol(folder).rstrip("/")
         listing = _retry(lambda: self._fs.ls(folder, detail=True))  # the driver follows the pages
         named = ((info["name"].rstrip("/"), info) for info in listing)
