@@ -69,6 +69,13 @@ def test_weights_that_follow_tokens_join(root):
         tl.load(blend(root, "abc", sizes, stages=[{"from_tokens": 9, "weights": [1, 1, 1]}]))
 
 
+def test_pieces_carry_the_name_that_the_config_gives(root):
+    named, plain = blend(root, "ab", None)["datasets"]
+    config = {"type": "blended", "name": "both", "datasets": [named | {"name": "web"}, plain]}
+    samples = tl.load(config).samples(8, shuffle=False)
+    assert [samples.locate(index)[0].dataset for index in (0, -1)] == ["web", "b"]
+
+
 def test_weight_zero_and_a_source_listed_twice(root):
     alone = tl.load(root / "a").samples(100)[:]
     assert np.array_equal(tl.load(blend(root, "ca", [0, 1])).samples(100)[:], alone)
@@ -142,7 +149,7 @@ FAULTS = {
     "{type: blended, datasets: [{type: random}], weights: [true]}": r"weights\[0\]: expected a number",
     "{type: blended, datasets: [{type: random}], weights: [1, 2]}": "2 entries for 1 datasets",
     "{type: blended, datasets: [{type: random}], weights: [0]}": "all 0",
-    "{type: blended, datasets: [{type: random}], stages: [{from_token: 1}]}": r'stages\[0\].from_token: .*mean',
+    "{type: blended, datasets: [{type: random}], stages: [{from_token: 1}]}": r"stages\[0\].from_token: .*mean",
     "{type: sampled, dataset: {type: random}, sampling: {sed: 1}}": 'sampling.sed: .*"seed"',
     "{type: slice, begin: 0.5, end: 0.5, dataset: {type: random}}": "is none",
     "{type: slice, dataset: {type: memmap, path: a/train-000000-0000}}": f'bad.yaml, dataset: .*mean "{SHARD}"',

@@ -16,7 +16,7 @@ _BAR_WIDTH = 40
 def info(
     path: options.DatasetPath, split: options.Split = None, dtype: options.Dtype = None, json: options.Json = False
 ) -> None:
-    """Show counts, tokenizer, markers and document lengths; or what an unfinished folder lacks."""
+    """Show counts, tokenizer, markers and document lengths. Of an unfinished folder, show what it lacks."""
     facts = tl.info(path, split=split, dtype=dtype)
     if json:
         print_json(facts)
@@ -88,7 +88,7 @@ def show(
     dtype: options.Dtype = None,
     json: options.Json = False,
 ) -> None:
-    """Print the text of a training step, with the origin of each piece."""
+    """Print a training step's text and where it came from."""
     rows = tl.show(**options.passed_on(locals(), "json"))
     if json:
         print_json(rows)

@@ -14,7 +14,7 @@ Tokens = Annotated[str | None, Option(help="The length of the run, such as 1.4T.
 
 
 def _percent(share: float) -> str:
-    return f"{share:.2%}" if share >= 1e-4 or not share else f"{100 * share:.1e}%"
+    return f"{share:.2%}" if share >= 1e-4 or not share else f"{100 * share:.2g}%"
 
 
 def discover(

@@ -18,7 +18,7 @@ def _field(purpose: str) -> object:
 
 
 def prepare(
-    inputs: Annotated[list[str], Argument(help="Files, folders, globs, URLs or hf://org/dataset.", metavar="INPUT...")],
+    inputs: Annotated[list[str], Argument(help="Files, folders, globs, URLs or hf://org/dataset.")],
     out: options.OutFolder,
     tokenizer: Annotated[str | None, Option(help=options.TOKENIZER_HELP, metavar="NAME")] = None,
     text_field: options.TextField = "text",
@@ -98,7 +98,7 @@ def _report(summary: "Summary", as_json: bool) -> None:
 def cache(
     clear: Annotated[bool, Option("--clear", help="Delete the entries.")] = False, json: options.Json = False
 ) -> None:
-    """List or clear the tokens cached by load_chunks and by text entries of configs."""
+    """List or clear the cache. It holds the tokens of load_chunks and of text entries in configs."""
     entries = tl.cache(clear=clear)
     if json:
         print_json(entries)

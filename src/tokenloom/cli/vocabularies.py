@@ -13,7 +13,7 @@ _LISTED = 10
 
 
 def vocab(
-    inputs: Annotated[list[str], Argument(help="Files, folders, globs or URLs.", metavar="INPUT...")],
+    inputs: Annotated[list[str], Argument(help="Files, folders, globs or URLs.")],
     out: Annotated[str | None, Option(help="The file to write. Without it, only report.", metavar="FILE")] = None,
     min_count: Annotated[int, Option(help="Leave out what occurs less often.", metavar="N")] = 1,
     max_size: Annotated[int | None, Option(help="The most items to keep, <unk> included.", metavar="N")] = None,
@@ -29,7 +29,7 @@ def vocab(
     encoding: options.Encoding = None,
     json: options.Json = False,
 ) -> None:
-    """Build a vocabulary of characters or words, and show how much of the text it covers."""
+    """Build a vocabulary of characters or words. Show how much of the text it covers."""
     arguments = options.passed_on(locals(), "json")
     arguments["document_delimiter"] = options.unescape(document_delimiter)
     vocabulary = tl.vocab(**arguments)

@@ -107,7 +107,7 @@ class Builder:
             raise
         except TokenloomError as error:
             raise _Placed(f"{place}: {error}") from error
-        return _renamed(dataset, name) if (name := _given_name(node)) else dataset
+        return _renamed(dataset, name, replace=True) if (name := _given_name(node)) else dataset
 
     def _count(self, nodes: int) -> None:
         self._nodes += nodes
@@ -286,10 +286,13 @@ def _given_name(node: models.Node) -> str | None:
 
 
 def _renamed(dataset: Dataset, name: str, replace: bool = False) -> Dataset:
-    segments = [each if each.label and not replace else each._replace(label=name) for each in dataset._stream.segments]
+    """Segments keep the labels that tell them apart. With `replace`, one that they all share gives way to `name`."""
     if dataset._interleaved:
         return Dataset(name, dataset._stream, dataset._interleaved)
-    return Dataset(name, Stream(segments))
+    segments = dataset._stream.segments
+    replace = replace and len({each.label for each in segments}) == 1
+    labelled = [each if each.label and not replace else each._replace(label=name) for each in segments]
+    return Dataset(name, Stream(labelled))
 
 
 def _one_stream(dataset: Dataset) -> Dataset:
