@@ -40,6 +40,7 @@ class Row:
 def measure(*command: object, env: dict | None = None) -> Run:
     """Time a fresh process. If its last line is a JSON object, that is `extra`, and its "seconds" replace ours."""
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        os.sync()  # so that no earlier run's writing falls on this one
         start = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=errors, env=os.environ | (env or {}))
         _, status, usage = os.wait4(process.pid, 0)
@@ -80,6 +81,7 @@ class Bench:
     def head(self, name: str, size: int) -> Path:
         """The whole lines in about the first `size` bytes of a corpus file."""
         path = self.scratch / f"{size}-{name}"
-        with (self.corpus / name).open("rb") as file:
-            path.write_bytes(file.read(size) + file.readline())
+        with (self.corpus / name).open("rb") as file, path.open("wb") as head:
+            while head.tell() < size:  # a line at a time: a child's peak memory starts from this process's
+                head.write(file.readline())
         return path

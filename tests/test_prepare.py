@@ -13,6 +13,7 @@ from helpers import contents, documents_of, prepared, some_texts, texts_of, writ
 from tokenizers import Tokenizer, models
 
 import tokenloom as tl
+from tokenloom import storage
 from tokenloom.preparation import claiming, worker
 from tokenloom.storage.local import LocalStore
 from tokenloom.tokenization.fast import FastEncoder
@@ -78,11 +79,11 @@ def test_the_audit_redoes_the_work_of_a_faulty_fast_path(tmp_path, monkeypatch):
     real, calls = FastEncoder.encode, []
 
     def faulty(self, texts):
-        documents = real(self, texts)
+        documents, with_stand_ins = real(self, texts)
         calls.append(None)
         if len(calls) > 4:  # after the probe and a few blocks
             documents.tokens = documents.tokens + 1
-        return documents
+        return documents, with_stand_ins
 
     monkeypatch.setattr(FastEncoder, "encode", faulty)
     with pytest.warns(tl.TokenloomWarning, match="audit"):
@@ -172,6 +173,7 @@ def test_a_killed_run_is_resumed(run, cli, stop):
     script = f"""
 import os, signal, sys, time
 from tokenloom.cli import main
+from tokenloom import storage
 from tokenloom.preparation import worker
 signal.signal(signal.SIGINT, signal.default_int_handler)
 real, calls = worker._Run._add, []
@@ -193,6 +195,19 @@ main()
     assert cli(*command).code == 0
     assert contents(run.root / "out") == run.clean
     assert finished and finished == {path: path.stat().st_mtime_ns for path in finished}
+
+
+def test_a_write_that_fails_in_the_background_fails_the_commit(tmp_path, monkeypatch):
+    faults = [OSError(errno.EIO, "Input/output error")]
+
+    def fsync_that_reports_once(descriptor):
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(os, "fsync", fsync_that_reports_once)
+    with pytest.raises(tl.TokenloomError, match="Input/output error"):
+        storage.write_bytes(str(tmp_path / "large"), bytes(9 << 20))
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_finished_folder_is_left_alone_and_a_deleted_shard_is_made_again(run, monkeypatch):

@@ -57,7 +57,7 @@ class Documents:
         """With markers round each document. Loss is taken on a closing marker, never on an opening one."""
         from tokenloom.columns import between  # it loads Arrow, which reading shards does not need
 
-        tokens, mask = between(before, self.tokens.astype(dtype), self.offsets, after), self.loss_mask
+        tokens, mask = between(before, np.ascontiguousarray(self.tokens, dtype), self.offsets, after), self.loss_mask
         if mask is not None:
             mask = between([False] * len(before), mask, self.offsets, [True] * len(after))
         return Documents(tokens, self.offsets + (len(before) + len(after)) * np.arange(len(self) + 1), mask)

@@ -1,5 +1,7 @@
 """The command line: thin commands over the Python API. Each imports what it needs only when it runs."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -45,6 +47,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command multiplies matrices; idle threads slow the start
+    gc.set_threshold(100_000)  # most objects are made by imports and live to the end,
+    atexit.register(gc.freeze)  # where there is no use in searching them for cycles
     with warnings.catch_warnings():
         warnings.simplefilter("always", TokenloomWarning)
         warnings.showwarning = lambda message, *details, **more: notice("Warning", str(message))

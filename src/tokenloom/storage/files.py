@@ -6,6 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 from typing import Any, BinaryIO, Self
 
@@ -153,6 +154,7 @@ class NewFile:
         self.path = path
         self.size = 0
         self._flushed = 0
+        self._flusher, self._flushes = ThreadPoolExecutor(1, "tokenloom-flush"), list[Future[None]]()
         self._hash = xxhash.xxh3_64()
         with naming_failures(path):
             folder = store(path).staging_folder(path)
@@ -162,10 +164,14 @@ class NewFile:
         with naming_failures(self.path):
             self.size += self._file.write(data)
             self._hash.update(data)
-            if self.size - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-                # Starts writing dirty pages now, so that the commit's fsync has little to wait for.
-                os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
-                self._flushed = self.size
+            if self.size - self._flushed >= _WRITEBACK_BYTES and store(self.path) is _LOCAL:
+                self._flush_behind()
+
+    def _flush_behind(self) -> None:
+        """Send what is written so far to the disk, in the background, so that the commit has little to wait for."""
+        if not self._flushes or self._flushes[-1].done():
+            self._flushes.append(self._flusher.submit(os.fsync, self._file.fileno()))
+            self._flushed = self.size
 
     def patch(self, offset: int, data: bytes) -> None:
         """Fill in a header field that could not be known earlier. Call it after the last `write`."""
@@ -185,11 +191,14 @@ class NewFile:
         try:
             with naming_failures(self.path):
                 self._file.flush()
+                for flush in self._flushes:
+                    flush.result()  # the system reports a failed write to one fsync only
                 store(self.path).publish(self._file, self.path)
         finally:
             self.discard()
 
     def discard(self) -> None:
+        self._flusher.shutdown()
         with contextlib.suppress(OSError):
             self._file.close()
         with contextlib.suppress(OSError):

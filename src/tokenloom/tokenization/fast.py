@@ -1,16 +1,22 @@
-"""gigatoken, behind our own interface. Nothing else imports it, and its file readers are never used."""
+"""gigatoken, behind our own interface. Nothing else imports it, and its file readers are never used.
+
+A block goes in as one text, with a separator token after each document. Its other batch calls go through `awkward`,
+which costs as much to import as 50 MB take to encode, and a millisecond per call.
+"""
 
 import os
 import queue
 import threading
 from typing import Any
 
-import awkward as ak
 import gigatoken
 import numpy as np
+import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, text_buffers
+from tokenloom.columns import strings_of, strings_over
 from tokenloom.documents import Documents
+from tokenloom.tokenization.pipelines import SEPARATOR, FastPlan, Unsupported
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
 _GROWTH_BYTES = 192 << 20
@@ -38,12 +44,10 @@ class _Instance:
         self._text_bytes = self._checked_at = 0
         self._resident_at_start = _resident_bytes(0)
 
-    def encode(self, data: Array, offsets: Int64s) -> Documents:
-        characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
-        strings = ak.contents.ListOffsetArray(ak.index.Index64(offsets), characters, parameters={"__array__": "string"})
-        layout = self._tokenizer.encode_batch(ak.Array(strings), parallel=False).layout
-        self._text_bytes += len(data)
-        return Documents(np.asarray(layout.content.data), np.asarray(layout.offsets.data, np.int64))
+    def encode(self, text: bytes) -> Array:
+        self._text_bytes += len(text)
+        row, lengths = self._tokenizer.encode_batch_padded(gigatoken.BytesSource(text), 0, parallel=False)
+        return np.ravel(row)[: lengths.sum()]
 
     def has_outgrown(self, limit: int) -> bool:
         if self._text_bytes - self._checked_at < _CHECK_EVERY_BYTES:
@@ -55,23 +59,36 @@ class _Instance:
 class FastEncoder:
     """Each call borrows an instance of its own, so threads scale and no thread pool can hang after a fork."""
 
-    def __init__(self, definition: str) -> None:
-        self._definition = definition
+    def __init__(self, plan: FastPlan) -> None:
+        self._plan = plan
         self._idle: queue.LifoQueue[_Instance] = queue.LifoQueue()
-        self._idle.put(_Instance(definition))
+        self._idle.put(_Instance(plan.definition))
         self._count, self._text_bytes = 1, 0
         self._lock = threading.Lock()
 
-    def encode(self, texts: Any) -> Documents:
-        data, offsets = text_buffers(texts)
+    def encode(self, texts: Any) -> tuple[Documents, Int64s]:
+        """Also returns which documents got a stand-in id. None of the texts may hold the separator."""
+        nothing, separator = strings_of(["", SEPARATOR])
+        ids = self._encode_text(text_buffers(pc.binary_join_element_wise(texts, nothing, separator))[0].tobytes())
+        ids = ids.astype(np.min_scalar_type(self._plan.separator_id), copy=False)
+        ours = np.flatnonzero(ids >= self._plan.vocab_size)
+        is_end = ids[ours] == self._plan.separator_id
+        ends = ours[is_end] + 1
+        if len(ends) != len(texts):
+            raise Unsupported("gigatoken lost track of where documents end")
+        with_separators = strings_over(ids, np.append(0, ends) * ids.itemsize).view("large_binary")
+        data, offsets = text_buffers(pc.binary_replace_slice(with_separators, -ids.itemsize, 1 << 62, b""))
+        return Documents(data.view(ids.dtype), offsets // ids.itemsize), np.searchsorted(ends, ours[~is_end], "right")
+
+    def _encode_text(self, data: bytes) -> Array:
         with self._lock:
             self._text_bytes += len(data)
             wants_another = self._idle.empty() and self._text_bytes > self._count * _BYTES_PER_INSTANCE
             self._count += wants_another
-        instance = _Instance(self._definition) if wants_another else self._idle.get()
+        instance = _Instance(self._plan.definition) if wants_another else self._idle.get()
         try:
             if instance.has_outgrown(_GROWTH_BYTES * self._count):
                 instance.renew()
-            return instance.encode(data, offsets)
+            return instance.encode(data)
         finally:
             self._idle.put(instance)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Bools, Int64s, text_buffers
+from tokenloom.arrays import Bools, Int64s, offsets_of, text_buffers
 from tokenloom.columns import as_arrow, as_flags, strings_of
 from tokenloom.documents import Documents
 from tokenloom.lazy import collector_paused
 from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder
+from tokenloom.tokenization.fast import FastEncoder
 from tokenloom.tokenization.pipelines import Unsupported, plan_fast_path
 from tokenloom.tokenization.reference import HuggingFaceTokenizer
 
@@ -50,7 +51,7 @@ class GuardedEncoder(Encoder):
     def __init__(self, tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> None:
         self._tokenizer, self._parse_special = tokenizer, parse_special_tokens
         self._quoted_pattern = "" if parse_special_tokens else _any_of(list(tokenizer.special_tokens))
-        self._fast: Any = None
+        self._fast: FastEncoder | None = None
         try:
             with collector_paused():
                 self._start_fast_path()
@@ -62,11 +63,9 @@ class GuardedEncoder(Encoder):
         self._plan = plan = plan_fast_path(tokenizer, self._parse_special)
         self._literal_pattern = _any_of(plan.literals)
         self._character_pattern = "".join(f"\\x{{{first:X}}}-\\x{{{last:X}}}" for first, last in plan.ranges)
-        self._lowest_lead_byte = min((chr(first).encode()[0] for first, _ in plan.ranges), default=0xFF)
-        from tokenloom.tokenization.fast import FastEncoder  # slow to import, and of no use to other pipelines
-
+        self._lowest_lead_byte = min((chr(first).encode()[0] for first, _ in plan.ranges))
         try:
-            self._fast = FastEncoder(plan.definition)
+            self._fast = FastEncoder(plan)
         except (ValueError, RuntimeError) as error:
             raise Unsupported(f"gigatoken does not load it ({error})") from error
         added = [token["content"] for token in tokenizer.pipeline["added_tokens"]]
@@ -85,8 +84,12 @@ class GuardedEncoder(Encoder):
     def encode(self, texts: Any) -> Encoded:
         counts: Counter[str] = Counter()
         if fast := self._fast:
-            documents, redone = self._encode_fast(fast, texts)
-            self._audit(fast, texts, documents)
+            try:
+                documents, redone = self._encode_fast(fast, texts)
+                self._audit(fast, texts, documents)
+            except Unsupported as fault:
+                self._give_up("the audit found a wrong id from gigatoken")
+                raise AuditMismatch(str(fault)) from fault
             counts["sent_to_reference"] = len(redone)
         else:
             documents, redone = self._exactly(texts.to_pylist()), np.arange(len(texts))
@@ -101,7 +104,7 @@ class GuardedEncoder(Encoder):
     def _exactly(self, texts: list[str]) -> Documents:
         return self._tokenizer.encode_exactly(texts, self._parse_special)
 
-    def _encode_fast(self, fast: Any, texts: Any) -> tuple[Documents, Int64s]:
+    def _encode_fast(self, fast: FastEncoder, texts: Any) -> tuple[Documents, Int64s]:
         """The documents, and which of them the reference had to encode."""
         risky = _holds(texts, self._literal_pattern)
         data, offsets = text_buffers(texts)
@@ -110,16 +113,18 @@ class GuardedEncoder(Encoder):
         suspects = filled[np.maximum.reduceat(data, offsets[filled]) >= self._lowest_lead_byte]
         if len(suspects):
             risky[suspects] |= _holds(texts.take(as_arrow(suspects)), f"[{self._character_pattern}]")
-        documents: Documents = fast.encode(texts)
-        if self._plan.first_stand_in is not None:
-            stand_ins = np.flatnonzero(documents.tokens >= self._plan.first_stand_in)
-            risky[np.searchsorted(documents.offsets, stand_ins, "right") - 1] = True
+        safe = np.flatnonzero(~risky)
+        encoded, with_stand_ins = fast.encode(texts.take(as_arrow(safe)) if risky.any() else texts)
+        risky[safe[with_stand_ins]] = True
+        lengths = np.zeros(len(texts), np.int64)
+        lengths[safe] = encoded.lengths
+        documents = Documents(encoded.tokens, offsets_of(lengths))
         redone = np.flatnonzero(risky)
         if len(redone):
             documents = documents.replace(redone, self._exactly(texts.take(as_arrow(redone)).to_pylist()))
         return documents, redone
 
-    def _audit(self, fast: Any, texts: Any, documents: Documents) -> None:
+    def _audit(self, fast: FastEncoder, texts: Any, documents: Documents) -> None:
         """Compare one document of the block, picked by the block's content so that every run picks the same."""
         data, offsets = text_buffers(texts)
         if not len(data) or (len(data) > _LARGE_BLOCK and len(data) % _LARGE_BLOCKS_PER_AUDIT):
@@ -133,8 +138,7 @@ class GuardedEncoder(Encoder):
             text = data[len(data) // 2 :][:_AUDIT_BYTES].tobytes().decode(errors="ignore")
             ids = self._encode_fast(fast, strings_of([text]))[0].tokens
         if self._tokenizer.backend(self._parse_special).encode(text, add_special_tokens=False).ids != ids.tolist():
-            self._give_up("the audit found a wrong id from gigatoken")
-            raise AuditMismatch(f"gigatoken and tokenizers disagree on {text[:60]!r}")
+            raise Unsupported(f"gigatoken and tokenizers disagree on {text[:60]!r}")
 
     def _yields_quoted_id(self, text: str, ids: Any) -> bool:
         """As in T5, whose ordinary vocabulary holds `</s>`."""

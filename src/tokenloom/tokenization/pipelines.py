@@ -37,6 +37,8 @@ SPLIT_PATTERNS = {
         "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
     ],
 }
+SEPARATOR = "\uffff"  # a noncharacter. As an added token, it makes gigatoken start afresh
+_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _NFC = {"type": "NFC"}
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _PREPEND = {"type": "Prepend", "prepend": "▁"}
@@ -53,7 +55,8 @@ class FastPlan:
     definition: str = ""  # what gigatoken is given
     literals: list[str] = field(default_factory=list)  # a document that holds one goes to the reference,
     ranges: code_points.Ranges = field(default_factory=list)  # as does one that holds such a character,
-    first_stand_in: int | None = None  # or that comes out with an id from here up
+    vocab_size: int = 0  # or that comes out with an id from here up,
+    separator_id: int = 0  # other than this one
 
 
 def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
@@ -71,11 +74,19 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
     else:
         plan = _byte_level(normalizers, splitters)
         given["normalizer"] = normalizers[0] if normalizers else None
-        given["model"] = _with_every_byte(model, tokenizer.vocab_size, plan)
+        given["model"] = _with_every_byte(model, tokenizer.vocab_size)
     given["added_tokens"] = _plain_added_tokens(pipeline["added_tokens"], normalizers, parse_special_tokens, plan)
     if splitters[:1] == [_DIGITS]:
         given["pre_tokenizer"] = splitters[1]
         given["added_tokens"] = _with_digits(given["added_tokens"], given["model"]["vocab"], plan)
+    if splitters and splitters[0].get("prepend_scheme") == "first":
+        # After a separator comes a first word. After any other added token none does, so those go to the reference.
+        plan.literals += [token["content"] for token in given["added_tokens"]]
+        given |= {"added_tokens": [], "pre_tokenizer": splitters[0] | {"prepend_scheme": "always"}}
+    plan.vocab_size = tokenizer.vocab_size
+    plan.separator_id = plan.vocab_size + len(given["model"]["vocab"]) - len(model["vocab"])
+    plan.ranges.append((ord(SEPARATOR), ord(SEPARATOR)))
+    given["added_tokens"].append({"id": plan.separator_id, "content": SEPARATOR} | _PLAIN)
     model_text = tokenizer.model_text if (changed := given.pop("model")) is model else json.dumps(changed)
     plan.definition = f'{json.dumps(given)[:-1]}, "model": {model_text}}}'
     return plan
@@ -121,14 +132,13 @@ def _sentencepiece(model: Json, normalizers: list[Json], splitters: list[Json]) 
     raise Unsupported("its normalizer and pre-tokenizer are not those of Llama 2 or Mistral")
 
 
-def _with_every_byte(model: Json, vocab_size: int, plan: FastPlan) -> Json:
+def _with_every_byte(model: Json, vocab_size: int) -> Json:
     """gigatoken insists on all 256 byte tokens. Missing ones get stand-in ids, which give their documents away."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in model["vocab"])
     if not missing:
         return model
-    plan.first_stand_in = vocab_size
     return model | {"vocab": model["vocab"] | {byte: vocab_size + number for number, byte in enumerate(missing)}}
 
 
@@ -164,6 +174,5 @@ def _can_overlap(one: str, other: str) -> bool:
 def _with_digits(added: list[Json], vocab: dict[str, int], plan: FastPlan) -> list[Json]:
     """As added tokens, 0 to 9 cut the text exactly where `Digits` would, once no other added token holds a digit."""
     plan.literals += [token["content"] for token in added if any(map(str.isdigit, token["content"]))]
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    digits = [{"id": vocab[digit], "content": digit} | flags for digit in "0123456789"]
+    digits = [{"id": vocab[digit], "content": digit} | _PLAIN for digit in "0123456789"]
     return [token for token in added if token["content"] not in plan.literals] + digits
