@@ -43,8 +43,12 @@ def run(bench: Bench) -> list[Row]:
             shutil.rmtree(cache, ignore_errors=True)
         return measure_function(ours, source, n_documents, env={"TOKENLOOM_CACHE": str(cache)})
 
-    cold, warm, large = bench.medians(lambda: call(10**4, True), lambda: call(10**4, False), lambda: call(10**5, True))
-    slow = measure_function(usual_loop, source, env={"HF_HUB_OFFLINE": "1"})
+    slow, cold, warm, large = bench.medians(
+        lambda: measure_function(usual_loop, source, env={"HF_HUB_OFFLINE": "1"}),
+        lambda: call(10**4, True),
+        lambda: call(10**4, False),
+        lambda: call(10**5, True),
+    )
     peer = f"`AutoTokenizer` per document: {slow.seconds:.1f} s"
     growth = f"10× the size: {large.seconds / cold.seconds:.1f}× the time"
     rows = [

@@ -1,5 +1,6 @@
 """megatron-core as a peer, and shards for it to read."""
 
+import os
 import struct
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,9 +21,12 @@ def write_shard(prefix: Path, lengths: np.ndarray, tokens: np.ndarray | None = N
 
 def builder(prefixes: list[str], weights: list[float] | None, num_samples: int | None, cache: str):
     """A function that builds the training dataset. Its imports are done by the time it is returned."""
+    import torch.distributed
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=2048,

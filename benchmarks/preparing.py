@@ -49,7 +49,7 @@ def write_shapes(whole: str, scratch: str) -> None:
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(data, 4))
     pyarrow.parquet.write_table(pyarrow.json.read_json(whole), folder / "a.parquet", row_group_size=10_000)
     lines = data.splitlines(keepends=True)
-    for name, count, used in [("files", 2000, lines), ("halves", 2, lines[: len(lines) // 20])]:
+    for name, count, used in [("files", 2000, lines), ("halves", 2, lines[: len(lines) // 40])]:
         (folder / name).mkdir()
         for number in range(count):
             part = used[len(used) * number // count : len(used) * (number + 1) // count]
@@ -69,10 +69,16 @@ def run(bench: Bench) -> list[Row]:
     measure_function(write_shapes, whole, scratch)
     shapes = {"one `.zst`": "a.jsonl.zst", "one `.gz`": "a.jsonl.gz", "Parquet": "a.parquet", "2,000 files": "files"}
     sources = [whole, bench.corpus / "small.jsonl", scratch / "short.jsonl", *(scratch / n for n in shapes.values())]
-    peer, ours, tenth, short, *others = bench.medians(
-        lambda: _gigatoken(definition, whole), *(lambda source=source: prepare(bench, source) for source in sources)
+
+    def run_datatrove() -> Run:
+        shutil.rmtree(scratch / "datatrove", ignore_errors=True)  # or it would find its tasks done
+        return measure_function(datatrove, definition, scratch / "halves", scratch / "datatrove")
+
+    slow, peer, ours, tenth, short, *others = bench.medians(
+        run_datatrove,
+        lambda: _gigatoken(definition, whole),
+        *(lambda source=source: prepare(bench, source) for source in sources),
     )
-    slow = measure_function(datatrove, definition, scratch / "halves", scratch / "datatrove")
     rate, slow_rate = _size(whole) / ours.seconds / 1e6, _size(scratch / "halves") / slow.seconds / 1e6
     short_rate = _size(scratch / "short.jsonl") / short.seconds / 1e6
     growth = (

@@ -15,6 +15,9 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.order.packing import best_fit
 from tokenloom.sampling.stream import Stream
 
+# Answers for two rows of numbers, given the ascending run that each column belongs to.
+LookUp = Callable[[Int64s, Int64s], Int64s]
+
 
 class Runs(NamedTuple):
     """Tokens `[start, start + length)` go to `row` from `column` on."""
@@ -31,19 +34,21 @@ class Runs(NamedTuple):
     def join(parts: list["Runs"]) -> "Runs":
         return Runs(*(np.concatenate([np.zeros(0, np.int64), *(part[n] for part in parts)]) for n in range(4)))
 
-    def cut(self, part_at: Callable[[Int64s], Int64s], part_start: Callable[[Int64s], Int64s]) -> tuple["Runs", Int64s]:
-        """Split the runs at the bounds of parts (segments, documents). Also returns the part of each new run."""
-        end = self.start + self.length
-        first, last = part_at(np.concatenate([self.start, end - 1])).reshape(2, -1)
+    def cut(self, part_at: LookUp, part_start: LookUp) -> tuple["Runs", Int64s, Int64s]:
+        """Split the runs at the bounds of parts (segments, documents). Also returns each new run's part and old run."""
+        end, old = self.start + self.length, np.arange(len(self.row))
+        first, last = part_at(np.stack([self.start, end - 1]), old)
         counts = last - first + 1
         if (counts == 1).all():
-            return self, first
-        old, parts = np.repeat(np.arange(len(end)), counts), ranges(first, counts)
-        start = np.maximum(self.start[old], part_start(parts))
-        length = np.minimum(end[old], part_start(parts + 1)) - start
-        filled = np.flatnonzero(length > 0)
-        runs = Runs(self.row[old], self.column[old] + start - self.start[old], start, length)
-        return runs.pick(filled), parts[filled]
+            return self, first, old
+        old, parts = np.repeat(old, counts), ranges(first, counts)
+        low, high = part_start(np.stack([parts, parts + 1]), old)
+        start = np.maximum(self.start[old], low)
+        runs = Runs(
+            self.row[old], self.column[old] + start - self.start[old], start, np.minimum(end[old], high) - start
+        )
+        filled = np.flatnonzero(runs.length > 0)
+        return runs.pick(filled), parts[filled], old[filled]
 
 
 @dataclass(frozen=True)

@@ -50,11 +50,12 @@ def origin_of(shard: Shard, document: int) -> Origin | None:
 def pieces_of(rows: Rows, names: list[str]) -> list[list[Piece]]:
     """The pieces of each row, in order. `names` stands in where a row's dataset has no name of its own."""
     pieces: list[list[Piece]] = [[] for _ in names]
-    for segment, runs, documents in rows.pieces:
-        shard = segment.shard
-        begins = runs.start - shard.offsets(documents)
-        for row, column, begin, length, document in np.stack([*runs[:2], begins, runs.length, documents], 1).tolist():
-            source, _, line = origin_of(shard, document) or (None, None, None)
-            name = segment.label or names[row]
-            pieces[row].append(Piece(name, shard.path, document, begin, begin + length, column, source, line))
+    runs, segments, documents = rows.pieces
+    for row, column, start, length, number, document in np.stack([*runs, segments, documents], 1).tolist():
+        shard, label = rows.space.stream.segments[number].shard, rows.space.stream.segments[number].label
+        begin = start - int(shard.offsets(np.array([document]))[0])
+        source, _, line = origin_of(shard, document) or (None, None, None)
+        pieces[row].append(
+            Piece(label or names[row], shard.path, document, begin, begin + length, column, source, line)
+        )
     return [sorted(row, key=lambda piece: piece.position) for row in pieces]

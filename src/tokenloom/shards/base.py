@@ -70,9 +70,9 @@ class Shard(PicklesLightly, ABC):
     def document_at(self, positions: Int64s) -> Int64s:
         """The document that holds each token."""
         if self._small_index is not None:
-            return np.searchsorted(self._small_index, positions, "right") - 1
+            return self._small_index.searchsorted(positions, "right") - 1
         # By hand, because `np.searchsorted` would copy the whole of a misaligned index at each call.
-        found, span = np.zeros(len(positions), np.int64), self.num_documents
+        found, span = np.zeros_like(positions), self.num_documents
         while span > 1:
             half = span // 2
             found += half * (self._checked_offsets(found + half) <= positions)

@@ -34,7 +34,7 @@ def read_json_lines(chunks: Iterator[bytes], options: ReadOptions, position: Cal
                 chunk = chunk[chunk.find(b"\n") :]  # the rest is read on, with a blank line in the record's place
                 end = chunk.rfind(b"\n") + 1
             if end:
-                lines = b"".join([*pending, memoryview(chunk)[:end]])
+                lines = b"".join([*pending, memoryview(chunk)[:end]]) if pending else chunk[:end]
                 pending, pending_size = [], 0
                 yield RawBlock(functools.partial(_parse, lines, options), len(lines), position())
             if end < len(chunk):

@@ -20,7 +20,8 @@ from tokenloom.tokenization.pipelines import Unsupported, plan_fast_path
 from tokenloom.tokenization.reference import HuggingFaceTokenizer
 
 _AUDIT_BYTES = 512
-_LARGE_BLOCK, _LARGE_BLOCKS_PER_AUDIT = 256 << 10, 3
+_BYTES_PER_AUDIT = 4 << 20
+_FIRST_AUDITS = 64  # every block at first, so that a small job is audited too
 _PROBES = [
     "It's the CAT'S toy; we'Ll see, they'RE 'quoted', don’t. camelCaseHTTPServer a/b//c\n/d",
     " one  two   three\t\tfour \n five\n\n\n  six\r\n\r\n seven \u00a0\u2003\u3000 \x0b\x0c\x85 end   ",
@@ -52,6 +53,7 @@ class GuardedEncoder(Encoder):
         self._tokenizer, self._parse_special = tokenizer, parse_special_tokens
         self._quoted_pattern = "" if parse_special_tokens else _any_of(list(tokenizer.special_tokens))
         self._fast: FastEncoder | None = None
+        self._audit_credit = _FIRST_AUDITS * _BYTES_PER_AUDIT
         try:
             with collector_paused():
                 self._start_fast_path()
@@ -125,10 +127,12 @@ class GuardedEncoder(Encoder):
         return documents, redone
 
     def _audit(self, fast: FastEncoder, texts: Any, documents: Documents) -> None:
-        """Compare one document of the block, picked by the block's content so that every run picks the same."""
+        """Compare a short document of the block with the reference; failing one, a stretch of its text."""
         data, offsets = text_buffers(texts)
-        if not len(data) or (len(data) > _LARGE_BLOCK and len(data) % _LARGE_BLOCKS_PER_AUDIT):
+        self._audit_credit += len(data)
+        if not len(data) or self._audit_credit < _BYTES_PER_AUDIT:
             return
+        self._audit_credit -= _BYTES_PER_AUDIT
         sizes = np.diff(offsets)
         small = np.flatnonzero((sizes > 0) & (sizes <= _AUDIT_BYTES))
         if len(small):

@@ -16,7 +16,7 @@ from tokenloom.training.prefetch import prefetched
 from tokenloom.training.state import RunIdentity
 
 # Steps are planned and read in chunks, so that NumPy's cost per call is shared by many rows.
-_CHUNK_TOKENS = 1 << 22
+_CHUNK_TOKENS = 1 << 23
 _REMOTE_CHUNK_ROWS = 512
 
 
