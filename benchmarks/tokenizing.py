@@ -51,7 +51,8 @@ def run(bench: Bench) -> list[Row]:
     rows = []
     for name, tokenizer, source, target in cases:
         definition = tokenizer / "tokenizer.json" if isinstance(tokenizer, Path) else tokenizer_file(tokenizer)
-        ours, peer = prepare(bench, source, tokenizer), measure_function(bare_tokenizers, definition, sample)
+        peer, ours = measure_function(bare_tokenizers, definition, sample), prepare(bench, source, tokenizer)
+        peer.seconds = (peer.seconds + measure_function(bare_tokenizers, definition, sample).seconds) / 2
         rate, peer_rate = source.stat().st_size / ours.seconds / 1e6, sample.stat().st_size / peer.seconds / 1e6
         figures = f"{rate:.3g} MB/s", f"tokenizers: {peer_rate:.1f} MB/s", rate / peer_rate, target, ours.peak_mb
         rows.append(Row(f"`prepare` with {name}", *figures))

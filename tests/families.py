@@ -64,7 +64,11 @@ def train(family, texts=(*HARD_TEXT, PROSE), size=3000):
         tokenizer = Tokenizer.from_str(json.dumps(definition))
     else:
         tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(split=family != "phrases")  # tokens may span words
+        # As in the real vocabularies: no token joins letters to marks, digits stand alone, and tab and newline are
+        # bytes. In "phrases", tokens may span anything.
+        pieces = pre_tokenizers.Split(Regex(r"▁?\p{L}+|▁?[^▁\p{L}\d\t\n]+|\d|▁"), "removed", invert=True)
+        spaces = pre_tokenizers.Metaspace(split=False)
+        tokenizer.pre_tokenizer = spaces if family == "phrases" else pre_tokenizers.Sequence([spaces, pieces])
         reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
         options = {"special_tokens": reserved, "limit_alphabet": 300, "show_progress": False}
         tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, **options))

@@ -1,5 +1,6 @@
 """Tokenized documents in bulk: what tokenizers yield and shard writers take."""
 
+import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -19,12 +20,15 @@ class Documents:
     spans: dict[str, list[Int64s]] = field(default_factory=dict)  # other named `[begin, end)` pairs, per document
 
     @classmethod
-    def from_lists(cls, documents: list[Any], dtype: Any = np.uint32) -> Self:
-        offsets = offsets_of([len(document) for document in documents])
-        tokens = np.empty(offsets[-1], dtype)
-        for begin, document in zip(offsets.tolist(), documents, strict=False):
-            tokens[begin : begin + len(document)] = document
-        return cls(tokens, offsets)
+    def from_lists(cls, documents: list[Any]) -> Self:
+        """Each document is a list or an array of ids."""
+        tokens = array.array("I")  # it takes in a list three times as fast as NumPy does
+        for ids in documents:
+            if isinstance(ids, list):
+                tokens.fromlist(ids)
+            else:
+                tokens.frombytes(ids.astype(np.uint32).tobytes())
+        return cls(np.frombuffer(tokens, np.uint32), offsets_of(list(map(len, documents))))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from tokenloom.arrays import Array, Int64s, text_buffers
 from tokenloom.columns import strings_of, strings_over
 from tokenloom.documents import Documents
-from tokenloom.tokenization.pipelines import SEPARATOR, FastPlan, Unsupported
+from tokenloom.tokenization.pipelines import SEPARATOR, SPACE_PAIR, FastPlan, Unsupported
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
 _GROWTH_BYTES = 192 << 20
@@ -81,6 +81,8 @@ class FastEncoder:
         return Documents(data.view(ids.dtype), offsets // ids.itemsize), np.searchsorted(ends, ours[~is_end], "right")
 
     def _encode_text(self, data: bytes) -> Array:
+        if self._plan.pairs_spaces:
+            data = data.replace(b"  ", SPACE_PAIR.encode())
         with self._lock:
             self._text_bytes += len(data)
             wants_another = self._idle.empty() and self._text_bytes > self._count * _BYTES_PER_INSTANCE

@@ -38,6 +38,7 @@ SPLIT_PATTERNS = {
     ],
 }
 SEPARATOR = "\uffff"  # a noncharacter. As an added token, it makes gigatoken start afresh
+SPACE_PAIR = "\u07fc"  # unassigned, and two bytes long as well
 _PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _NFC = {"type": "NFC"}
 _DIGITS = {"type": "Digits", "individual_digits": True}
@@ -57,6 +58,7 @@ class FastPlan:
     ranges: code_points.Ranges = field(default_factory=list)  # as does one that holds such a character,
     vocab_size: int = 0  # or that comes out with an id from here up,
     separator_id: int = 0  # other than this one
+    pairs_spaces: bool = False  # each two spaces of the text are to be replaced by SPACE_PAIR
 
 
 def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
@@ -83,6 +85,7 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
         # After a separator comes a first word. After any other added token none does, so those go to the reference.
         plan.literals += [token["content"] for token in given["added_tokens"]]
         given |= {"added_tokens": [], "pre_tokenizer": splitters[0] | {"prepend_scheme": "always"}}
+    given["added_tokens"] = _with_space_pairs(given["added_tokens"], plan)
     plan.vocab_size = tokenizer.vocab_size
     plan.separator_id = plan.vocab_size + len(given["model"]["vocab"]) - len(model["vocab"])
     plan.ranges.append((ord(SEPARATOR), ord(SEPARATOR)))
@@ -169,6 +172,18 @@ def _plain_added_tokens(added: list[Json], normalizers: list[Json], parse_specia
 def _can_overlap(one: str, other: str) -> bool:
     edges = range(1, min(len(one), len(other)))
     return one in other or other in one or any(one[-n:] == other[:n] or other[-n:] == one[:n] for n in edges)
+
+
+def _with_space_pairs(added: list[Json], plan: FastPlan) -> list[Json]:
+    """Pythia has a token for each run of 2 to 24 spaces. Searching for those stops at every space and halves the speed,
+    so they are respelled with a rare character. The longest run must be even, or a match could end within a pair.
+    """
+    spaced = sorted((token["content"] for token in added if " " in token["content"]), key=len)
+    if len(spaced) % 2 == 0 or spaced != [" " * length for length in range(2, len(spaced) + 2)]:
+        return added
+    plan.pairs_spaces = True
+    plan.ranges.append((ord(SPACE_PAIR), ord(SPACE_PAIR)))
+    return [token | {"content": token["content"].replace("  ", SPACE_PAIR)} for token in added]
 
 
 def _with_digits(added: list[Json], vocab: dict[str, int], plan: FastPlan) -> list[Json]:
