@@ -74,9 +74,9 @@ def run(bench: Bench) -> list[Row]:
             speedup=peer_each / each,
             target=10,
             peak_mb=large.peak_mb,
-            note=f"{large.seconds / tenth.seconds:.1f} times the time of 1 million; padding on the peer's documents "
+            note=f"{large.seconds / tenth.seconds:.1f}× the time of 1 million; padding on the peer's documents "
             f"{same.extra['padding']:.4%} against its {theirs.extra['padding']:.4%} (target: at most 0.1 points more)",
-            chart="Best-fit packing",
+            chart="best-fit packing vs TRL",
         ),
         Row(
             "Best-fit packing of the corpus into rows of 2,048",

@@ -54,6 +54,6 @@ def run(bench: Bench) -> list[Row]:
             target=10,
             peak_mb=first.peak_mb,
             note=f"at 10 times the size: {tenfold.seconds:.2f} s, {tenfold.peak_mb:,.0f} MB",
-            chart="Benchmark prompts",
+            chart="benchmark prompts vs AutoTokenizer",
         )
     ]

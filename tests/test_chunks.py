@@ -97,6 +97,14 @@ def test_texts_are_not_taken_for_paths_nor_paths_for_texts(tmp_path, cli):
     assert "no such file" in cli("prepare", "my data", "--out", tmp_path / "never", "--tokenizer", "bytes").err
 
 
+def test_frames_transforms_and_sets_of_paths(tmp_path):
+    table = datasets.Dataset.from_dict({"id": [1, 2], "text": ["a", "b"]})
+    assert texts_in(table.to_pandas()) == ["a", "b"]
+    assert texts_in(table.with_transform(lambda rows: {"text": [text.upper() for text in rows["text"]]})) == ["A", "B"]
+    name = str(write_jsonl(tmp_path / "a.jsonl", ["inside"]))
+    assert texts_in({name}) == texts_in(iter([name])) == texts_in(np.array([name])) == ["inside"]
+
+
 def test_hub_names_are_pinned_to_a_commit_and_served_offline(hub, monkeypatch, tmp_path, cli):
     assert texts_in("org/data", split="dev") == texts_in("hf://org/data", split="dev") == OTHER
     assert hub.loads == [("org/data", "a" * 40)]

@@ -76,10 +76,12 @@ def test_pieces_carry_the_name_that_the_config_gives(root):
     assert [samples.locate(index)[0].dataset for index in (0, -1)] == ["web", "b"]
 
 
-def test_weight_zero_and_a_source_listed_twice(root):
+def test_weight_zero_and_a_source_listed_twice(root, tmp_path):
     alone = tl.load(root / "a").samples(100)[:]
     assert np.array_equal(tl.load(blend(root, "ca", [0, 1])).samples(100)[:], alone)
-    assert np.array_equal(tl.load(blend(root, "aa", [1, 2])).samples(100)[:], alone)
+    assert np.array_equal(
+        tl.load(blend(root, ["a", shutil.copytree(root / "a", tmp_path / "copy")], [1, 2])).samples(100)[:], alone
+    )
 
 
 def test_any_nesting_with_a_meaning(root):
@@ -190,6 +192,10 @@ def test_includes_that_multiply_or_never_end(tmp_path, copies, levels, message):
 def test_a_split_that_cannot_be_picked_and_mixed_tokenizers_are_refused(root, tmp_path):
     with pytest.raises(tl.TokenloomError, match="has no splits"):
         tl.load(root / "a/train.yaml", split="validation")
+    both = prepared(tmp_path / "both", some_texts(20), splits="train=1,test=1")
+    assert texts_of(blend(root, [both], [1]), split="test") == texts_of(both, split="test")
+    with pytest.raises(tl.TokenloomError, match="has no splits"):
+        tl.load(blend(root, [both, "a/train.yaml"], [1, 1]), split="test")
     other = prepared(tmp_path / "other", some_texts(3), tokenizer=tokenizer_of(GPT2))
     for config in (blend(root, ["a", other], [1, 1]), list(map(str, INTEROP.glob("datatrove/uint*/*.ds")))):
         with pytest.raises(tl.TokenloomError, match="different tokenizer"):

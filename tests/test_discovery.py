@@ -119,7 +119,26 @@ def test_megatrons_list(tree, cli):
     assert tl.load(words).num_tokens == 700
 
 
+def test_held_out_data_does_not_slip_in(tmp_path):
+    old = shutil.copytree(INTEROP / "fast_llm_2025/v2_yaml_splits", tmp_path / "g/a_shards")
+    (tmp_path / "g/configs").mkdir()
+    for config in old.glob("*.yaml"):
+        (tmp_path / "g/configs" / config.name).write_text(config.read_text().replace("path: ", "path: ../a_shards/"))
+        config.unlink()
+    prepared(tmp_path / "g/validation/train-mix", ["held out"])
+    os.symlink(tmp_path / "g/validation", tmp_path / "g/eval")
+    both = prepared(tmp_path / "both", some_texts(20), splits="train=1,test=1")
+    tl.convert(both / "test.yaml", tmp_path / "g/converted")
+    assert tl.discover(tmp_path / "g")["tree"][0]["documents"] == 38
+    (old / "lost_text_document.bin").write_bytes(bytes(8))
+    with pytest.raises(tl.TokenloomError, match="unfinished"):
+        tl.discover(tmp_path / "g", dtype="uint16")
+
+
 def test_a_file_of_the_users_is_not_replaced(tree):
     (tree / "mine.yaml").write_text("mine")
-    with pytest.raises(tl.TokenloomError, match="did not write it"):
-        tl.discover(tree, tree / "mine.yaml")
+    tl.discover(tree, tree / "edited.yaml")
+    (tree / "edited.yaml").write_text((tree / "edited.yaml").read_text().replace("[100,", "[5,"))
+    for name in ("mine.yaml", "edited.yaml", "code/train.yaml"):
+        with pytest.raises(tl.TokenloomError, match="did not write it"):
+            tl.discover(tree, tree / name)

@@ -119,6 +119,20 @@ def test_csv_as_people_type_it(read):
     assert read("a.tsv", b'id\ttext\n1\t"Yes," she said\n') == ['"Yes," she said']
 
 
+def test_a_fault_never_swallows_its_neighbours(read):
+    lines = [json.dumps({"text": f"doc {n}"}) for n in range(9)]
+    array = "[" + ",\n".join([*lines[:3], '{"text": "5" tall"}', *lines[3:]]) + "]"
+    for name, text in [("a.json", array), ("a.tsv", 'id\ttext\n1\t"Hello\n2\tb\n3\t6 ft 2"\n')]:
+        with pytest.raises(tl.TokenloomError, match=f"{name}, line [24]: "):
+            read(name, text.encode(), on_error="skip")
+    for first in ("[INFO] started", '{"text": "two\nlines"}'):
+        assert len(read("a.jsonl", "\n".join([first, *lines]).encode(), on_error="skip")) == 9
+    with pytest.raises(tl.TokenloomError, match="cut off"):
+        read("a.jsonl.gz", b"")
+    assert read("a.csv", b'id,text,"a, b"\n1,  indented,x\n') == ["  indented"]
+    assert read("a.txt", "é".encode("utf-16-le"), encoding="utf-16") == ["é"]
+
+
 def test_other_encodings(read):
     content = '{"text": "café"}\n'.encode("cp1252")
     assert read("a.jsonl", content, encoding="cp1252") == ["café"]
@@ -248,6 +262,7 @@ def test_folders_and_globs(tmp_path, cli):
     for name in ("b.jsonl", "a/z.jsonl", "a/deep/y.JSONL", "c[1].jsonl", ".hidden.jsonl", ".git/x.jsonl"):
         write_jsonl(data / name, [name])
     (data / "README.md").write_text("about")
+    (data / "README.zh-CN.md").write_text("about")
     (data / "image.png").write_bytes(b"\x89PNG")
     os.symlink(data, data / "a/loop")
     os.symlink(data / "b.jsonl", data / "same.jsonl")

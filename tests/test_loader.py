@@ -153,6 +153,8 @@ def test_evaluation_covers_each_token_once(root, world_size):
 
 def test_torchruns_variables_and_senseless_arguments(root, monkeypatch):
     samples = tl.load(root / "a").samples(16)
+    with pytest.raises(tl.TokenloomError, match="no rank is known"):
+        tl.Loader(samples, 6, world_size=3)
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert next(iter(tl.Loader(samples, 6))).indices.tolist() == [4, 5]

@@ -98,6 +98,8 @@ class Blended(Named):
                 raise ValueError(f"{key} has {len(weights)} entries for {len(self.datasets)} datasets; give one each")
             if weights is not None and not any(weights):
                 raise ValueError(f"{key} are all 0; at least one must be above it")
+        if self.stages and self.weights is None:
+            raise ValueError('stages need "weights" for the time before the first')
         starts = [0, *(stage.from_tokens for stage in self.stages)]
         if starts != sorted(set(starts)):
             raise ValueError('from_tokens must be above 0 and rise from stage to stage; "weights" is the first stage')

@@ -56,8 +56,6 @@ def config_bytes(tree: Tree, path: str) -> bytes:
     """The file to be saved at `path`; the paths in it are relative to that."""
     metadata = {VERSION_KEY: VERSION, "num_documents": tree.num_documents, "num_tokens": tree.num_tokens}
     content = {"config": tree.to_config(storage.parent(path)), "metadata": metadata}
-    if path.lower().endswith(".json"):
-        return storage.json_bytes(content)
     return "".join(_yaml_lines(content, "", "")).encode()
 
 

@@ -55,7 +55,6 @@ class Place:
 
 class Builder:
     def __init__(self, options: OpenOptions) -> None:
-        self.used_split = False
         self._options = options
         self._shards: dict[object, Shard] = {}
         self._files: dict[object, tuple[Dataset, int]] = {}  # with the number of nodes in each
@@ -68,6 +67,7 @@ class Builder:
                 hint = suggest(storage.name(path), storage.list_folder(storage.parent(path)))
                 folder.refuse_unfinished(storage.parent(path))
                 raise TokenloomError(f"{path}: no such file. Check the path.{hint}")
+            refuse_split(path, place.split)
             return Dataset(storage.name(path), Stream([Segment.whole(self._shard(path, self._options))]))
         if entry and entry.is_folder:
             return self._from_folder(path, place)
@@ -87,6 +87,7 @@ class Builder:
             isinstance(content, dict) and content and set(content) <= {"train", "valid", "test"}
         ):  # Megatron's, per split
             content = content[self._pick_split([key for key in content if content[key]], place)]
+            place = dataclasses.replace(place, split=None)
         if isinstance(content, str | list | tuple):
             items = content.split() if isinstance(content, str) else content
             content = reading.data_path_as_blend([_as_megatron_finds(str(item), place) for item in items])
@@ -102,6 +103,8 @@ class Builder:
             self._count(1)
             if place.level > _MAX_LEVELS:
                 raise TokenloomError(f"datasets and includes are nested more than {_MAX_LEVELS} deep. Flatten them.")
+            if isinstance(node, models.Memmap | models.Random | models.Text | models.ConcatenatedMemmap):
+                refuse_split(f"this {node.type} dataset", place.split)
             dataset: Dataset = getattr(self, f"_{node.type}")(node, place)
         except _Placed:
             raise
@@ -120,7 +123,6 @@ class Builder:
         return self._shards[path, options]
 
     def _pick_split(self, splits: list[str], place: Place) -> str:
-        self.used_split = True
         wanted = place.split or "train"
         for split in [*filter(wanted.__eq__, splits), *splits]:
             if canonical_split(split) == canonical_split(wanted):
@@ -145,7 +147,7 @@ class Builder:
             split = self._pick_split(list(configs), place)
         except TokenloomError as error:
             raise TokenloomError(f"{path}: {error}") from None
-        dataset = self.from_path(f"{path}/{configs[split]}", place)
+        dataset = self.from_path(f"{path}/{configs[split]}", dataclasses.replace(place, split=None))
         for segment in dataset._stream.segments if manifest else ():
             recorded = (manifest or {})["shards"].get(storage.relative(stem_of(segment.shard), path))
             if recorded and recorded != segment.shard.fingerprint:
@@ -248,7 +250,7 @@ class Builder:
         if node.fim.get("rate"):
             raise TokenloomError(reading.NOT_SUPPORTED["fim"])
         if node.format == "random":
-            return self.build(models.Random(type="random"), place)
+            return self.build(models.Random(type="random"), dataclasses.replace(place, split=None))
         items = [node.path] if isinstance(node.path, str) else node.path
         content = reading.data_path_as_blend(items)
         if node.format == "file":
@@ -263,7 +265,7 @@ class Builder:
         bounds = [0, *itertools.accumulate(node.split)]
         part = {"type": "slice", "begin": bounds[number] / bounds[-1], "end": bounds[number + 1] / bounds[-1]}
         content["datasets"] = [part | {"dataset": member} for member in content["datasets"]]
-        return self.build(reading.to_node(content, str(place)), place)
+        return self.build(reading.to_node(content, str(place)), dataclasses.replace(place, split=None))
 
 
 @contextlib.contextmanager
@@ -272,6 +274,12 @@ def _already_placed() -> Iterator[None]:
         yield
     except TokenloomError as error:
         raise _Placed(str(error)) from None
+
+
+def refuse_split(name: str, split: str | None) -> None:
+    """Serving it anyway would pass training data off as held out."""
+    if split is not None and canonical_split(split) != "train":
+        raise TokenloomError(f'{name} has no splits, so "{split}" cannot be picked from it. Name a prepared folder.')
 
 
 def _as_megatron_finds(item: str, place: Place) -> str:

@@ -50,8 +50,16 @@ def convert(
     copies = (f"{storage.parent(shard.path)}/{folder.TOKENIZER}" for shard, _ in tokenizers_of(shards))
     definition = next((storage.read_bytes(copy).decode() for copy in copies if storage.exists(copy)), None)
     facts = TokenFacts(width, tokenizer, markers[0] if all(each == markers[0] for each in markers) else {})
+    recorded = {shard.description.split if shard.description else "train" for shard in shards}
     job = Job.of(
-        out, _AsTheyAre(facts, definition), ReadOptions(), {split or "train": 1}, 0, "fail", shard_size, format
+        out,
+        _AsTheyAre(facts, definition),
+        ReadOptions(),
+        {split or (recorded.pop() if len(recorded) == 1 else "train"): 1},
+        0,
+        "fail",
+        shard_size,
+        format,
     )
     return run_job(job, Inputs(list(map(_SegmentSource, segments))), overwrite=overwrite, progress=progress)
 

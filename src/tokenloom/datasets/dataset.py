@@ -118,7 +118,7 @@ class Dataset(PicklesLightly):
         starts = sorted(set(self._stage_starts()))
         sources: dict[object, tuple[Source, list[Fraction]]] = {}
         for source, weights in self._flatten(starts):
-            places = tuple((each.shard.path, each.first_document, each.end_document) for each in source.stream.segments)
+            places = tuple((_identity(each.shard), *each[1:3]) for each in source.stream.segments)
             key = places, source.seed, source.first_shuffled_epoch
             first, earlier = sources.get(key, (source, [Fraction(0)] * len(starts)))
             sources[key] = first, [one + other for one, other in zip(earlier, weights, strict=True)]
@@ -146,6 +146,11 @@ class Dataset(PicklesLightly):
                 }
                 scaled = [share * weights[number] for share, weights in zip(shares, current, strict=True)]
                 yield dataclasses.replace(source, **unset), scaled
+
+
+def _identity(shard: Shard) -> object:
+    """Only our own fingerprints cover the whole content. Two shards of another tool are one if their file is."""
+    return shard.description.fingerprint if shard.description else storage.identity(shard.tokens.file.path)
 
 
 def tokenizers_of(shards: list[Shard]) -> list[tuple[Shard, dict[str, Any]]]:

@@ -1,26 +1,30 @@
 """Find the shards in a tree of folders, and write a blend that mirrors it."""
 
+import contextlib
 import fnmatch
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from tokenloom import storage
-from tokenloom.config.writing import VERSION_KEY, Tree, config_bytes
+from tokenloom.config.writing import Tree, config_bytes
 from tokenloom.datasets.dataset import check_one_tokenizer
 from tokenloom.datasets.reweighting import reweight
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
-from tokenloom.errors import TokenloomError, check_choice
+from tokenloom.errors import TokenloomError, check_choice, warn
 from tokenloom.quantities import parse_count
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.opening import DTYPES, open_shard, shard_at
 from tokenloom.storage.random_access import overlapped
 
+_INDEXED_NAME = re.compile(r"_(document|sentence)\.bin$|shard_\d+_\d+\.bin$")
 _ENDS = ("", ".bin", ".idx")  # a pattern may name a prefix or one of its files
-_SPLIT_WORD = re.compile(r"(?<![a-z])(training|train|validation|valid|val|test)(?![a-z])")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(validation|valid|val|test)(?![a-z])")
 
 
 def discover(
@@ -55,7 +59,7 @@ def discover(
     if not storage.is_folder(root):
         raise TokenloomError(f"{root}: no such folder. Check the path.")
     walk = _Walk(root, canonical_split(split), [ignore] if isinstance(ignore, str) else ignore, dtype, on_error)
-    tree = walk.folder(root, "train")
+    tree = walk.tree()
     if tree is None:
         left_out = "".join(f"\n  left out {path} ({why})" for path, why in list(walk.left_out.items())[:5])
         raise TokenloomError(f'{root} holds no shards of the split "{split}". Check the path and --split.{left_out}')
@@ -64,16 +68,28 @@ def discover(
     budget = None if tokens is None else parse_count("tokens", tokens)
     weights = reweight([group.num_tokens for group in groups], temperature, max_epochs, budget)
     tree.weights = weights if len(groups) > 1 else None
+    if temperature != 1 and len(groups) == 1:
+        warn(f"--temperature weighs the top-level folders, and {root} has only one. It has no effect.")
     if out is not None:
-        target = storage.absolute(out)
-        if storage.exists(target) and VERSION_KEY.encode() not in storage.read_ends(target, 0, 4096)[2]:
-            raise TokenloomError(f"{target} exists, and tokenloom did not write it. Pick another --out, or remove it.")
-        storage.write_bytes(target, config_bytes(tree, target))
+        _write(tree, storage.absolute(out))
     rows, data_path = list[dict[str, Any]](), list[str]()
     _describe(tree, 1.0, 0, rows, data_path)
     suits_megatron = not walk.has_slices and all(shard.suits_megatron for shard in walk.shards)
     result = {"tree": rows, "num_shards": len(walk.shards), "left_out": walk.left_out}
     return result | {"data_path": data_path if suits_megatron else None}
+
+
+def _write(tree: Tree, path: str) -> None:
+    """The last line is a checksum, by which a later run knows that it may replace the file."""
+
+    def sealed(content: bytes) -> bytes:
+        return content + f"# tokenloom discover: {xxhash.xxh3_64_hexdigest(content)}\n".encode()
+
+    if not path.lower().endswith((".yaml", ".yml")):
+        raise TokenloomError(f"{path}: the blend is written as YAML. End --out in .yaml.")
+    if storage.exists(path) and (old := storage.read_bytes(path)) != sealed(old.rpartition(b"# tokenloom")[0]):
+        raise TokenloomError(f"{path} was edited, or discover did not write it. Pick another --out, or remove it.")
+    storage.write_bytes(path, sealed(config_bytes(tree, path)))
 
 
 def _describe(tree: Tree, share: float, depth: int, rows: list[dict[str, Any]], data_path: list[str]) -> int:
@@ -104,10 +120,20 @@ class _Walk:
         self._seen: set[object] = set()
         self._ranges: dict[object, list[tuple[int, int]]] = {}  # by shard: the wanted split's documents
 
-    def folder(self, path: str, split: str) -> Tree | None:
-        """`split` is what the names of the folders above say."""
+    def tree(self) -> Tree | None:
+        above = storage.parent(self._root)
+        with contextlib.suppress(TokenloomError):  # it need not be readable, nor ours to mend
+            self._read_split_configs(above, storage.list_folder(above))
+        name = storage.name(self._root).lower()
+        return self._folder(self._root, canonical_split(name) if _SPLIT_WORD.fullmatch(name) else "train")()
+
+    def _folder(self, path: str, split: str) -> Callable[[], Tree | None]:
+        """Lists the folder, and returns the step that opens its shards: a config anywhere may hold some of them out.
+
+        `split` is what the names of the folders above say.
+        """
         if not self._is_new(path, storage.identity(path)):
-            return None
+            return lambda: None
         try:
             names = storage.list_folder(path)
             if folder.WORK in names:
@@ -115,23 +141,41 @@ class _Walk:
             self._read_split_configs(path, names)
         except TokenloomError as error:
             self._fail(path, error)
-            return None
-        files = {f"{path}/{name}" for name, is_folder in names.items() if not is_folder}
-        candidates = (shard_at(f"{path}/{name}", files) for name in names if name[0] != "." and not names[name])
-        paths = [each for each in dict.fromkeys(candidates) if each and not self._ignores(each)]
-        opened = overlapped(lambda each: self._open(each, files), paths, storage.is_url(path))
-        own = [tree for shard in opened if shard for tree in self._parts(shard, split)]
+            return lambda: None
         inner = [f"{path}/{name}" for name, is_folder in names.items() if is_folder and name[0] != "."]
-        trees = (self.folder(each, _split_in(storage.name(each)) or split) for each in inner if not self._ignores(each))
-        members = [tree for tree in trees if tree]
-        name = storage.name(path) if path == self._root else storage.relative(path, self._root)
-        if members and own:
-            own = [Tree.blend(own, f"{name} (own shards)")]
-        return Tree.blend(members + own, name) if members or own else None
+        steps = [self._folder(each, self._split_of(each) or split) for each in inner if not self._ignores(each)]
+
+        def build() -> Tree | None:
+            files = {f"{path}/{name}" for name, is_folder in names.items() if not is_folder}
+            candidates = (shard_at(f"{path}/{name}", files) for name in names if name[0] != "." and not names[name])
+            paths = [each for each in dict.fromkeys(candidates) if each and not self._ignores(each)]
+            opened = overlapped(lambda each: self._open(each, files), paths, storage.is_url(path))
+            own = [tree for shard in opened if shard for tree in self._parts(shard, split)]
+            members = [tree for step in steps if (tree := step())]
+            name = storage.name(path) if path == self._root else storage.relative(path, self._root)
+            if members and own:
+                own = [Tree.blend(own, f"{name} (own shards)")]
+            return Tree.blend(members + own, name) if members or own else None
+
+        return build
+
+    def _split_of(self, path: str) -> str | None:
+        """By the folder's name, or by that of what it links to."""
+        if found := _split_in(storage.name(path)):
+            return found
+        if not os.path.islink(path):
+            return None
+        target, root = os.path.realpath(path), os.path.realpath(self._root)
+        return _split_in(os.path.relpath(target, root) if target.startswith(root + "/") else storage.name(target))
 
     def _open(self, path: str, files: set[str]) -> Shard | None:
+        if path.endswith(".npy") and "mask" in storage.name(path).lower():
+            self.left_out[path] = "named like a mask; give it as loss_mask_path of its tokens"
+            return None
+        # A .bin that has lost its index must not pass for bare tokens.
+        lost_index = path.endswith(".bin") and (_INDEXED_NAME.search(path) or any(f.endswith(".idx") for f in files))
         try:
-            return open_shard(path, self._options, files)
+            return open_shard(path, OpenOptions() if lost_index else self._options, files)
         except TokenloomError as error:
             self._fail(path, error)
             return None
@@ -144,7 +188,7 @@ class _Walk:
         if ranges is None:
             # "train" is also what a shard is called when nobody divided anything.
             own = shard.description.split if shard.description else _split_in(storage.name(shard.path))
-            split = folder_split if own is None or (shard.description and own == "train") else canonical_split(own)
+            split = folder_split if own in (None, "train") else canonical_split(str(own))
             if self._split not in (split, "all"):
                 self.left_out[shard.path] = f"of the split {split}"
                 return

@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.config import parsing
-from tokenloom.datasets.building import Builder, Place
+from tokenloom.datasets.building import Builder, Place, refuse_split
 from tokenloom.datasets.dataset import Dataset, check_one_tokenizer
-from tokenloom.errors import TokenloomError, check_choice
+from tokenloom.errors import check_choice
 from tokenloom.quantities import parse_size
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.opening import DTYPES, shard_at
@@ -38,15 +38,17 @@ def load(
     if dtype is not None:
         check_choice("dtype", dtype, DTYPES)
     cache = None if cache_dir is None else PageCache(storage.absolute(cache_dir), parse_size("cache_size", cache_size))
-    builder, place = Builder(OpenOptions(Access(mmap, cache), dtype)), Place(os.getcwd(), split=split)
+    builder, place = (
+        Builder(OpenOptions(Access(mmap, cache), dtype)),
+        Place(os.getcwd(), split=None if split is None else str(split)),
+    )
     if isinstance(path, Dataset):
+        refuse_split(path.name, split)
         dataset = path
     elif isinstance(path, str | os.PathLike) and not _is_data_path(path):
         dataset = builder.from_path(storage.absolute(path), place)
     else:
         dataset = builder.from_content(_plain(parsing.checked(path, place.file)), place, "dataset")
-    if split not in (None, "train") and not builder.used_split:
-        raise TokenloomError(f'{dataset.name} has no splits, so split "{split}" cannot be picked from it.')
     check_one_tokenizer([segment.shard for segment in dataset._stream.segments])
     return dataset
 

@@ -132,6 +132,8 @@ def _shares(splits: str | Mapping[str, float] | None) -> dict[str, Fraction]:
     example = "Write it like train=0.99,validation=0.01."
     if isinstance(splits, str):
         pairs = [(name.strip(), share) for name, _, share in (part.partition("=") for part in splits.split(","))]
+    elif splits is not None and not isinstance(splits, Mapping):
+        raise TokenloomError(f"--splits needs a name for each share; got {splits!r}. {example}")
     else:
         pairs = [(name, str(share)) for name, share in (splits or {"train": 1}).items()]
     shares: dict[str, Fraction] = {}

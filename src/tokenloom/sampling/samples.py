@@ -18,6 +18,7 @@ from tokenloom.sampling.rows import AddressSpace, Rows
 from tokenloom.sampling.stream import Mix, Source
 
 PACKINGS = ("concat", "best_fit")
+MAX_TOKENS_AT_ONCE = 1 << 31  # `cu_seqlens` is int32
 _ITERATION_TOKENS = 1 << 20
 
 
@@ -46,11 +47,15 @@ class Order:
         if overlong != "split" and packing == "concat":
             raise TokenloomError(f'overlong="{overlong}" applies to whole documents. Pass packing="best_fit" too.')
         self.seq_len, self.seed = check_integer("seq_len", seq_len, 1), check_integer("seed", seed)
+        if self.seq_len >= MAX_TOKENS_AT_ONCE:
+            raise TokenloomError(f"seq_len is {seq_len:,}; the limit is 2^31.")
         self.shuffle, self.packing, self.overlong = bool(shuffle), packing, overlong
         drawn = [n for n in range(len(mix.sources)) if any(weights[n] for _, weights in mix.stages)]
         self.sources = [mix.sources[n] for n in drawn]
         # Of stages that begin within one sample, the last holds.
-        by_start = {-(-tokens // self.seq_len): [weights[n] for n in drawn] for tokens, weights in mix.stages}
+        by_start = {
+            min(-(-tokens // self.seq_len), MAX_SAMPLES): [weights[n] for n in drawn] for tokens, weights in mix.stages
+        }
         self.stages: list[tuple[int, list[Fraction]]] = list(by_start.items())
         self.schedule = Schedule(self.stages)
         streams = [source.stream for source in self.sources]

@@ -58,7 +58,9 @@ def delimited_records(chunks: Iterator[bytes], options: ReadOptions, tabs: bool)
                     reason = f'two columns are named "{name}". Rename one.'
                 yield header_line, BadRecord(header_line, reason, skippable=False), 0
                 return
-        yield from _rows(lines, header, header_line, delimiter, padded=f"{delimiter} " in line)
+        yield from _rows(
+            lines, header, header_line, delimiter, padded=line.count(f"{delimiter} ") == line.count(delimiter) > 0
+        )
     except _Unreadable as error:
         (bad,) = error.args
         yield bad.row, bad._replace(skippable=bad != too_large(bad.row)), 0
@@ -76,8 +78,9 @@ def _rows(
         if '"' not in first and not padded:
             cells = first[:-1].split(delimiter)
         else:
+            later, taken = itertools.tee(lines)
             reader = csv.reader(
-                itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
+                itertools.chain([first], later), delimiter=delimiter, strict=True, skipinitialspace=padded
             )
             try:
                 cells = next(reader)
@@ -90,6 +93,12 @@ def _rows(
                     continue
             finally:
                 line += reader.line_num - 1
+            # A stray quote in unquoted TSV can meet another, and make one field of several rows.
+            spanned = [first, *itertools.islice(taken, line - start)] if delimiter == "\t" else []
+            if len(spanned) > 1 and all(each.count("\t") == len(header) - 1 > 0 for each in spanned):
+                reason = f"a quote joins lines {start} to {line}, which are also rows. Quote the fields properly."
+                yield start, BadRecord(start, reason, skippable=False), 0
+                return
         if len(cells) < len(header) or any(cells[len(header) :]):
             reason = f"the row has {len(cells)} fields, the header {len(header)}. Quote fields that hold {delimiter!r}."
             yield start, BadRecord(start, reason), 0

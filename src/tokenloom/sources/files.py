@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,9 +43,10 @@ def _has_only_returns(head: bytes) -> bool:
 def _holds_json_lines(head: bytes) -> bool:
     """Told by content. One bad first line does not turn JSON Lines into something else."""
     first, *others = [line.rstrip() for line in head.lstrip().split(b"\n") if line.strip()] or [b""]
-    next_is_record = bool(others) and re.fullmatch(rb"\{.*\}", others[0]) is not None
+    if 2 * sum(line.startswith(b"{") and line.endswith(b"}") for line in others) > len(others):
+        return True
     if first.startswith(b"["):
-        return next_is_record and first.endswith(b"]")
+        return False
     return not first.startswith(b"{") or first.endswith(b"}") or not others or others[0].startswith(b"{")
 
 
@@ -92,7 +92,9 @@ class FileSource(Source):
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
         with storage.open_stream(self.name) as file:
-            if self.format in ("parquet", "arrow"):
+            if not self.size and self.name.lower().endswith(streams.COMPRESSION_SUFFIXES):
+                yield only_bad(BadRecord(1, str(streams.BrokenArchive("it has no bytes"))), options, 0)
+            elif self.format in ("parquet", "arrow"):
                 yield from self._read_columns(file, options, start, stop)
             elif start or stop is not None:
                 chunks = _whole_lines(file, start, self.size if stop is None else stop, options.block_bytes)

@@ -14,7 +14,7 @@ from tokenloom.storage.random_access import overlapped
 
 _GLOB = re.compile(r"[*?[]")
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|copying|changelog|citation)([._-][a-z]{2})?(\.(md|txt|rst))?"
+    r"(readme|licen[cs]e)([._-].*)?\.(md|txt|rst)|readme|licen[cs]e|copying|changelog\.md"
     r"|(dataset_infos?|dataset_dict|state)\.json|_success|_metadata|_common_metadata|__macosx|__pycache__|~\$.*",
     re.IGNORECASE,
 )

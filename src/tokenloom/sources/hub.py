@@ -29,6 +29,8 @@ def saved_files(folder: str, choice: HubChoice) -> list[str] | None:
     """The Arrow files of a `save_to_disk` folder, in order. None for any other folder."""
     marks = ("dataset_dict.json", "state.json", "dataset_info.json")
     names = [name for name in marks if storage.exists(f"{folder}/{name}")]  # a listing could take minutes
+    if ("dataset_dict.json" in names or len(names) > 1) and (choice.config or choice.revision):
+        raise TokenloomError(f"{folder} was written by `save_to_disk`, and has no configs or revisions.")
     try:
         if "dataset_dict.json" in names:
             splits, split = json.loads(storage.read_bytes(f"{folder}/dataset_dict.json"))["splits"], choice.split
@@ -53,11 +55,11 @@ class HubSource(Source):
 
     row_word = "row"
 
-    def __init__(self, repository: str, choice: HubChoice) -> None:
+    def __init__(self, repository: str, choice: HubChoice, output: str | None) -> None:
         self._choice, self.size = choice, 0
         if os.path.isdir(repository):
             self._repository, self._commit = storage.absolute(repository), None
-            self.version = digest([[entry.path, entry.size, entry.version] for entry in _files_in(self._repository)])
+            self.version = _local_version(self._repository, output)
         else:
             self._repository, _, revision = repository.removeprefix("datasets/").partition("@")
             self.version = self._commit = _resolve(self._repository, choice.revision or revision or "main")
@@ -76,6 +78,14 @@ class HubSource(Source):
             yield from wanted_columns(dataset, options)
         except Exception as error:  # whatever its loaders and the network raise
             raise TokenloomError(f"{self.name}: {error} (check the name, --config, --split and --revision)") from error
+
+
+def _local_version(folder: str, output: str | None) -> str:
+    card = f"{folder}/README.md"
+    if storage.exists(card) and re.search(rb"""(path|data_files|-):? *["']?(\.\./|/)""", storage.read_bytes(card)):
+        return os.urandom(8).hex()  # its data lies elsewhere, so nothing here would show a change
+    files = (entry for entry in _files_in(folder) if not entry.path.startswith(f"{output}/"))
+    return digest([[entry.path, entry.size, entry.version] for entry in files])
 
 
 def _files_in(folder: str) -> Iterator[storage.Entry]:

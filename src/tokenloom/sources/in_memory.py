@@ -43,11 +43,17 @@ class InMemorySource(Source):
     def __init__(self, records: Iterable[Any]) -> None:
         if isinstance(records, dict):
             raise TokenloomError(f'Got a dict with the keys {list(records)}. Pass one split of it, as data["train"].')
+        if hasattr(records, "columns"):  # a table, which iterates over its columns
+            if not hasattr(records, "iloc"):
+                raise TokenloomError(f"Cannot read a {type(records).__name__}. Pass a list of its rows or its texts.")
+            records = records.to_dict("records")  # type: ignore[attr-defined]
         self._records = records
         self.name, self.size = f"<{type(records).__name__}>", 0
         self.version = os.urandom(8).hex()  # nothing says that another such object holds the same
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        if getattr(self._records, "format", {}).get("type") == "custom":  # only its own iteration applies a transform
+            return read_records(self._records, options)
         records = wanted_columns(self._records, options)
         if not hasattr(records, "with_format"):
             return read_records(records, options)

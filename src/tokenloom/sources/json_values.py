@@ -57,14 +57,18 @@ class _Text:
 
     def end_of_value(self) -> int | None:
         """Where the value ends by its brackets alone, whatever is wrong inside it."""
-        depth = 0
+        closers: list[str] = []
         for token in _STRUCTURE.finditer(self.text, self.at):
             mark = token[0][0]
-            if depth == 0 and mark in ",]}":
+            if not closers and mark in ",]}":
                 return max(token.start(), self.at + 1)
-            depth += (mark in "[{") - (mark in "]}")
-            if depth == 0 and mark != '"':
-                return token.end()
+            if mark in "[{":
+                closers.append("]" if mark == "[" else "}")
+            elif mark in "]}":
+                if mark != closers.pop():
+                    return None
+                if not closers:
+                    return token.end()
         return None
 
 

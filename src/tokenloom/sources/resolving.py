@@ -71,7 +71,7 @@ def resolve_inputs(
         saved = hub.saved_files(storage.absolute(item), choice) if is_folder else None
         if saved is None and (item.startswith(hub.SCHEME) or (is_folder and choice != hub.HubChoice())):
             flush()
-            found.sources.append(hub.HubSource(item.removeprefix(hub.SCHEME), choice))
+            found.sources.append(hub.HubSource(item.removeprefix(hub.SCHEME), choice, output))
             used = True
         else:
             paths += [item] if saved is None else saved
@@ -85,13 +85,15 @@ def resolve_inputs(
 
 
 def _listed_if_paths(given: Iterable[Any]) -> Iterable[Any]:
-    """An iterator of paths, such as `Path.glob` gives, becomes a sorted list. Any other stays lazy."""
-    if not hasattr(given, "__next__"):
+    """An iterator, set or array of paths, such as a glob gives, becomes a sorted list. Any other stays as it is."""
+    if isinstance(given, list | tuple | dict) or hasattr(given, "with_format") or hasattr(given, "columns"):
         return given
     items = iter(given)
     head = list(itertools.islice(items, 1))
     again = itertools.chain(head, items)
-    return sorted(again) if head and isinstance(head[0], os.PathLike) else again
+    if head and not _cannot_be_a_path(head[0]) and _names_a_file(head[0]) and os.path.exists(head[0]):
+        return sorted(again)
+    return again if items is given else given
 
 
 def _are_paths(given: Iterable[Any], lenient: bool) -> bool:

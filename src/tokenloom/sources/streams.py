@@ -118,6 +118,8 @@ def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
 def utf8_chunks(file: BinaryIO, options: ReadOptions) -> Iterator[bytes]:
     head, chunks = peek(plain_chunks(file, options.block_bytes), 4)
     encoding, mark_length = detect_encoding(head, options.encoding)
+    if encoding in ("utf-16", "utf-32"):  # without a mark; Windows writes them so
+        encoding += "-be" if head.startswith(b"\0") else "-le"
     decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("tokenloom-mark")
     for chunk in chunks:
         if mark_length:

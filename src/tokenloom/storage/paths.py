@@ -4,6 +4,8 @@ import os
 import posixpath
 from typing import NamedTuple
 
+from tokenloom.errors import TokenloomError
+
 PathLike = str | os.PathLike[str]
 
 
@@ -28,6 +30,8 @@ def is_url(path: str) -> bool:
 
 def absolute(path: PathLike) -> str:
     text = os.fspath(path).removeprefix("file://")
+    if "\0" in text:
+        raise TokenloomError(f"{text!r} is not a path, as it holds a NUL. Remove that.")
     if not is_url(text):
         return os.path.abspath(os.path.expanduser(text))
     scheme, _, rest = text.partition("://")

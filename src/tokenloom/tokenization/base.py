@@ -103,9 +103,9 @@ class Tokenizer(ABC):
         if named is None:
             number = self.config.get(f"{kind}_token_id")
             return number if isinstance(number, int) and 0 <= number < self.vocab_size else None
-        found = self.token_id(named)
+        found = self.token_id(named) if isinstance(named, str) else None
         if found is None and token:
-            raise TokenloomError(f'--{kind}-token: "{token}" is not a token of {self.name}. Name one that is.')
+            raise TokenloomError(f'--{kind}-token: "{token}" is not a token of {self.name}. Give the text of one.')
         return found
 
 

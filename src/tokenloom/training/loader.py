@@ -56,6 +56,8 @@ class Loader:
         self._batch_size = check_integer("global_batch_size", global_batch_size, 1)
         self._rank = _from_environment("rank", rank, "RANK", 0, 0)
         world_size = _from_environment("world_size", world_size, "WORLD_SIZE", 1, 1)
+        if world_size > 1 and rank is None and "RANK" not in os.environ:
+            raise TokenloomError(f"world_size is {world_size}, but no rank is known. Pass rank, or set $RANK.")
         if self._rank >= world_size:
             raise TokenloomError(f"rank {self._rank} is not below world_size {world_size}. Ranks count from 0.")
         if self._batch_size % world_size:
@@ -72,7 +74,7 @@ class Loader:
             )
         self._evaluate, self._separate_documents = evaluate, not loss_across_documents
         self._prefetch = check_integer("prefetch", prefetch, 0)
-        self._identity = RunIdentity(self._order, evaluate)
+        self._identity = RunIdentity(self._order, evaluate and ("all" if samples._is_one_pass else "some"))
         self._position = self._step = 0
         self._running: weakref.ref[Generator[Batch, None, None]] | None = None
 

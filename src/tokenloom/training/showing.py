@@ -8,8 +8,8 @@ import numpy as np
 
 from tokenloom.arrays import Array, Bools
 from tokenloom.datasets.loading import Loadable, load
-from tokenloom.errors import check_integer
-from tokenloom.sampling.samples import checked_indices
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.sampling.samples import MAX_TOKENS_AT_ONCE, checked_indices
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.loading import TokenizerLike, load_tokenizer
 
@@ -39,6 +39,8 @@ def show(
     samples = opened.samples(
         seq_len, seed=seed, shuffle=shuffle, num_samples=first + size, packing=packing, overlong=overlong
     )
+    if size * seq_len >= MAX_TOKENS_AT_ONCE:
+        raise TokenloomError(f"A step of {size:,} rows of {seq_len:,} is over the limit of 2^31 tokens.")
     decoder = opened._tokenizer if tokenizer is None else load_tokenizer(tokenizer)
     indices = checked_indices(np.arange(first, first + size), len(samples), "samples")
     rows = samples._order.rows(indices)

@@ -13,7 +13,7 @@ VERSION = 1
 class RunIdentity:
     """All that decides the samples. Paths, names, batch size and world size are not part of it."""
 
-    def __init__(self, order: Order, evaluate: bool) -> None:
+    def __init__(self, order: Order, evaluate: bool | str) -> None:
         names = ("seed", "seq_len", "shuffle", "packing", "overlong")
         self._settings = {name: getattr(order, name) for name in names} | {"evaluate": evaluate}
         self._stages: list[dict[str, Any]] = []
@@ -67,6 +67,6 @@ class RunIdentity:
             raise TokenloomError(
                 f"The loader state is from another run: {'; '.join(differences)}. Restore those settings, or start "
                 "without the state. To change the mix, append a stage that begins at or after token "
-                f"{position * self._settings['seq_len']:,}."
+                f"{position * self._settings['seq_len']:,}; for a joined blend, do so in a new blend round it."
             )
         return position, step
