@@ -64,7 +64,7 @@ def _row(bench: Bench, small: Path, large: Path, split_on_char: bool) -> Row:
         + " (target: at most 6)" * split_on_char
         + f"; 10 times the text takes {tenfold.seconds / mine.seconds:.1f} times as long"
         f" and {tenfold.extra['added_mb'] / added:.1f} times the memory",
-        chart="Character ids, against flair" if split_on_char else None,
+        chart="character ids vs flair" if split_on_char else None,
     )
 
 

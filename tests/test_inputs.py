@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.sources import blocks
+from tokenloom.sources import blocks, streams
 from tokenloom.sources.blocks import ReadOptions
 from tokenloom.sources.json_lines import read_json_lines
 from tokenloom.sources.json_values import json_values
@@ -255,6 +255,18 @@ def test_a_record_past_the_limit(read, monkeypatch, name, template, options, sha
         read(name + ".gz", content, shard_size=shard_size, **options)
     assert read(name + ".gz", content, shard_size=shard_size, on_error="skip", **options) == ["a", "b"]
     assert read.summary.bad == 1
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_an_endless_record_is_refused_without_reading_on(read, monkeypatch, name):
+    def endless(file, options):
+        yield from [b"x" * 1000] * 100
+        pytest.fail("the reader went on far past the limit")
+
+    monkeypatch.setattr(blocks, "MAX_RECORD_BYTES", 80_000)
+    monkeypatch.setattr(streams, "utf8_chunks", endless)
+    with pytest.raises(tl.TokenloomError, match="line 1: the record is over the limit"):
+        read(name, b"")
 
 
 def test_folders_and_globs(tmp_path, cli):

@@ -123,10 +123,10 @@ def test_a_wrong_fast_path_is_caught_and_the_work_redone(monkeypatch):
     right, calls, encode = make(PROSE, GPT2).texts, itertools.count(), FastEncoder.encode
 
     def faulty(self, texts):
-        documents = encode(self, texts)
+        documents, with_stand_ins = encode(self, texts)
         if next(calls) > 2:
             documents.tokens = documents.tokens // 2
-        return documents
+        return documents, with_stand_ins
 
     monkeypatch.setattr(FastEncoder, "encode", faulty)
     assert make(PROSE, GPT2).texts == right and next(calls) > 3

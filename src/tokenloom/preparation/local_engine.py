@@ -36,7 +36,8 @@ def run_locally(job: Job, units: list[Unit], report: Report, workers: int | None
             if stop.is_set():
                 raise _Stopped
             ahead.append((pool.submit(function, task), task.raw.size))
-            window = 2 * workers // len(reading) + 2
+            # A block without text reports a fault, which must not wait while the reader looks for the next record.
+            window = 2 * workers // len(reading) + 2 if task.raw.size else 0
             while len(ahead) > window or sum(size for _, size in ahead) > 2 * window * BLOCK_BYTES:
                 yield ahead.popleft()[0].result()
         while ahead:

@@ -104,6 +104,9 @@ def in_blocks(
     """Gather `(row, record or BadRecord, size)` into blocks."""
     gathered, size = [], 0
     for count, (row, record, record_size) in enumerate(records, start=1):
+        if gathered and isinstance(record, BadRecord):  # it goes alone, so that it is seen at once
+            yield RawBlock(functools.partial(parse, gathered, options), size, position())
+            gathered, size = [], 0
         gathered.append((row, record))
         size += record_size
         surplus = count - (options.enough_records or count + 1)
