@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The test packages are large, so only the modules that get used are compiled, on first import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow bench check-flair check-server
 
@@ -11,7 +13,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e '.[test]'
+	$(BIN)/pip install --quiet --no-compile -e '.[test]'
 	touch $@
 
 demo: .venv/core
