@@ -142,6 +142,7 @@ def _ray(bench: Bench) -> Row:
     ray, local = bench.medians(
         lambda: measure_function(prepare, source, bench.scratch / "ray", "ray", cores),
         lambda: measure_function(prepare, source, bench.scratch / "local", "local", cores),
+        repeats=1,
     )
     manifests = {(bench.scratch / engine / "tokenloom.json").read_bytes() for engine in ("ray", "local")}
     assert len(manifests) == 1, "the engines wrote different shards"
@@ -224,6 +225,7 @@ def _training(bench: Bench, port: int, proxy: Proxy) -> Row:
     ours, peer = bench.medians(
         lambda: measure_function(train, "s3://bench/train", 128, env=env),
         lambda: measure_function(read_one_at_a_time, "s3://bench/train/train-000000-00000.bin", 64, env=env),
+        repeats=1,
     )
     return Row(
         f"Load shuffled rows of {SEQ_LEN:,} tokens from a bucket, 30 ms a request",
