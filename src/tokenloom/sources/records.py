@@ -102,7 +102,8 @@ def in_blocks(
     parse: Callable[[list[tuple[int, Any]], ReadOptions], Block] = block_of,
 ) -> Iterator[RawBlock]:
     """Gather `(row, record or BadRecord, size)` into blocks."""
-    gathered, size = [], 0
+    gathered: list[tuple[int, Any]] = []
+    size = 0
     for count, (row, record, record_size) in enumerate(records, start=1):
         if gathered and isinstance(record, BadRecord):  # it goes alone, so that it is seen at once
             yield RawBlock(functools.partial(parse, gathered, options), size, position())
