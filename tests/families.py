@@ -1,6 +1,7 @@
 """The tokenizers under test: real ones from the hub, and small ones trained here with a family's pipeline."""
 
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -39,7 +40,7 @@ PATTERNS = {
     ],
 }
 PATTERNS["olmo2"] = PATTERNS["llama3"]
-TRAINED = [*PATTERNS, "llama2", "mistral", "phrases"]
+TRAINED = [*PATTERNS, "llama2", "mistral", "phrases", "llama2-phrases"]
 FAST = [GPT2, ROBERTA, PYTHIA, SMOLLM, *TRAINED]
 ALL = [*FAST, XLMR, T5, BERT]
 
@@ -64,22 +65,30 @@ def train(family, texts=(*HARD_TEXT, PROSE), size=3000):
         tokenizer = Tokenizer.from_str(json.dumps(definition))
     else:
         tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
-        # As in the real vocabularies: no token joins letters to marks, digits stand alone, and tab and newline are
-        # bytes. In "phrases", tokens may span anything.
-        pieces = pre_tokenizers.Split(Regex(r"▁?\p{L}+|▁?[^▁\p{L}\d\t\n]+|\d|▁"), "removed", invert=True)
+        # As in the real vocabularies: no token joins letters to punctuation, digits stand alone, and tab and newline
+        # are bytes. In "phrases", tokens may span anything.
+        pieces = pre_tokenizers.Split(
+            Regex(r"▁?[\p{L}\p{M}]+|▁?[[\p{P}\p{S}\p{Cf}\r²]&&[^▁]]+|[^\t\n]"), "removed", invert=True
+        )
         spaces = pre_tokenizers.Metaspace(split=False)
-        tokenizer.pre_tokenizer = spaces if family == "phrases" else pre_tokenizers.Sequence([spaces, pieces])
+        tokenizer.pre_tokenizer = spaces if "phrases" in family else pre_tokenizers.Sequence([spaces, pieces])
         reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-        options = {"special_tokens": reserved, "limit_alphabet": 300, "show_progress": False}
-        tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, **options))
+        options = {
+            "special_tokens": reserved,
+            "limit_alphabet": 300,
+            "initial_alphabet": ["\r"],
+        }
+        tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
         definition = json.loads(tokenizer.to_str()) | {"added_tokens": [], "pre_tokenizer": None}
         model = definition["model"]
-        for left, right in [("▁", "▁"), ("▁▁", "▁▁")]:  # the real vocabularies hold runs of spaces
-            if left + right not in model["vocab"]:
-                model["vocab"][left + right] = len(model["vocab"])
+        # Mistral's runs of spaces, which are merged last.
+        runs = ["▁" * length for length in (16, *range(14, 0, -1))]
+        for left, right in itertools.product(runs, runs):
+            if left + right in runs and [left, right] not in model["merges"]:
+                model["vocab"].setdefault(left + right, len(model["vocab"]))
                 model["merges"].append([left, right])
         tokenizer = Tokenizer.from_str(json.dumps(definition))
-        if family == "llama2":
+        if "llama2" in family:
             tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         else:
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)

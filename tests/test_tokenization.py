@@ -26,7 +26,8 @@ from tokenloom.tokenization import code_points, fast, reference
 from tokenloom.tokenization.loading import from_definition, load_tokenizer
 
 PIECES = [
-    *" \n\t\r'.,/_-!<>|0129aAsStzé▁ſßİ中文の한ไ٣²\0\x85\xa0\u0301\u0323\u200d\u3000\u212a\u0295\uffff\u07fc\U0001f600",
+    *" \n\t\r'.,/_-!<>|0129aAsStzé▁ſßİ中文の한ไ٣²\0\x85\xa0\u0301\u0323\u200d\u3000\u212a\u0295\U0001f600",
+    *"\uffff\u07fb\u07fc",  # the fast path has its own uses for these
     *["  ", "    ", " " * 21, "\n\n", "\r\n", "'s", "'LL", " the", "The", "123", " zyzzyva", "<0x41>"],
     *["<s>", "</s>", "<think>", "<|endoftext|>", "<mask>", "<|im_end|>", "[SEP]"],
 ]
@@ -61,6 +62,46 @@ def test_ids_equal_the_reference_on_hard_and_random_text(name, parse):
 @pytest.mark.parametrize("name", FAST)
 def test_plain_text_stays_on_the_fast_path(name):
     assert not tokenizer_of(name).encoder().encode(pa.array([PROSE, "é 中文 12"], pa.large_string())).counts
+
+
+@pytest.mark.parametrize("name", ["llama2", "mistral"])
+def test_a_respelled_sentencepiece_model_needs_no_help_with_spaces_quotes_and_rare_characters(name):
+    encoder = tokenizer_of(name).encoder()
+    assert encoder._plan.respelled
+    after = ["", "the", "1", "\n", "\tx", "\r\n", "(", "中", "\u4e02", "\U0001f9ff", "\xa0", "'state's"]
+    texts = [f"{before}{' ' * run}{end}" for before in ("", "a", ";\n") for run in range(255) for end in after]
+    assert encode(encoder, texts) == reference_ids(name, texts)
+    assert not encoder.encode(pa.array(texts, pa.large_string())).counts
+    longer = [f"a{' ' * run}{end}" for run in (255, 256, 257, 258, 600) for end in after]
+    assert encode(encoder, longer) == reference_ids(name, longer)
+
+
+@pytest.mark.parametrize("name", ["llama2", "mistral"])
+@pytest.mark.parametrize(
+    ("left", "right", "respelled"),
+    [
+        ("é", ".", True),
+        ("▁", "é", True),
+        ("é", "▁", True),
+        ("a", ".", False),
+        ("▁", "1", False),
+        ("▁", "▁", False),
+        (".", "▁", False),
+        ("<0x0A>", "é", False),
+    ],
+)
+def test_sentencepiece_tokens_that_a_word_boundary_would_cut(name, left, right, respelled):
+    definition = json.loads(tokenizer_of(name).definition) | {"added_tokens": [], "post_processor": None}
+    model = definition["model"]
+    model["vocab"].setdefault(left + right, len(model["vocab"]))
+    model["merges"] = [[left, right], *(pair for pair in model["merges"] if pair != [left, right])]
+    encoder, oracle = (
+        from_definition(name, json.dumps(definition)).encoder(),
+        Tokenizer.from_str(json.dumps(definition)),
+    )
+    texts = random_texts(2000, pieces=[*"aé.1 \n", "  ", "the"])
+    assert encode(encoder, texts) == [each.ids for each in oracle.encode_batch(texts)]
+    assert bool(encoder._plan.respelled) == respelled
 
 
 def _add(*tokens):
@@ -163,12 +204,12 @@ EVERY_CHARACTER = (*range(0xD800), *range(0xE000, 0x110000))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [GPT2, SMOLLM, "qwen2", "o200k", "deepseek", "llama2"])
+@pytest.mark.parametrize("name", [GPT2, SMOLLM, "qwen2", "o200k", "deepseek", "llama2", "phrases"])
 def test_no_code_point_outside_the_lists_is_encoded_differently(name):
     # A vocabulary that joins any byte to its neighbour, so that a cut in another place changes the ids.
     definition = json.loads(tokenizer_of(name).definition)
     model = definition["model"]
-    if name != "llama2":
+    if not model["byte_fallback"]:
         known = {tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]}
         alphabet = [byte for byte in pre_tokenizers.ByteLevel.alphabet() if byte in model["vocab"]]
         joins = [(lead, byte) for lead in "a1!A" for byte in sorted(alphabet) if (lead, byte) not in known]

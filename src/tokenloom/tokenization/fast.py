@@ -13,10 +13,10 @@ import gigatoken
 import numpy as np
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Array, Int64s, text_buffers
-from tokenloom.columns import strings_of, strings_over
+from tokenloom.arrays import Array, Int64s, offsets_of, text_buffers
+from tokenloom.columns import as_arrow, as_flags, strings_of, strings_over
 from tokenloom.documents import Documents
-from tokenloom.tokenization.pipelines import SEPARATOR, SPACE_PAIR, FastPlan, Unsupported
+from tokenloom.tokenization.pipelines import SEPARATOR, FastPlan, Unsupported
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
 _GROWTH_BYTES = 192 << 20
@@ -65,24 +65,46 @@ class FastEncoder:
         self._idle.put(_Instance(plan.definition))
         self._count, self._text_bytes = 1, 0
         self._lock = threading.Lock()
+        self._dtype = np.min_scalar_type(plan.separator_id)
+        known: dict[int, list[int]] = {**(plan.respelled.expansions if plan.respelled else {}), plan.separator_id: []}
+        ours = range(plan.vocab_size, plan.separator_id + 1)
+        self._is_unknown = np.array([number not in known for number in ours])
+        expansions = [np.array(known.get(number, []), self._dtype).tobytes() for number in ours]
+        self._expansions = strings_of(expansions).view("large_binary")
 
     def encode(self, texts: Any) -> tuple[Documents, Int64s]:
-        """Also returns which documents got a stand-in id. None of the texts may hold the separator."""
-        nothing, separator = strings_of(["", SEPARATOR])
-        ids = self._encode_text(text_buffers(pc.binary_join_element_wise(texts, nothing, separator))[0].tobytes())
-        ids = ids.astype(np.min_scalar_type(self._plan.separator_id), copy=False)
-        ours = np.flatnonzero(ids >= self._plan.vocab_size)
-        is_end = ids[ours] == self._plan.separator_id
-        ends = ours[is_end] + 1
-        if len(ends) != len(texts):
+        """Also returns which documents got a stand-in id with no expansion. No text may hold the separator."""
+        plan = self._plan
+        ids = self._encode_text(self._joined(texts)).astype(self._dtype, copy=False)
+        if plan.respelled:
+            plan.respelled.rejoin_spaces(ids)
+        ours = np.flatnonzero(ids >= plan.vocab_size)
+        kinds = ids[ours] - plan.vocab_size
+        is_end = kinds == plan.separator_id - plan.vocab_size
+        if np.count_nonzero(is_end) != len(texts):
             raise Unsupported("gigatoken lost track of where documents end")
-        with_separators = strings_over(ids, np.append(0, ends) * ids.itemsize).view("large_binary")
-        data, offsets = text_buffers(pc.binary_replace_slice(with_separators, -ids.itemsize, 1 << 62, b""))
-        return Documents(data.view(ids.dtype), offsets // ids.itemsize), np.searchsorted(ends, ours[~is_end], "right")
+        # As strings of bytes, the stretches between our ids are moved with one copy each.
+        stretches = strings_over(ids, np.append(0, ours + 1) * ids.itemsize).view("large_binary")
+        stretches = pc.binary_replace_slice(stretches, -ids.itemsize, 1 << 62, b"")
+        if plan.respelled:
+            expansions = self._expansions.take(as_arrow(kinds))
+            stretches = pc.binary_join_element_wise(stretches, expansions, self._expansions[-1])
+        data, offsets = text_buffers(stretches)
+        documents = Documents(data.view(ids.dtype), offsets[np.append(True, is_end)] // ids.itemsize)
+        return documents, np.cumsum(is_end)[self._is_unknown[kinds]]
+
+    def _joined(self, texts: Any) -> bytes:
+        nothing, separator = strings_of(["", SEPARATOR])
+        before = nothing
+        if self._plan.needs_space:
+            spaces = as_flags(pc.match_substring_regex(texts, self._plan.needs_space))
+            before = strings_over(b" " * len(texts), offsets_of(spaces))
+        data = text_buffers(pc.binary_join_element_wise(before, texts, separator, nothing))[0].tobytes()
+        for old, new in self._plan.replaced.items():
+            data = data.replace(old.encode(), new.encode())
+        return data
 
     def _encode_text(self, data: bytes) -> Array:
-        if self._plan.pairs_spaces:
-            data = data.replace(b"  ", SPACE_PAIR.encode())
         with self._lock:
             self._text_bytes += len(data)
             wants_another = self._idle.empty() and self._text_bytes > self._count * _BYTES_PER_INSTANCE

@@ -63,9 +63,11 @@ class GuardedEncoder(Encoder):
     def _start_fast_path(self) -> None:
         tokenizer = self._tokenizer
         self._plan = plan = plan_fast_path(tokenizer, self._parse_special)
-        self._literal_pattern = _any_of(plan.literals)
-        self._character_pattern = "".join(f"\\x{{{first:X}}}-\\x{{{last:X}}}" for first, last in plan.ranges)
-        self._lowest_lead_byte = min((chr(first).encode()[0] for first, _ in plan.ranges))
+        self._ascii_pattern = _any_of([literal for literal in plan.literals if literal.isascii()])
+        others = [literal for literal in plan.literals if not literal.isascii()]
+        ranges = "".join(f"\\x{{{first:X}}}-\\x{{{last:X}}}" for first, last in plan.ranges)
+        self._other_pattern = f"[{ranges}]|{_any_of(others)}".removesuffix("|")
+        self._lowest_lead_byte = min(max(text.encode()) for text in others + [chr(first) for first, _ in plan.ranges])
         try:
             self._fast = FastEncoder(plan)
         except (ValueError, RuntimeError) as error:
@@ -108,13 +110,13 @@ class GuardedEncoder(Encoder):
 
     def _encode_fast(self, fast: FastEncoder, texts: Any) -> tuple[Documents, Int64s]:
         """The documents, and which of them the reference had to encode."""
-        risky = _holds(texts, self._literal_pattern)
+        risky = _holds(texts, self._ascii_pattern)
         data, offsets = text_buffers(texts)
         # Most documents hold no byte high enough to start a listed character, and that is quick to see.
         filled = np.flatnonzero(np.diff(offsets))
         suspects = filled[np.maximum.reduceat(data, offsets[filled]) >= self._lowest_lead_byte]
         if len(suspects):
-            risky[suspects] |= _holds(texts.take(as_arrow(suspects)), f"[{self._character_pattern}]")
+            risky[suspects] |= _holds(texts.take(as_arrow(suspects)), self._other_pattern)
         safe = np.flatnonzero(~risky)
         encoded, with_stand_ins = fast.encode(texts.take(as_arrow(safe)) if risky.any() else texts)
         risky[safe[with_stand_ins]] = True

@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.tokenization import code_points
+from tokenloom.tokenization import code_points, sentencepiece
 from tokenloom.tokenization.reference import HuggingFaceTokenizer
 
 Json = dict[str, Any]
@@ -56,9 +56,11 @@ class FastPlan:
     definition: str = ""  # what gigatoken is given
     literals: list[str] = field(default_factory=list)  # a document that holds one goes to the reference,
     ranges: code_points.Ranges = field(default_factory=list)  # as does one that holds such a character,
-    vocab_size: int = 0  # or that comes out with an id from here up,
-    separator_id: int = 0  # other than this one
-    pairs_spaces: bool = False  # each two spaces of the text are to be replaced by SPACE_PAIR
+    vocab_size: int = 0  # or that comes out with an id from here up that has no expansion
+    separator_id: int = 0
+    replaced: dict[str, str] = field(default_factory=dict)  # in the text, before gigatoken sees it
+    respelled: sentencepiece.Respelled | None = None
+    needs_space: str = ""  # a text whose start matches this gets a space before it
 
 
 def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
@@ -73,6 +75,8 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
     given: Json = pipeline | {"post_processor": None}
     if model.get("byte_fallback"):
         plan = _sentencepiece(model, normalizers, splitters)
+        if respelled := sentencepiece.respell(tokenizer):
+            return _respelled(tokenizer, respelled, always_prefixed=bool(normalizers))
     else:
         plan = _byte_level(normalizers, splitters)
         given["normalizer"] = normalizers[0] if normalizers else None
@@ -86,11 +90,26 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
         plan.literals += [token["content"] for token in given["added_tokens"]]
         given |= {"added_tokens": [], "pre_tokenizer": splitters[0] | {"prepend_scheme": "always"}}
     given["added_tokens"] = _with_space_pairs(given["added_tokens"], plan)
-    plan.vocab_size = tokenizer.vocab_size
-    plan.separator_id = plan.vocab_size + len(given["model"]["vocab"]) - len(model["vocab"])
+    stand_ins = len(given["model"]["vocab"]) - len(model["vocab"])
+    return _completed(plan, given, tokenizer, tokenizer.vocab_size + stand_ins)
+
+
+def _respelled(tokenizer: HuggingFaceTokenizer, respelled: sentencepiece.Respelled, always_prefixed: bool) -> FastPlan:
+    taken = [(ord(each), ord(each)) for each in (sentencepiece.SPACE, *sentencepiece.REPLACED.values())]
+    plan = FastPlan("Llama 2", literals=respelled.literals, ranges=code_points.CLASSED_DIFFERENTLY + taken)
+    plan.replaced, plan.respelled = sentencepiece.REPLACED, respelled
+    plan.needs_space = "(?s)^." if always_prefixed else "^[^ ]"
+    splitter = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+    given = {"pre_tokenizer": splitter, "added_tokens": [], "model": respelled.model}
+    return _completed(plan, given, tokenizer, respelled.end)
+
+
+def _completed(plan: FastPlan, given: Json, tokenizer: HuggingFaceTokenizer, separator_id: int) -> FastPlan:
+    plan.vocab_size, plan.separator_id = tokenizer.vocab_size, separator_id
     plan.ranges.append((ord(SEPARATOR), ord(SEPARATOR)))
     given["added_tokens"].append({"id": plan.separator_id, "content": SEPARATOR} | _PLAIN)
-    model_text = tokenizer.model_text if (changed := given.pop("model")) is model else json.dumps(changed)
+    model = given.pop("model")
+    model_text = tokenizer.model_text if model is tokenizer.pipeline["model"] else json.dumps(model)
     plan.definition = f'{json.dumps(given)[:-1]}, "model": {model_text}}}'
     return plan
 
@@ -181,7 +200,7 @@ def _with_space_pairs(added: list[Json], plan: FastPlan) -> list[Json]:
     spaced = sorted((token["content"] for token in added if " " in token["content"]), key=len)
     if len(spaced) % 2 == 0 or spaced != [" " * length for length in range(2, len(spaced) + 2)]:
         return added
-    plan.pairs_spaces = True
+    plan.replaced = {"  ": SPACE_PAIR}
     plan.ranges.append((ord(SPACE_PAIR), ord(SPACE_PAIR)))
     return [token | {"content": token["content"].replace("  ", SPACE_PAIR)} for token in added]
 
