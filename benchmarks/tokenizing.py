@@ -1,5 +1,6 @@
 """`tokenloom prepare` with other tokenizers, beside `tokenizers` alone on text that is already in memory."""
 
+import functools
 import json
 import sys
 import time
@@ -51,8 +52,10 @@ def run(bench: Bench) -> list[Row]:
     rows = []
     for name, tokenizer, source, target in cases:
         definition = tokenizer / "tokenizer.json" if isinstance(tokenizer, Path) else tokenizer_file(tokenizer)
-        peer, ours = measure_function(bare_tokenizers, definition, sample), prepare(bench, source, tokenizer)
-        peer.seconds = (peer.seconds + measure_function(bare_tokenizers, definition, sample).seconds) / 2
+        peer, ours = bench.medians(
+            functools.partial(measure_function, bare_tokenizers, definition, sample),
+            functools.partial(prepare, bench, source, tokenizer),
+        )
         rate, peer_rate = source.stat().st_size / ours.seconds / 1e6, sample.stat().st_size / peer.seconds / 1e6
         figures = f"{rate:.3g} MB/s", f"tokenizers: {peer_rate:.1f} MB/s", rate / peer_rate, target, ours.peak_mb
         rows.append(Row(f"`prepare` with {name}", *figures))

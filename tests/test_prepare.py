@@ -143,6 +143,36 @@ def test_the_bytes_do_not_depend_on_workers(run):
     assert [json.loads(line)["line"] for line in run.clean["skipped.jsonl"].splitlines()] == [151, 151]
 
 
+def test_small_files_that_are_tokenized_together_keep_their_own_origins(tmp_path):
+    origins, skipped = {}, []
+    for number in range(150):
+        first, second = f"{number} a", f"{number} b"
+        if number % 7 < 2:
+            path = tmp_path / f"in/{number:03}.txt"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(f"{first}\n\n0\n?\n\n{second}")
+            origins |= {first: (str(path), 1), second: (str(path), 6)}
+            skipped += [(str(path), 4)]
+        else:
+            path = write_jsonl(tmp_path / f"in/{number:03}.jsonl", ["", first, {"other": 1}, "0\n?", second])
+            origins |= {first: (str(path), 2), second: (str(path), 5)}
+            skipped += [(str(path), 3), (str(path), 4)]
+    vocabulary, out = tl.Vocabulary("0123456789 ab\n"), tmp_path / "out"
+    options = {"document_per": "paragraph", "splits": "train=3,test=1", "on_error": "skip", "eos": False}
+    summary = tl.prepare(tmp_path / "in", out, tokenizer=vocabulary, **options)
+    assert (summary.documents, summary.bad, summary.empty) == (300, len(skipped), len(skipped) - 150)
+    listed = map(json.loads, (out / "skipped.jsonl").read_text().splitlines())
+    assert [(each["file"], each["line"]) for each in listed] == skipped
+    found = {}
+    for split in ("train", "test"):
+        dataset = tl.load(out, split=split)
+        samples = dataset.samples(1, shuffle=False)
+        for index in range(len(samples)):
+            for piece in samples.locate(index):
+                found[dataset.decode(dataset.document(piece.document))] = (piece.source, piece.row)
+    assert found == origins
+
+
 def test_a_full_disk_at_any_write_is_resumed_to_the_same_bytes(run, monkeypatch):
     real, written = LocalStore.publish, []
 

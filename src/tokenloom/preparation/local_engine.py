@@ -13,7 +13,8 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.progress import Report
-from tokenloom.preparation.worker import Result, Task, run_unit
+from tokenloom.preparation.tasks import Result, Task
+from tokenloom.preparation.worker import run_unit
 from tokenloom.sources.blocks import BLOCK_BYTES
 
 
@@ -35,9 +36,8 @@ def run_locally(job: Job, units: list[Unit], report: Report, workers: int | None
         for task in tasks:
             if stop.is_set():
                 raise _Stopped
-            ahead.append((pool.submit(function, task), task.raw.size))
-            # A block without text reports a fault, which must not wait while the reader looks for the next record.
-            window = 2 * workers // len(reading) + 2 if task.raw.size else 0
+            ahead.append((pool.submit(function, task), task.size))
+            window = 2 * workers // len(reading) + 2 if task.size else 0
             while len(ahead) > window or sum(size for _, size in ahead) > 2 * window * BLOCK_BYTES:
                 yield ahead.popleft()[0].result()
         while ahead:

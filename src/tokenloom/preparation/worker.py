@@ -1,37 +1,21 @@
 """Run one work unit: read its blocks, have them tokenized, and commit a chunk each `shard_size` bytes of text."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Int64s
-from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.receipts import Cursor, Receipt, latest_receipt
+from tokenloom.preparation.tasks import Part, PartResult, Result, Task, gather, run_task
 from tokenloom.shards.description import shard_name
 from tokenloom.shards.writing import ShardWriter
-from tokenloom.sources.blocks import BadRecord, RawBlock
 from tokenloom.tokenization.base import AuditMismatch
 
 _MAX_CHUNKS = 10**5  # shard names have five digits for it
-
-
-class Task(NamedTuple):
-    piece: int
-    block: int
-    raw: RawBlock
-
-
-class Result(NamedTuple):
-    task: Task
-    by_split: dict[str, tuple[Documents, Int64s]]
-    bad: list[BadRecord]
-    counts: Counter[str]
-    advance: int
 
 
 # Like `map`. An engine may call the function on other threads, but keeps the order.
@@ -61,42 +45,46 @@ class _Run:
     def run(self, mapper: Mapper, report: Callable[[int], None]) -> None:
         pieces, size = self._unit.pieces, 0
         before = np.cumsum([0, *(piece.size for piece in pieces)]).tolist()
+        tasks = gather(self._parts(dataclasses.replace(self._cursor)), self._job.options.block_bytes)
         try:
-            for result in mapper(self._tokenize, self._tasks(dataclasses.replace(self._cursor))):
+            for result in mapper(functools.partial(run_task, self._job), tasks):
+                first, last = result.parts[0].part, result.parts[-1].part
                 if size >= self._job.shard_size and self._receipt.chunk + 1 < _MAX_CHUNKS:
-                    self._commit(result.task.piece, last=False)
+                    self._commit(first.piece, last=False)
                     size = 0
                 self._add(result)
-                size += result.task.raw.size
-                report(min(before[result.task.piece] + result.task.raw.position, before[result.task.piece + 1]))
+                size += sum(each.part.raw.size for each in result.parts)
+                report(min(before[last.piece] + last.raw.position, before[last.piece + 1]))
             self._commit(len(pieces), last=True)
         finally:
             for writer in self._writers.values():
                 writer.discard()
 
-    def _tasks(self, resume: Cursor) -> Iterator[Task]:
+    def _parts(self, resume: Cursor) -> Iterator[Part]:
         for number, piece in enumerate(self._unit.pieces[resume.piece :], resume.piece):
             for block, raw in enumerate(piece.source.read(self._job.options, piece.start, piece.stop)):
                 if (number, block) >= (resume.piece, resume.blocks):
-                    yield Task(number, block, raw)
-
-    def _tokenize(self, task: Task) -> Result:
-        block = task.raw.parse()
-        tokenized = self._job.recipe.tokenize(block)
-        documents, names = tokenized.documents, list(self._job.splits)
-        by_split = {names[0]: (documents, tokenized.rows)}
-        if len(names) > 1 and len(documents):
-            numbers = self._job.split_of(tokenized.contents())
-            chosen = {name: numbers == number for number, name in enumerate(names)}
-            by_split = {name: (documents.select(keep), tokenized.rows[keep]) for name, keep in chosen.items()}
-        tokenized.counts["records"] = len(block.rows) + len(block.bad)
-        return Result(task, by_split, sorted(block.bad + tokenized.bad), tokenized.counts, block.advance)
+                    yield Part(number, block, raw)
 
     def _add(self, result: Result) -> None:
-        job, task = self._job, result.task
-        piece = self._unit.pieces[task.piece]
-        source = task.raw.origin or piece.source
-        rows_before = self._cursor.rows if task.piece == self._cursor.piece else 0
+        for each in result.parts:
+            self._note_origins(each)
+        for split, documents in result.documents:
+            self._writer(split).add(documents)
+        self._counts += result.counts
+
+    def _writer(self, split: str) -> ShardWriter:
+        if split not in self._writers:
+            stem = f"{self._job.out}/{shard_name(split, self._unit.number, self._receipt.chunk)}"
+            self._writers[split] = ShardWriter(stem, split, self._job.format, self._job.recipe.facts)
+        return self._writers[split]
+
+    def _note_origins(self, result: PartResult) -> None:
+        """Where each document and each bad record came from. Unless it may be skipped, a bad record is an error."""
+        job, part = self._job, result.part
+        piece = self._unit.pieces[part.piece]
+        source = part.raw.origin or piece.source
+        rows_before = self._cursor.rows if part.piece == self._cursor.piece else 0
         after_unit = self._unit.number if piece.start and source.row_word == "line" else None
         for bad in result.bad:
             if not (job.skip_bad and bad.skippable):
@@ -106,15 +94,10 @@ class _Run:
                 raise source.error(bad, rows_before + source.rows_before(piece.start), remedy)
             place = {"source": source.name, "row_word": source.row_word, "row": rows_before + bad.row}
             self._receipt.bad.append(place | {"after_unit": after_unit, "reason": bad.reason})
-        for split, (documents, rows) in result.by_split.items():
-            if len(documents):
-                if split not in self._writers:
-                    stem = f"{job.out}/{shard_name(split, self._unit.number, self._receipt.chunk)}"
-                    self._writers[split] = ShardWriter(stem, split, job.format, job.recipe.facts)
-                self._writers[split].add(documents)
-                self._writers[split].origins.add(source.name, source.row_word, after_unit, rows + rows_before)
-        self._counts += result.counts
-        self._cursor = Cursor(task.piece, task.block + 1, rows_before + result.advance)
+        for split, rows in result.rows.items():
+            if len(rows):
+                self._writer(split).origins.add(source.name, source.row_word, after_unit, rows + rows_before)
+        self._cursor = Cursor(part.piece, part.block + 1, rows_before + result.advance)
 
     def _commit(self, up_to_piece: int, last: bool) -> None:
         for piece in self._unit.pieces[: up_to_piece + 1]:
