@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from tokenloom.arrays import Int64s
 from tokenloom.columns import is_valid
 from tokenloom.sources import blocks
 from tokenloom.sources.blocks import BadRecord, Block, RawBlock, ReadOptions, RecordError, only_bad, too_large
@@ -82,9 +83,20 @@ def _arrow_options(field: str) -> pyarrow.json.ParseOptions:
     return pyarrow.json.ParseOptions(explicit_schema=pa.schema(list(kind)), unexpected_field_behavior="ignore")
 
 
+def _line_ends(lines: bytes) -> Int64s:
+    """`find` takes half of NumPy's time on long lines. NumPy takes over once they have proved short."""
+    ends: list[int] = []
+    end = -1
+    while (end := lines.find(b"\n", end + 1)) >= 0:
+        if len(ends) > 64 + end // 1024:
+            return np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+        ends.append(end)
+    return np.array(ends, np.int64)
+
+
 def _parse_with_arrow(lines: bytes, field: str) -> Block | None:
     data = np.frombuffer(lines, np.uint8)
-    ends = np.flatnonzero(data == ord("\n"))
+    ends = _line_ends(lines)
     starts = np.concatenate(([0], ends[:-1] + 1))
     lasts = ends - 1 - (data[ends - 1] == ord("\r"))
     filled = np.flatnonzero(lasts >= starts)
