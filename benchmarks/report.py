@@ -46,13 +46,11 @@ def write(rows: list[dict]) -> None:
     figure = Figure(figsize=(8.5, 0.36 * len(shown) + 0.8), dpi=110, layout="constrained")
     axes = figure.subplots()
     speedups = [row["speedup"] for row in shown]
-    bars = axes.barh(
-        [row["chart"] for row in shown], [each - 1 for each in speedups], left=1, color="#2b6cb0", height=0.6
-    )
-    axes.bar_label(bars, [_times(each) for each in speedups], padding=4)
-    axes.set(
-        xscale="log", xlim=(min(1, *speedups), 2.5 * max(speedups)), xlabel="times faster than the peer (log scale)"
-    )
+    axes.barh([row["chart"] for row in shown], [each - 1 for each in speedups], left=1, color="#2b6cb0", height=0.6)
+    for place, each in enumerate(speedups):
+        axes.text(1.08 * max(each, 1), place, _times(each), va="center")
+    limits = 0.9 * min(1, *speedups), 2.5 * max(speedups)
+    axes.set(xscale="log", xlim=limits, xlabel="times faster than the peer (log scale)")
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.0f}×")
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="y", length=0)

@@ -12,7 +12,7 @@ from tokenloom.arrays import Int64s
 from tokenloom.columns import strings_of
 from tokenloom.errors import TokenloomError, check_choice
 
-BLOCK_BYTES = 2 << 20  # smaller blocks pay more per call, and larger ones take more memory for little gain
+BLOCK_BYTES = 3 << 20  # smaller blocks pay more per call, and larger ones take more memory for little gain
 MAX_RECORD_BYTES = 512 << 20
 INPUT_FORMATS = ("json", "parquet", "arrow", "csv", "tsv", "text")
 OPTIONAL_FLAGS = ("--tools-field",)  # a record without such a field reads as if it were null
