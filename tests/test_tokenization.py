@@ -209,7 +209,7 @@ def test_no_code_point_outside_the_lists_is_encoded_differently(name):
     # A vocabulary that joins any byte to its neighbour, so that a cut in another place changes the ids.
     definition = json.loads(tokenizer_of(name).definition)
     model = definition["model"]
-    if not model["byte_fallback"]:
+    if not model.get("byte_fallback"):
         known = {tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]}
         alphabet = [byte for byte in pre_tokenizers.ByteLevel.alphabet() if byte in model["vocab"]]
         joins = [(lead, byte) for lead in "a1!A" for byte in sorted(alphabet) if (lead, byte) not in known]
