@@ -21,7 +21,10 @@ def table(rows: list[dict]) -> str:
         speedup, target = row["speedup"], row["target"]
         goal = "" if target is None else _times(target) + " **missed**" * (speedup < target)
         memory = "" if row["peak_mb"] is None else f"{row['peak_mb']:,.0f} MB"
-        cells = [row["work"], row["ours"], row["peer"], _times(speedup) if speedup else "", goal, memory, row["note"]]
+        ratio = _times(speedup) if speedup else ""
+        if target and speedup < target and ratio == _times(target):  # rounding would hide the miss
+            ratio = f"{speedup:.4g}×"
+        cells = [row["work"], row["ours"], row["peer"], ratio, goal, memory, row["note"]]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

@@ -52,11 +52,12 @@ def run(bench: Bench) -> list[Row]:
     rows = []
     for name, tokenizer, source, target in cases:
         definition = tokenizer / "tokenizer.json" if isinstance(tokenizer, Path) else tokenizer_file(tokenizer)
+        peers_source = sample if source == whole else source  # runs of equal length meet the same noise
         peer, ours = bench.medians(
-            functools.partial(measure_function, bare_tokenizers, definition, sample),
+            functools.partial(measure_function, bare_tokenizers, definition, peers_source),
             functools.partial(prepare, bench, source, tokenizer),
         )
-        rate, peer_rate = source.stat().st_size / ours.seconds / 1e6, sample.stat().st_size / peer.seconds / 1e6
+        rate, peer_rate = source.stat().st_size / ours.seconds / 1e6, peers_source.stat().st_size / peer.seconds / 1e6
         figures = f"{rate:.3g} MB/s", f"tokenizers: {peer_rate:.1f} MB/s", rate / peer_rate, target, ours.peak_mb
         rows.append(Row(f"`prepare` with {name}", *figures))
     return rows
