@@ -1,7 +1,6 @@
 """Seeded samples of a text dataset for research: `prepare` into the cache, then the ordinary sampler."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -66,10 +65,8 @@ class Chunks:
     def __init__(self, dataset: Dataset, samples: Samples) -> None:
         self._dataset, self._samples = dataset, samples
         tokens = samples._order.rows(np.arange(len(samples))).tokens
-        with ThreadPoolExecutor(1) as helper:  # filling these two is most of a cached call
-            targets = helper.submit(lambda: tokens[:, 1:].astype(np.int64))
-            self.input_ids: Int64s = tokens[:, :-1].astype(np.int64)
-        self.targets: Int64s = targets.result()
+        self.input_ids: Int64s = tokens[:, :-1].astype(np.int64)
+        self.targets: Int64s = tokens[:, 1:].astype(np.int64)
 
     def __len__(self) -> int:
         return len(self.input_ids)
