@@ -87,9 +87,11 @@ def test_little_of_a_large_file_is_read(tmp_path, monkeypatch):
 
 
 def test_unpacking_stops_at_the_limit(tmp_path):
-    path = write_jsonl(tmp_path / "long.jsonl", [TEXT] * 200 + ["UNREAD " * 10**5])
+    used = [TEXT] * (100_000 // (len(TEXT.encode()) + 2) + 1)  # the last of them passes the limit
+    path = write_jsonl(tmp_path / "long.jsonl", [*used, "UNREAD " * 10**5])
     with pytest.warns(tl.TokenloomWarning, match="only the first .* --max-size"):
-        assert not any("UNREAD" in prompt for prompt in make(path, max_size="100kB").texts)
+        limited = make(path, max_size="100kB")
+    assert limited.texts == make(write_jsonl(tmp_path / "short.jsonl", used)).texts
 
 
 @pytest.mark.parametrize("content", [b"", b" \r\n\n", b"\xef\xbb\xbf"])

@@ -14,6 +14,7 @@ from fractions import Fraction
 from typing import Any, BinaryIO
 
 from tokenloom import storage
+from tokenloom.arrays import offsets_of
 from tokenloom.datasets.splits import FAST_LLM_CONFIG
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.prompting.texts import DOCUMENT_GAP, Extent, FileText, Text, TokenText
@@ -194,8 +195,11 @@ def _copy(source: Source, reading: Reading, file: BinaryIO) -> int:
     count, gap = 0, DOCUMENT_GAP.encode()
     with contextlib.closing(_documents(source, reading.options)) as blocks:
         for documents in blocks:
-            file.write(gap.join([*documents, b""]))
-            count += len(documents)
+            # Stop at a document, not at a block: the size of blocks must not decide the prompts.
+            starts = offsets_of([len(document) + len(gap) for document in documents])[:-1]
+            taken = documents[: starts.searchsorted(reading.max_size - file.tell(), "right")]
+            file.write(gap.join([*taken, b""]))
+            count += len(taken)
             if file.tell() > reading.max_size:
                 break
     return count
