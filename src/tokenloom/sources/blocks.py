@@ -12,7 +12,9 @@ from tokenloom.arrays import Int64s
 from tokenloom.columns import strings_of
 from tokenloom.errors import TokenloomError, check_choice
 
-BLOCK_BYTES = 3 << 20  # smaller blocks pay more per call, and larger ones take more memory for little gain
+# Smaller blocks pay more per call, and larger ones take more memory for little gain. A file that cannot be cut ends
+# its shards at a block's end, so a change here changes those shards.
+BLOCK_BYTES = 3 << 20
 MAX_RECORD_BYTES = 512 << 20
 INPUT_FORMATS = ("json", "parquet", "arrow", "csv", "tsv", "text")
 OPTIONAL_FLAGS = ("--tools-field",)  # a record without such a field reads as if it were null
