@@ -34,6 +34,13 @@ def as_flags(booleans: pa.Array) -> Bools:
     return bits[booleans.offset :][: len(booleans)].view(np.bool_)
 
 
+def holds(texts: pa.Array, pattern: str) -> Bools:
+    """Which texts hold a match of the RE2 `pattern`. An empty pattern matches none."""
+    if not pattern or not len(texts):
+        return np.zeros(len(texts), np.bool_)
+    return as_flags(pc.match_substring_regex(texts, pattern))
+
+
 def between(before: Sequence[int], values: Array, offsets: Int64s, after: Sequence[int]) -> Array:
     """Each run of `values` with items put before and after it. As strings of bytes, that is one copy per run."""
     first, last, glue = strings_of([np.array(each, values.dtype).tobytes() for each in (before, after, [])])

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, offsets_of, text_buffers
-from tokenloom.columns import as_arrow, as_flags, strings_of, strings_over
+from tokenloom.columns import as_arrow, holds, strings_of, strings_over
 from tokenloom.documents import Documents
 from tokenloom.tokenization.pipelines import SEPARATOR, FastPlan, Unsupported
 
@@ -97,8 +97,7 @@ class FastEncoder:
         nothing, separator = strings_of(["", SEPARATOR])
         before = nothing
         if self._plan.needs_space:
-            spaces = as_flags(pc.match_substring_regex(texts, self._plan.needs_space))
-            before = strings_over(b" " * len(texts), offsets_of(spaces))
+            before = strings_over(b" " * len(texts), offsets_of(holds(texts, self._plan.needs_space)))
         data = text_buffers(pc.binary_join_element_wise(before, texts, separator, nothing))[0].tobytes()
         for old, new in self._plan.replaced.items():
             data = data.replace(old.encode(), new.encode())

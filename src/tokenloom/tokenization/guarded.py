@@ -8,10 +8,9 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
-from tokenloom.arrays import Bools, Int64s, offsets_of, text_buffers
-from tokenloom.columns import as_arrow, as_flags, strings_of
+from tokenloom.arrays import Int64s, offsets_of, text_buffers
+from tokenloom.columns import as_arrow, holds, strings_of
 from tokenloom.documents import Documents
 from tokenloom.lazy import collector_paused
 from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder
@@ -40,12 +39,6 @@ _PROBES = [
 
 def _any_of(literals: list[str]) -> str:
     return "|".join("".join(f"\\x{{{ord(character):X}}}" for character in literal) for literal in literals)
-
-
-def _holds(texts: Any, pattern: str) -> Bools:
-    if not pattern or not len(texts):
-        return np.zeros(len(texts), np.bool_)
-    return as_flags(pc.match_substring_regex(texts, pattern))
 
 
 class GuardedEncoder(Encoder):
@@ -98,7 +91,7 @@ class GuardedEncoder(Encoder):
         else:
             documents, redone = self._exactly(texts.to_pylist()), np.arange(len(texts))
         if self._quoted_pattern and len(redone):  # a document that quotes a special token is always among these
-            quoting = redone[_holds(texts.take(as_arrow(redone)), self._quoted_pattern)].tolist()
+            quoting = redone[holds(texts.take(as_arrow(redone)), self._quoted_pattern)].tolist()
             counts["quoting_special_tokens"] = len(quoting)
             counts["yielding_special_ids"] = sum(
                 self._yields_quoted_id(texts[k].as_py(), documents[k]) for k in quoting
@@ -110,13 +103,13 @@ class GuardedEncoder(Encoder):
 
     def _encode_fast(self, fast: FastEncoder, texts: Any) -> tuple[Documents, Int64s]:
         """The documents, and which of them the reference had to encode."""
-        risky = _holds(texts, self._ascii_pattern)
+        risky = holds(texts, self._ascii_pattern)
         data, offsets = text_buffers(texts)
         # Most documents hold no byte high enough to start a listed character, and that is quick to see.
         filled = np.flatnonzero(np.diff(offsets))
         suspects = filled[np.maximum.reduceat(data, offsets[filled]) >= self._lowest_lead_byte]
         if len(suspects):
-            risky[suspects] |= _holds(texts.take(as_arrow(suspects)), self._other_pattern)
+            risky[suspects] |= holds(texts.take(as_arrow(suspects)), self._other_pattern)
         safe = np.flatnonzero(~risky)
         encoded, with_stand_ins = fast.encode(texts.take(as_arrow(safe)) if risky.any() else texts)
         risky[safe[with_stand_ins]] = True

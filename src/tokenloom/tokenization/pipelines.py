@@ -75,7 +75,7 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
     given: Json = pipeline | {"post_processor": None}
     if model.get("byte_fallback"):
         plan = _sentencepiece(model, normalizers, splitters)
-        if respelled := sentencepiece.respell(tokenizer):
+        if respelled := sentencepiece.respell(tokenizer, parse_special_tokens):
             return _respelled(tokenizer, respelled, always_prefixed=bool(normalizers))
     else:
         plan = _byte_level(normalizers, splitters)

@@ -16,16 +16,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from tokenloom.arrays import Array
-from tokenloom.columns import as_flags, strings_of
+from tokenloom.columns import holds, strings_of
 from tokenloom.tokenization.reference import HuggingFaceTokenizer
 
 SPACE = "▁"
 REPLACED = {"'": "\u07fb", "\r": "\u07fc"}  # by unassigned characters, which count as punctuation
 _LONGEST_RUN = 256  # of spaces. Its id has no expansion, so the reference takes over
-_NEVER_CUT = r"^(?:.|▁?\p{L}+|▁?[\p{P}\p{S}\p{Cf}\r]+)$"
+_NEVER_CUT = r"(?s)^(?:.|▁?\p{L}+|▁?[\p{P}\p{S}\p{Cf}\r]+)$"
 _MOST_CUT_TOKENS = 200
 # Byte-level files spell each byte as a printable character.
 _PRINTABLE = {byte: 256 + number for number, byte in enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD])}
@@ -50,7 +49,7 @@ class Respelled:
         ids[before[joined]], ids[before[joined] + 1] = longer[joined], self.runs[0]
 
 
-def respell(tokenizer: HuggingFaceTokenizer) -> Respelled | None:
+def respell(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> Respelled | None:
     """None if the vocabulary is not of the usual kind."""
     vocab, merges = tokenizer.pipeline["model"]["vocab"], tokenizer.pipeline["model"]["merges"]
     of_words = [pair for pair in merges if (pair[0] + pair[1]).strip(SPACE)]
@@ -86,7 +85,8 @@ def respell(tokenizer: HuggingFaceTokenizer) -> Respelled | None:
         spelling[each][:length] for each in characters for length in range(2, len(spelling[each]) + 1)
     )
     ids |= {start: id_for([ids[byte] for byte in start]) for start in starts if start not in ids}
-    reference, space = tokenizer.backend(False).model, spelling[SPACE]
+    reference = tokenizer.backend(parse_special_tokens).model  # the other backend would have to be built too
+    space = spelling[SPACE]
     runs = [id_for([each.id for each in reference.tokenize(SPACE * length)]) for length in range(_LONGEST_RUN)]
     runs.append(next(stand_ins))
     ids |= {space * length: runs[length] for length in range(2, len(runs))}
@@ -99,7 +99,7 @@ def respell(tokenizer: HuggingFaceTokenizer) -> Respelled | None:
 
 
 def _cut_tokens(tokens: list[str]) -> list[str]:
-    is_whole = as_flags(pc.match_substring_regex(strings_of(tokens), f"(?s){_NEVER_CUT}")).tolist()
+    is_whole = holds(strings_of(tokens), _NEVER_CUT).tolist()
     return [_as_text(token) for token, whole in zip(tokens, is_whole, strict=True) if not whole or SPACE in token[1:]]
 
 
