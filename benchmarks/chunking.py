@@ -13,7 +13,7 @@ from benchmarks.harness import GPT2, Bench, Row, measure_function
 def ours(source: str, n_documents: int) -> dict:
     from tokenloom import load_chunks
 
-    for module in ("tokenizers", "huggingface_hub.constants", "tokenloom.tokenization.guarded"):
+    for module in ("tokenizers", "huggingface_hub.constants", "tokenloom.tokenization.fast_path.guards"):
         importlib.import_module(module)  # imports are left out on both sides
     start = time.perf_counter()
     load_chunks(source, tokenizer=GPT2, n_ctx=1024, n_documents=n_documents, n_samples=n_documents // 2)

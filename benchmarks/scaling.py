@@ -73,7 +73,7 @@ def _put(port: int, files: dict[str, bytes | Path]) -> None:
 
 
 def _warm_up() -> int:
-    import tokenloom.preparation.preparing  # noqa: F401
+    import tokenloom.preparation.prepare  # noqa: F401
 
     time.sleep(0.5)  # so that each call gets a worker of its own
     return os.getpid()
@@ -81,7 +81,7 @@ def _warm_up() -> int:
 
 def prepare(source: str, out: str, engine: str, workers: int) -> dict:
     """Start-up is the imports, and for Ray its processes too. Loading the tokenizer counts as work."""
-    from tokenloom.preparation.ray_engine import connected
+    from tokenloom.preparation.engines.ray import connected
 
     shutil.rmtree(out, ignore_errors=True)
     launched = time.perf_counter()
@@ -95,10 +95,10 @@ def prepare(source: str, out: str, engine: str, workers: int) -> dict:
 
 
 def plan(folder: str) -> dict:
+    from tokenloom.inputs.blocks import ReadOptions
+    from tokenloom.inputs.resolve import resolve_inputs
     from tokenloom.preparation.job import Job
-    from tokenloom.preparation.recipes import Markers, TextRecipe
-    from tokenloom.sources.blocks import ReadOptions
-    from tokenloom.sources.resolving import resolve_inputs
+    from tokenloom.recipes.base import Markers, TextRecipe
 
     start = time.perf_counter()
     job = Job.of("out", TextRecipe(None, Markers(), False), ReadOptions(), None, 0, "fail", "256MB", "megatron")

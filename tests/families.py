@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tokenloom.tokenization.loading import from_definition, load_tokenizer
+from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
 DATA = Path(__file__).parent / "data"
 HARD_TEXT = [json.loads(line)["text"] for line in (DATA / "hard_text.jsonl").read_bytes().splitlines()]

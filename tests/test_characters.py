@@ -18,11 +18,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import tokenloom as tl
-from tokenloom.characters import arranging
+from tokenloom.characters import file_documents
+from tokenloom.inputs import blocks
+from tokenloom.inputs.blocks import ReadOptions
 from tokenloom.integrations.flair import TextCorpus
-from tokenloom.sources import blocks
-from tokenloom.sources.blocks import ReadOptions
-from tokenloom.tokenization import vocabulary_units
 
 FLAIR = Path(__file__).parent / "data/flair"
 EXPECTED = json.loads((FLAIR / "expected.json").read_text("utf-8"))
@@ -95,8 +94,8 @@ def test_any_text_in_blocks_of_any_size(tmp_path_factory, split_on_char, text, d
     dataset = tl.TextDataset(path, vocabulary, expand_vocab, forward, split_on_char, True, delimiter, False, **rates)
     dataset._options = ReadOptions(block_bytes=size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(arranging, "BLOCK_BYTES", size)
-        patch.setattr(vocabulary_units, "_STEP_BYTES", size)
+        patch.setattr(file_documents, "BLOCK_BYTES", size)
+        patch.setattr(units, "_STEP_BYTES", size)
         ids = dataset[0].tolist()
     assert (ids if forward else ids[::-1]) == [items.index(unit) if unit in items else 0 for unit in units]
     assert vocabulary.items == items

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from test_formats import INTEROP
 
 import tokenloom as tl
-from tokenloom.config import parsing, writing
+from tokenloom.config import blend_file, syntax
 
 SIZES = {"a": 200, "b": 60, "c": 7}
 SHARD = "train-000000-00000"
@@ -213,12 +213,12 @@ def test_the_schema_takes_real_configs_and_refuses_slips(cli):
     st.floats(0, 1e20),
 )
 def test_what_we_write_is_read_back_by_us_and_by_pyyaml(name, weight):
-    tree = writing.Tree.blend(
-        [writing.Tree(1, 1, f"/data/{name}"), writing.Tree(1, 1, "/data/b", shares=(0, 0.5))], name
+    tree = blend_file.Tree.blend(
+        [blend_file.Tree(1, 1, f"/data/{name}"), blend_file.Tree(1, 1, "/data/b", shares=(0, 0.5))], name
     )
     tree.weights = [weight, 1]
-    text = writing.config_bytes(tree, "/data/a.yaml").decode()
-    assert yaml.safe_load(text)["config"] == parsing.parse(text, "a.yaml")["config"] == tree.to_config("/data")
+    text = blend_file.config_bytes(tree, "/data/a.yaml").decode()
+    assert yaml.safe_load(text)["config"] == syntax.parse(text, "a.yaml")["config"] == tree.to_config("/data")
 
 
 def test_plan_counts_what_the_samples_draw(root, tmp_path, cli):

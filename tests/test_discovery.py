@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from test_formats import EXPECTED, INTEROP
 
 import tokenloom as tl
-from tokenloom.datasets.reweighting import reweight
+from tokenloom.tools.temperature import reweight
 
 
 @pytest.fixture

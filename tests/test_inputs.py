@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.sources import blocks, streams
-from tokenloom.sources.blocks import ReadOptions
-from tokenloom.sources.json_lines import read_json_lines
-from tokenloom.sources.json_values import json_values
-from tokenloom.sources.plain_text import split_at
-from tokenloom.sources.streams import plain_chunks, unix_newlines, zstd
+from tokenloom.inputs import blocks, streams
+from tokenloom.inputs.blocks import ReadOptions
+from tokenloom.inputs.formats.json_lines import read_json_lines
+from tokenloom.inputs.formats.json_values import json_values
+from tokenloom.inputs.formats.plain_text import split_at
+from tokenloom.inputs.streams import plain_chunks, unix_newlines, zstd
 
 TEXTS = ["first", 'a "quote", a; and\ta tab', "two\nlines", "é 中文 \u2028 😀", " padded ", "[1] {x}", "007"]
 RECORDS = [{"id": [n, str(n), None, {"a": n}][n % 4], "text": text} for n, text in enumerate(TEXTS)]

@@ -22,8 +22,8 @@ from helpers import contents, prepared, some_texts, texts_of, write_jsonl
 import tokenloom as tl
 from benchmarks.proxy import FAULTS, Proxy, client_environment, free_port
 from tokenloom import storage
-from tokenloom.sources.blocks import ReadOptions
-from tokenloom.sources.resolving import resolve_inputs
+from tokenloom.inputs.blocks import ReadOptions
+from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.storage import files, remote
 from tokenloom.storage.page_cache import PageCache
 

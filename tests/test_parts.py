@@ -10,8 +10,8 @@ from helpers import contents, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
 from tokenloom import storage
-from tokenloom.preparation import claiming, receipts
-from tokenloom.preparation.preparing import _part
+from tokenloom.preparation import output_folder, receipts
+from tokenloom.preparation.prepare import _part
 from tokenloom.storage.local import LocalStore
 
 TEXTS = some_texts(300)
@@ -153,14 +153,14 @@ def test_a_part_with_other_settings_is_refused(run, out):
 
 
 def test_different_runs_that_both_found_the_folder_empty_do_not_finish(run, out, monkeypatch):
-    write = claiming._write_record
+    write = output_folder._write_record
 
     def after_the_other(*arguments):
-        monkeypatch.setattr(claiming, "_write_record", write)
+        monkeypatch.setattr(output_folder, "_write_record", write)
         run("1/2", eos=False)
         write(*arguments)
 
-    monkeypatch.setattr(claiming, "_write_record", after_the_other)
+    monkeypatch.setattr(output_folder, "_write_record", after_the_other)
     with pytest.raises(tl.TokenloomError, match="at the same time"):
         run("0/2")
     assert not (out / "train.yaml").exists()
@@ -169,22 +169,22 @@ def test_different_runs_that_both_found_the_folder_empty_do_not_finish(run, out,
 
 
 def test_a_part_notices_that_another_run_took_its_folder(run, out, monkeypatch):
-    claim = claiming.claim
+    claim = output_folder.claim
 
     def claim_and_lose(job, *arguments, **options):
         claim(job, *arguments, **options)
-        claiming._write_record(job.out, {"plan": "another", "units": 1, "settings": {}})
+        output_folder._write_record(job.out, {"plan": "another", "units": 1, "settings": {}})
 
-    monkeypatch.setattr(claiming, "claim", claim_and_lose)
+    monkeypatch.setattr(output_folder, "claim", claim_and_lose)
     with pytest.raises(tl.TokenloomError, match="at the same time"):
         run("0/1")
     assert not (out / "train.yaml").exists()
 
 
 def test_a_whole_run_and_parts_keep_apart(run, out):
-    with claiming.locked(str(out)), pytest.raises(tl.TokenloomError, match="Another run"):
+    with output_folder.locked(str(out)), pytest.raises(tl.TokenloomError, match="Another run"):
         run("0/2")
-    with claiming.locked(str(out), shared=True):
+    with output_folder.locked(str(out), shared=True):
         run("0/2")
         with pytest.raises(tl.TokenloomError, match="Another run"):
             run(overwrite=True)

@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, models
 
 import tokenloom as tl
 from tokenloom import storage
-from tokenloom.preparation import claiming, worker
+from tokenloom.preparation import output_folder, worker
 from tokenloom.storage.local import LocalStore
-from tokenloom.tokenization.fast import FastEncoder
+from tokenloom.tokenization.fast_path.engine import FastEncoder
 
 TEXTS = some_texts(300)
 
@@ -283,7 +283,7 @@ def test_a_failed_run_goes_on_once_its_input_is_mended_or_skipped(tmp_path):
 
 
 def test_a_second_run_at_the_same_time_is_refused(run):
-    with claiming.locked(str(run.root / "out")), pytest.raises(tl.TokenloomError, match="Another run"):
+    with output_folder.locked(str(run.root / "out")), pytest.raises(tl.TokenloomError, match="Another run"):
         run()
 
 

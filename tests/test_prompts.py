@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.prompting import drawing
-from tokenloom.tokenization.fast import FastEncoder
+from tokenloom.prompting import places
+from tokenloom.tokenization.fast_path.engine import FastEncoder
 
 _rng = random.Random(0)
 CHINESE = "".join(_rng.choices("的一是不了人我在有他這為之大來以個中上們語言模型訓練數據鬱龘，。", k=6000))
@@ -255,7 +255,7 @@ def test_the_seed_alone_decides(monkeypatch):
     first = make(PROSE, num_prompts=300)
     assert before == (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2])
     random.seed(2), np.random.seed(2)
-    monkeypatch.setattr(drawing, "_BATCH_TOKENS", 1000)
+    monkeypatch.setattr(places, "_BATCH_TOKENS", 1000)
     assert make(PROSE, num_prompts=300) == first != make(PROSE, num_prompts=300, seed=1)
 
 

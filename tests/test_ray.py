@@ -24,7 +24,7 @@ TEXTS = some_texts(600)
 CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
-from tokenloom.preparation.ray_engine import on_loopback
+from tokenloom.preparation.engines.ray import on_loopback
 
 NODE = {"num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
 with on_loopback():
@@ -47,11 +47,11 @@ DRIVER = """
 import json, os, pathlib, sys, time
 import ray
 import tokenloom as tl
-from tokenloom.preparation import preparing
+from tokenloom.preparation import prepare
 
 folder, options = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2])
 
-class Watched(preparing.TextRecipe):
+class Watched(prepare.TextRecipe):
     def tokenize(self, block):
         copy = vars(self).setdefault("copy", os.urandom(4).hex())
         held = (folder / "hold").exists() and any(folder.glob("out/*.tokenloom.json"))
@@ -62,7 +62,7 @@ class Watched(preparing.TextRecipe):
             time.sleep(0.02)
         return super().tokenize(block)
 
-preparing.TextRecipe = Watched
+prepare.TextRecipe = Watched
 tl.prepare(folder / "in", folder / "out", **options)
 """
 
@@ -207,7 +207,7 @@ def test_the_command_starts_an_instance_of_its_own(environment, tmp_path):
 def test_our_instance_stays_on_loopback_and_refuses_a_generator(environment, tmp_path):
     code = """
 import json, sys, psutil, tokenloom as tl
-from tokenloom.preparation.ray_engine import connected
+from tokenloom.preparation.engines.ray import connected
 with connected(None, 1):
     try:
         tl.prepare((text for text in ["a b"]), sys.argv[1], tokenizer="bytes", engine="ray")

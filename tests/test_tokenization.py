@@ -22,8 +22,9 @@ from families import (
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import tokenloom as tl
-from tokenloom.tokenization import code_points, fast, reference
-from tokenloom.tokenization.loading import from_definition, load_tokenizer
+from tokenloom.tokenization import huggingface
+from tokenloom.tokenization.fast_path import code_points, engine
+from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
 PIECES = [
     *" \n\t\r'.,/_-!<>|0129aAsStzé▁ſßİ中文の한ไ٣²\0\x85\xa0\u0301\u0323\u200d\u3000\u212a\u0295\U0001f600",
@@ -153,8 +154,8 @@ def test_a_merge_that_is_listed_twice():
 
 @pytest.mark.parametrize("name", [GPT2, "llama2", "mistral", "llama3", T5, BERT])
 def test_a_long_text_in_pieces_equals_the_whole(name, monkeypatch):
-    monkeypatch.setattr(reference, "LONG_TEXT", 2000)
-    monkeypatch.setattr(reference, "_PIECE", 700)
+    monkeypatch.setattr(huggingface, "LONG_TEXT", 2000)
+    monkeypatch.setattr(huggingface, "_PIECE", 700)
     text = PROSE + "".join(random_texts(1500)) + PROSE
     assert tokenizer_of(name).encode_exactly([text], False).tokens.tolist() == reference_ids(name, [text])[0]
 
@@ -187,8 +188,8 @@ def test_what_is_no_tokenizer_is_named(tmp_path):
 
 
 def test_the_word_cache_is_rebuilt_when_memory_grows(monkeypatch):
-    monkeypatch.setattr(fast, "_resident_bytes", lambda text_bytes: text_bytes * 10**6)
-    monkeypatch.setattr(fast, "_CHECK_EVERY_BYTES", 1)
+    monkeypatch.setattr(engine, "_resident_bytes", lambda text_bytes: text_bytes * 10**6)
+    monkeypatch.setattr(engine, "_CHECK_EVERY_BYTES", 1)
     encoder = tokenizer_of("qwen2").encoder()
     (instance,) = encoder._fast._idle.queue
     before = instance._tokenizer

@@ -17,25 +17,25 @@ from tokenloom._version import __version__
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
 if TYPE_CHECKING:
-    from tokenloom.characters.counting import vocab
     from tokenloom.characters.text_dataset import TextDataset
+    from tokenloom.characters.vocab import vocab
     from tokenloom.chunks import ChunkConfig, Chunks, load_chunks
-    from tokenloom.datasets.conversion import convert
     from tokenloom.datasets.dataset import Dataset
-    from tokenloom.datasets.discovery import discover
-    from tokenloom.datasets.inspection import info, verify
-    from tokenloom.datasets.loading import load
-    from tokenloom.preparation.caching import cache
+    from tokenloom.datasets.load import load
+    from tokenloom.preparation.cache import cache
     from tokenloom.preparation.job import Summary
-    from tokenloom.preparation.preparing import prepare
-    from tokenloom.prompting.workload import Prompts, prompts
+    from tokenloom.preparation.prepare import prepare
+    from tokenloom.prompting.prompts import Prompts, prompts
     from tokenloom.sampling.provenance import Piece
     from tokenloom.sampling.samples import Samples
-    from tokenloom.tokenization.vocabulary import Vocabulary
+    from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
+    from tokenloom.tools.convert import convert
+    from tokenloom.tools.discover import discover
+    from tokenloom.tools.info import info, verify
+    from tokenloom.tools.plan import plan
+    from tokenloom.tools.show import show
     from tokenloom.training.batch import Batch
     from tokenloom.training.loader import Loader
-    from tokenloom.training.planning import plan
-    from tokenloom.training.showing import show
 
 # Loaded on first use, so that `import tokenloom` costs nothing.
 _HOMES = {
@@ -45,23 +45,23 @@ _HOMES = {
     "Dataset": "datasets.dataset",
     "Loader": "training.loader",
     "Piece": "sampling.provenance",
-    "Prompts": "prompting.workload",
+    "Prompts": "prompting.prompts",
     "Samples": "sampling.samples",
     "Summary": "preparation.job",
     "TextDataset": "characters.text_dataset",
-    "Vocabulary": "tokenization.vocabulary",
-    "cache": "preparation.caching",
-    "convert": "datasets.conversion",
-    "discover": "datasets.discovery",
-    "info": "datasets.inspection",
-    "load": "datasets.loading",
+    "Vocabulary": "tokenization.vocabulary.vocabulary",
+    "cache": "preparation.cache",
+    "convert": "tools.convert",
+    "discover": "tools.discover",
+    "info": "tools.info",
+    "load": "datasets.load",
     "load_chunks": "chunks",
-    "plan": "training.planning",
-    "prepare": "preparation.preparing",
-    "prompts": "prompting.workload",
-    "show": "training.showing",
-    "verify": "datasets.inspection",
-    "vocab": "characters.counting",
+    "plan": "tools.plan",
+    "prepare": "preparation.prepare",
+    "prompts": "prompting.prompts",
+    "show": "tools.show",
+    "verify": "tools.info",
+    "vocab": "characters.vocab",
 }
 
 __all__ = [

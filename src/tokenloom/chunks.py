@@ -8,13 +8,13 @@ from pydantic import Field, ValidationError, model_validator
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s
-from tokenloom.config import parsing
+from tokenloom.config import syntax
 from tokenloom.config.models import Count, TextSettings, Whole
-from tokenloom.config.reading import explain
+from tokenloom.config.validation import explain
 from tokenloom.datasets.dataset import Dataset
-from tokenloom.datasets.loading import load
+from tokenloom.datasets.load import load
 from tokenloom.errors import TokenloomError, import_extra
-from tokenloom.preparation.caching import prepare_cached
+from tokenloom.preparation.cache import prepare_cached
 from tokenloom.sampling.provenance import Piece
 from tokenloom.sampling.samples import Samples
 
@@ -47,12 +47,12 @@ class ChunkConfig(TextSettings):
     def from_yaml(cls, path: storage.PathLike) -> Self:
         """Paths in the file are relative to it."""
         file = storage.absolute(path)
-        settings = parsing.parse(parsing.read_text(file), file)
+        settings = syntax.parse(syntax.read_text(file), file)
         if not isinstance(settings, dict):
             raise TokenloomError(f"{file}: expected a mapping with source, tokenizer and n_ctx.")
         settings = {str(key): value for key, value in settings.items()}
         for key in {"source", "tokenizer"} & set(settings):
-            settings[key] = parsing.beside(settings[key], storage.parent(file))
+            settings[key] = syntax.beside(settings[key], storage.parent(file))
         try:
             return cls(**settings)
         except TokenloomError as error:

@@ -59,7 +59,7 @@ class Documents:
 
     def framed(self, before: Sequence[int], after: Sequence[int], dtype: Any) -> "Documents":
         """With markers round each document. Loss is taken on a closing marker, never on an opening one."""
-        from tokenloom.columns import between  # it loads Arrow, which reading shards does not need
+        from tokenloom.arrow_buffers import between  # it loads Arrow, which reading shards does not need
 
         tokens, mask = between(before, np.ascontiguousarray(self.tokens, dtype), self.offsets, after), self.loss_mask
         if mask is not None:

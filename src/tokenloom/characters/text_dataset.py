@@ -11,14 +11,14 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Array, Int64s
-from tokenloom.characters.arranging import FileText
+from tokenloom.characters.document_blocks import Paths, check_delimiter, document_blocks, find_files
 from tokenloom.characters.epochs import Epochs
-from tokenloom.characters.reading import Paths, check_delimiter, document_blocks, find_files
+from tokenloom.characters.file_documents import FileText
 from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.inputs.blocks import BadRecord, ReadOptions, Source
 from tokenloom.quantities import exact
-from tokenloom.sources.blocks import BadRecord, ReadOptions, Source
-from tokenloom.tokenization.vocabulary import Vocabulary
-from tokenloom.tokenization.vocabulary_units import first_unknown
+from tokenloom.tokenization.vocabulary.units import first_unknown
+from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
 
 
 class TextDataset:

@@ -10,24 +10,24 @@ from typing import Annotated
 import typer
 
 from tokenloom import __version__
-from tokenloom.cli import inspecting, mixing, preparing, prompting, vocabularies
+from tokenloom.cli import discover, info, prepare, prompts, vocab
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
 # Plain help, because loading Rich would double the time that `--help` takes.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    preparing.prepare,
-    mixing.discover,
-    mixing.plan,
-    inspecting.info,
-    inspecting.show,
-    inspecting.verify,
-    prompting.prompts,
-    vocabularies.vocab,
-    preparing.convert,
-    preparing.cache,
-    mixing.schema,
+    prepare.prepare,
+    discover.discover,
+    discover.plan,
+    info.info,
+    info.show,
+    info.verify,
+    prompts.prompts,
+    vocab.vocab,
+    prepare.convert,
+    prepare.cache,
+    discover.schema,
 ):
     app.command()(command)
 

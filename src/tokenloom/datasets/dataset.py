@@ -18,7 +18,7 @@ from tokenloom.sampling.stream import Mix, Source, Stream
 from tokenloom.shards import folder
 from tokenloom.shards.base import MASKED, Shard
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.loading import from_definition, load_tokenizer
+from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
 Stages = list[tuple[int, list[Fraction]]]
 

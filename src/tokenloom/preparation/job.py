@@ -15,10 +15,10 @@ import xxhash
 from tokenloom import storage
 from tokenloom.arrays import Int64s, digest
 from tokenloom.errors import TokenloomError, check_choice, check_integer
-from tokenloom.preparation.recipes import Recipe
+from tokenloom.inputs.blocks import BLOCK_BYTES, ReadOptions, Source
 from tokenloom.quantities import parse_size
-from tokenloom.shards.writing import FORMATS
-from tokenloom.sources.blocks import BLOCK_BYTES, ReadOptions, Source
+from tokenloom.recipes.base import Recipe
+from tokenloom.shards.writer import FORMATS
 from tokenloom.storage.random_access import overlapped
 
 _MAX_UNITS = 10**6  # shard names have six digits for it

@@ -12,14 +12,14 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
-from tokenloom.preparation import claiming
-from tokenloom.preparation.finishing import finish, summarize, totals
+from tokenloom.inputs.file_search import Inputs
+from tokenloom.preparation import output_folder
+from tokenloom.preparation.engines.threads import run_locally
 from tokenloom.preparation.job import Job, Summary, Unit
-from tokenloom.preparation.local_engine import run_locally
+from tokenloom.preparation.manifest import finish, summarize, totals
 from tokenloom.preparation.progress import Report, progress_bar
 from tokenloom.preparation.receipts import complete_units, ended_units, receipt_names
 from tokenloom.shards import folder
-from tokenloom.sources.finding import Inputs
 
 Engine = Callable[[Job, list[Unit], Report], None]
 
@@ -52,7 +52,7 @@ def run_job(
     with _holding(out, wait, alone=not part):
         if not overwrite and (manifest := _finished(out, units, share)):
             return summarize(job, manifest, True, inputs.left_out)
-        claiming.claim(job, inputs.sources, units, alone=not part, overwrite=overwrite)
+        output_folder.claim(job, inputs.sources, units, alone=not part, overwrite=overwrite)
         done = complete_units(out, share, receipt_names(out))
         if missing := [unit for unit in share if unit.number not in done]:
             if storage.exists(f"{out}/{folder.MANIFEST}"):  # a finished folder that has lost a shard
@@ -60,7 +60,7 @@ def run_job(
             with progress_bar(sum(unit.size for unit in missing), progress) as report:
                 (engine or functools.partial(run_locally, workers=None))(job, missing, report)
 
-        claiming.check_still_ours(out, units)
+        output_folder.check_still_ours(out, units)
         names = receipt_names(out)
         done = complete_units(out, units if len(ended_units(names)) >= len(units) else share, names)
         if len(done) == len(units):
@@ -77,7 +77,7 @@ def run_job(
 def _finished(out: str, units: list[Unit], share: list[Unit]) -> dict[str, Any] | None:
     """The manifest, if it is this run's and no file of the `share` is lost."""
     manifest = folder.read_manifest(out)
-    if manifest is None or manifest["plan"] != claiming.plan_key(units):
+    if manifest is None or manifest["plan"] != output_folder.plan_key(units):
         return None
     if not manifest["files"].keys() <= storage.list_folder(out).keys():
         return None
@@ -91,15 +91,15 @@ def _holding(out: str, wait: bool, alone: bool) -> Iterator[None]:
     if storage.is_url(out):
         yield
         return
-    with claiming.locked(out, wait, shared=not alone):
+    with output_folder.locked(out, wait, shared=not alone):
         if alone:
-            claiming.remove_partial_files(out)
+            output_folder.remove_partial_files(out)
         yield
         if alone:
-            claiming.remove_partial_files(out)
+            output_folder.remove_partial_files(out)
 
 
 def _sweep_after_parts(out: str) -> None:
     if any(map(storage.is_partial, storage.list_folder(out))):
-        with claiming.locked(out):
-            claiming.remove_partial_files(out)
+        with output_folder.locked(out):
+            output_folder.remove_partial_files(out)

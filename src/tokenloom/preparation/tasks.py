@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from tokenloom.arrays import Int64s
 from tokenloom.documents import Documents
+from tokenloom.inputs.blocks import BadRecord, Block, RawBlock
 from tokenloom.preparation.job import Job
-from tokenloom.sources.blocks import BadRecord, Block, RawBlock
 
 _ROWS_PER_PART = 1 << 48
 _MOST_PARTS = 64

@@ -12,7 +12,7 @@ from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.receipts import Cursor, Receipt, latest_receipt
 from tokenloom.preparation.tasks import Part, PartResult, Result, Task, gather, run_task
 from tokenloom.shards.description import shard_name
-from tokenloom.shards.writing import ShardWriter
+from tokenloom.shards.writer import ShardWriter
 from tokenloom.tokenization.base import AuditMismatch
 
 _MAX_CHUNKS = 10**5  # shard names have five digits for it

@@ -15,10 +15,10 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer, warn
+from tokenloom.inputs.blocks import ReadOptions, Source, numbered_blocks
+from tokenloom.inputs.file_search import find_inputs
 from tokenloom.order.permutation import subkeys
 from tokenloom.quantities import exact
-from tokenloom.sources.blocks import ReadOptions, Source, numbered_blocks
-from tokenloom.sources.finding import find_inputs
 
 MAX_LENGTH = 2_000_000
 MAX_PROMPTS = 1_000_000

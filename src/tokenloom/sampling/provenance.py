@@ -10,7 +10,7 @@ from tokenloom.sampling.rows import Rows
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import ORIGINS, Origin, Origins
-from tokenloom.shards.opening import stem_of
+from tokenloom.shards.lookup import stem_of
 
 
 @dataclass(frozen=True)

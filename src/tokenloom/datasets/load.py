@@ -1,0 +1,69 @@
+"""`tl.load`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenloom import storage
+from tokenloom.config import syntax
+from tokenloom.datasets.builder import Builder, Place, refuse_split
+from tokenloom.datasets.dataset import Dataset, check_one_tokenizer
+from tokenloom.errors import check_choice
+from tokenloom.quantities import parse_size
+from tokenloom.shards.base import OpenOptions
+from tokenloom.shards.lookup import DTYPES, shard_at
+from tokenloom.storage.page_cache import PageCache
+from tokenloom.storage.random_access import Access
+
+Loadable = storage.PathLike | Mapping[str, Any] | Sequence[Any] | Dataset
+
+
+def load(
+    path: Loadable,
+    *,
+    split: str | None = None,
+    dtype: str | None = None,
+    mmap: bool = True,
+    cache_dir: storage.PathLike | None = None,
+    cache_size: int | str = "10GB",
+) -> Dataset:
+    """Open a prepared folder, a shard, a config file, a config as a dict, or Megatron's `weight prefix ...` list.
+
+    Args:
+        split: which split of a folder; "train" by default.
+        dtype: the token width of files that do not record it, such as "uint16".
+        mmap: False reads with plain calls, which suits network file systems.
+        cache_dir, cache_size: keep what is read from object storage in this local folder, up to this size.
+    """
+    if dtype is not None:
+        check_choice("dtype", dtype, DTYPES)
+    cache = None if cache_dir is None else PageCache(storage.absolute(cache_dir), parse_size("cache_size", cache_size))
+    builder, place = (
+        Builder(OpenOptions(Access(mmap, cache), dtype)),
+        Place(os.getcwd(), split=None if split is None else str(split)),
+    )
+    if isinstance(path, Dataset):
+        refuse_split(path.name, split)
+        dataset = path
+    elif isinstance(path, str | os.PathLike) and not _is_data_path(path):
+        dataset = builder.from_path(storage.absolute(path), place)
+    else:
+        dataset = builder.from_content(_plain(syntax.checked(path, place.file)), place, "dataset")
+    check_one_tokenizer([segment.shard for segment in dataset._stream.segments])
+    return dataset
+
+
+def _is_data_path(path: storage.PathLike) -> bool:
+    """A string of several words, the second of which is a shard, and not one path with spaces in it."""
+    words = path.split() if isinstance(path, str) else []
+    if len(words) < 2 or storage.exists(storage.absolute(path)) or shard_at(storage.absolute(path)):
+        return False
+    return words[0].replace(".", "", 1).isdigit() or shard_at(storage.absolute(words[1])) is not None
+
+
+def _plain(content: Any) -> Any:
+    if isinstance(content, Mapping):
+        return {key: _plain(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [_plain(value) for value in content]
+    return os.fspath(content) if isinstance(content, os.PathLike) else content

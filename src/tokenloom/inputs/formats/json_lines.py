@@ -1,0 +1,118 @@
+"""JSON Lines. Arrow parses a block when that is provably the same as parsing each line; otherwise Python does."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from tokenloom.arrays import Int64s
+from tokenloom.arrow_buffers import is_valid
+from tokenloom.inputs import blocks
+from tokenloom.inputs.blocks import BadRecord, Block, RawBlock, ReadOptions, RecordError, only_bad, too_large
+from tokenloom.inputs.records import block_of, decode_utf8, is_utf8
+from tokenloom.inputs.streams import BrokenArchive
+
+_BOM = b"\xef\xbb\xbf"
+
+
+def read_json_lines(chunks: Iterator[bytes], options: ReadOptions, position: Callable[[], int]) -> Iterator[RawBlock]:
+    pending: list[bytes | memoryview] = []  # the start of a line
+    pending_size = 0
+    try:
+        for chunk in chunks:
+            end = chunk.rfind(b"\n") + 1
+            line_size = pending_size + (chunk.find(b"\n") if end else len(chunk))
+            if line_size > blocks.MAX_RECORD_BYTES:
+                if pending_size <= blocks.MAX_RECORD_BYTES:
+                    yield only_bad(too_large(1), options, position())
+                pending, pending_size = [], line_size
+                if not end:
+                    continue
+                chunk = chunk[chunk.find(b"\n") :]  # the rest is read on, with a blank line in the record's place
+                end = chunk.rfind(b"\n") + 1
+            if end:
+                lines = b"".join([*pending, memoryview(chunk)[:end]]) if pending else chunk[:end]
+                pending, pending_size = [], 0
+                yield RawBlock(functools.partial(_parse, lines, options), len(lines), position())
+            if end < len(chunk):
+                pending.append(chunk[end:])
+                pending_size += len(chunk) - end
+    except BrokenArchive as error:
+        yield only_bad(BadRecord(1, str(error)), options, position())
+        return
+    if pending:
+        lines = b"".join([*pending, b"\n"])
+        pending.clear()
+        yield RawBlock(functools.partial(_parse, lines, options), len(lines), position())
+
+
+def _parse(lines: bytes, options: ReadOptions) -> Block:
+    block = None if options.record_fields else _parse_with_arrow(lines, options.text_field)
+    if block is None:
+        split = lines.split(b"\n")[:-1]
+        # Files joined with `cat` carry their byte order marks into the middle.
+        numbered = ((row, line.removeprefix(_BOM)) for row, line in enumerate(split, start=1))
+        block = block_of(((row, line) for row, line in numbered if line.strip()), options, _load)
+        block.advance = len(split)
+    return block
+
+
+def _load(line: bytes) -> Any:
+    try:
+        return json.loads(decode_utf8(line))
+    except (ValueError, RecursionError) as error:
+        hint = " If the file is UTF-16, pass --encoding utf-16-le." if b"\0" in line[:2] else ""
+        raise RecordError(malformed(error) + hint) from None
+
+
+def malformed(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"malformed JSON ({error.msg.removesuffix(' at')} at column {error.colno})."
+    return "malformed JSON (nested too deeply, or a number too long)."
+
+
+@functools.cache
+def _arrow_options(field: str) -> pyarrow.json.ParseOptions:
+    kind = pa.large_string()
+    for key in reversed(field.split(".")):
+        kind = pa.struct([(key, kind)])
+    return pyarrow.json.ParseOptions(explicit_schema=pa.schema(list(kind)), unexpected_field_behavior="ignore")
+
+
+def _line_ends(lines: bytes) -> Int64s:
+    """`find` takes half of NumPy's time on long lines. NumPy takes over once they have proved short."""
+    ends: list[int] = []
+    end = -1
+    while (end := lines.find(b"\n", end + 1)) >= 0:
+        if len(ends) > 64 + end // 1024:
+            return np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+        ends.append(end)
+    return np.array(ends, np.int64)
+
+
+def _parse_with_arrow(lines: bytes, field: str) -> Block | None:
+    data = np.frombuffer(lines, np.uint8)
+    ends = _line_ends(lines)
+    starts = np.concatenate(([0], ends[:-1] + 1))
+    lasts = ends - 1 - (data[ends - 1] == ord("\r"))
+    filled = np.flatnonzero(lasts >= starts)
+    # Arrow ignores line ends. But "}" then "{" cannot stand inside a value, so if every line starts and ends so,
+    # and there are as many records as lines, then each line is one record.
+    braced = (data[starts[filled]] == ord("{")).all() and (data[lasts[filled]] == ord("}")).all()
+    if not len(filled) or not braced or not is_utf8(lines):
+        return None
+    read_options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    try:
+        texts = pyarrow.json.read_json(pa.BufferReader(lines), read_options, _arrow_options(field)).column(0)
+    except pa.ArrowException:
+        return None
+    texts = texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
+    while pa.types.is_struct(texts.type):
+        (texts,) = texts.flatten()
+    if len(texts) != len(filled) or texts.null_count or not is_valid(texts):
+        return None
+    return Block(texts, filled + 1, advance=len(ends))

@@ -1,0 +1,124 @@
+"""Hugging Face datasets: on the hub, in a local repository, or written by `save_to_disk`."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom import storage
+from tokenloom.arrays import digest
+from tokenloom.errors import TokenloomError, import_extra, suggest, warn
+from tokenloom.inputs.blocks import RawBlock, ReadOptions, Source
+from tokenloom.inputs.in_memory import read_records, wanted_columns
+
+SCHEME = "hf://"
+
+
+@dataclass(frozen=True)
+class HubChoice:
+    """Which part of a Hugging Face dataset."""
+
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+
+def saved_files(folder: str, choice: HubChoice) -> list[str] | None:
+    """The Arrow files of a `save_to_disk` folder, in order. None for any other folder."""
+    marks = ("dataset_dict.json", "state.json", "dataset_info.json")
+    names = [name for name in marks if storage.exists(f"{folder}/{name}")]  # a listing could take minutes
+    if ("dataset_dict.json" in names or len(names) > 1) and (choice.config or choice.revision):
+        raise TokenloomError(f"{folder} was written by `save_to_disk`, and has no configs or revisions.")
+    try:
+        if "dataset_dict.json" in names:
+            splits, split = json.loads(storage.read_bytes(f"{folder}/dataset_dict.json"))["splits"], choice.split
+            if (split or "train") not in splits:
+                hint = suggest(split, splits)
+                raise TokenloomError(
+                    f"{folder}: no split {split or 'train'!r}. Pass --split: {', '.join(splits)}.{hint}"
+                )
+            return saved_files(f"{folder}/{split or 'train'}", HubChoice())
+        if "state.json" not in names or "dataset_info.json" not in names:
+            return None
+        state = json.loads(storage.read_bytes(f"{folder}/state.json"))
+        if choice.split not in (None, state.get("_split")):
+            raise TokenloomError(f"{folder} holds one split, and it is not {choice.split!r}. Leave --split out.")
+        return [f"{folder}/{file['filename']}" for file in state["_data_files"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise TokenloomError(f"{folder}: not as `save_to_disk` writes it ({error!r}). Save it again.") from error
+
+
+class HubSource(Source):
+    """Streamed through `datasets`, which is not imported until then."""
+
+    row_word = "row"
+
+    def __init__(self, repository: str, choice: HubChoice, output: str | None) -> None:
+        self._choice, self.size = choice, 0
+        if os.path.isdir(repository):
+            self._repository, self._commit = storage.absolute(repository), None
+            self.version = _local_version(self._repository, output)
+        else:
+            self._repository, _, revision = repository.removeprefix("datasets/").partition("@")
+            self.version = self._commit = _resolve(self._repository, choice.revision or revision or "main")
+        part = "/".join(filter(None, [choice.config, choice.split or "train"]))
+        self.name = f"{SCHEME}{self._repository} ({part})"
+
+    def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        return read_records(self._records(options), options)
+
+    def _records(self, options: ReadOptions) -> Iterator[Any]:
+        datasets, choice = import_extra("datasets", "datasets"), self._choice
+        try:
+            dataset = datasets.load_dataset(
+                self._repository, choice.config, split=choice.split or "train", revision=self._commit, streaming=True
+            )
+            yield from wanted_columns(dataset, options)
+        except Exception as error:  # whatever its loaders and the network raise
+            raise TokenloomError(f"{self.name}: {error} (check the name, --config, --split and --revision)") from error
+
+
+def _local_version(folder: str, output: str | None) -> str:
+    card = f"{folder}/README.md"
+    if storage.exists(card) and re.search(rb"""(path|data_files|-):? *["']?(\.\./|/)""", storage.read_bytes(card)):
+        return os.urandom(8).hex()  # its data lies elsewhere, so nothing here would show a change
+    files = (entry for entry in _files_in(folder) if not entry.path.startswith(f"{output}/"))
+    return digest([[entry.path, entry.size, entry.version] for entry in files])
+
+
+def _files_in(folder: str) -> Iterator[storage.Entry]:
+    for name, is_folder in storage.list_folder(folder).items():
+        if is_folder and not name.startswith("."):
+            yield from _files_in(f"{folder}/{name}")
+        elif not is_folder and (entry := storage.stat(f"{folder}/{name}")):
+            yield entry
+
+
+def _resolve(repository: str, revision: str) -> str:
+    """The commit that a revision stands for. The last answer is kept, and serves when the hub cannot be asked."""
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    note = f"{storage.cache_folder()}/revisions/{digest([repository, revision])}"
+    fault = "HF_HUB_OFFLINE is set"
+    offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+    if not offline:
+        from huggingface_hub import HfApi
+
+        try:
+            commit = str(HfApi().dataset_info(repository, revision=revision, timeout=20).sha)
+        except Exception as error:
+            fault = str(error).strip().splitlines()[0]
+        else:
+            storage.write_bytes(note, commit.encode())
+            return commit
+    if not storage.exists(note):
+        raise TokenloomError(
+            f'"{repository}" is no file or folder, and cannot be fetched as a dataset from the hub ({fault}). '
+            "Check the name, the network and `hf auth login`."
+        )
+    commit = storage.read_bytes(note).decode()
+    if not offline:
+        warn(f'The hub cannot be asked about "{repository}" ({fault}), so its last known commit {commit[:8]} is used.')
+    return commit

@@ -1,0 +1,101 @@
+"""Records that are already in this process: a list, a `datasets.Dataset`, or anything iterable."""
+
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from tokenloom.errors import TokenloomError
+from tokenloom.inputs.blocks import Block, RawBlock, ReadOptions, Source
+from tokenloom.inputs.formats.columnar import read_batches
+from tokenloom.inputs.portion import is_document
+from tokenloom.inputs.records import in_blocks
+
+_BATCH_ROWS = 1000
+
+
+def read_records(records: Iterable[Any], options: ReadOptions) -> Iterator[RawBlock]:
+    """A record that is a bare string or list stands for the one field that is wanted."""
+    name = options.fields[0][0]
+
+    def sized() -> Iterator[tuple[int, Any, int]]:
+        for row, record in enumerate(records, start=1):
+            record = record if hasattr(record, "keys") else {name: record}
+            value = record.get(name)
+            yield row, record, len(value) + 1 if isinstance(value, str) else len(repr(record))
+
+    return in_blocks(sized(), options, int)
+
+
+def wanted_columns(dataset: Any, options: ReadOptions) -> Any:
+    """Without the other columns, which could be images to decode. A missing one is left for the reader to name."""
+    present = getattr(dataset, "column_names", None) or []
+    wanted = {name if name in present else name.partition(".")[0] for name, _ in options.fields}
+    return dataset.select_columns(sorted(wanted)) if wanted <= set(present) else dataset
+
+
+class InMemorySource(Source):
+    row_word = "row"
+
+    def __init__(self, records: Iterable[Any]) -> None:
+        if isinstance(records, dict):
+            raise TokenloomError(f'Got a dict with the keys {list(records)}. Pass one split of it, as data["train"].')
+        if hasattr(records, "columns"):  # a table, which iterates over its columns
+            if not hasattr(records, "iloc"):
+                raise TokenloomError(f"Cannot read a {type(records).__name__}. Pass a list of its rows or its texts.")
+            records = records.to_dict("records")  # type: ignore[attr-defined]
+        self._records = records
+        self.name, self.size = f"<{type(records).__name__}>", 0
+        self.version = os.urandom(8).hex()  # nothing says that another such object holds the same
+
+    def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        if getattr(self._records, "format", {}).get("type") == "custom":  # only its own iteration applies a transform
+            return read_records(self._records, options)
+        records = wanted_columns(self._records, options)
+        if not hasattr(records, "with_format"):
+            return read_records(records, options)
+        if not hasattr(records, "num_rows"):
+            return read_records(records.with_format(None), options)
+        tables = records.with_format("arrow").iter(_BATCH_ROWS)
+        return read_batches((batch for table in tables for batch in table.combine_chunks().to_batches()), options, int)
+
+    @property
+    def is_sized(self) -> bool:
+        return hasattr(self._records, "__len__")
+
+    def pinned(self, options: ReadOptions) -> Source:
+        blocks, documents = [], 0
+        for raw in self.read(options):
+            blocks.append((raw.parse(), raw.size))
+            documents += int(is_document(blocks[-1][0]).sum())
+            if options.enough_records and documents >= options.enough_records:
+                break
+        return _Recorded(self.name, blocks)
+
+
+class _Recorded(Source):
+    """Blocks that were read once and kept, so that they can be both hashed and tokenized."""
+
+    row_word = "row"
+
+    def __init__(self, name: str, blocks: list[tuple[Block, int]]) -> None:
+        self._blocks = blocks
+        self.name, self.size = name, sum(size for _, size in blocks)
+        content = xxhash.xxh3_128()
+        for block, _ in blocks:
+            content.update(repr((block.rows.tolist(), block.bad)).encode(errors="backslashreplace"))
+            if isinstance(block.values, pa.Array):
+                content.update(pa.record_batch([block.values], ["text"]).serialize())
+            else:
+                values = [[getattr(value, "tolist", lambda v=value: v)() for value in each] for each in block.values]
+                content.update(ascii(values).encode())
+        self.version = content.hexdigest()
+
+    def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        position = 0
+        for block, size in self._blocks:
+            position += size
+            yield RawBlock(functools.partial(Block, block.values, block.rows, block.bad), size, position)

@@ -1,0 +1,70 @@
+"""Units on this machine's cores. Parsing, tokenizing and decompressing release the GIL, so threads are enough.
+
+Several units are read at once, each by a thread that also writes its shards. All hand their blocks to one pool, so
+a single large archive keeps every core busy just as many files do.
+"""
+
+import functools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+
+from tokenloom.inputs.blocks import BLOCK_BYTES
+from tokenloom.preparation.job import Job, Unit
+from tokenloom.preparation.progress import Report
+from tokenloom.preparation.tasks import Result, Task
+from tokenloom.preparation.worker import run_unit
+
+
+class _Stopped(Exception):
+    pass
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_locally(job: Job, units: list[Unit], report: Report, workers: int | None) -> None:
+    workers = workers or usable_cores()
+    stop = threading.Event()
+    reading: set[int] = set()
+
+    def in_order(function: Callable[[Task], Result], tasks: Iterator[Task]) -> Iterator[Result]:
+        ahead: deque[tuple[Future[Result], int]] = deque()
+        for task in tasks:
+            if stop.is_set():
+                raise _Stopped
+            ahead.append((pool.submit(function, task), task.size))
+            window = 2 * workers // len(reading) + 2 if task.size else 0
+            while len(ahead) > window or sum(size for _, size in ahead) > 2 * window * BLOCK_BYTES:
+                yield ahead.popleft()[0].result()
+        while ahead:
+            yield ahead.popleft()[0].result()
+
+    def run(unit: Unit) -> None:
+        if stop.is_set():
+            return
+        reading.add(unit.number)
+        try:
+            run_unit(job, unit, in_order, functools.partial(report, unit.number))
+        except _Stopped:
+            pass
+        except BaseException:
+            stop.set()
+            raise
+        finally:
+            reading.remove(unit.number)
+
+    with (
+        ThreadPoolExecutor(workers, "tokenloom-work") as pool,
+        ThreadPoolExecutor(workers, "tokenloom-unit") as readers,
+    ):
+        try:
+            running = [readers.submit(run, unit) for unit in units]
+            wait(running, return_when=FIRST_EXCEPTION)
+        finally:
+            stop.set()
+    for future in running:
+        future.result()

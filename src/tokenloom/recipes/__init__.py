@@ -1,0 +1,1 @@
+"""A recipe turns a block of records into tokenized documents."""

@@ -1,0 +1,1 @@
+"""The file formats that tokens are stored in."""

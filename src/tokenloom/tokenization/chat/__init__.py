@@ -1,0 +1,1 @@
+"""Chat templates, and where the assistant's turns lie in what they render."""

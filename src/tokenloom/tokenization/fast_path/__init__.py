@@ -1,0 +1,1 @@
+"""gigatoken, and the guards that keep its ids equal to the reference's."""

@@ -1,0 +1,117 @@
+"""gigatoken, behind our own interface. Nothing else imports it, and its file readers are never used.
+
+A block goes in as one text, with a separator token after each document. Its other batch calls go through `awkward`,
+which costs as much to import as 50 MB take to encode, and a millisecond per call.
+"""
+
+import os
+import queue
+import threading
+from typing import Any
+
+import gigatoken
+import numpy as np
+import pyarrow.compute as pc
+
+from tokenloom.arrays import Array, Int64s, offsets_of, text_buffers
+from tokenloom.arrow_buffers import as_arrow, holds, strings_of, strings_over
+from tokenloom.documents import Documents
+from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, FastPlan, Unsupported
+
+# Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
+_GROWTH_BYTES = 192 << 20
+_CHECK_EVERY_BYTES = 8 << 20
+# Building an instance holds the GIL for as long as this much text takes, so a short job makes do with fewer.
+_BYTES_PER_INSTANCE = 40 << 20
+
+
+def _resident_bytes(text_bytes: int) -> int:
+    try:
+        with open("/proc/self/statm") as status:
+            return int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return text_bytes  # where memory cannot be read, take the text seen as its measure
+
+
+class _Instance:
+    def __init__(self, definition: str) -> None:
+        self._definition = definition
+        self.renew()
+
+    def renew(self) -> None:
+        self._tokenizer: Any = None  # freed first, so that its memory is not taken for the new one's
+        self._tokenizer = gigatoken.Tokenizer.from_json(self._definition)
+        self._text_bytes = self._checked_at = 0
+        self._resident_at_start = _resident_bytes(0)
+
+    def encode(self, text: bytes) -> Array:
+        self._text_bytes += len(text)
+        row, lengths = self._tokenizer.encode_batch_padded(gigatoken.BytesSource(text), 0, parallel=False)
+        return np.ravel(row)[: lengths.sum()]
+
+    def has_outgrown(self, limit: int) -> bool:
+        if self._text_bytes - self._checked_at < _CHECK_EVERY_BYTES:
+            return False
+        self._checked_at = self._text_bytes
+        return _resident_bytes(self._text_bytes) - self._resident_at_start > limit
+
+
+class FastEncoder:
+    """Each call borrows an instance of its own, so threads scale and no thread pool can hang after a fork."""
+
+    def __init__(self, plan: FastPlan) -> None:
+        self._plan = plan
+        self._idle: queue.LifoQueue[_Instance] = queue.LifoQueue()
+        self._idle.put(_Instance(plan.definition))
+        self._count, self._text_bytes = 1, 0
+        self._lock = threading.Lock()
+        self._dtype = np.min_scalar_type(plan.separator_id)
+        known: dict[int, list[int]] = {**(plan.respelled.expansions if plan.respelled else {}), plan.separator_id: []}
+        ours = range(plan.vocab_size, plan.separator_id + 1)
+        self._is_unknown = np.array([number not in known for number in ours])
+        expansions = [np.array(known.get(number, []), self._dtype).tobytes() for number in ours]
+        self._expansions = strings_of(expansions).view("large_binary")
+
+    def encode(self, texts: Any) -> tuple[Documents, Int64s]:
+        """Also returns which documents got a stand-in id with no expansion. No text may hold the separator."""
+        plan = self._plan
+        ids = self._encode_text(self._joined(texts)).astype(self._dtype, copy=False)
+        if plan.respelled:
+            plan.respelled.rejoin_spaces(ids)
+        ours = np.flatnonzero(ids >= plan.vocab_size)
+        kinds = ids[ours] - plan.vocab_size
+        is_end = kinds == plan.separator_id - plan.vocab_size
+        if np.count_nonzero(is_end) != len(texts):
+            raise Unsupported("gigatoken lost track of where documents end")
+        # As strings of bytes, the stretches between our ids are moved with one copy each.
+        stretches = strings_over(ids, np.append(0, ours + 1) * ids.itemsize).view("large_binary")
+        stretches = pc.binary_replace_slice(stretches, -ids.itemsize, 1 << 62, b"")
+        if plan.respelled:
+            expansions = self._expansions.take(as_arrow(kinds))
+            stretches = pc.binary_join_element_wise(stretches, expansions, self._expansions[-1])
+        data, offsets = text_buffers(stretches)
+        documents = Documents(data.view(ids.dtype), offsets[np.append(True, is_end)] // ids.itemsize)
+        return documents, np.cumsum(is_end)[self._is_unknown[kinds]]
+
+    def _joined(self, texts: Any) -> bytes:
+        nothing, separator = strings_of(["", SEPARATOR])
+        before = nothing
+        if self._plan.needs_space:
+            before = strings_over(b" " * len(texts), offsets_of(holds(texts, self._plan.needs_space)))
+        data = text_buffers(pc.binary_join_element_wise(before, texts, separator, nothing))[0].tobytes()
+        for old, new in self._plan.replaced.items():
+            data = data.replace(old.encode(), new.encode())
+        return data
+
+    def _encode_text(self, data: bytes) -> Array:
+        with self._lock:
+            self._text_bytes += len(data)
+            wants_another = self._idle.empty() and self._text_bytes > self._count * _BYTES_PER_INSTANCE
+            self._count += wants_another
+        instance = _Instance(self._plan.definition) if wants_another else self._idle.get()
+        try:
+            if instance.has_outgrown(_GROWTH_BYTES * self._count):
+                instance.renew()
+            return instance.encode(data)
+        finally:
+            self._idle.put(instance)

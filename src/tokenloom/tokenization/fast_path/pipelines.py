@@ -1,0 +1,212 @@
+"""Which tokenizer pipelines gigatoken may run, in what form, and which documents it must not see.
+
+gigatoken loads many pipelines that it does not implement and then gives wrong ids, so this is a list of what is
+allowed and not of what is known to fail.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom.tokenization.fast_path import code_points, sentencepiece
+from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
+
+Json = dict[str, Any]
+
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _cased(contraction: str, number: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{contraction}|{_LEAD}{_UPPER}+{_LOWER}*{contraction}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+SPLIT_PATTERNS = {
+    "Llama 3": [_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES],
+    "Qwen 2": [_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES],
+    "Qwen 3.5": [_CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES],
+    "o200k": [_cased(_CONTRACTION + "?", r"\p{N}{1,3}")],
+    "Tekken": [_cased("", r"\p{N}")],
+    "DeepSeek": [
+        r"\p{N}{1,3}",
+        "[一-龥぀-ゟ゠-ヿ]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
+        "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+}
+SEPARATOR = "\uffff"  # a noncharacter. As an added token, it makes gigatoken start afresh
+SPACE_PAIR = "\u07fc"  # unassigned, and two bytes long as well
+_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+_NFC = {"type": "NFC"}
+_DIGITS = {"type": "Digits", "individual_digits": True}
+_PREPEND = {"type": "Prepend", "prepend": "▁"}
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+class Unsupported(Exception):
+    """Why the reference has to run."""
+
+
+@dataclass
+class FastPlan:
+    family: str
+    definition: str = ""  # what gigatoken is given
+    literals: list[str] = field(default_factory=list)  # a document that holds one goes to the reference,
+    ranges: code_points.Ranges = field(default_factory=list)  # as does one that holds such a character,
+    vocab_size: int = 0  # or that comes out with an id from here up that has no expansion
+    separator_id: int = 0
+    replaced: dict[str, str] = field(default_factory=dict)  # in the text, before gigatoken sees it
+    respelled: sentencepiece.Respelled | None = None
+    needs_space: str = ""  # a text whose start matches this gets a space before it
+
+
+def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
+    pipeline = tokenizer.pipeline
+    model = pipeline["model"]
+    if model["type"] != "BPE":
+        raise Unsupported(f"{model['type']} models have no fast path")
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise Unsupported("it marks parts of words with a prefix or suffix")
+    normalizers = _steps(pipeline["normalizer"], "normalizers")
+    splitters = _steps(pipeline["pre_tokenizer"], "pretokenizers")
+    given: Json = pipeline | {"post_processor": None}
+    if model.get("byte_fallback"):
+        plan = _sentencepiece(model, normalizers, splitters)
+        if respelled := sentencepiece.respell(tokenizer, parse_special_tokens):
+            return _respelled(tokenizer, respelled, always_prefixed=bool(normalizers))
+    else:
+        plan = _byte_level(normalizers, splitters)
+        given["normalizer"] = normalizers[0] if normalizers else None
+        given["model"] = _with_every_byte(model, tokenizer.vocab_size)
+    given["added_tokens"] = _plain_added_tokens(pipeline["added_tokens"], normalizers, parse_special_tokens, plan)
+    if splitters[:1] == [_DIGITS]:
+        given["pre_tokenizer"] = splitters[1]
+        given["added_tokens"] = _with_digits(given["added_tokens"], given["model"]["vocab"], plan)
+    if splitters and splitters[0].get("prepend_scheme") == "first":
+        # After a separator comes a first word. After any other added token none does, so those go to the reference.
+        plan.literals += [token["content"] for token in given["added_tokens"]]
+        given |= {"added_tokens": [], "pre_tokenizer": splitters[0] | {"prepend_scheme": "always"}}
+    given["added_tokens"] = _with_space_pairs(given["added_tokens"], plan)
+    stand_ins = len(given["model"]["vocab"]) - len(model["vocab"])
+    return _completed(plan, given, tokenizer, tokenizer.vocab_size + stand_ins)
+
+
+def _respelled(tokenizer: HuggingFaceTokenizer, respelled: sentencepiece.Respelled, always_prefixed: bool) -> FastPlan:
+    taken = [(ord(each), ord(each)) for each in (sentencepiece.SPACE, *sentencepiece.REPLACED.values())]
+    plan = FastPlan("Llama 2", literals=respelled.literals, ranges=code_points.CLASSED_DIFFERENTLY + taken)
+    plan.replaced, plan.respelled = sentencepiece.REPLACED, respelled
+    plan.needs_space = "(?s)^." if always_prefixed else "^[^ ]"
+    splitter = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+    given = {"pre_tokenizer": splitter, "added_tokens": [], "model": respelled.model}
+    return _completed(plan, given, tokenizer, respelled.end)
+
+
+def _completed(plan: FastPlan, given: Json, tokenizer: HuggingFaceTokenizer, separator_id: int) -> FastPlan:
+    plan.vocab_size, plan.separator_id = tokenizer.vocab_size, separator_id
+    plan.ranges.append((ord(SEPARATOR), ord(SEPARATOR)))
+    given["added_tokens"].append({"id": plan.separator_id, "content": SEPARATOR} | _PLAIN)
+    model = given.pop("model")
+    model_text = tokenizer.model_text if model is tokenizer.pipeline["model"] else json.dumps(model)
+    plan.definition = f'{json.dumps(given)[:-1]}, "model": {model_text}}}'
+    return plan
+
+
+def _steps(stage: Json | None, key: str) -> list[Json]:
+    if stage is None:
+        return []
+    return [step for part in stage[key] for step in _steps(part, key)] if stage["type"] == "Sequence" else [stage]
+
+
+def _byte_level(normalizers: list[Json], splitters: list[Json]) -> FastPlan:
+    if normalizers not in ([], [_NFC]):
+        raise Unsupported("its normalizer is not NFC")
+    *before, last = splitters or [{"type": None}]
+    if last["type"] != "ByteLevel" or last["add_prefix_space"]:
+        raise Unsupported("its pre-tokenizer is not ByteLevel without a prefix space")
+    ranges = list(code_points.CLASSED_DIFFERENTLY)
+    if normalizers:
+        ranges += code_points.NORMALIZED_DIFFERENTLY + code_points.NORMALIZED_TO_ASCII
+    if last["use_regex"] and not before:
+        return FastPlan("GPT-2", ranges=ranges)
+    if last["use_regex"] and before == [_DIGITS]:
+        return FastPlan("StarCoder", ranges=ranges + code_points.OTHER_NUMERALS)
+    for family, patterns in SPLIT_PATTERNS.items():
+        # A single pattern matches all text, so keeping only its matches is the same as isolating them.
+        for behavior, invert in [("Isolated", False), ("Removed", True)][: 2 if len(patterns) == 1 else 1]:
+            split = {"type": "Split", "behavior": behavior, "invert": invert}
+            if not last["use_regex"] and before == [split | {"pattern": {"Regex": each}} for each in patterns]:
+                return FastPlan(family, ranges=ranges)
+    raise Unsupported("its pre-tokenizer is not one of the known ones")
+
+
+def _sentencepiece(model: Json, normalizers: list[Json], splitters: list[Json]) -> FastPlan:
+    if model.get("ignore_merges") or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+        raise Unsupported("it ignores merges, or lacks some of its byte tokens")
+    metaspace = {"type": "Metaspace", "replacement": "▁", "split": False}
+    schemes = [[metaspace | {"prepend_scheme": scheme}] for scheme in ("first", "always")]
+    if (normalizers == [_PREPEND, _REPLACE] and not splitters) or (not normalizers and splitters in schemes):
+        # gigatoken reads a merge that spells "<0x41>" as that byte.
+        spelled = [left + right for left, right in model["merges"] if left.startswith("<") and len(left + right) == 6]
+        return FastPlan("Llama 2", literals=[token for token in spelled if token.startswith("<0x")])
+    raise Unsupported("its normalizer and pre-tokenizer are not those of Llama 2 or Mistral")
+
+
+def _with_every_byte(model: Json, vocab_size: int) -> Json:
+    """gigatoken insists on all 256 byte tokens. Missing ones get stand-in ids, which give their documents away."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in model["vocab"])
+    if not missing:
+        return model
+    return model | {"vocab": model["vocab"] | {byte: vocab_size + number for number, byte in enumerate(missing)}}
+
+
+def _plain_added_tokens(added: list[Json], normalizers: list[Json], parse_special: bool, plan: FastPlan) -> list[Json]:
+    """The added tokens that are matched by their text alone. Documents that hold any other go to the reference."""
+    plain = []
+    for token in added:
+        text = token["content"]
+        rewritten = token["normalized"] and bool(normalizers)
+        if rewritten and (not text.isascii() or (" " in text and normalizers != [_NFC])):
+            raise Unsupported(f"the normalizer can change its added token {text!r}")
+        has_rules = token["single_word"] or token["lstrip"] or token["rstrip"] or (rewritten and normalizers != [_NFC])
+        if has_rules or (token["special"] and not parse_special):
+            plan.literals.append(text)
+        else:
+            plain.append(token)
+    # The reference matches raw tokens first and normalized ones in what is left; gigatoken has one pass.
+    late = [token["content"] for token in plain if token["normalized"]]
+    overlapping = [
+        token
+        for token in plain
+        if not token["normalized"] and any(_can_overlap(token["content"], other) for other in late)
+    ]
+    plan.literals += [token["content"] for token in overlapping]
+    return [token for token in plain if token["content"] not in plan.literals]
+
+
+def _can_overlap(one: str, other: str) -> bool:
+    edges = range(1, min(len(one), len(other)))
+    return one in other or other in one or any(one[-n:] == other[:n] or other[-n:] == one[:n] for n in edges)
+
+
+def _with_space_pairs(added: list[Json], plan: FastPlan) -> list[Json]:
+    """Pythia has a token for each run of 2 to 24 spaces. Searching for those stops at every space and halves the speed,
+    so they are respelled with a rare character. The longest run must be even, or a match could end within a pair.
+    """
+    spaced = sorted((token["content"] for token in added if " " in token["content"]), key=len)
+    if len(spaced) % 2 == 0 or spaced != [" " * length for length in range(2, len(spaced) + 2)]:
+        return added
+    plan.replaced = {"  ": SPACE_PAIR}
+    plan.ranges.append((ord(SPACE_PAIR), ord(SPACE_PAIR)))
+    return [token | {"content": token["content"].replace("  ", SPACE_PAIR)} for token in added]
+
+
+def _with_digits(added: list[Json], vocab: dict[str, int], plan: FastPlan) -> list[Json]:
+    """As added tokens, 0 to 9 cut the text exactly where `Digits` would, once no other added token holds a digit."""
+    plan.literals += [token["content"] for token in added if any(map(str.isdigit, token["content"]))]
+    digits = [{"id": vocab[digit], "content": digit} | _PLAIN for digit in "0123456789"]
+    return [token for token in added if token["content"] not in plan.literals] + digits

@@ -1,0 +1,1 @@
+"""Vocabularies of characters or words: their files, and their use as tokenizers."""
