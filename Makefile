@@ -42,14 +42,14 @@ bench: .venv/bench .venv-flair/ready .venv-seaweedfs/bin/weed
 	touch $@
 
 check-flair: .venv-flair/ready
-	.venv-flair/bin/pytest -q --noconftest tests/flair_trainer_check.py
+	.venv-flair/bin/pytest -q --noconftest tests/integrations/flair_trainer_check.py
 
 .venv/server: .venv/test
 	$(BIN)/pip install --quiet --no-compile fastapi openai uvicorn
 	touch $@
 
 check-server: .venv/server
-	$(BIN)/pytest -q tests/server_check.py
+	$(BIN)/pytest -q tests/prompting/server_check.py
 
 # The S3 server of the scaling benchmark. This step needs micromamba.
 .venv-seaweedfs/bin/weed:

@@ -10,6 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
 DATA = Path(__file__).parent / "data"
+INTEROP = DATA / "interop"
+EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in INTEROP.glob("*/expected.json")}
 HARD_TEXT = [json.loads(line)["text"] for line in (DATA / "hard_text.jsonl").read_bytes().splitlines()]
 PROSE = (Path(__file__).parents[1] / "LICENSE").read_text()
 

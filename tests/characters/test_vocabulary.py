@@ -13,7 +13,7 @@ from helpers import documents_of, some_texts, write_jsonl
 
 import tokenloom as tl
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 FLAIR = DATA / "flair"
 EXPECTED = json.loads((FLAIR / "expected.json").read_text("utf-8"))
 

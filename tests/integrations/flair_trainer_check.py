@@ -14,7 +14,7 @@ from flair.trainers import language_model_trainer as theirs
 import tokenloom as tl
 from tokenloom.integrations import flair as ours
 
-HARD_TEXT = Path(__file__).parent / "data/hard_text.jsonl"
+HARD_TEXT = Path(__file__).parents[1] / "data/hard_text.jsonl"
 
 
 @pytest.fixture

@@ -9,15 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from families import DATA
+from families import EXPECTED, INTEROP
 from helpers import documents_of, prepared, some_texts, texts_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
 
-INTEROP = DATA / "interop"
-EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in INTEROP.glob("*/expected.json")}
 FAST_LLM = ("fast_llm_2025", "fast_llm_current")
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 

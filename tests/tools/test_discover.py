@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 import yaml
+from families import EXPECTED, INTEROP
 from helpers import documents_of, prepared, some_texts, texts_of
 from hypothesis import given
 from hypothesis import strategies as st
-from test_formats import EXPECTED, INTEROP
 
 import tokenloom as tl
 from tokenloom.tools.temperature import reweight

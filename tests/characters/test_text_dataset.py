@@ -23,7 +23,7 @@ from tokenloom.inputs import blocks
 from tokenloom.inputs.blocks import ReadOptions
 from tokenloom.integrations.flair import TextCorpus
 
-FLAIR = Path(__file__).parent / "data/flair"
+FLAIR = Path(__file__).parents[1] / "data/flair"
 EXPECTED = json.loads((FLAIR / "expected.json").read_text("utf-8"))
 PLAIN = {"shuffle": False, "random_case_flip": False}
 LINES = [f"Line {number} of Text" for number in range(300)]

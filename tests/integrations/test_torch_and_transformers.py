@@ -18,7 +18,7 @@ import tokenloom as tl
 from tokenloom.integrations.torch import BatchDataset, SampleDataset
 from tokenloom.integrations.transformers import TrainerDataset
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "train_gpt.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_gpt.py"
 FIELDS = ("input_ids", "targets", "position_ids", "indices", "cu_seqlens", "max_seqlen")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork|set_vital|pin_memory)")

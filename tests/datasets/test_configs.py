@@ -5,11 +5,10 @@ import jsonschema
 import numpy as np
 import pytest
 import yaml
-from families import GPT2, tokenizer_of
+from families import GPT2, INTEROP, tokenizer_of
 from helpers import prepared, some_texts, texts_of
 from hypothesis import given
 from hypothesis import strategies as st
-from test_formats import INTEROP
 
 import tokenloom as tl
 from tokenloom.config import blend_file, syntax
