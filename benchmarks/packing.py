@@ -6,6 +6,7 @@ import numpy as np
 
 import tokenloom as tl
 from benchmarks.harness import GPT2, Bench, Row, measure_function
+from tokenloom.datasets.dataset import node_of
 
 SEQ_LEN = 2048
 DOCUMENTS = 10_000_000
@@ -48,7 +49,7 @@ def peer(path, count):
 def corpus(source, out, path):
     tl.prepare(source, out, tokenizer=GPT2)
     dataset = tl.load(out)
-    np.save(path, dataset._mix().sources[0].stream.document_lengths())
+    np.save(path, node_of(dataset).stream.document_lengths())
     start = time.perf_counter()
     dataset.samples(SEQ_LEN, packing="best_fit")
     seconds = time.perf_counter() - start

@@ -42,7 +42,7 @@ def write_shapes(whole: str, scratch: str) -> None:
     import pyarrow.json
     import pyarrow.parquet
 
-    from tokenloom.inputs.streams import zstd
+    from tokenloom.storage.compression import zstd
 
     folder, data = Path(scratch), Path(whole).read_bytes()
     (folder / "a.jsonl.zst").write_bytes(zstd.compress(data, 3))

@@ -15,6 +15,7 @@ from pathlib import Path
 import tokenloom as tl
 from benchmarks.harness import GPT2, ROOT, Bench, Row, measure_function
 from benchmarks.proxy import Proxy, client_environment, free_port
+from tokenloom.datasets.dataset import node_of
 
 WEED = os.environ.get("WEED", str(ROOT / ".venv-seaweedfs/bin/weed"))
 DELAY = 0.03
@@ -95,14 +96,15 @@ def prepare(source: str, out: str, engine: str, workers: int) -> dict:
 
 
 def plan(folder: str) -> dict:
-    from tokenloom.inputs.blocks import ReadOptions
     from tokenloom.inputs.resolve import resolve_inputs
     from tokenloom.preparation.job import Job
-    from tokenloom.recipes.base import Markers, TextRecipe
+    from tokenloom.recipes import recipe_for
+    from tokenloom.settings import Settings
 
     start = time.perf_counter()
-    job = Job.of("out", TextRecipe(None, Markers(), False), ReadOptions(), None, 0, "fail", "256MB", "megatron")
-    units = job.plan(resolve_inputs(folder, job.options).sources)
+    settings = Settings(folder, "out")
+    job = Job.of(settings, recipe_for(settings))
+    units = job.plan(resolve_inputs(folder, job.options).inputs)
     return {"seconds": time.perf_counter() - start, "files": sum(len(unit.pieces) for unit in units)}
 
 
@@ -115,7 +117,7 @@ def list_with_s3fs(folder: str) -> dict:
 
 
 def open_folder(folder: str) -> dict:
-    return {"shards": len(tl.load(folder)._stream.segments)}
+    return {"shards": len(node_of(tl.load(folder)).shards)}
 
 
 def train(folder: str, steps: int) -> dict:

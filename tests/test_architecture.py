@@ -1,4 +1,7 @@
+"""The layout that docs/architecture.md describes."""
+
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -11,23 +14,68 @@ import tokenloom as tl
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/tokenloom"
 # The table in the docs is the rule.
-ROWS = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-ROOMS = ["_version", *(name for row in ROWS for name in re.findall(r"`(\w+)`", row)), "__main__", "__init__"]
+TABLE = (ROOT / "docs/architecture.md").read_text().partition("## Packages")[2].partition("\n## ")[0]
+ROWS = re.findall(r"^\| (`.*?`) \|", TABLE, re.MULTILINE)
+PACKAGES = ["_version", *(name for row in ROWS for name in re.findall(r"`(\w+)`", row))]
+# `--help` lists their formats, so `settings` reads these two tables. They import nothing.
+FORMAT_TABLES = {"inputs.formats", "shards.formats"}
+NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_fields"}
 
 
-def imported_rooms(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            paths = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from ((parts[1:] or ["__init__"])[0] for parts in paths if parts[0] == "tokenloom")
+def name_of(path):
+    return ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__")
 
 
-def test_imports_point_only_up():
-    for path in SOURCE.rglob("*.py"):
-        room = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        allowed = ROOMS[: ROOMS.index(room) + 1] + ["__init__", "__version__"] * (room == "cli")
-        assert set(imported_rooms(path)) <= set(allowed), path
+TREES = {name_of(path): ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+del TREES["__init__"], TREES["__main__"]
+
+
+def imports_of(tree):
+    """Our modules that are imported anywhere in it, within functions too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "tokenloom":
+            for alias in node.names:
+                whole = f"{node.module}.{alias.name}".removeprefix("tokenloom.")
+                yield from [each for each in (whole, whole.rpartition(".")[0]) if each in TREES][:1]
+
+
+def test_a_package_imports_only_from_those_above_it():
+    for module, tree in TREES.items():
+        allowed = PACKAGES[: PACKAGES.index(module.partition(".")[0]) + 1]
+        imported = set(imports_of(tree)) - FORMAT_TABLES
+        assert {name for name in imported if name.partition(".")[0] not in allowed} == set(), module
+    assert not [name for table in FORMAT_TABLES for name in imports_of(TREES[table])]
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {module: set(imports_of(tree)) for module, tree in TREES.items()}
+    assert "tokenization.huggingface" in graph["tokenization.fast_path.guards"]
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def private_names_used(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("hasattr", "getattr"):
+            yield str(getattr(node.args[1], "value", ""))
+        elif isinstance(node, ast.ImportFrom):
+            yield from (alias.name for alias in node.names)
+
+
+def names_defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.attr if isinstance(node, ast.Attribute) else node.id
+
+
+def test_no_module_uses_a_private_name_of_another():
+    defined = {module: set(names_defined(tree)) for module, tree in TREES.items()}
+    ours = {name for names in defined.values() for name in names if re.match("_[^_]", name)} - NAMED_TUPLE_METHODS
+    for module, tree in TREES.items():
+        assert set(private_names_used(tree)) & ours <= defined[module], module
 
 
 def test_no_module_shares_a_public_name_and_every_public_name_loads():

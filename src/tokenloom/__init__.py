@@ -23,17 +23,18 @@ if TYPE_CHECKING:
     from tokenloom.datasets.dataset import Dataset
     from tokenloom.datasets.load import load
     from tokenloom.preparation.cache import cache
-    from tokenloom.preparation.job import Summary
     from tokenloom.preparation.prepare import prepare
+    from tokenloom.preparation.summary import Summary
     from tokenloom.prompting.prompts import Prompts, prompts
     from tokenloom.sampling.provenance import Piece
     from tokenloom.sampling.samples import Samples
     from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
     from tokenloom.tools.convert import convert
     from tokenloom.tools.discover import discover
-    from tokenloom.tools.info import info, verify
+    from tokenloom.tools.info import info
     from tokenloom.tools.plan import plan
     from tokenloom.tools.show import show
+    from tokenloom.tools.verify import verify
     from tokenloom.training.batch import Batch
     from tokenloom.training.loader import Loader
 
@@ -47,7 +48,7 @@ _HOMES = {
     "Piece": "sampling.provenance",
     "Prompts": "prompting.prompts",
     "Samples": "sampling.samples",
-    "Summary": "preparation.job",
+    "Summary": "preparation.summary",
     "TextDataset": "characters.text_dataset",
     "Vocabulary": "tokenization.vocabulary.vocabulary",
     "cache": "preparation.cache",
@@ -60,7 +61,7 @@ _HOMES = {
     "prepare": "preparation.prepare",
     "prompts": "prompting.prompts",
     "show": "tools.show",
-    "verify": "tools.info",
+    "verify": "tools.verify",
     "vocab": "characters.vocab",
 }
 

@@ -1,4 +1,4 @@
-"""Columns of text as Arrow `large_string` arrays, passed to and from NumPy by their buffers.
+"""Texts as Arrow `large_string` arrays, passed to and from NumPy by their buffers.
 
 `pa.array`, `take` with a NumPy index and `to_numpy` all import pandas if it is installed, which takes longer than
 tokenizing 50 MB. These do not.
@@ -46,6 +46,12 @@ def between(before: Sequence[int], values: Array, offsets: Int64s, after: Sequen
     first, last, glue = strings_of([np.array(each, values.dtype).tobytes() for each in (before, after, [])])
     joined = pc.binary_join_element_wise(first, strings_over(values, offsets * values.itemsize), last, glue)
     return text_buffers(joined)[0].view(values.dtype)
+
+
+def take_runs(values: Array, offsets: Int64s, indices: Int64s) -> Array:
+    """The runs of `values` at these indices, back to back, again with one copy per run."""
+    runs = strings_over(np.ascontiguousarray(values), offsets * values.itemsize)
+    return text_buffers(runs.take(as_arrow(indices)))[0].view(values.dtype)
 
 
 def is_valid(texts: pa.Array) -> bool:

@@ -16,9 +16,20 @@ from tokenloom.datasets.load import load
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.preparation.cache import prepare_cached
 from tokenloom.sampling.provenance import Piece
-from tokenloom.sampling.samples import Samples
+from tokenloom.sampling.samples import Samples, order_of
 
 Positive = Annotated[Count, Field(gt=0)]
+
+
+class _InvalidSettings(TokenloomError):
+    """Keeps pydantic's findings, so that they can be told again as those of a file."""
+
+    def __init__(self, faults: ValidationError) -> None:
+        super().__init__(str(explain(faults, "load_chunks", ChunkConfig)))
+        self.faults = faults
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenloomError, self.args
 
 
 class ChunkConfig(TextSettings):
@@ -35,7 +46,7 @@ class ChunkConfig(TextSettings):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise explain(error, "load_chunks", ChunkConfig) from None
+            raise _InvalidSettings(error) from None
 
     @model_validator(mode="after")
     def _fits_the_model(self) -> Self:
@@ -55,8 +66,8 @@ class ChunkConfig(TextSettings):
             settings[key] = syntax.beside(settings[key], storage.parent(file))
         try:
             return cls(**settings)
-        except TokenloomError as error:
-            raise TokenloomError(file + str(error).removeprefix("load_chunks")) from None
+        except _InvalidSettings as error:
+            raise explain(error.faults, file, ChunkConfig) from None
 
 
 class Chunks:
@@ -64,7 +75,7 @@ class Chunks:
 
     def __init__(self, dataset: Dataset, samples: Samples) -> None:
         self._dataset, self._samples = dataset, samples
-        tokens = samples._order.rows(np.arange(len(samples))).tokens
+        tokens = order_of(samples).rows(np.arange(len(samples))).tokens
         self.input_ids: Int64s = tokens[:, :-1].astype(np.int64)
         self.targets: Int64s = tokens[:, 1:].astype(np.int64)
 

@@ -15,6 +15,18 @@ class TokenloomWarning(UserWarning):
     """The work went on, but the user should know."""
 
 
+class RecordError(Exception):
+    """Why one record cannot be used. Whoever catches it knows the file and the row.
+
+    `flag_advice` is set where other arguments would read the record. Skipping it is then not suggested.
+    `lines_before` counts the line ends in the record's text before the fault.
+    """
+
+    def __init__(self, reason: str, flag_advice: str = "", lines_before: int = 0) -> None:
+        super().__init__(f"{reason} {flag_advice}".rstrip())
+        self.reason, self.flag_advice, self.lines_before = reason, flag_advice, lines_before
+
+
 def warn(message: str) -> None:
     warnings.warn(message, TokenloomWarning, stacklevel=3)
 
@@ -23,6 +35,11 @@ def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence naming the near miss, with a leading space; empty if there is none."""
     close = difflib.get_close_matches(str(word), list(known), n=1)
     return f' Did you mean "{close[0]}"?' if close else ""
+
+
+def and_more(shown: int, total: int) -> str:
+    """What ends a list that shows only its first items, with a leading space; empty if it shows all."""
+    return f" and {total - shown:,} more" if total > shown else ""
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:

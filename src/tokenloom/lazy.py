@@ -1,7 +1,9 @@
-"""Doing less: values that are worked out on first use and left out of pickles, and a pause for the collector."""
+"""Ways to put work off until it is needed, so that starting up and pickling stay cheap."""
 
 import contextlib
+import functools
 import gc
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +24,19 @@ class lazy(Generic[T]):
         return value
 
 
+class PicklesLightly:
+    """Leaves its `lazy` values out of pickles. The process that receives one works them out again."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not isinstance(getattr(type(self), key, 0), lazy)}
+
+
+@functools.cache
+def listed_class(package: str, place: str) -> Any:
+    """The class at `module:Name` in a package. Tables name classes so, and then `--help` can read them at no cost."""
+    return pkgutil.resolve_name(f"{package}.{place}")
+
+
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """While very many objects are made and none is garbage, looking for cycles takes half of the time."""
@@ -32,8 +47,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-class PicklesLightly:
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if not isinstance(getattr(type(self), key, 0), lazy)}

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 import tokenloom as tl
 from tokenloom.characters import file_documents
 from tokenloom.inputs import blocks
-from tokenloom.inputs.blocks import ReadOptions
+from tokenloom.inputs.options import ReadOptions
 from tokenloom.integrations.flair import TextCorpus
 
 FLAIR = Path(__file__).parents[1] / "data/flair"
@@ -94,8 +94,8 @@ def test_any_text_in_blocks_of_any_size(tmp_path_factory, split_on_char, text, d
     dataset = tl.TextDataset(path, vocabulary, expand_vocab, forward, split_on_char, True, delimiter, False, **rates)
     dataset._options = ReadOptions(block_bytes=size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(file_documents, "BLOCK_BYTES", size)
-        patch.setattr(units, "_STEP_BYTES", size)
+        patch.setattr(file_documents, "_RUN_BYTES", size)
+        patch.setattr("tokenloom.tokenization.vocabulary.units._STEP_BYTES", size)
         ids = dataset[0].tolist()
     assert (ids if forward else ids[::-1]) == [items.index(unit) if unit in items else 0 for unit in units]
     assert vocabulary.items == items

@@ -212,8 +212,8 @@ def test_the_schema_takes_real_configs_and_refuses_slips(cli):
     st.floats(0, 1e20),
 )
 def test_what_we_write_is_read_back_by_us_and_by_pyyaml(name, weight):
-    tree = blend_file.Tree.blend(
-        [blend_file.Tree(1, 1, f"/data/{name}"), blend_file.Tree(1, 1, "/data/b", shares=(0, 0.5))], name
+    tree = blend_file.ShardTree.blend(
+        [blend_file.ShardTree(1, 1, f"/data/{name}"), blend_file.ShardTree(1, 1, "/data/b", shares=(0, 0.5))], name
     )
     tree.weights = [weight, 1]
     text = blend_file.config_bytes(tree, "/data/a.yaml").decode()

@@ -15,12 +15,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.inputs import blocks, streams
-from tokenloom.inputs.blocks import ReadOptions
+from tokenloom.inputs import blocks
+from tokenloom.inputs.formats import json_files, plain_text
 from tokenloom.inputs.formats.json_lines import read_json_lines
 from tokenloom.inputs.formats.json_values import json_values
-from tokenloom.inputs.formats.plain_text import split_at
-from tokenloom.inputs.streams import plain_chunks, unix_newlines, zstd
+from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.text_splitter import each_text
+from tokenloom.storage.compression import unpacked, zstd
+from tokenloom.storage.text import unix_newlines
 
 TEXTS = ["first", 'a "quote", a; and\ta tab', "two\nlines", "é 中文 \u2028 😀", " padded ", "[1] {x}", "007"]
 RECORDS = [{"id": [n, str(n), None, {"a": n}][n % 4], "text": text} for n, text in enumerate(TEXTS)]
@@ -264,7 +266,7 @@ def test_an_endless_record_is_refused_without_reading_on(read, monkeypatch, name
         pytest.fail("the reader went on far past the limit")
 
     monkeypatch.setattr(blocks, "MAX_RECORD_BYTES", 80_000)
-    monkeypatch.setattr(streams, "utf8_chunks", endless)
+    monkeypatch.setattr(json_files if name == "a.jsonl" else plain_text, "utf8_buffers", endless)
     with pytest.raises(tl.TokenloomError, match="line 1: the record is over the limit"):
         read(name, b"")
 
@@ -292,7 +294,7 @@ def test_folders_and_globs(tmp_path, cli):
     assert not (tmp_path / "never").exists()
 
 
-def chunked(data, size):
+def in_buffers(data, size):
     return iter([data[start : start + size] for start in range(0, len(data), size)])
 
 
@@ -306,21 +308,21 @@ JSON = st.recursive(
 @given(st.lists(JSON, max_size=6), st.sampled_from([None, 1]), st.booleans(), st.integers(1, 30))
 def test_arrays_stream_as_json_loads_reads_them(values, indent, ascii_only, size):
     data = json.dumps(values, indent=indent, ensure_ascii=ascii_only).encode()
-    assert [value for _, value, _ in json_values(chunked(data, size))] == json.loads(data)
+    assert [value for _, value, _ in json_values(in_buffers(data, size))] == json.loads(data)
 
 
 @given(st.lists(st.tuples(JSON, st.text() | JSON, st.booleans()), max_size=6), st.integers(1, 400))
 def test_json_lines_agree_with_json_loads(rows, size):
     data = "\n".join(json.dumps({"a": other, "text": text}, ensure_ascii=flag) for other, text, flag in rows).encode()
-    parsed = [raw.parse() for raw in read_json_lines(chunked(data, size), ReadOptions(), int)]
+    parsed = [raw.parse() for raw in read_json_lines(in_buffers(data, size), ReadOptions(), int)]
     texts = [text for _, text, _ in rows if isinstance(text, str)]
-    assert [text for block in parsed for text in block.values.to_pylist()] == texts
+    assert [text for block in parsed for text in block.texts().to_pylist()] == texts
     assert sum(len(block.bad) for block in parsed) == len(rows) - len(texts)
 
 
 @given(st.text("ab\n\r", max_size=40), st.text("ab\n", min_size=1, max_size=3), st.integers(1, 9))
 def test_splitting_a_stream_is_splitting_the_whole(text, separator, size):
-    pieces = split_at(unix_newlines(chunked(text.encode(), size)), separator.encode())
+    pieces = each_text(unix_newlines(in_buffers(text.encode(), size)), separator.encode())
     expected = io.StringIO(text, newline=None).read().split(separator)
     lines = [1 + separator.join([*expected[:n], ""]).count("\n") for n in range(len(expected))]
     assert [(line, piece.decode()) for line, piece in pieces] == list(zip(lines, expected, strict=True))
@@ -329,6 +331,6 @@ def test_splitting_a_stream_is_splitting_the_whole(text, separator, size):
 @given(
     st.lists(st.binary(max_size=200), min_size=1, max_size=4), st.sampled_from(list(COMPRESSORS)), st.integers(1, 99)
 )
-def test_members_are_all_read_whatever_the_chunk_size(parts, suffix, size):
+def test_members_are_all_read_whatever_the_buffer_size(parts, suffix, size):
     packed = b"".join(map(COMPRESSORS[suffix], parts))
-    assert b"".join(plain_chunks(io.BytesIO(packed), size)) == b"".join(parts)
+    assert b"".join(unpacked(io.BytesIO(packed), size)) == b"".join(parts)

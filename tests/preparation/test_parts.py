@@ -11,7 +11,7 @@ from helpers import contents, some_texts, texts_of, write_jsonl
 import tokenloom as tl
 from tokenloom import storage
 from tokenloom.preparation import output_folder, receipts
-from tokenloom.preparation.prepare import _part
+from tokenloom.preparation.engines.parts import parse_part
 from tokenloom.storage.local import LocalStore
 
 TEXTS = some_texts(300)
@@ -251,8 +251,8 @@ def environment(monkeypatch):
 )
 def test_auto_reads_the_launcher(environment, variables, part):
     environment(variables)
-    assert _part("auto") == part
-    assert _part(None) is None
+    assert parse_part("auto") == part
+    assert parse_part(None) is None
 
 
 @pytest.mark.parametrize(
@@ -261,7 +261,7 @@ def test_auto_reads_the_launcher(environment, variables, part):
 def test_auto_refuses_to_guess(environment, variables):
     environment(variables)
     with pytest.raises(tl.TokenloomError, match="Pass --part I/N"):
-        _part("auto")
+        parse_part("auto")
 
 
 @pytest.mark.parametrize("part", ["2/2", "0/0", "-1/2", "1", "a/b", ""])

@@ -47,11 +47,11 @@ DRIVER = """
 import json, os, pathlib, sys, time
 import ray
 import tokenloom as tl
-from tokenloom.preparation import prepare
+from tokenloom.recipes import text
 
 folder, options = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2])
 
-class Watched(prepare.TextRecipe):
+class Watched(text.TextRecipe):
     def tokenize(self, block):
         copy = vars(self).setdefault("copy", os.urandom(4).hex())
         held = (folder / "hold").exists() and any(folder.glob("out/*.tokenloom.json"))
@@ -62,7 +62,7 @@ class Watched(prepare.TextRecipe):
             time.sleep(0.02)
         return super().tokenize(block)
 
-prepare.TextRecipe = Watched
+text.TextRecipe = Watched
 tl.prepare(folder / "in", folder / "out", **options)
 """
 

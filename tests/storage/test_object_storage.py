@@ -22,7 +22,7 @@ from helpers import contents, prepared, some_texts, texts_of, write_jsonl
 import tokenloom as tl
 from benchmarks.proxy import FAULTS, Proxy, client_environment, free_port
 from tokenloom import storage
-from tokenloom.inputs.blocks import ReadOptions
+from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.storage import files, remote
 from tokenloom.storage.page_cache import PageCache
@@ -153,7 +153,7 @@ def test_planning_pages_through_the_listing_and_asks_for_no_file(bucket, proxy):
     keys = [f"in/{number:04}.txt" for number in range(PAGE + 10)] + ["in/x/a.txt", "in/y/a.txt"]
     for key in keys:
         bucket.put(key, key.encode())
-    sources = resolve_inputs(f"{bucket.url}/in", ReadOptions()).sources
+    sources = resolve_inputs(f"{bucket.url}/in", ReadOptions()).inputs
     assert [(each.name, each.size) for each in sources] == [(f"{bucket.url}/{key}", len(key)) for key in keys]
     assert len(proxy.requests) < 15 and sum("continuation-token" in each for each in proxy.requests) == 1
     assert not sources[0].has_changed()  # the listing's ETag is the object's

@@ -23,6 +23,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import tokenloom as tl
 from tokenloom.tokenization import huggingface
+from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.fast_path import code_points, engine
 from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
@@ -53,7 +54,7 @@ def encode(encoder, texts):
 @pytest.mark.parametrize("parse", [False, True])
 @pytest.mark.parametrize("name", ALL)
 def test_ids_equal_the_reference_on_hard_and_random_text(name, parse):
-    encoder = tokenizer_of(name).encoder(parse)
+    encoder = encoder_for(tokenizer_of(name), parse)
     texts = HARD_TEXT + random_texts(4000)
     for text, ours, expected in zip(texts, encode(encoder, texts), reference_ids(name, texts, parse), strict=True):
         assert ours == expected, repr(text)
@@ -62,12 +63,12 @@ def test_ids_equal_the_reference_on_hard_and_random_text(name, parse):
 
 @pytest.mark.parametrize("name", FAST)
 def test_plain_text_stays_on_the_fast_path(name):
-    assert not tokenizer_of(name).encoder().encode(pa.array([PROSE, "é 中文 12"], pa.large_string())).counts
+    assert not encoder_for(tokenizer_of(name)).encode(pa.array([PROSE, "é 中文 12"], pa.large_string())).counts
 
 
 @pytest.mark.parametrize("name", ["llama2", "mistral"])
 def test_a_respelled_sentencepiece_model_needs_no_help_with_spaces_quotes_and_rare_characters(name):
-    encoder = tokenizer_of(name).encoder()
+    encoder = encoder_for(tokenizer_of(name))
     assert encoder._plan.respelled
     after = ["", "the", "1", "\n", "\tx", "\r\n", "(", "中", "\u4e02", "\U0001f9ff", "\xa0", "'state's"]
     texts = [f"{before}{' ' * run}{end}" for before in ("", "a", ";\n") for run in range(255) for end in after]
@@ -97,7 +98,7 @@ def test_sentencepiece_tokens_that_a_word_boundary_would_cut(name, left, right, 
     model["vocab"].setdefault(left + right, len(model["vocab"]))
     model["merges"] = [[left, right], *(pair for pair in model["merges"] if pair != [left, right])]
     encoder, oracle = (
-        from_definition(name, json.dumps(definition)).encoder(),
+        encoder_for(from_definition(name, json.dumps(definition))),
         Tokenizer.from_str(json.dumps(definition)),
     )
     texts = random_texts(2000, pieces=[*"aé.1 \n", "  ", "the"])
@@ -135,7 +136,7 @@ def test_odd_pipelines_keep_the_reference_ids(kind):
     odd = Tokenizer.from_str(tokenizer_of("qwen2").definition)
     odd.normalizer = None
     ODD_PIPELINES[kind](odd)
-    encoder = from_definition(kind, odd.to_str()).encoder(parse_special_tokens=True)
+    encoder = encoder_for(from_definition(kind, odd.to_str()), parse_special_tokens=True)
     odd.no_truncation()
     odd.no_padding()
     texts = random_texts(3000)
@@ -146,7 +147,7 @@ def test_a_merge_that_is_listed_twice():
     """gigatoken would give it the first rank, but it is handed the merges as the reference holds them."""
     definition = json.loads(tokenizer_of("qwen2").definition)
     definition["model"]["merges"] += definition["model"]["merges"][:200]
-    encoder, texts = from_definition("twice", json.dumps(definition)).encoder(), [PROSE, *HARD_TEXT[:40]]
+    encoder, texts = encoder_for(from_definition("twice", json.dumps(definition))), [PROSE, *HARD_TEXT[:40]]
     expected = [each.ids for each in Tokenizer.from_str(json.dumps(definition)).encode_batch(texts)]
     assert encode(encoder, texts) == expected != reference_ids("qwen2", texts)
     assert encoder.description.startswith("gigatoken")
@@ -155,7 +156,7 @@ def test_a_merge_that_is_listed_twice():
 @pytest.mark.parametrize("name", [GPT2, "llama2", "mistral", "llama3", T5, BERT])
 def test_a_long_text_in_pieces_equals_the_whole(name, monkeypatch):
     monkeypatch.setattr(huggingface, "LONG_TEXT", 2000)
-    monkeypatch.setattr(huggingface, "_PIECE", 700)
+    monkeypatch.setattr(huggingface, "_STRETCH", 700)
     text = PROSE + "".join(random_texts(1500)) + PROSE
     assert tokenizer_of(name).encode_exactly([text], False).tokens.tolist() == reference_ids(name, [text])[0]
 
@@ -184,13 +185,13 @@ def test_what_is_no_tokenizer_is_named(tmp_path):
     (tmp_path / "other.json").write_text("{}")
     for given, message in [("", "no tokenizer.json"), ("gone.json", "no such"), ("other.json", "not a tokenizer")]:
         with pytest.raises(tl.TokenloomError, match=message):
-            load_tokenizer(tmp_path / given).encoder()
+            encoder_for(load_tokenizer(tmp_path / given))
 
 
 def test_the_word_cache_is_rebuilt_when_memory_grows(monkeypatch):
     monkeypatch.setattr(engine, "_resident_bytes", lambda text_bytes: text_bytes * 10**6)
     monkeypatch.setattr(engine, "_CHECK_EVERY_BYTES", 1)
-    encoder = tokenizer_of("qwen2").encoder()
+    encoder = encoder_for(tokenizer_of("qwen2"))
     (instance,) = encoder._fast._idle.queue
     before = instance._tokenizer
     assert encode(encoder, [PROSE]) == reference_ids("qwen2", [PROSE])
@@ -218,7 +219,7 @@ def test_no_code_point_outside_the_lists_is_encoded_differently(name):
             model["vocab"].setdefault(left + right, len(model["vocab"]))
         model["merges"] = [*map(list, joins), *(m.split(" ") if isinstance(m, str) else m for m in model["merges"])]
     tokenizer = from_definition(name, json.dumps(definition))
-    encoder = tokenizer.encoder()
+    encoder = encoder_for(tokenizer)
     assert encoder.description.startswith("gigatoken")
     for first in range(0, len(EVERY_CHARACTER), 50_000):
         characters = map(chr, EVERY_CHARACTER[first : first + 50_000])

@@ -14,21 +14,22 @@ import xxhash
 
 from tokenloom.arrays import Int64s, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_arrow, strings_over
-from tokenloom.inputs.blocks import BLOCK_BYTES, Block
+from tokenloom.inputs.blocks import Block
 from tokenloom.order.permutation import Keys, key_of, subkeys
 
+_RUN_BYTES = 3 << 20
 _DRAW_BITS = 53
 _DRAW_STEP = 1 << 14  # keeps the temporaries of `subkeys` in the cache
 
 
-class FileText:
+class FileDocuments:
     """Document k is entry `_slots[k]` of the buffer: its own, or that of its flipped copy at the end."""
 
     def __init__(self, blocks: Iterable[Block], seed: int, epoch: int) -> None:
         self._data, offsets, rows = bytearray(), bytearray(8), bytearray()  # these grow without a second copy
         self._plain_text = False
         for block in blocks:
-            content, bounds = text_buffers(block.values)
+            content, bounds = text_buffers(block.texts())
             offsets += (bounds[1:] + len(self._data)).data
             self._data += content.data
             rows += block.rows.tobytes()
@@ -76,7 +77,7 @@ class FileText:
     def runs(self, order: Int64s) -> list[Int64s]:
         """The order, in parts of about a block of text."""
         totals = offsets_of(np.diff(self._offsets).take(order))
-        cuts = {*totals.searchsorted(np.arange(0, totals[-1], BLOCK_BYTES)).tolist(), len(order)}
+        cuts = {*totals.searchsorted(np.arange(0, totals[-1], _RUN_BYTES)).tolist(), len(order)}
         return [order[begin:end] for begin, end in itertools.pairwise(sorted(cuts))]
 
     def take(self, indices: Int64s) -> Any:
@@ -88,4 +89,4 @@ class FileText:
 
     def row(self, index: int, lines_before: int) -> int:
         """The line or row in the file of a place in a document."""
-        return int(self._rows[index]) + lines_before * self._plain_text
+        return int(self._rows[index]) + (lines_before if self._plain_text else 0)

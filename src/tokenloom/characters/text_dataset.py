@@ -11,14 +11,17 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Array, Int64s
-from tokenloom.characters.document_blocks import Paths, check_delimiter, document_blocks, find_files
+from tokenloom.characters.document_blocks import PathOrPaths, check_delimiter, document_blocks, find_files
 from tokenloom.characters.epochs import Epochs
-from tokenloom.characters.file_documents import FileText
+from tokenloom.characters.file_documents import FileDocuments
 from tokenloom.errors import TokenloomError, check_integer
-from tokenloom.inputs.blocks import BadRecord, ReadOptions, Source
+from tokenloom.inputs.base import Input
+from tokenloom.inputs.blocks import BadRecord
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.quantities import exact
+from tokenloom.settings import Settings
 from tokenloom.tokenization.vocabulary.units import first_unknown
-from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
+from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary, lookup_of, set_table, table_of
 
 
 class TextDataset:
@@ -30,7 +33,7 @@ class TextDataset:
 
     def __init__(
         self,
-        path: Paths,
+        path: PathOrPaths,
         dictionary: Vocabulary | storage.PathLike | Any,
         expand_vocab: bool = False,
         forward: bool = True,
@@ -42,7 +45,7 @@ class TextDataset:
         seed: int = 0,
         lower_rate: float = 0.01,
         upper_rate: float = 0.01,
-        text_field: str = "text",
+        text_field: str = Settings.text_field,
         input_format: str | None = None,
         encoding: str | None = None,
     ) -> None:
@@ -53,13 +56,13 @@ class TextDataset:
         self.dictionary: Any = dictionary if hasattr(dictionary, "item2idx") else self.vocabulary
         self._followed = dict(getattr(dictionary, "item2idx", {}))
         self._rates = _checked_rates(lower_rate, upper_rate)
-        self._options = ReadOptions(text_field=text_field, input_format=input_format, encoding=encoding)
-        self._sources = find_files(path, self._options)
-        self.files = [source.name for source in self._sources]
+        self._options = ReadOptions(fields=(Field.text(text_field),), input_format=input_format, encoding=encoding)
+        self._inputs = find_files(path, self._options)
+        self.files = [input.name for input in self._inputs]
         self._epochs, self._process = Epochs([0] * len(self)), os.getpid()
 
     def __len__(self) -> int:
-        return len(self._sources)
+        return len(self._inputs)
 
     def set_epoch(self, epoch: int) -> None:
         """Pick other flips and another order. It reaches a `DataLoader`'s workers, persistent ones too."""
@@ -68,13 +71,13 @@ class TextDataset:
         self._epochs.set_all(epoch)
 
     def __getitem__(self, index: int = 0) -> Array:
-        source, epoch = self._sources[operator.index(index)], self._epochs[index]
+        input, epoch = self._inputs[operator.index(index)], self._epochs[index]
         if self.expand_vocab and os.getpid() != self._process:
             raise TokenloomError(
                 "expand_vocab=True cannot run in a worker process, where the new items would be lost. "
                 "Use num_workers=0, or build the vocabulary first with tl.vocab."
             )
-        text = FileText(document_blocks(source, self._options, self.document_delimiter), self.seed, epoch)
+        text = FileDocuments(document_blocks(input, self._options, self.document_delimiter), self.seed, epoch)
         if self.random_case_flip:
             text.flip(*self._rates, self.document_delimiter)
         runs = text.runs(text.shuffled() if self.shuffle else np.arange(len(text)))
@@ -83,43 +86,46 @@ class TextDataset:
             self._expand(text, runs)
         step, ids, unknowns = 1 if self.forward else -1, bytearray(), Counter[str]()
         for run in runs[::step]:
-            found, missing = self.vocabulary._look_up(text.take(run), self.split_on_char)
+            found, missing = lookup_of(self.vocabulary).ids_of(text.take(run), self.split_on_char)
             if missing and self.vocabulary.unknown_id is None:
-                self._refuse_first_unknown(source, text)
+                self._refuse_first_unknown(input, text)
             ids += np.ascontiguousarray(found[::step]).data
             unknowns.update(missing)
         self.vocabulary.unknowns.update(unknowns)
         return np.frombuffer(ids, self.vocabulary.dtype)
 
     def __repr__(self) -> str:
-        return f"<TextDataset of {len(self):,} file{'s' * (len(self) != 1)}, {len(self.vocabulary):,} ids>"
+        files = "1 file" if len(self) == 1 else f"{len(self):,} files"
+        return f"<TextDataset of {files}, {len(self.vocabulary):,} ids>"
 
     def _follow_dictionary(self) -> None:
         """A live flair dictionary may have changed since the last file."""
         if self.dictionary is not self.vocabulary and self.dictionary.item2idx != self._followed:
             self._followed = dict(self.dictionary.item2idx)
-            self.vocabulary._set(Vocabulary.load(self.dictionary)._entries)
+            set_table(self.vocabulary, table_of(self.dictionary))
 
-    def _expand(self, text: FileText, runs: list[Int64s]) -> None:
+    def _expand(self, text: FileDocuments, runs: list[Int64s]) -> None:
         """A pass of its own, so that the width of the ids is settled before the first is written."""
         new: dict[str, None] = {}
         for run in runs:
-            new |= dict.fromkeys(self.vocabulary._missing(text.take(run), self.split_on_char))
+            new |= dict.fromkeys(lookup_of(self.vocabulary).missing(text.take(run), self.split_on_char))
         if self.dictionary is self.vocabulary:
-            self.vocabulary._add(new)
+            table = table_of(self.vocabulary)
+            added = {item: number for number, item in enumerate(new, len(self.vocabulary))}
+            set_table(self.vocabulary, table._replace(ids=table.ids | added))
         else:
             for item in new:
                 self.dictionary.add_item(item)
             self._follow_dictionary()
 
-    def _refuse_first_unknown(self, source: Source, text: FileText) -> None:
+    def _refuse_first_unknown(self, input: Input, text: FileDocuments) -> None:
         """The first in the file, whatever the shuffle met first."""
         for run in text.runs(np.arange(len(text))):
-            missing = set(self.vocabulary._missing(text.take(run), self.split_on_char))
+            missing = set(lookup_of(self.vocabulary).missing(text.take(run), self.split_on_char))
             for index, document in zip(run.tolist(), text.take(run).to_pylist(), strict=True) if missing else ():
                 if found := first_unknown(document, missing, self.split_on_char):
-                    note = "random_case_flip changed the case of this document." * text.is_flipped(index)
-                    raise source.error(BadRecord(text.row(index, found[0]), found[1]), remedy=note)
+                    note = "random_case_flip changed the case of this document." if text.is_flipped(index) else ""
+                    raise input.error(BadRecord.of(text.row(index, found.lines_before), found), remedy=note)
 
 
 def _checked_rates(lower: float, upper: float) -> tuple[Fraction, Fraction]:

@@ -4,17 +4,18 @@ from collections import Counter
 from numbers import Real
 
 from tokenloom import storage
-from tokenloom.characters.document_blocks import Paths, check_delimiter, document_blocks, find_files
-from tokenloom.errors import TokenloomError, check_choice, check_integer
-from tokenloom.inputs.blocks import ReadOptions
+from tokenloom.characters.document_blocks import PathOrPaths, check_delimiter, document_blocks, find_files
+from tokenloom.errors import TokenloomError, and_more, check_choice, check_integer
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.quantities import exact
-from tokenloom.tokenization.vocabulary.files import UNKNOWN, Entries
+from tokenloom.settings import Settings
+from tokenloom.tokenization.vocabulary.stored import UNKNOWN, IdTable
 from tokenloom.tokenization.vocabulary.units import count_units
-from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
+from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary, set_table
 
 
 def vocab(
-    inputs: Paths,
+    inputs: PathOrPaths,
     out: storage.PathLike | None = None,
     *,
     min_count: int = 1,
@@ -24,7 +25,7 @@ def vocab(
     split_on_char: bool = True,
     document_delimiter: str = "\n",
     format: str | None = None,
-    text_field: str = "text",
+    text_field: str = Settings.text_field,
     input_format: str | None = None,
     encoding: str | None = None,
 ) -> Vocabulary:
@@ -34,7 +35,7 @@ def vocab(
     characters of the delimiter are always kept, and count towards `max_size`.
     """
     delimiter = check_delimiter(document_delimiter)
-    markers, required = [UNKNOWN] * bool(unk), set(delimiter if split_on_char else "")
+    markers, required = [UNKNOWN] if unk else [], set(delimiter if split_on_char else "")
     check_integer("min_count", min_count, 1)
     if max_size is not None:
         check_integer("max_size", max_size, max(len(markers) + len(required), 1))
@@ -42,17 +43,17 @@ def vocab(
         raise TokenloomError(f"coverage must be a share above 0 and at most 1, such as 0.9999; got {coverage!r}.")
     if format is not None:
         check_choice("format", format, ("json", "flair"))
-    options = ReadOptions(text_field=text_field, input_format=input_format, encoding=encoding)
-    sources = find_files(inputs, options)
-    if out is not None and storage.identity(storage.absolute(out)) in {storage.identity(each.name) for each in sources}:
+    options = ReadOptions(fields=(Field.text(text_field),), input_format=input_format, encoding=encoding)
+    files = find_files(inputs, options)
+    if out is not None and storage.file_id(storage.absolute(out)) in {storage.file_id(each.name) for each in files}:
         raise TokenloomError(f"{storage.absolute(out)} is both an input and --out. Save the vocabulary elsewhere.")
 
     counts = Counter[str]()
-    for source in sources:
-        for block in document_blocks(source, options, delimiter):
-            counts.update(count_units(block.values, split_on_char))
+    for input in files:
+        for block in document_blocks(input, options, delimiter):
+            counts.update(count_units(block.texts(), split_on_char))
     if not counts:
-        raise TokenloomError(f"{sources[0].name}{' and the others' * (len(sources) > 1)}: no text to count.")
+        raise TokenloomError(f"{files[0].name}{and_more(1, len(files))}: no text to count.")
 
     ranked = sorted(counts.keys() - markers, key=lambda item: (-counts[item], item))
     kept = {*markers, *required}
@@ -63,7 +64,8 @@ def vocab(
         covered += 0 if item in kept else counts[item]
         kept.add(item)
     ids = {item: number for number, item in enumerate(markers + [item for item in ranked if item in kept])}
-    vocabulary = Vocabulary._of(Entries(ids, 0 if unk else None))  # else "<unk>" in the text is a word like any other
+    vocabulary = Vocabulary()
+    set_table(vocabulary, IdTable(ids, 0 if unk else None))  # else "<unk>" in the text is a word like any other
     vocabulary.counts = counts
     if out is not None:
         vocabulary.save(out, format)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tokenloom import __version__
-from tokenloom.cli import discover, info, prepare, prompts, vocab
+from tokenloom.cli import cache, convert, discover, info, plan, prepare, prompts, schema, show, verify, vocab
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
@@ -19,15 +19,15 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (
     prepare.prepare,
     discover.discover,
-    discover.plan,
+    plan.plan,
     info.info,
-    info.show,
-    info.verify,
+    show.show,
+    verify.verify,
     prompts.prompts,
     vocab.vocab,
-    prepare.convert,
-    prepare.cache,
-    discover.schema,
+    convert.convert,
+    cache.cache,
+    schema.schema,
 ):
     app.command()(command)
 

@@ -1,9 +1,15 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
-from pathlib import Path
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from tokenloom.settings import Settings, flag_of
+from tokenloom.storage import Paths
 
 DatasetPath = Annotated[str, Argument(help="A prepared folder, a config file or a shard.", metavar="PATH")]
 Split = Annotated[str | None, Option(help="Which split of a folder.  [default: train]", metavar="NAME")]
@@ -13,32 +19,58 @@ SeqLen = Annotated[int, Option(help="Input tokens per sample.", metavar="N")]
 Overlong = Annotated[
     str, Option(help="What best_fit does to a document longer than a row.", metavar="split|truncate|drop")
 ]
+Tokens = Annotated[str | None, Option(help="The length of the run, such as 1.4T.", metavar="COUNT")]
 
-OutFolder = Annotated[str, Option(help="The folder to write: a path or a URL.", metavar="DIR")]
-Format = Annotated[str, Option(help="The shards' format.", metavar="megatron|fast-llm")]
-ShardSize = Annotated[str, Option(help="Bytes of input per shard.", metavar="SIZE")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run wrote in the folder.")]
+_SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
-TOKENIZER_HELP = "A hub name (NAME or NAME@REVISION), a folder, a tokenizer.json, a character vocabulary, or bytes."
-TextField = Annotated[str, Option(help="The field or column of the text; meta.text for a nested one.", metavar="FIELD")]
-InputFormat = Annotated[
-    str | None, Option(help="For files whose suffix does not say.", metavar="json|parquet|arrow|csv|tsv|text")
-]
-Encoding = Annotated[
-    str | None, Option(help="Of text files that have no byte order mark.  [default: utf-8]", metavar="NAME")
-]
-DocumentPer = Annotated[str, Option(help="How plain text is divided.", metavar="file|line|paragraph")]
-Separator = Annotated[str | None, Option(help=r"Divide plain text at this string; \n and \t work.", metavar="TEXT")]
+
+def _option(name: str) -> Any:
+    """A setting of `prepare` as a flag. A switch that is off by default needs no `--no-` form."""
+    field = _SETTINGS[name]
+    spellings = [flag_of(name)] if field.default is False else []
+    return Option(*spellings, help=field.metadata["help"], metavar=field.metadata["metavar"])
+
+
+OutFolder = Annotated[str, _option("out")]
+Format = Annotated[str, _option("format")]
+ShardSize = Annotated[str, _option("shard_size")]
+Overwrite = Annotated[bool, _option("overwrite")]
+TextField = Annotated[str, _option("text_field")]
+InputFormat = Annotated[str | None, _option("input_format")]
+Encoding = Annotated[str | None, _option("encoding")]
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command that takes `**settings` a flag for each setting of `prepare`."""
+    fields = sorted(_SETTINGS.values(), key=lambda field: field.kw_only is True)
+    flags = [_parameter(field) for field in fields if not field.metadata.get("python_only")]
+    own = [each for each in inspect.signature(command).parameters.values() if each.kind is each.KEYWORD_ONLY]
+
+    @functools.wraps(command)
+    def call(**arguments: Any) -> None:
+        escaped = {field.name: unescape(arguments[field.name]) for field in fields if field.metadata.get("escapes")}
+        command(**arguments | escaped | {"inputs": Paths(arguments["inputs"])})
+
+    # Typer reads the signature and the annotations.
+    vars(call)["__signature__"] = inspect.Signature([*flags, *own])
+    call.__annotations__ = {each.name: each.annotation for each in [*flags, *own]}
+    return call
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+    annotation: Any
+    if field.name == "inputs":
+        annotation = Annotated[list[str], Argument(help=field.metadata["help"])]
+    else:
+        kind = field.metadata.get("flag_type", type(default) if isinstance(default, int | float) else str | None)
+        annotation = Annotated[kind, _option(field.name)]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def passed_on(arguments: dict[str, Any], *own: str) -> dict[str, Any]:
     """A command's arguments, less its `own`, are those of the function of the same name."""
     return {name: value for name, value in arguments.items() if name not in own}
-
-
-def as_paths(names: list[str]) -> list[str | Path]:
-    """So that a slip in typing one is an error: a list of strings could be taken for texts."""
-    return [name if "://" in name else Path(name) for name in names]
 
 
 def unescape(separator: str | None) -> str | None:

@@ -49,6 +49,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(cells).rstrip(), "" if number else "bold")
 
 
+def percent(share: float) -> str:
+    return f"{share:.2%}" if share >= 1e-4 or not share else f"{100 * share:.2g}%"
+
+
 def list_left_out(left_out: dict[str, str]) -> None:
     for path, why in list(left_out.items())[:_LISTED]:
         say(f"Left out {path} ({why})")

@@ -7,6 +7,9 @@ from typer import Argument, Option
 import tokenloom as tl
 from tokenloom.cli import options
 from tokenloom.cli.output import print_json, say, table
+from tokenloom.settings import Settings
+from tokenloom.settings.tokens import TOKENIZER_HELP
+from tokenloom.storage import Paths
 
 
 def _number(purpose: str) -> object:
@@ -19,7 +22,7 @@ def _hub(purpose: str = "") -> object:
 
 def prompts(
     out: Annotated[str, Option("--out", "--output", help="The file to write.", metavar="FILE")],
-    tokenizer: Annotated[str, Option(help=f"The server's. {options.TOKENIZER_HELP}", metavar="NAME")],
+    tokenizer: Annotated[str, Option(help=f"The server's. {TOKENIZER_HELP}", metavar="NAME")],
     inputs: Annotated[
         list[str] | None,
         Argument(help="What prepare reads, http(s) URLs, or one prepared dataset or blend.", metavar="INPUT..."),
@@ -46,7 +49,7 @@ def prompts(
         str, Option(help="Whose file to write.", metavar="vllm|aiperf|guidellm|sglang|openai|ids")
     ] = "vllm",
     model: Annotated[str | None, Option(help="The served model.  [default: the tokenizer]", metavar="NAME")] = None,
-    text_field: options.TextField = "text",
+    text_field: options.TextField = Settings.text_field,
     input_format: options.InputFormat = None,
     encoding: options.Encoding = None,
     config: Annotated[str | None, _hub()] = None,
@@ -61,7 +64,7 @@ def prompts(
     given = [*(inputs or []), *(input or [])]
     if not given:
         raise tl.TokenloomError("No input was given. Name a text file, a URL or a prepared dataset.")
-    summary = tl.prompts(options.as_paths(given) if given[1:] else given[0], **arguments).summary()
+    summary = tl.prompts(Paths(given), **arguments).summary()
     if json:
         print_json(summary)
     else:
@@ -80,6 +83,6 @@ def _report(summary: dict[str, Any], out: str) -> None:
         table(["source", "prompts", "share"], [[name, n, f"{n / count:.1%}"] for name, n in summary["sources"].items()])
     say(f"\nTokens that the server adds to each prompt, counted above: {summary['overhead']:,}")
     say(f"Shared-prefix rate: {summary['shared_prefix_rate']:.1%} of the input tokens could come from a prefix cache")
-    say(f"Wrote {count:,} prompt{'s' * (count > 1)} to {out}")
+    say(f"Wrote {count:,} {'prompts' if count > 1 else 'prompt'} to {out}")
     if summary["command"]:
         say(f"\nTo use the file as it is:\n  {summary['command']}")

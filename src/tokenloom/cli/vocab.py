@@ -8,6 +8,7 @@ from typer import Argument, Option
 import tokenloom as tl
 from tokenloom.cli import options
 from tokenloom.cli.output import print_json, say, table
+from tokenloom.settings import Settings
 
 _LISTED = 10
 
@@ -24,7 +25,7 @@ def vocab(
     format: Annotated[
         str | None, Option(help="[default: flair for .pkl and .pickle, or else json]", metavar="json|flair")
     ] = None,
-    text_field: options.TextField = "text",
+    text_field: options.TextField = Settings.text_field,
     input_format: options.InputFormat = None,
     encoding: options.Encoding = None,
     json: options.Json = False,

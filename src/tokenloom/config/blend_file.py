@@ -16,7 +16,7 @@ _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff
 
 
 @dataclass(slots=True)
-class Tree:
+class ShardTree:
     """A shard, part of one, or a blend of other trees."""
 
     num_tokens: int
@@ -25,11 +25,11 @@ class Tree:
     dtype: str | None = None
     shares: tuple[float, float] | None = None  # of the shard's documents, where not all belong
     name: str | None = None
-    members: list["Tree"] = field(default_factory=list)
+    members: list["ShardTree"] = field(default_factory=list)
     weights: list[float] | None = None  # by default the members' tokens
 
     @classmethod
-    def blend(cls, members: list["Tree"], name: str | None = None) -> "Tree":
+    def blend(cls, members: list["ShardTree"], name: str | None = None) -> "ShardTree":
         tokens, documents = sum(each.num_tokens for each in members), sum(each.num_documents for each in members)
         return cls(tokens, documents, name=name, members=members)
 
@@ -52,7 +52,7 @@ class Tree:
         return {"type": "slice", "begin": self.shares[0], "end": self.shares[1], "dataset": shard}
 
 
-def config_bytes(tree: Tree, path: str) -> bytes:
+def config_bytes(tree: ShardTree, path: str) -> bytes:
     """The file to be saved at `path`; the paths in it are relative to that."""
     metadata = {VERSION_KEY: VERSION, "num_documents": tree.num_documents, "num_tokens": tree.num_tokens}
     content = {"config": tree.to_config(storage.parent(path)), "metadata": metadata}

@@ -1,4 +1,4 @@
-"""The nodes of a dataset config. The docstrings here become the JSON Schema's descriptions."""
+"""The entries of a dataset config. The docstrings here become the JSON Schema's descriptions."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 
 from tokenloom.errors import TokenloomError
 from tokenloom.quantities import parse_count
+from tokenloom.settings import Settings
 
 
 def _count(value: Any) -> int:
@@ -59,14 +60,14 @@ class Concatenated(Named):
     """The members' documents in order, as one source."""
 
     type: Literal["concatenated"]
-    datasets: list["Node"] = Field(min_length=1)
+    datasets: list["Config"] = Field(min_length=1)
 
 
 class Slice(Named):
     """Of n documents, those from round(begin * n) to round(end * n)."""
 
     type: Literal["slice"]
-    dataset: "Node"
+    dataset: "Config"
     begin: Share = 0
     end: Share = 1
 
@@ -82,7 +83,7 @@ class Blended(Named):
     """Samples drawn from the members by weight. Weights in proportion to tokens join the members into one source."""
 
     type: Literal["blended"]
-    datasets: list["Node"] = Field(min_length=1)
+    datasets: list["Config"] = Field(min_length=1)
     weights: list[Weight] | None = Field(default=None, description="In proportion to tokens if left out.")
     join: bool = True
     stages: list[Stage] = []
@@ -117,7 +118,7 @@ class Sampled(Named):
     """Overrides the seed or the shuffling of all that is inside."""
 
     type: Literal["sampled"]
-    dataset: "Node"
+    dataset: "Config"
     sampling: Sampling = Sampling()
 
 
@@ -136,11 +137,11 @@ class TextSettings(Model):
     config: str | None = None
     split: str | None = None
     revision: str | None = None
-    text_field: str = "text"
+    text_field: str = Settings.text_field
     ids_field: str | None = None
     input_format: str | None = None
     encoding: str | None = None
-    document_per: Literal["file", "line", "paragraph"] = "file"
+    document_per: Literal["file", "line", "paragraph"] = Settings.document_per  # type: ignore[assignment]
     separator: str | None = None
     n_documents: Annotated[Count, Field(gt=0)] | None = None
     fraction: Annotated[Share, Field(gt=0)] | None = None
@@ -149,8 +150,8 @@ class TextSettings(Model):
     bos: bool | None = None
     eos: bool | None = None
     eos_token: str | None = None
-    parse_special_tokens: bool = False
-    on_error: Literal["fail", "skip"] = "fail"
+    parse_special_tokens: bool = Settings.parse_special_tokens
+    on_error: Literal["fail", "skip"] = Settings.on_error  # type: ignore[assignment]
 
     @model_validator(mode="after")
     def _one_amount(self) -> Self:
@@ -183,17 +184,17 @@ class Legacy(Named):
     fim: dict[str, Any] = {}
 
 
-Node = Annotated[
+Config = Annotated[
     Memmap | File | Concatenated | Slice | Blended | Sampled | Random | Text | ConcatenatedMemmap | Legacy,
     Field(discriminator="type"),
 ]
 
 
 class WithMetadata(Model):
-    config: Node
+    config: Config
     metadata: dict[str, Any] | None = None
 
 
 def json_schema() -> dict[str, Any]:
-    schema = TypeAdapter(Node | WithMetadata).json_schema()
+    schema = TypeAdapter(Config | WithMetadata).json_schema()
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tokenloom dataset", **schema}

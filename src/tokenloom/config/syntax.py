@@ -1,6 +1,7 @@
 """YAML or JSON text to plain data, refusing what would take unbounded time, memory or stack."""
 
 import json
+import os
 import re
 from typing import Any
 
@@ -34,12 +35,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_text(path: str) -> str:
-    data = storage.read_bytes(path, _MAX_BYTES)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TokenloomError(f"{path}, line {line}: not UTF-8 text, so not a config. Save it as UTF-8.") from None
+    return storage.read_text(path, _MAX_BYTES, "A config must be saved as UTF-8.")
 
 
 def parse(text: str, path: str) -> Any:
@@ -117,9 +113,13 @@ def checked(content: Any, path: str) -> Any:
 
 
 def beside(value: Any, folder: str) -> Any:
-    """A name from a file in `folder` as the path that it is there. A hub name, being no such path, stays as it is."""
-    if isinstance(value, list):
-        return [beside(each, folder) for each in value]
+    """A name from a file in `folder` as the path that it is there. A hub name, being no such path, stays as it is.
+
+    A list is always paths.
+    """
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        paths = (each if storage.is_url(each) else storage.join(folder, os.path.expanduser(each)) for each in value)
+        return storage.Paths(paths)
     if not isinstance(value, str) or value == "bytes" or storage.is_url(value) or len(value) > 4096:
         return value
     path = storage.join(folder, value)

@@ -1,4 +1,4 @@
-"""Plain data to validated nodes, with errors that give the file and the key's path."""
+"""Plain data to validated entries, with errors that give the file and the key's path."""
 
 import functools
 import typing
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 _TYPES: dict[str, type[BaseModel]] = {
     typing.get_args(model.model_fields["type"].annotation)[0]: model
-    for model in typing.get_args(typing.get_args(models.Node)[0])
+    for model in typing.get_args(typing.get_args(models.Config)[0])
 }
 _INNER: dict[str, type[BaseModel]] = {"stages": models.Stage, "sampling": models.Sampling}
 NOT_SUPPORTED = {
@@ -24,12 +24,12 @@ NOT_SUPPORTED = {
 
 
 @functools.cache
-def _node_adapter() -> TypeAdapter[models.Node]:
-    return TypeAdapter(models.Node)
+def _adapter() -> TypeAdapter[models.Config]:
+    return TypeAdapter(models.Config)
 
 
-def to_node(content: Any, place: str) -> models.Node:
-    """A config as a file holds it: a node, or `config` beside `metadata`."""
+def validated(content: Any, place: str) -> models.Config:
+    """A config as a file holds it: an entry, or `config` beside `metadata`."""
     if not isinstance(content, dict):
         raise TokenloomError(f'{place}: not a dataset config, which is a mapping with a "type".')
     key = ""
@@ -45,7 +45,7 @@ def to_node(content: Any, place: str) -> models.Node:
         warn(f"{place}: this list of prefixes is deprecated. `tokenloom discover` writes a current config.")
         content = legacy_json_as_blend(content, place)
     try:
-        return _node_adapter().validate_python(content)
+        return _adapter().validate_python(content)
     except ValidationError as error:
         raise explain(error, place, key=key) from None
 

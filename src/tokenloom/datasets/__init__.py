@@ -1,1 +1,1 @@
-"""The dataset tree: building it from configs, finding its shards, and looking into it."""
+"""The tree of datasets, and `load`, which builds it from paths and configs."""

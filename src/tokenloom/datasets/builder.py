@@ -1,4 +1,4 @@
-"""Build the dataset that a path or a config node stands for."""
+"""Build the dataset that a path or a config stands for."""
 
 import contextlib
 import dataclasses
@@ -12,16 +12,16 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.config import models, syntax, validation
-from tokenloom.datasets.dataset import Dataset, Interleaved, blend, concatenation
+from tokenloom.datasets.node import Interleaved, Node, blend, concatenation
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
 from tokenloom.errors import TokenloomError, suggest, warn
 from tokenloom.quantities import exact
 from tokenloom.sampling.stream import Segment, Stream
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
-from tokenloom.shards.lookup import open_shard, shard_at, stem_of
+from tokenloom.shards.lookup import open_shard, shard_at
 from tokenloom.shards.synthetic import RandomShard
-from tokenloom.storage.random_access import overlapped
+from tokenloom.storage import overlapped
 
 MAX_NODES = 1_000_000
 _MAX_LEVELS = 64
@@ -34,7 +34,7 @@ class _Placed(TokenloomError):
 
 @dataclass(frozen=True)
 class Place:
-    """Where a node stands."""
+    """Where an entry of a config stands."""
 
     folder: str
     file: str = "the config"
@@ -57,10 +57,10 @@ class Builder:
     def __init__(self, options: OpenOptions) -> None:
         self._options = options
         self._shards: dict[object, Shard] = {}
-        self._files: dict[object, tuple[Dataset, int]] = {}  # with the number of nodes in each
+        self._files: dict[object, tuple[Node, int]] = {}  # with the number of entries in each
         self._nodes = 0
 
-    def from_path(self, path: str, place: Place) -> Dataset:
+    def from_path(self, path: str, place: Place) -> Node:
         entry = storage.stat(path)
         if (entry is None or not entry.is_folder) and (entry is None or shard_at(path)):
             if entry is None and path.lower().endswith((".yaml", ".yml", ".json", ".txt")):
@@ -68,7 +68,7 @@ class Builder:
                 folder.refuse_unfinished(storage.parent(path))
                 raise TokenloomError(f"{path}: no such file. Check the path.{hint}")
             refuse_split(path, place.split)
-            return Dataset(storage.name(path), Stream([Segment.whole(self._shard(path, self._options))]))
+            return Node(storage.name(path), Stream([Segment.whole(self._shard(path, self._options))]))
         if entry and entry.is_folder:
             return self._from_folder(path, place)
         key = path, place.split
@@ -82,7 +82,7 @@ class Builder:
             self._files[key] = self._from_file(path, inside), self._nodes - before
         return self._files[key][0]
 
-    def from_content(self, content: Any, place: Place, name: str) -> Dataset:
+    def from_content(self, content: Any, place: Place, name: str) -> Node:
         if (
             isinstance(content, dict) and content and set(content) <= {"train", "valid", "test"}
         ):  # Megatron's, per split
@@ -92,25 +92,24 @@ class Builder:
             items = content.split() if isinstance(content, str) else content
             content = validation.data_path_as_blend([_as_megatron_finds(str(item), place) for item in items])
         with _already_placed():
-            node = validation.to_node(content, place.file)
-        dataset = self.build(
-            node, dataclasses.replace(place, key="config" * ("type" not in content and "config" in content))
-        )
-        return dataset if _given_name(node) else _renamed(dataset, name)
+            config = validation.validated(content, place.file)
+        is_wrapped = "type" not in content and "config" in content
+        dataset = self.build(config, dataclasses.replace(place, key="config" if is_wrapped else ""))
+        return dataset if _given_name(config) else _renamed(dataset, name)
 
-    def build(self, node: models.Node, place: Place) -> Dataset:
+    def build(self, config: models.Config, place: Place) -> Node:
         try:
             self._count(1)
             if place.level > _MAX_LEVELS:
                 raise TokenloomError(f"datasets and includes are nested more than {_MAX_LEVELS} deep. Flatten them.")
-            if isinstance(node, models.Memmap | models.Random | models.Text | models.ConcatenatedMemmap):
-                refuse_split(f"this {node.type} dataset", place.split)
-            dataset: Dataset = getattr(self, f"_{node.type}")(node, place)
+            if isinstance(config, models.Memmap | models.Random | models.Text | models.ConcatenatedMemmap):
+                refuse_split(f"this {config.type} dataset", place.split)
+            dataset: Node = getattr(self, f"_{config.type}")(config, place)
         except _Placed:
             raise
         except TokenloomError as error:
             raise _Placed(f"{place}: {error}") from error
-        return _renamed(dataset, name, replace=True) if (name := _given_name(node)) else dataset
+        return _renamed(dataset, name, replace=True) if (name := _given_name(config)) else dataset
 
     def _count(self, nodes: int) -> None:
         self._nodes += nodes
@@ -131,7 +130,7 @@ class Builder:
             f'there is no split "{wanted}". Pick one of: {", ".join(splits)}.{suggest(wanted, splits)}'
         )
 
-    def _from_folder(self, path: str, place: Place) -> Dataset:
+    def _from_folder(self, path: str, place: Place) -> Node:
         manifest = folder.read_manifest(path)
         if manifest is None:
             folder.refuse_unfinished(path)
@@ -148,15 +147,15 @@ class Builder:
         except TokenloomError as error:
             raise TokenloomError(f"{path}: {error}") from None
         dataset = self.from_path(f"{path}/{configs[split]}", dataclasses.replace(place, split=None))
-        for segment in dataset._stream.segments if manifest else ():
-            recorded = (manifest or {})["shards"].get(storage.relative(stem_of(segment.shard), path))
+        for segment in dataset.stream.segments if manifest else ():
+            recorded = (manifest or {})["shards"].get(storage.relative(segment.shard.stem, path))
             if recorded and recorded != segment.shard.fingerprint:
                 raise TokenloomError(
                     f"{segment.shard.path} is not the shard that was prepared here. See `tokenloom verify`."
                 )
         return dataset
 
-    def _from_file(self, path: str, place: Place) -> Dataset:
+    def _from_file(self, path: str, place: Place) -> Node:
         stem, suffix = os.path.splitext(storage.name(path))
         text = syntax.read_text(path)
         with _already_placed():
@@ -164,78 +163,83 @@ class Builder:
         is_generic = stem in ("train", "index", "fast_llm_dataset") or FAST_LLM_CONFIG.fullmatch(stem + suffix)
         return self.from_content(content, place, storage.name(place.folder) if is_generic else stem)
 
-    def _members(self, nodes: list[models.Node], place: Place) -> list[Dataset]:
-        remote = [node for node in nodes if isinstance(node, models.Memmap) and storage.is_url(place.path(node.path))]
+    def _members(self, configs: list[models.Config], place: Place) -> list[Node]:
+        remote = [
+            config
+            for config in configs
+            if isinstance(config, models.Memmap) and storage.is_url(place.path(config.path))
+        ]
 
-        def open_early(node: models.Memmap) -> None:
+        def open_early(config: models.Memmap) -> None:
             with contextlib.suppress(TokenloomError):  # it is raised again below, with its place
-                self._memmap(node, place)
+                self._memmap(config, place)
 
         overlapped(open_early, remote, True)
-        return [self.build(node, place.at(f"datasets[{number}]")) for number, node in enumerate(nodes)]
+        return [self.build(config, place.at(f"datasets[{number}]")) for number, config in enumerate(configs)]
 
-    def _memmap(self, node: models.Memmap, place: Place) -> Dataset:
+    def _memmap(self, config: models.Memmap, place: Place) -> Node:
         options = self._options
-        if node.dtype or node.loss_mask_path:
-            mask = place.path(node.loss_mask_path) if node.loss_mask_path else None
-            options = OpenOptions(options.access, node.dtype or options.dtype, mask)
-        shard = self._shard(place.path(node.path), options)
+        if config.dtype or config.loss_mask_path:
+            mask = place.path(config.loss_mask_path) if config.loss_mask_path else None
+            options = OpenOptions(options.access, config.dtype or options.dtype, mask)
+        shard = self._shard(place.path(config.path), options)
         for key in ("num_documents", "num_tokens"):
-            if getattr(node, key) not in (None, getattr(shard, key)):
+            if getattr(config, key) not in (None, getattr(shard, key)):
                 raise TokenloomError(
-                    f"{key} is recorded as {getattr(node, key):,}, but {shard.path} has {getattr(shard, key):,}. "
+                    f"{key} is recorded as {getattr(config, key):,}, but {shard.path} has {getattr(shard, key):,}. "
                     "The shard was replaced, or the config is out of date."
                 )
-        return Dataset(node.path, Stream([Segment.whole(shard)]))
+        return Node(config.path, Stream([Segment.whole(shard)]))
 
-    def _file(self, node: models.File, place: Place) -> Dataset:
-        return self.from_path(place.path(node.path), dataclasses.replace(place, split=node.split or place.split))
+    def _file(self, config: models.File, place: Place) -> Node:
+        return self.from_path(place.path(config.path), dataclasses.replace(place, split=config.split or place.split))
 
-    def _concatenated(self, node: models.Concatenated, place: Place) -> Dataset:
-        members = self._members(node.datasets, place)
-        return concatenation(members[0].name + " and more" * (len(members) > 1), list(map(_one_stream, members)))
+    def _concatenated(self, config: models.Concatenated, place: Place) -> Node:
+        members = self._members(config.datasets, place)
+        return concatenation(_joint_name(members), list(map(_one_stream, members)))
 
-    def _slice(self, node: models.Slice, place: Place) -> Dataset:
-        whole = _one_stream(self.build(node.dataset, place.at("dataset")))
-        first, end = round(node.begin * whole.num_documents), round(node.end * whole.num_documents)
+    def _slice(self, config: models.Slice, place: Place) -> Node:
+        whole = _one_stream(self.build(config.dataset, place.at("dataset")))
+        first, end = round(config.begin * whole.num_documents), round(config.end * whole.num_documents)
         if first >= end:
-            raise TokenloomError(f"{node.begin} to {node.end} of {whole.num_documents:,} documents is none. Widen it.")
-        return Dataset(f"{whole.name}[{first}:{end}]", whole._stream.slice(first, end))
+            raise TokenloomError(
+                f"{config.begin} to {config.end} of {whole.num_documents:,} documents is none. Widen it."
+            )
+        return Node(f"{whole.name}[{first}:{end}]", whole.stream.slice(first, end))
 
-    def _blended(self, node: models.Blended, place: Place) -> Dataset:
-        members = self._members(node.datasets, place)
-        first = [member.num_tokens for member in members] if node.weights is None else node.weights
+    def _blended(self, config: models.Blended, place: Place) -> Node:
+        members = self._members(config.datasets, place)
+        first = [member.num_tokens for member in members] if config.weights is None else config.weights
         if not any(first):
             raise TokenloomError("its datasets hold no tokens.")
         stages = [
             (start, [*map(exact, weights), *[Fraction(0)] * (len(members) - len(weights))])
-            for start, weights in [(0, first), *((stage.from_tokens, stage.weights) for stage in node.stages)]
+            for start, weights in [(0, first), *((stage.from_tokens, stage.weights) for stage in config.stages)]
         ]
-        return blend(members[0].name + " and more" * (len(members) > 1), members, stages, node.join)
+        return blend(_joint_name(members), members, stages, config.join)
 
-    def _sampled(self, node: models.Sampled, place: Place) -> Dataset:
-        inner = self.build(node.dataset, place.at("dataset"))
-        first_epoch = _FIRST_SHUFFLED_EPOCH.get(node.sampling.shuffle, 0)
-        overrides = {"seed": node.sampling.seed, "first_shuffled_epoch": first_epoch}
-        return Dataset(inner.name, inner._stream, Interleaved([inner], [(0, [Fraction(1)])], overrides))
+    def _sampled(self, config: models.Sampled, place: Place) -> Node:
+        inner = self.build(config.dataset, place.at("dataset"))
+        first_epoch = _FIRST_SHUFFLED_EPOCH.get(config.sampling.shuffle, 0)
+        overrides = {"seed": config.sampling.seed, "first_shuffled_epoch": first_epoch}
+        return Node(inner.name, inner.stream, Interleaved([inner], [(0, [Fraction(1)])], overrides))
 
-    def _random(self, node: models.Random, place: Place) -> Dataset:
-        shard = RandomShard(node.name or "random", node.num_tokens, node.vocab_size)
-        return Dataset("random", Stream([Segment.whole(shard)]))
+    def _random(self, config: models.Random, place: Place) -> Node:
+        shard = RandomShard(config.name or "random", config.num_tokens, config.vocab_size)
+        return Node("random", Stream([Segment.whole(shard)]))
 
-    def _text(self, node: models.Text, place: Place) -> Dataset:
+    def _text(self, config: models.Text, place: Place) -> Node:
         from tokenloom.preparation.cache import prepare_cached  # it loads Arrow, which nothing else here needs
 
-        names = [node.source] if isinstance(node.source, str) else node.source
-        settings = node.model_copy(update={"tokenizer": syntax.beside(node.tokenizer, place.folder)})
-        source = syntax.beside(node.source, place.folder) if isinstance(node.source, str) else map(place.path, names)
-        cached = prepare_cached(source if isinstance(source, str) else list(source), settings)
+        names = [config.source] if isinstance(config.source, str) else config.source
+        settings = config.model_copy(update={"tokenizer": syntax.beside(config.tokenizer, place.folder)})
+        cached = prepare_cached(syntax.beside(config.source, place.folder), settings)
         dataset = self.from_path(f"{cached}/train.yaml", place)
         return _renamed(dataset, ", ".join(names), replace=True)
 
-    def _concatenated_memmap(self, node: models.ConcatenatedMemmap, place: Place) -> Dataset:
+    def _concatenated_memmap(self, config: models.ConcatenatedMemmap, place: Place) -> Node:
         warn(f'{place}: the type "concatenated_memmap" is deprecated. `tokenloom discover` writes a current config.')
-        path = place.path(node.path)
+        path = place.path(config.path)
         names = storage.list_folder(path)
         prefixes = [name[:-4] for name in names if name.endswith(".idx")]
         if "index.txt" in names:
@@ -243,29 +247,29 @@ class Builder:
         if not prefixes:
             raise TokenloomError(f"{path} holds no shards. Check the path.")
         shards = [self._shard(storage.join(path, prefix), self._options) for prefix in prefixes]
-        return Dataset(node.path, Stream(list(map(Segment.whole, shards))))
+        return Node(config.path, Stream(list(map(Segment.whole, shards))))
 
-    def _legacy(self, node: models.Legacy, place: Place) -> Dataset:
+    def _legacy(self, config: models.Legacy, place: Place) -> Node:
         warn(f'{place}: the type "legacy" is deprecated. Use "blended" and "slice".')
-        if node.fim.get("rate"):
+        if config.fim.get("rate"):
             raise TokenloomError(validation.NOT_SUPPORTED["fim"])
-        if node.format == "random":
+        if config.format == "random":
             return self.build(models.Random(type="random"), dataclasses.replace(place, split=None))
-        items = [node.path] if isinstance(node.path, str) else node.path
+        items = [config.path] if isinstance(config.path, str) else config.path
         content = validation.data_path_as_blend(items)
-        if node.format == "file":
+        if config.format == "file":
             path = place.path(items[0]) if len(items) == 1 else ""
             listing = syntax.parse(syntax.read_text(path), path) if path else None
             if not listing or not validation.is_legacy_json(listing):
                 raise TokenloomError('with "format: file", path must be one fast_llm_dataset.json.')
             content = validation.legacy_json_as_blend(listing, path)
             place = dataclasses.replace(place, folder=storage.parent(path))
-        splits = {name: n for n, name in enumerate(["train", "validation", "test"]) if any(node.split[n : n + 1])}
+        splits = {name: n for n, name in enumerate(["train", "validation", "test"]) if any(config.split[n : n + 1])}
         number = splits[self._pick_split(list(splits), place)]
-        bounds = [0, *itertools.accumulate(node.split)]
+        bounds = [0, *itertools.accumulate(config.split)]
         part = {"type": "slice", "begin": bounds[number] / bounds[-1], "end": bounds[number + 1] / bounds[-1]}
         content["datasets"] = [part | {"dataset": member} for member in content["datasets"]]
-        return self.build(validation.to_node(content, str(place)), dataclasses.replace(place, split=None))
+        return self.build(validation.validated(content, str(place)), dataclasses.replace(place, split=None))
 
 
 @contextlib.contextmanager
@@ -289,22 +293,26 @@ def _as_megatron_finds(item: str, place: Place) -> str:
     return here if elsewhere else item
 
 
-def _given_name(node: models.Node) -> str | None:
-    return None if node.name == node.type else node.name  # Fast-LLM writes "name: blended" for no name
+def _joint_name(members: list[Node]) -> str:
+    return f"{members[0].name} and more" if len(members) > 1 else members[0].name
 
 
-def _renamed(dataset: Dataset, name: str, replace: bool = False) -> Dataset:
+def _given_name(config: models.Config) -> str | None:
+    return None if config.name == config.type else config.name  # Fast-LLM writes "name: blended" for no name
+
+
+def _renamed(dataset: Node, name: str, replace: bool = False) -> Node:
     """Segments keep the labels that tell them apart. With `replace`, one that they all share gives way to `name`."""
-    if dataset._interleaved:
-        return Dataset(name, dataset._stream, dataset._interleaved)
-    segments = dataset._stream.segments
+    if dataset.interleaved:
+        return Node(name, dataset.stream, dataset.interleaved)
+    segments = dataset.stream.segments
     replace = replace and len({each.label for each in segments}) == 1
     labelled = [each if each.label and not replace else each._replace(label=name) for each in segments]
-    return Dataset(name, Stream(labelled))
+    return Node(name, Stream(labelled))
 
 
-def _one_stream(dataset: Dataset) -> Dataset:
-    if dataset._interleaved:
+def _one_stream(dataset: Node) -> Node:
+    if dataset.interleaved:
         raise TokenloomError(
             f'"{dataset.name}" has weights or sampling settings, which slicing or concatenating it would lose. '
             "Slice or concatenate its members instead."

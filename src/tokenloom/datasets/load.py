@@ -7,7 +7,8 @@ from typing import Any
 from tokenloom import storage
 from tokenloom.config import syntax
 from tokenloom.datasets.builder import Builder, Place, refuse_split
-from tokenloom.datasets.dataset import Dataset, check_one_tokenizer
+from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.datasets.node import Node, check_one_tokenizer
 from tokenloom.errors import check_choice
 from tokenloom.quantities import parse_size
 from tokenloom.shards.base import OpenOptions
@@ -44,13 +45,25 @@ def load(
     )
     if isinstance(path, Dataset):
         refuse_split(path.name, split)
-        dataset = path
-    elif isinstance(path, str | os.PathLike) and not _is_data_path(path):
-        dataset = builder.from_path(storage.absolute(path), place)
+        return path
+    if isinstance(path, str | os.PathLike) and not _is_data_path(path):
+        node = builder.from_path(storage.absolute(path), place)
     else:
-        dataset = builder.from_content(_plain(syntax.checked(path, place.file)), place, "dataset")
-    check_one_tokenizer([segment.shard for segment in dataset._stream.segments])
-    return dataset
+        node = builder.from_content(_plain(syntax.checked(path, place.file)), place, "dataset")
+    check_one_tokenizer(node.shards)
+    return Dataset(node)
+
+
+def load_node(path: Loadable, *, split: str | None = None, dtype: str | None = None, mmap: bool = True) -> Node:
+    """`load`, for the rest of the package."""
+    return node_of(load(path, split=split, dtype=dtype, mmap=mmap))
+
+
+def folder_of(path: Loadable) -> str | None:
+    """The folder that was named, if it was a folder."""
+    if isinstance(path, str | os.PathLike) and storage.is_folder(storage.absolute(path)):
+        return storage.absolute(path)
+    return None
 
 
 def _is_data_path(path: storage.PathLike) -> bool:

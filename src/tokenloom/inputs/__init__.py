@@ -1,6 +1,6 @@
-"""Files and hub datasets become blocks of records, each knowing its origin.
+"""Files, hub datasets and lists become blocks of records, each of which knows its line or row.
 
-found = find_inputs(["web/*.jsonl.zst"], options)
-for source, block in read_blocks(found.sources, options):
-    block.values, block.rows
+found = resolve_inputs(["web/*.jsonl.zst"], options)
+for input, block in read_blocks(found.inputs, options):
+    block.texts(), block.rows
 """

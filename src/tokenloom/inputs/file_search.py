@@ -1,4 +1,4 @@
-"""From what the user named (files, folders, globs) to sources in a stable order, and what was left out."""
+"""From what the user named (files, folders, globs) to inputs in a stable order, and what was left out."""
 
 import fnmatch
 import os
@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import INPUT_FORMATS, ReadOptions, Source
-from tokenloom.inputs.file_input import FileSource, format_of
-from tokenloom.storage.random_access import overlapped
+from tokenloom.inputs.base import Input
+from tokenloom.inputs.file_input import FileInput
+from tokenloom.inputs.formats import INPUT_FORMATS, format_of
+from tokenloom.settings import ReadSettings
+from tokenloom.storage import overlapped
 
 _GLOB = re.compile(r"[*?[]")
 _NOT_DATA = re.compile(
@@ -21,37 +23,44 @@ _NOT_DATA = re.compile(
 
 
 @dataclass
-class Inputs:
-    sources: list[Source] = field(default_factory=list)
+class FoundInputs:
+    inputs: list[Input] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # path: why
+    of_unknown_format: list[str] = field(default_factory=list)  # those of them that may well be data
+
+    def extend(self, other: "FoundInputs") -> None:
+        self.inputs += other.inputs
+        self.left_out |= other.left_out
+        self.of_unknown_format += other.of_unknown_format
 
 
 def find_inputs(
     inputs: storage.PathLike | Iterable[storage.PathLike],
-    options: ReadOptions,
+    options: ReadSettings,
     *,
     output: str | None = None,
     default_format: str | None = None,
-) -> Inputs:
+) -> FoundInputs:
     """`output` is a folder that is never taken for input; `default_format` is for files with no known suffix."""
-    found = Inputs()
+    found = FoundInputs()
     formats: dict[storage.Entry, str] = {}
     seen: set[object] = set()
     for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
         for file, named in _expand(storage.absolute(given), found.left_out, output):
             path = file.path
             input_format = options.input_format or format_of(path) or default_format
-            identity = storage.identity(path)
+            file_id = storage.file_id(path)
             if input_format is None and named:
                 raise TokenloomError(
                     f"{path}: cannot tell its format from its name. Pass --input-format ({', '.join(INPUT_FORMATS)})."
                 )
             if input_format is None:
                 found.left_out[path] = "unknown suffix; --input-format takes it in"
-            elif identity in seen:
+                found.of_unknown_format.append(path)
+            elif file_id in seen:
                 found.left_out[path] = "reached twice, read once"
             else:
-                seen.add(identity)
+                seen.add(file_id)
                 formats[file] = input_format
     unsure = [file.path for file in formats if not file.version]  # a bucket's listing has said it all
     looked_up = dict(zip(unsure, overlapped(storage.stat, unsure, any(map(storage.is_url, unsure))), strict=True))
@@ -59,8 +68,8 @@ def find_inputs(
         path, entry = file.path, looked_up.get(file.path, file)
         if entry is None:
             raise TokenloomError(f"{path}: a link to nothing. Mend or remove it.")
-        found.sources.append(FileSource(path, entry.size, entry.version, input_format))
-    if not found.sources:
+        found.inputs.append(FileInput(path, entry.size, entry.version, input_format))
+    if not found.inputs:
         left_out = "".join(f"\n  left out {path} ({why})" for path, why in list(found.left_out.items())[:5])
         raise TokenloomError(f"No input files, so no documents. Name JSON, Parquet, CSV or text files.{left_out}")
     return found
@@ -99,7 +108,7 @@ def _walk(
     above: set[object],
 ) -> Iterator[storage.Entry]:
     """The files that match what is left of a pattern. A folder that matches stands for all that is in it."""
-    real = storage.identity(folder)
+    real = storage.file_id(folder)
     if real in above:
         return
     taken: list[storage.Entry] = []

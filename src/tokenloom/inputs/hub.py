@@ -4,28 +4,21 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError, import_extra, suggest, warn
-from tokenloom.inputs.blocks import RawBlock, ReadOptions, Source
+from tokenloom.inputs.base import Input, RawBlock
 from tokenloom.inputs.in_memory import read_records, wanted_columns
+from tokenloom.inputs.options import ReadOptions
+from tokenloom.settings import HubSettings
+from tokenloom.settings.declare import values_of
 
 SCHEME = "hf://"
 
 
-@dataclass(frozen=True)
-class HubChoice:
-    """Which part of a Hugging Face dataset."""
-
-    config: str | None = None
-    split: str | None = None
-    revision: str | None = None
-
-
-def saved_files(folder: str, choice: HubChoice) -> list[str] | None:
+def saved_files(folder: str, choice: HubSettings) -> list[str] | None:
     """The Arrow files of a `save_to_disk` folder, in order. None for any other folder."""
     marks = ("dataset_dict.json", "state.json", "dataset_info.json")
     names = [name for name in marks if storage.exists(f"{folder}/{name}")]  # a listing could take minutes
@@ -39,7 +32,7 @@ def saved_files(folder: str, choice: HubChoice) -> list[str] | None:
                 raise TokenloomError(
                     f"{folder}: no split {split or 'train'!r}. Pass --split: {', '.join(splits)}.{hint}"
                 )
-            return saved_files(f"{folder}/{split or 'train'}", HubChoice())
+            return saved_files(f"{folder}/{split or 'train'}", HubSettings())
         if "state.json" not in names or "dataset_info.json" not in names:
             return None
         state = json.loads(storage.read_bytes(f"{folder}/state.json"))
@@ -50,13 +43,14 @@ def saved_files(folder: str, choice: HubChoice) -> list[str] | None:
         raise TokenloomError(f"{folder}: not as `save_to_disk` writes it ({error!r}). Save it again.") from error
 
 
-class HubSource(Source):
+class HubInput(Input):
     """Streamed through `datasets`, which is not imported until then."""
 
     row_word = "row"
 
-    def __init__(self, repository: str, choice: HubChoice, output: str | None) -> None:
-        self._choice, self.size = choice, 0
+    def __init__(self, repository: str, choice: HubSettings, output: str | None) -> None:
+        self._choice = HubSettings(**values_of(HubSettings, choice))  # only these travel to workers
+        self.size = 0
         if os.path.isdir(repository):
             self._repository, self._commit = storage.absolute(repository), None
             self.version = _local_version(self._repository, output)

@@ -1,6 +1,5 @@
 """Records that are already in this process: a list, a `datasets.Dataset`, or anything iterable."""
 
-import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,23 +8,24 @@ import pyarrow as pa
 import xxhash
 
 from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import Block, RawBlock, ReadOptions, Source
-from tokenloom.inputs.formats.columnar import read_batches
-from tokenloom.inputs.portion import is_document
-from tokenloom.inputs.records import in_blocks
-
-_BATCH_ROWS = 1000
+from tokenloom.inputs.base import Input, RawBlock
+from tokenloom.inputs.blocks import Block
+from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.formats.record_batches import read_batches
+from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.records import Record, in_blocks
+from tokenloom.inputs.shard_bounds import IN_MEMORY_BATCH_ROWS
 
 
 def read_records(records: Iterable[Any], options: ReadOptions) -> Iterator[RawBlock]:
     """A record that is a bare string or list stands for the one field that is wanted."""
-    name = options.fields[0][0]
+    name = options.fields[0].name
 
-    def sized() -> Iterator[tuple[int, Any, int]]:
+    def sized() -> Iterator[Record]:
         for row, record in enumerate(records, start=1):
             record = record if hasattr(record, "keys") else {name: record}
             value = record.get(name)
-            yield row, record, len(value) + 1 if isinstance(value, str) else len(repr(record))
+            yield Record(row, record, len(value) + 1 if isinstance(value, str) else len(repr(record)))
 
     return in_blocks(sized(), options, int)
 
@@ -33,11 +33,11 @@ def read_records(records: Iterable[Any], options: ReadOptions) -> Iterator[RawBl
 def wanted_columns(dataset: Any, options: ReadOptions) -> Any:
     """Without the other columns, which could be images to decode. A missing one is left for the reader to name."""
     present = getattr(dataset, "column_names", None) or []
-    wanted = {name if name in present else name.partition(".")[0] for name, _ in options.fields}
+    wanted = {each.name if each.name in present else each.name.partition(".")[0] for each in options.fields}
     return dataset.select_columns(sorted(wanted)) if wanted <= set(present) else dataset
 
 
-class InMemorySource(Source):
+class InMemoryInput(Input):
     row_word = "row"
 
     def __init__(self, records: Iterable[Any]) -> None:
@@ -59,43 +59,50 @@ class InMemorySource(Source):
             return read_records(records, options)
         if not hasattr(records, "num_rows"):
             return read_records(records.with_format(None), options)
-        tables = records.with_format("arrow").iter(_BATCH_ROWS)
+        tables = records.with_format("arrow").iter(IN_MEMORY_BATCH_ROWS)
         return read_batches((batch for table in tables for batch in table.combine_chunks().to_batches()), options, int)
 
     @property
     def is_sized(self) -> bool:
         return hasattr(self._records, "__len__")
 
-    def pinned(self, options: ReadOptions) -> Source:
+    def pinned(self, options: ReadOptions) -> Input:
         blocks, documents = [], 0
         for raw in self.read(options):
             blocks.append((raw.parse(), raw.size))
-            documents += int(is_document(blocks[-1][0]).sum())
+            documents += int(blocks[-1][0].is_filled().sum())
             if options.enough_records and documents >= options.enough_records:
                 break
-        return _Recorded(self.name, blocks)
+        return _Recorded(self.name, blocks, options)
 
 
-class _Recorded(Source):
+class _Recorded(Input):
     """Blocks that were read once and kept, so that they can be both hashed and tokenized."""
 
     row_word = "row"
 
-    def __init__(self, name: str, blocks: list[tuple[Block, int]]) -> None:
+    def __init__(self, name: str, blocks: list[tuple[Block, int]], options: ReadOptions) -> None:
         self._blocks = blocks
         self.name, self.size = name, sum(size for _, size in blocks)
         content = xxhash.xxh3_128()
         for block, _ in blocks:
-            content.update(repr((block.rows.tolist(), block.bad)).encode(errors="backslashreplace"))
-            if isinstance(block.values, pa.Array):
-                content.update(pa.record_batch([block.values], ["text"]).serialize())
-            else:
-                values = [[getattr(value, "tolist", lambda v=value: v)() for value in each] for each in block.values]
-                content.update(ascii(values).encode())
+            for part in _hashed_parts(block, options):
+                content.update(part)
         self.version = content.hexdigest()
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
         position = 0
         for block, size in self._blocks:
             position += size
-            yield RawBlock(functools.partial(Block, block.values, block.rows, block.bad), size, position)
+            yield RawBlock.parsed(block, size, position)
+
+
+def _hashed_parts(block: Block, options: ReadOptions) -> Iterator[Any]:
+    """A block's content as bytes. Stored plans hold their hash, so their form stays as it is."""
+    bad = [f"BadRecord(row={each.row}, reason={each.message!r}, skippable={each.skippable})" for each in block.bad]
+    yield f"({block.rows.tolist()}, [{', '.join(bad)}])".encode(errors="backslashreplace")
+    if any(field.is_text for field in options.fields):
+        yield pa.record_batch([block.texts()], ["text"]).serialize()
+    if columns := [block.column(field.role, ValueColumn).values for field in options.fields if not field.is_text]:
+        records = zip(*columns, strict=True)
+        yield ascii([[each.tolist() if hasattr(each, "tolist") else each for each in row] for row in records]).encode()

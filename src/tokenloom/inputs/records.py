@@ -2,25 +2,43 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenloom.arrow_buffers import is_valid, strings_of
-from tokenloom.inputs.blocks import OPTIONAL_FLAGS, BadRecord, Block, RawBlock, ReadOptions, RecordError
+from tokenloom.errors import RecordError
+from tokenloom.inputs.base import RawBlock
+from tokenloom.inputs.blocks import BadRecord, Block
+from tokenloom.inputs.columns import Column, TextColumn, ValueColumn
+from tokenloom.inputs.options import Field, ReadOptions
 
 INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass --encoding."
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
+_RECORDS_PER_LOOK = 16  # once there may be enough records, the consumer is shown them this often
+
+
+class Record(NamedTuple):
+    """What a reader that goes one record at a time yields."""
+
+    row: int
+    content: Any  # as the format stores it, or a `BadRecord`
+    size: int  # about its bytes of text
+
+    @classmethod
+    def bad(cls, bad: BadRecord) -> "Record":
+        return cls(bad.row, bad, 0)
 
 
 def kind_of(value: object) -> str:
     return "null" if value is None else _KINDS.get(type(value), type(value).__name__)
 
 
-def no_such_field(name: str, flag: str, found: Iterable[str], likely: Iterable[str] = ()) -> str:
+def no_such_field(field: Field, found: Iterable[str], likely: Iterable[str] = ()) -> RecordError:
     names = [str(each)[:40] for each in found]
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    return f'no field "{name}" (found: {listed or "none"}). Pass {flag} {next(iter(likely), "NAME")}.'
+    advice = f"Pass {field.flag} {next(iter(likely), 'NAME')}."
+    return RecordError(f'no field "{field.name}" (found: {listed or "none"}).', advice)
 
 
 def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -31,18 +49,18 @@ def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def pick(record: object, name: str, flag: str) -> Any:
+def pick(record: object, field: Field) -> Any:
     """A field by its dotted path; failing that, by a name that holds dots itself."""
     if not isinstance(record, Mapping):
-        raise RecordError(f'the record is {kind_of(record)}, not an object with the field "{name}".')
+        raise RecordError(f'the record is {kind_of(record)}, not an object with the field "{field.name}".')
     value: Any = record
-    for key in name.split("."):
+    for key in field.name.split("."):
         if not isinstance(value, Mapping) or key not in value:
-            if name in record or flag in OPTIONAL_FLAGS:
-                return record.get(name)
+            if field.name in record or field.is_optional:
+                return record.get(field.name)
             leaves = dict(_leaves(record))
             lengths = {key: len(leaf) for key, leaf in leaves.items() if isinstance(leaf, str | list)}
-            raise RecordError(no_such_field(name, flag, leaves, sorted(lengths, key=lambda key: -lengths[key])))
+            raise no_such_field(field, leaves, sorted(lengths, key=lambda key: -lengths[key]))
         value = value[key]
     return value
 
@@ -52,10 +70,10 @@ def as_utf8(value: object, name: str) -> bytes:
         decode_utf8(value)
         return value
     if not isinstance(value, str):
-        remedy = ""
+        advice = ""
         if isinstance(value, list) and value and isinstance(value[0], int | dict):
-            remedy = f" Pass {'--ids-field' if isinstance(value[0], int) else '--messages-field'} {name}."
-        raise RecordError(f'field "{name}" is {kind_of(value)}, not a string.{remedy}')
+            advice = f"Pass {'--ids-field' if isinstance(value[0], int) else '--messages-field'} {name}."
+        raise RecordError(f'field "{name}" is {kind_of(value)}, not a string.', advice)
     try:
         return value.encode()
     except UnicodeEncodeError as error:
@@ -77,41 +95,53 @@ def is_utf8(data: bytes) -> bool:
 def block_of(
     records: Iterable[tuple[int, Any]], options: ReadOptions, load: Callable[[Any], Any] = lambda record: record
 ) -> Block:
-    """One record at a time: the slow, plain way that every fast reader falls back on."""
-    values: list[Any] = []
+    """Each record's row and content, one at a time: the slow, plain way that every fast reader falls back on."""
+    picked: list[list[Any]] = []
     rows, bad = [], []
-    for row, stored in records:
-        if isinstance(stored, BadRecord):
-            bad.append(stored)
+    for row, content in records:
+        if isinstance(content, BadRecord):
+            bad.append(content)
             continue
         try:
-            record = load(stored)
-            picked = tuple(pick(record, name, flag) for name, flag in options.fields)
-            values.append(picked if options.record_fields else as_utf8(picked[0], options.text_field))
+            record = load(content)
+            picked.append([_checked(pick(record, field), field) for field in options.fields])
             rows.append(row)
         except RecordError as error:
-            bad.append(BadRecord(row, str(error)))
-    column = values if options.record_fields else strings_of(values)
-    return Block(column, np.array(rows, np.int64), bad)
+            bad.append(BadRecord.of(row, error))
+    columns = {field.role: _column([each[n] for each in picked], field) for n, field in enumerate(options.fields)}
+    return Block(columns, np.array(rows, np.int64), bad)
+
+
+def _checked(value: Any, field: Field) -> Any:
+    return as_utf8(value, field.name) if field.is_text else value
+
+
+def _column(values: list[Any], field: Field) -> Column:
+    return TextColumn(strings_of(values)) if field.is_text else ValueColumn(values)
+
+
+def only_bad(bad: BadRecord, options: ReadOptions, position: int) -> RawBlock:
+    return RawBlock.parsed(block_of([(bad.row, bad)], options), 0, position)
 
 
 def in_blocks(
-    records: Iterable[tuple[int, Any, int]],
+    records: Iterable[Record],
     options: ReadOptions,
     position: Callable[[], int],
     parse: Callable[[list[tuple[int, Any]], ReadOptions], Block] = block_of,
 ) -> Iterator[RawBlock]:
-    """Gather `(row, record or BadRecord, size)` into blocks."""
+    """Gather records into blocks. A bad one goes alone, so that it is seen at once."""
     gathered: list[tuple[int, Any]] = []
-    size = 0
-    for count, (row, record, record_size) in enumerate(records, start=1):
-        if gathered and isinstance(record, BadRecord):  # it goes alone, so that it is seen at once
+    size, enough = 0, options.enough_records
+    for count, (row, content, record_size) in enumerate(records, start=1):
+        is_bad = isinstance(content, BadRecord)
+        if gathered and is_bad:
             yield RawBlock(functools.partial(parse, gathered, options), size, position())
             gathered, size = [], 0
-        gathered.append((row, record))
+        gathered.append((row, content))
         size += record_size
-        surplus = count - (options.enough_records or count + 1)
-        if size >= options.block_bytes or isinstance(record, BadRecord) or (surplus >= 0 and surplus % 16 == 0):
+        may_be_enough = enough and count >= enough and (count - enough) % _RECORDS_PER_LOOK == 0
+        if size >= options.block_bytes or is_bad or may_be_enough:
             yield RawBlock(functools.partial(parse, gathered, options), size, position())
             gathered, size = [], 0
     if gathered:

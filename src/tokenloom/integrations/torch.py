@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from tokenloom.errors import TokenloomError, check_version, import_extra
-from tokenloom.sampling.samples import Samples, checked_indices
+from tokenloom.sampling.samples import Samples, checked_indices, order_of
 from tokenloom.training.batch import Batch
-from tokenloom.training.loader import Loader
+from tokenloom.training.loader import Loader, WorkerShare
 
 __all__ = ["BatchDataset", "SampleDataset"]
 
@@ -53,7 +53,7 @@ class SampleDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         checked = checked_indices(indices, len(self), "samples")
-        return self._items(Batch(self._samples._order.rows(checked, self._separate_documents), 0, checked, step=0))
+        return self._items(Batch(order_of(self._samples).rows(checked, self._separate_documents), 0, checked, step=0))
 
     def _items(self, batch: Batch) -> list[dict[str, Any]]:
         columns = (torch.from_numpy(getattr(batch, name)) for name in _ROW_FIELDS)
@@ -72,7 +72,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         self._loader = loader
 
     def __len__(self) -> int:
-        return self._loader._steps_left()
+        return WorkerShare(self._loader).steps_left
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return _Share(copy.copy(self._loader))
@@ -94,7 +94,9 @@ class _Share:
 
     def __next__(self) -> dict[str, Any]:
         if self._batches is None:
-            self._batches = self._loader._start(self._worker + self._yielded * self._workers, self._workers)
+            self._batches = WorkerShare(self._loader).batches(
+                self._worker + self._yielded * self._workers, self._workers
+            )
         batch = next(self._batches)
         self._yielded, self._latest = self._yielded + 1, self._loader.state_dict()
         arrays = {name: torch.from_numpy(getattr(batch, name)) for name in (*_ROW_FIELDS, "cu_seqlens")}
@@ -102,7 +104,7 @@ class _Share:
 
     @property
     def _sharing(self) -> dict[str, int]:
-        return {"global_batch_size": self._loader._batch_size, "num_workers": self._workers}
+        return {"global_batch_size": WorkerShare(self._loader).global_batch_size, "num_workers": self._workers}
 
     def state_dict(self) -> dict[str, Any]:
         # The latest state serves only to refuse a change to a stage that was entered since the origin.

@@ -9,41 +9,34 @@ from typing import Any
 from tokenloom import storage
 from tokenloom.config.models import TextSettings
 from tokenloom.errors import TokenloomError, warn
-from tokenloom.inputs.blocks import ReadOptions
-from tokenloom.inputs.hub import HubChoice
-from tokenloom.inputs.portion import Portion, Selection
-from tokenloom.inputs.resolve import InputLike, resolve_inputs
+from tokenloom.inputs.portion import Portion, PortionInput
+from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.preparation import output_folder
 from tokenloom.preparation.job import Job
 from tokenloom.preparation.run import run_job
-from tokenloom.recipes.base import IdsRecipe, Markers, TextRecipe
+from tokenloom.recipes import recipe_for
+from tokenloom.settings import InputLike, Settings
 from tokenloom.shards import folder
-from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 _ENTRY = re.compile("[0-9a-f]{16}")
 
 
-def prepare_cached(source: InputLike, settings: TextSettings) -> str:
-    """The folder that holds the source's tokens. If several processes ask at once, one works and the others wait."""
-    options = ReadOptions(
-        record_fields=((settings.ids_field, "--ids-field"),) if settings.ids_field else (),
-        **settings.model_dump(include={"text_field", "input_format", "encoding", "document_per", "separator"}),
-    )
-    wanted = Portion(settings.n_documents, settings.fraction, settings.portion, settings.portion_seed)
-    found = resolve_inputs(source, options, HubChoice(settings.config, settings.split, settings.revision), lenient=True)
-    limited = dataclasses.replace(options, enough_records=wanted.prefix_length)
-    found.sources = [each.pinned(limited) for each in found.sources]
+def prepare_cached(given: InputLike, asked: TextSettings) -> str:
+    """The folder that holds the input's tokens. If several processes ask at once, one works and the others wait."""
+    shared = {name: getattr(asked, name) for name in TextSettings.model_fields if hasattr(Settings, name)}
+    settings = Settings(given, storage.cache_folder(), **shared)
+    found = resolve_inputs(given, settings, settings, lenient=True)
+    job = Job.of(settings, recipe_for(settings))
+    wanted = Portion(asked.n_documents, asked.fraction, asked.portion, asked.portion_seed)
+    limited = dataclasses.replace(job.options, enough_records=wanted.prefix_length)
+    found.inputs = [input.pinned(limited) for input in found.inputs]
     if wanted.n_documents or wanted.fraction:
-        found.sources = [Selection(found.sources, wanted)]
-    tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
-    markers = Markers(settings.bos, settings.eos, settings.eos_token)
-    recipe = (IdsRecipe if settings.ids_field else TextRecipe)(tokenizer, markers, settings.parse_special_tokens)
-    job = Job.of(storage.cache_folder(), recipe, options, None, 0, settings.on_error, "256MB", "megatron")
-    job = dataclasses.replace(job, out=f"{job.out}/{output_folder.plan_key(job.plan(found.sources))}")
-    summary = run_job(job, found, wait=True)
+        found.inputs = [PortionInput(found.inputs, wanted)]
+    job = dataclasses.replace(job, out=f"{job.out}/{output_folder.plan_key(job.plan(found.inputs))}")
+    summary = run_job(job, found, settings, wait=True)
     if summary.bad:
         warn(f"{summary.bad:,} bad records were left out. They are listed in {job.out}/{folder.SKIPPED}.")
-    if unknown := [path for path, why in summary.left_out.items() if why.startswith("unknown")]:
+    if unknown := found.of_unknown_format:
         warn(f"{len(unknown):,} files of unknown format were left out, such as {unknown[0]}. See input_format.")
     return job.out
 

@@ -1,6 +1,5 @@
-"""What a run is asked to do, how its inputs are cut into work units, and what it reports."""
+"""What a run is asked to do, and how its inputs are cut into work units."""
 
-import dataclasses
 import itertools
 import math
 import re
@@ -15,32 +14,49 @@ import xxhash
 from tokenloom import storage
 from tokenloom.arrays import Int64s, digest
 from tokenloom.errors import TokenloomError, check_choice, check_integer
-from tokenloom.inputs.blocks import BLOCK_BYTES, ReadOptions, Source
+from tokenloom.inputs.base import Input
+from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.shard_bounds import BLOCK_BYTES, FILES_PER_UNIT
 from tokenloom.quantities import parse_size
 from tokenloom.recipes.base import Recipe
-from tokenloom.shards.writer import FORMATS
-from tokenloom.storage.random_access import overlapped
+from tokenloom.settings import ReadSettings, Settings
+from tokenloom.settings.declare import changed_values
+from tokenloom.shards.formats import WRITTEN_FORMATS
+from tokenloom.storage import overlapped
 
 _MAX_UNITS = 10**6  # shard names have six digits for it
-_MAX_FILES_PER_UNIT = 10_000
+# Every plan records these. It records any other only where it is set, so that older folders keep their plans.
+_ALWAYS_RECORDED = ("input_format", "encoding", "document_per", "separator")
 
 
-class Piece(NamedTuple):
-    source: Source
+class InputRange(NamedTuple):
+    """An input, or what lies between two of its cuts."""
+
+    input: Input
     start: int
     stop: int | None
     size: int  # stored bytes
 
+    @property
+    def recorded(self) -> list[object]:
+        return [self.input.name, self.input.size, self.input.version, self.start, self.stop]
+
 
 @dataclass(frozen=True)
 class Unit:
+    """Work that can be done anywhere, at any time, and always gives the same shards."""
+
     number: int
-    pieces: list[Piece]
+    ranges: list[InputRange]
     key: str  # changes with the settings and with any of its inputs
 
     @property
     def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
+        return sum(each.size for each in self.ranges)
+
+    @property
+    def name(self) -> str:
+        return self.ranges[0].input.name
 
 
 @dataclass(frozen=True)
@@ -55,31 +71,29 @@ class Job:
     format: str
 
     @classmethod
-    def of(
-        cls,
-        out: storage.PathLike,
-        recipe: Recipe,
-        options: ReadOptions,
-        splits: str | Mapping[str, float] | None,
-        seed: int,
-        on_error: str,
-        shard_size: int | str,
-        format: str,
-    ) -> "Job":
-        check_choice("on_error", on_error, ("fail", "skip"))
-        check_choice("format", format, FORMATS)
-        size, seed = parse_size("shard_size", shard_size), check_integer("seed", seed)
-        options = dataclasses.replace(options, block_bytes=min(BLOCK_BYTES, size))
-        return cls(storage.absolute(out), recipe, options, _shares(splits), seed, on_error == "skip", size, format)
+    def of(cls, settings: Settings, recipe: Recipe) -> "Job":
+        check_choice("on_error", settings.on_error, ("fail", "skip"))
+        check_choice("format", settings.format, WRITTEN_FORMATS)
+        shard_size = parse_size("shard_size", settings.shard_size)
+        return cls(
+            out=storage.absolute(settings.out),
+            recipe=recipe,
+            options=ReadOptions.of(settings, fields=recipe.fields, block_bytes=min(BLOCK_BYTES, shard_size)),
+            splits=_shares(settings.splits),
+            seed=check_integer("seed", settings.seed),
+            skip_bad=settings.on_error == "skip",
+            shard_size=shard_size,
+            format=settings.format,
+        )
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """All that decides the bytes of the shards, besides the inputs."""
-        reading = {key: getattr(self.options, key) for key in ("input_format", "encoding", "document_per", "separator")}
+    def recorded(self) -> dict[str, Any]:
+        """All that decides the bytes of the shards, besides the inputs, as the folder's plan records it."""
         return {
-            **self.recipe.settings,
-            **reading,
-            "fields": {flag: name for name, flag in self.options.fields},
+            **self.recipe.recorded,
+            **{key: getattr(self.options, key) for key in _ALWAYS_RECORDED},
+            **changed_values(ReadSettings, self.options),
+            "fields": {field.flag: field.name for field in self.options.fields},
             "splits": {name: str(share) for name, share in self.splits.items()},
             "seed": self.seed if len(self.splits) > 1 else None,
             "shard_size": self.shard_size,
@@ -94,34 +108,34 @@ class Job:
         hashes = np.array([xxhash.xxh3_64_intdigest(each, seed) for each in contents], np.uint64)
         return np.searchsorted(np.array(bounds, np.uint64), hashes, "right")
 
-    def plan(self, sources: list[Source]) -> list[Unit]:
+    def plan(self, inputs: list[Input]) -> list[Unit]:
         """Large files are cut where their format allows it, and small ones are gathered, to about `shard_size`."""
-        large = [source for source in sources if source.text_size > self.shard_size]
-        if sum(source.text_size // self.shard_size for source in large) >= _MAX_UNITS:
+        large = [input for input in inputs if input.text_size > self.shard_size]
+        if sum(input.text_size // self.shard_size for input in large) >= _MAX_UNITS:
             raise self._too_many_units()
 
-        def cuts_of(source: Source) -> list[int]:
-            return source.cuts(self.options, math.ceil(source.text_size / self.shard_size))
+        def cuts_of(input: Input) -> list[int]:
+            return input.cuts(self.options, math.ceil(input.text_size / self.shard_size))
 
-        remote = any(storage.is_url(source.name) for source in large)
+        remote = any(storage.is_url(input.name) for input in large)
         cuts = dict(zip(map(id, large), overlapped(cuts_of, large, remote), strict=True))
-        groups: list[list[Piece]] = []
+        groups: list[list[InputRange]] = []
         room = -1
-        for source in sources:
-            if inner := cuts.get(id(source)):
+        for input in inputs:
+            if inner := cuts.get(id(input)):
                 bounds = zip([0, *inner], [*inner, None], strict=True)
-                groups += [[Piece(source, start, stop, source.size // (len(inner) + 1))] for start, stop in bounds]
+                groups += [[InputRange(input, start, stop, input.size // (len(inner) + 1))] for start, stop in bounds]
                 room = -1
                 continue
-            if source.text_size > room or len(groups[-1]) == _MAX_FILES_PER_UNIT:
+            if input.text_size > room or len(groups[-1]) == FILES_PER_UNIT:
                 groups.append([])
                 room = self.shard_size
-            groups[-1].append(Piece(source, 0, None, source.size))
-            room -= source.text_size
+            groups[-1].append(InputRange(input, 0, None, input.size))
+            room -= input.text_size
         if len(groups) >= _MAX_UNITS:
             raise self._too_many_units()
-        settings = digest(self.settings)
-        keys = (digest([settings, [[s.name, s.size, s.version, a, b] for s, a, b, _ in group]]) for group in groups)
+        settings = digest(self.recorded)
+        keys = (digest([settings, [each.recorded for each in group]]) for group in groups)
         return [Unit(number, group, key) for number, (group, key) in enumerate(zip(groups, keys, strict=True))]
 
     def _too_many_units(self) -> TokenloomError:
@@ -143,22 +157,3 @@ def _shares(splits: str | Mapping[str, float] | None) -> dict[str, Fraction]:
             raise TokenloomError(f'--splits: "{name}={share}" needs a plain, new name and a share above 0. {example}')
         shares[name] = Fraction(share)
     return {name: shares[name] / sum(shares.values()) for name in sorted(shares)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    """What `prepare` did. Always, `records == documents + skipped`."""
-
-    out: str
-    finished: bool  # False after a part, while other parts are still to do; the counts are then this part's
-    records: int
-    documents: int
-    tokens: int
-    skipped: int  # the empty and the bad
-    empty: int
-    bad: int  # listed in `skipped.jsonl`
-    quoting_special_tokens: int
-    unknown_characters: int = 0  # those that a character vocabulary turned into <unk>
-    splits: dict[str, dict[str, int]]  # documents, tokens, trained_tokens, shards
-    encoder: str  # which implementation tokenized, and why
-    left_out: dict[str, str]  # files that were not taken for input, and why

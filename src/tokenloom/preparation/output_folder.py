@@ -14,16 +14,16 @@ import xxhash
 from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import Source
+from tokenloom.inputs.base import Input
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.receipts import mixed_runs, read_receipts, receipt_names
 from tokenloom.shards import folder
-from tokenloom.shards.description import DESCRIPTION, ORIGINS, OUR_NAME
+from tokenloom.shards.description import OUR_NAME
+from tokenloom.shards.writer import written_suffixes
+from tokenloom.storage import overlapped
 from tokenloom.storage.files import naming_failures
-from tokenloom.storage.random_access import overlapped
 
-_SUFFIXES = (".bin", ".idx", ".mask", ".fast_llm_dataset", ORIGINS, DESCRIPTION)
-_SHARD_FILE = re.compile(f"{OUR_NAME.pattern}({'|'.join(map(re.escape, _SUFFIXES))})")
+_SHARD_FILE = re.compile(f"{OUR_NAME.pattern}({'|'.join(map(re.escape, written_suffixes()))})")
 _INPUTS = f"{folder.WORK}/inputs.json"
 
 
@@ -49,7 +49,7 @@ def plan_key(units: list[Unit]) -> str:
     return digest([unit.key for unit in units])
 
 
-def claim(job: Job, sources: list[Source], units: list[Unit], alone: bool, overwrite: bool) -> None:
+def claim(job: Job, inputs: list[Input], units: list[Unit], alone: bool, overwrite: bool) -> None:
     """Leave the folder holding this run's record, and only such shards as this run would write.
 
     `alone` is False for a part, beside which others may be writing; then no shard is deleted.
@@ -66,7 +66,7 @@ def claim(job: Job, sources: list[Source], units: list[Unit], alone: bool, overw
         return
     kept: set[str] = set()
     if earlier and not is_same and not overwrite:
-        kept = _kept_after_mending(job, sources, units, earlier, is_finished=bool(manifest), alone=alone)
+        kept = _kept_after_mending(job, inputs, units, earlier, is_finished=bool(manifest), alone=alone)
 
     shards = _shard_files(names, earlier["settings"]["splits"]) if earlier else set()
     results = _unchanged_results(out, names, manifest) if manifest else set()
@@ -85,9 +85,9 @@ def claim(job: Job, sources: list[Source], units: list[Unit], alone: bool, overw
         _remove(f"{out}/{folder.WORK}", receipt_names(out))
     if alone:
         _remove(out, shards - kept)
-    inputs = [[source.name, source.size, source.version] for source in sources]
-    storage.write_json(f"{out}/{_INPUTS}", {"version": folder.VERSION, "inputs": inputs}, indent=None)
-    _write_record(out, {"plan": plan, "units": len(units), "settings": job.settings})
+    listed = [[input.name, input.size, input.version] for input in inputs]
+    storage.write_json(f"{out}/{_INPUTS}", {"version": folder.VERSION, "inputs": listed}, indent=None)
+    _write_record(out, {"plan": plan, "units": len(units), "settings": job.recorded})
 
 
 def check_still_ours(out: str, units: list[Unit]) -> None:
@@ -138,7 +138,7 @@ def _unchanged_results(out: str, names: Collection[str], manifest: dict[str, Any
 
 
 def _kept_after_mending(
-    job: Job, sources: list[Source], units: list[Unit], earlier: dict[str, Any], is_finished: bool, alone: bool
+    job: Job, inputs: list[Input], units: list[Unit], earlier: dict[str, Any], is_finished: bool, alone: bool
 ) -> set[str]:
     """A run that failed may be changed and started again, so long as all the files that it committed still hold."""
     remedy = "pick another --out, or pass --overwrite to replace what tokenloom wrote there"
@@ -148,12 +148,12 @@ def _kept_after_mending(
             if alone:
                 return {name for receipt in receipts for name in receipt.files}
             remedy = "if the change is meant, stop all parts and start the command once without --part"
-    difference = _difference(job.out, earlier["settings"], job, sources)
+    difference = _difference(job.out, earlier["settings"], job, inputs)
     raise TokenloomError(f"{job.out} holds a run whose {difference}. Old and new shards are never mixed: {remedy}.")
 
 
-def _difference(out: str, settings: dict[str, Any], job: Job, sources: list[Source]) -> str:
-    for key, value in job.settings.items():
+def _difference(out: str, settings: dict[str, Any], job: Job, inputs: list[Input]) -> str:
+    for key, value in job.recorded.items():
         if settings.get(key) != value:
             detail = (
                 "" if key in ("tokenizer", "chat_template") else f": it was {settings.get(key)}, and is now {value}"
@@ -161,7 +161,7 @@ def _difference(out: str, settings: dict[str, Any], job: Job, sources: list[Sour
             return f'setting "{key}" differs{detail}'
     if not (before := recorded_inputs(out)):
         return "inputs differ"
-    now = {source.name: [source.size, source.version] for source in sources}
+    now = {input.name: [input.size, input.version] for input in inputs}
     for name in [*now, *before]:
         if before.get(name) != now.get(name):
             change = "is new" if name not in before else "is gone" if name not in now else "has changed"

@@ -1,4 +1,4 @@
-"""A receipt says that one chunk of a unit (a shard per split) is committed, and where the next chunk starts."""
+"""A unit is written in one or more commits, each of a shard per split. A receipt says that a commit is complete."""
 
 import itertools
 from dataclasses import asdict, dataclass, field
@@ -8,7 +8,7 @@ from tokenloom import storage
 from tokenloom.errors import TokenloomError
 from tokenloom.preparation.job import Unit
 from tokenloom.shards import folder
-from tokenloom.storage.random_access import overlapped
+from tokenloom.storage import overlapped
 
 _LISTING_PAYS = 50  # from one unit in this many, a listing of all files costs less than a request for each
 
@@ -17,18 +17,18 @@ _LISTING_PAYS = 50  # from one unit in this many, a listing of all files costs l
 class Cursor:
     """A place in a unit."""
 
-    piece: int = 0
-    blocks: int = 0  # already read in that piece,
+    range_number: int = 0
+    blocks: int = 0  # already read in that range,
     rows: int = 0  # and the lines that they advanced
 
 
 @dataclass
 class Receipt:
     unit: int
-    chunk: int
+    commit: int
     key: str
     last: bool = False
-    cursor: Cursor = field(default_factory=Cursor)
+    cursor: Cursor = field(default_factory=Cursor)  # where the next commit starts
     encoder: str = ""
     counts: dict[str, int] = field(default_factory=dict)
     bad: list[dict[str, Any]] = field(default_factory=list)  # source, row_word, row, after_unit, reason
@@ -39,10 +39,12 @@ class Receipt:
         return {shard["name"] + suffix: facts for shard in self.shards for suffix, facts in shard["files"].items()}
 
     def path(self, out: str) -> str:
-        return f"{out}/{folder.WORK}/{folder.receipt_name(self.unit, self.chunk, self.last)}"
+        return f"{out}/{folder.WORK}/{folder.receipt_name(self.unit, self.commit, self.last)}"
 
     def write(self, out: str) -> None:
-        storage.write_json(self.path(out), {"version": folder.VERSION, **asdict(self)}, indent=None)
+        content = _renamed(asdict(self), "commit", "chunk")
+        content["cursor"] = _renamed(content["cursor"], "range_number", "piece")
+        storage.write_json(self.path(out), {"version": folder.VERSION, **content}, indent=None)
 
     def is_whole(self, out: str) -> bool:
         entries = ((storage.stat(f"{out}/{name}"), facts["size"]) for name, facts in self.files.items())
@@ -52,12 +54,17 @@ class Receipt:
 def _read(path: str) -> Receipt:
     content = storage.read_json(path, folder.VERSION)
     del content["version"]
-    content["cursor"] = Cursor(**content["cursor"])
-    return Receipt(**content)
+    content["cursor"] = Cursor(**_renamed(content["cursor"], "piece", "range_number"))
+    return Receipt(**_renamed(content, "chunk", "commit"))
+
+
+def _renamed(content: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    """The stored format has its own names for two fields."""
+    return {new if key == old else key: value for key, value in content.items()}
 
 
 def receipt_names(out: str) -> list[str]:
-    """In order of unit and chunk. A name alone says whose a receipt is, and whether it ends its unit."""
+    """In order of unit and commit. A name alone says whose a receipt is, and whether it ends its unit."""
     return list(filter(folder.RECEIPT.fullmatch, storage.list_folder(f"{out}/{folder.WORK}")))
 
 
@@ -70,7 +77,7 @@ def read_receipts(out: str, names: list[str]) -> list[Receipt]:
 
 
 def complete_units(out: str, units: list[Unit], names: list[str]) -> dict[int, list[Receipt]]:
-    """The receipts of each of these units whose every chunk is committed and whole. No others are read."""
+    """The receipts of each of these units whose every commit is there and whole. No others are read."""
     ended = ended_units(names)
     keys = {unit.number: unit.key for unit in units if unit.number in ended}
     receipts = read_receipts(out, [name for name in names if int(name.partition("-")[0]) in keys])
@@ -83,7 +90,7 @@ def complete_units(out: str, units: list[Unit], names: list[str]) -> dict[int, l
         whole = overlapped(lambda receipt: receipt.is_whole(out), receipts, storage.is_url(out))
     grouped = itertools.groupby(itertools.compress(receipts, whole), lambda receipt: receipt.unit)
     chains = {number: list(chain) for number, chain in grouped}
-    return {number: chain for number, chain in chains.items() if chain[-1].last and chain[-1].chunk == len(chain) - 1}
+    return {number: chain for number, chain in chains.items() if chain[-1].last and chain[-1].commit == len(chain) - 1}
 
 
 def mixed_runs(out: str) -> TokenloomError:
@@ -94,11 +101,11 @@ def mixed_runs(out: str) -> TokenloomError:
 
 
 def latest_receipt(out: str, unit: int, key: str) -> Receipt | None:
-    """The end of the unit's unbroken run of committed chunks."""
+    """The end of the unit's unbroken run of commits."""
     latest = None
     while latest is None or not latest.last:
-        chunk = latest.chunk + 1 if latest else 0
-        paths = (Receipt(unit, chunk, key, last).path(out) for last in (False, True))
+        commit = latest.commit + 1 if latest else 0
+        paths = (Receipt(unit, commit, key, last).path(out) for last in (False, True))
         receipt = next(map(_read, filter(storage.exists, paths)), None)
         if receipt is None or receipt.key != key or not receipt.is_whole(out):
             break

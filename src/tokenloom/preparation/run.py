@@ -7,71 +7,65 @@ all, and finishes. Until then a part reads only its own.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
-from tokenloom.inputs.file_search import Inputs
+from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.preparation import output_folder
-from tokenloom.preparation.engines.threads import run_locally
-from tokenloom.preparation.job import Job, Summary, Unit
-from tokenloom.preparation.manifest import finish, summarize, totals
-from tokenloom.preparation.progress import Report, progress_bar
+from tokenloom.preparation.engines import engine_for
+from tokenloom.preparation.engines.parts import parse_part
+from tokenloom.preparation.job import Job, Unit
+from tokenloom.preparation.manifest import finish, totals
+from tokenloom.preparation.progress import progress_bar
 from tokenloom.preparation.receipts import complete_units, ended_units, receipt_names
+from tokenloom.preparation.summary import Summary, summarize
+from tokenloom.preparation.worker import run_unit
+from tokenloom.settings import Settings
 from tokenloom.shards import folder
 
-Engine = Callable[[Job, list[Unit], Report], None]
 
-
-def run_job(
-    job: Job,
-    inputs: Inputs,
-    *,
-    engine: Engine | None = None,
-    part: tuple[int, int] | None = None,
-    overwrite: bool = False,
-    wait: bool = False,
-    progress: bool = False,
-) -> Summary:
-    """`part` is (I, N): run every N-th unit from the I-th. `wait` queues behind another run instead of refusing."""
-    out = job.out
+def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False) -> Summary:
+    """`wait` queues behind another run in the same folder, instead of refusing."""
+    out, overwrite = job.out, settings.overwrite
+    engine, part = engine_for(settings), parse_part(settings.part)
     if part and overwrite:
         raise TokenloomError("--overwrite would delete other parts' work. Empty the folder first, or pick a new one.")
     if (entry := storage.stat(out)) and not entry.is_folder:
         raise TokenloomError(f"{out} is a file. --out must be a folder.")
-    units = job.plan(inputs.sources)
+    units = job.plan(found.inputs)
     share = units[part[0] :: part[1]] if part else units
 
     if not overwrite and (manifest := _finished(out, units, share)):
         if not part and not storage.is_url(out):
             with contextlib.suppress(TokenloomError):  # the folder may be read-only, or in use
                 _sweep_after_parts(out)
-        return summarize(job, manifest, True, inputs.left_out)
+        return summarize(job, manifest, True, found.left_out)
     _ = job.recipe.facts  # a fault in the tokenizer shows before anything is written
     with _holding(out, wait, alone=not part):
         if not overwrite and (manifest := _finished(out, units, share)):
-            return summarize(job, manifest, True, inputs.left_out)
-        output_folder.claim(job, inputs.sources, units, alone=not part, overwrite=overwrite)
+            return summarize(job, manifest, True, found.left_out)
+        output_folder.claim(job, found.inputs, units, alone=not part, overwrite=overwrite)
         done = complete_units(out, share, receipt_names(out))
         if missing := [unit for unit in share if unit.number not in done]:
             if storage.exists(f"{out}/{folder.MANIFEST}"):  # a finished folder that has lost a shard
                 storage.remove(f"{out}/{folder.MANIFEST}")
-            with progress_bar(sum(unit.size for unit in missing), progress) as report:
-                (engine or functools.partial(run_locally, workers=None))(job, missing, report)
+            with progress_bar(sum(unit.size for unit in missing), settings.progress) as report:
+                engine(functools.partial(run_unit, job), missing, report)
 
         output_folder.check_still_ours(out, units)
         names = receipt_names(out)
         done = complete_units(out, units if len(ended_units(names)) >= len(units) else share, names)
         if len(done) == len(units):
-            return summarize(job, finish(job, units, list(itertools.chain(*done.values()))), True, inputs.left_out)
+            return summarize(job, finish(job, units, list(itertools.chain(*done.values()))), True, found.left_out)
         if lost := [unit.number for unit in share if unit.number not in done]:
             raise TokenloomError(
                 f"{out}: unit {lost[0]} was run, but its shards are not there. Every worker must see the same "
                 "folder, and no other run may write to it."
             )
         own = [receipt for unit in share for receipt in done[unit.number]]
-        return summarize(job, totals(job, own), False, inputs.left_out)
+        return summarize(job, totals(job, own), False, found.left_out)
 
 
 def _finished(out: str, units: list[Unit], share: list[Unit]) -> dict[str, Any] | None:

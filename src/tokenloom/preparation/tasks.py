@@ -1,100 +1,90 @@
 """The work that any thread may do: parse some blocks, tokenize them, and sort their documents into splits.
 
-Small blocks, as small files give, share a task, since each call of the tokenizer has a fixed cost. Their rows are kept
-apart by adding `k * _ROWS_PER_PART` to those of the k-th.
+Small blocks, as small files give, share a task, since each call of the tokenizer has a fixed cost.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from tokenloom.arrays import Int64s
+from tokenloom.arrays import Int64s, groups
 from tokenloom.documents import Documents
-from tokenloom.inputs.blocks import BadRecord, Block, RawBlock
+from tokenloom.inputs.base import RawBlock
+from tokenloom.inputs.blocks import BadRecord, Block
+from tokenloom.inputs.shard_bounds import BLOCKS_PER_TASK, FULL_TASK
 from tokenloom.preparation.job import Job
-
-_ROWS_PER_PART = 1 << 48
-_MOST_PARTS = 64
+from tokenloom.recipes.base import Tokenized
 
 
-class Part(NamedTuple):
-    piece: int
-    block: int
+class PlacedBlock(NamedTuple):
+    """A block, and where it stands in its unit."""
+
+    range_number: int
+    block_number: int
     raw: RawBlock
 
 
 class Task(NamedTuple):
-    parts: list[Part]
+    blocks: list[PlacedBlock]
     size: int  # bytes of text; 0 for a fault, which must not wait while the reader looks for more
 
 
-class PartResult(NamedTuple):
-    part: Part
+class BlockResult(NamedTuple):
+    placed: PlacedBlock
     rows: dict[str, Int64s]  # of its documents, by split
     bad: list[BadRecord]
     advance: int
 
 
-class Result(NamedTuple):
-    parts: list[PartResult]
-    documents: list[tuple[str, Documents]]  # with their split
+class TaskResult(NamedTuple):
+    blocks: list[BlockResult]
+    documents: dict[str, Documents]  # by split
     counts: Counter[str]
 
 
-def gather(parts: Iterable[Part], most_bytes: int) -> Iterator[Task]:
-    gathered: list[Part] = []
+def gather(blocks: Iterable[PlacedBlock], most_bytes: int) -> Iterator[Task]:
+    gathered: list[PlacedBlock] = []
     size = 0
-    for part in parts:
-        if gathered and not 0 < part.raw.size <= most_bytes - size:
+    for placed in blocks:
+        if gathered and not 0 < placed.raw.size <= most_bytes - size:
             yield Task(gathered, size)
             gathered, size = [], 0
-        gathered.append(part)
-        size += part.raw.size
-        if not size or 4 * size > 3 * most_bytes or len(gathered) == _MOST_PARTS:
+        gathered.append(placed)
+        size += placed.raw.size
+        if not size or size > FULL_TASK * most_bytes or len(gathered) == BLOCKS_PER_TASK:
             yield Task(gathered, size)
             gathered, size = [], 0
     if gathered:
         yield Task(gathered, size)
 
 
-def run_task(job: Job, task: Task) -> Result:
-    result = Result([], [], Counter())
-    parsed = [(part, part.raw.parse()) for part in task.parts]
-    for _, alike in itertools.groupby(parsed, lambda pair: _kind(pair[1])):
-        parts, blocks = zip(*alike, strict=True)
-        tokenized = job.recipe.tokenize(_joined(blocks))
-        documents, names = tokenized.documents, list(job.splits)
-        by_split = {names[0]: (documents, tokenized.rows)}
-        if len(names) > 1 and len(documents):
-            numbers = job.split_of(tokenized.contents())
-            chosen = {name: numbers == number for number, name in enumerate(names)}
-            by_split = {name: (documents.select(keep), tokenized.rows[keep]) for name, keep in chosen.items()}
-        result.documents.extend((name, each) for name, (each, _) in by_split.items() if len(each))
-        result.counts.update(tokenized.counts, records=sum(len(block.rows) + len(block.bad) for block in blocks))
-        for number, (part, block) in enumerate(zip(parts, blocks, strict=True)):
-            rows = {name: _rows_of_part(each, number) for name, (_, each) in by_split.items()}
-            refused = [bad for bad in tokenized.bad if bad.row // _ROWS_PER_PART == number]
-            bad = sorted(block.bad + [each._replace(row=each.row % _ROWS_PER_PART) for each in refused])
-            result.parts.append(PartResult(part, rows, bad, block.advance))
-    return result
+def run_task(job: Job, task: Task) -> TaskResult:
+    blocks = [placed.raw.parse() for placed in task.blocks]
+    tokenized = job.recipe.tokenize(Block.join(blocks))
+    chosen = _by_split(job, tokenized)
+    records = {split: tokenized.records[indices] for split, indices in chosen.items()}
+    results, first = [], 0  # `first` is the index of a block's first record among those of all blocks
+    for placed, block in zip(task.blocks, blocks, strict=True):
+        end = first + len(block)
+        rows = {split: block.rows[each[(first <= each) & (each < end)] - first] for split, each in records.items()}
+        refused = [
+            BadRecord.of(block.row_of(index - first, error.lines_before), error)
+            for index, error in tokenized.refused.items()
+            if first <= index < end
+        ]
+        results.append(BlockResult(placed, rows, sorted(block.bad + refused), block.advance))
+        first = end
+    counts = tokenized.counts + Counter(records=sum(len(block) + len(block.bad) for block in blocks))
+    return TaskResult(results, {split: tokenized.documents.take(each) for split, each in chosen.items()}, counts)
 
 
-def _rows_of_part(rows: Int64s, number: int) -> Int64s:
-    first, end = np.searchsorted(rows, [number * _ROWS_PER_PART, (number + 1) * _ROWS_PER_PART])
-    return rows[first:end] - number * _ROWS_PER_PART
-
-
-def _kind(block: Block) -> object:
-    """Equal for blocks that can be joined. Only columns of text gain by it."""
-    return block.plain_text if isinstance(block.values, pa.Array) else object()
-
-
-def _joined(blocks: tuple[Block, ...]) -> Block:
-    if len(blocks) == 1:
-        return blocks[0]
-    rows = np.concatenate([block.rows + number * _ROWS_PER_PART for number, block in enumerate(blocks)])
-    return Block(pa.concat_arrays([block.values for block in blocks]), rows, plain_text=blocks[0].plain_text)
+def _by_split(job: Job, tokenized: Tokenized) -> dict[str, Int64s]:
+    """The indices of each split's documents, for the splits that have any."""
+    names, count = list(job.splits), len(tokenized.documents)
+    if not count:
+        return {}
+    if len(names) == 1:
+        return {names[0]: np.arange(count)}
+    return {names[number]: indices for number, indices in groups(job.split_of(tokenized.contents()))}

@@ -1,7 +1,6 @@
-"""Text that can be read at any place without reading the rest: bytes in files, or the tokens of a dataset."""
+"""A corpus is text that can be read at any place: bytes in files, or the tokens of a dataset."""
 
 import bisect
-import codecs
 import itertools
 import re
 from abc import ABC, abstractmethod
@@ -14,18 +13,18 @@ from tokenloom.errors import TokenloomError
 from tokenloom.inputs.records import INVALID_UTF8
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import Shard
-from tokenloom.storage.random_access import File
+from tokenloom.storage.random_access import StoredFile
+from tokenloom.storage.text import whole_characters
 from tokenloom.tokenization.base import Tokenizer
 
 DOCUMENT_GAP = "\n\n"
 
-_CUT_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
 # After a blank, or anywhere in the scripts that put none between words: Thai, Lao, Burmese, Khmer, kana and Han.
 _WORD_START = re.compile("(?<=[ \t\n])[^ \t\n]|[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 _LONGEST_WORD = 64
 
 
-class Text(ABC):
+class Corpus(ABC):
     name: str
     size: int  # in places: bytes or tokens
     places_per_token: int  # a generous guess, for the first read
@@ -43,13 +42,13 @@ def _overlaps(bounds: Sequence[int], begin: int, end: int) -> Iterator[tuple[int
 
 
 class Extent(NamedTuple):
-    file: File
+    file: StoredFile
     offset: int
     size: int
     is_raw: bool  # the user's own file: its line ends and its UTF-8 have not been looked at
 
 
-class FileText(Text):
+class FileCorpus(Corpus):
     places_per_token = 6
 
     def __init__(self, name: str, extents: list[Extent]) -> None:
@@ -62,16 +61,15 @@ class FileText(Text):
     @staticmethod
     def _decode(extent: Extent, begin: int, end: int) -> str:
         data = extent.file.read(extent.offset + begin, end - begin)
-        skip = found.end() if begin and (found := _CUT_CHARACTER.match(data)) else 0
         try:
-            text = codecs.utf_8_decode(data[skip:], "strict", end == extent.size)[0]
+            text = whole_characters(data, cut_before=begin > 0, cut_after=end < extent.size)
         except UnicodeDecodeError as error:
-            place = extent.offset + begin + skip + error.start
+            place = extent.offset + begin + error.start
             raise TokenloomError(f"{extent.file.path}, byte {place:,}: {INVALID_UTF8}") from None
         return text.replace("\r\n", "\n").replace("\r", "\n") if extent.is_raw and "\r" in text else text
 
 
-class TokenText(Text):
+class TokenCorpus(Corpus):
     """The documents of a stream, decoded without the markers round them."""
 
     places_per_token = 1
@@ -106,27 +104,27 @@ class TokenText(Text):
                     f"{shard.path} holds the id {max(ids):,}, which {self._decoder.name} lacks. It does not record "
                     "its tokenizer, so --tokenizer must be the one that it was made with."
                 )
-            yield self._decoder.decode(ids) + DOCUMENT_GAP * is_closed
+            yield self._decoder.decode(ids) + (DOCUMENT_GAP if is_closed else "")
 
 
 class Passage:
     """The text from the first word after a place on, read as far as it is asked for. Past its end it starts again."""
 
-    def __init__(self, text: Text, place: int, tokens: int, with_blank: bool) -> None:
-        self._text, self._place = text, place
-        self._read(tokens * text.places_per_token + 4 * _LONGEST_WORD)
+    def __init__(self, corpus: Corpus, place: int, tokens: int, with_blank: bool) -> None:
+        self._corpus, self._place = corpus, place
+        self._read(tokens * corpus.places_per_token + 4 * _LONGEST_WORD)
         word = _WORD_START.search(self._held, 0, _LONGEST_WORD)
         self._skip = word.start() if word else 0
         if with_blank and self._skip and self._held[self._skip - 1] in " \t\n":
             self._skip -= 1
 
     def _read(self, places: int) -> None:
-        text, self._places = self._text, places
-        self._held = text.read(self._place, self._place + places)
+        corpus, self._places = self._corpus, places
+        self._held = corpus.read(self._place, self._place + places)
         self._before_the_end = len(self._held)
-        laps, rest = divmod(self._place + places, text.size)
+        laps, rest = divmod(self._place + places, corpus.size)
         if laps:
-            self._held += (text.read(0, text.size) * (laps - 1) if laps > 1 else "") + text.read(0, rest)
+            self._held += (corpus.read(0, corpus.size) * (laps - 1) if laps > 1 else "") + corpus.read(0, rest)
 
     def slice(self, begin: int, end: int) -> str:
         # A place is seldom less than a quarter of a character. The bound is for tokens that decode to nothing.
@@ -138,4 +136,4 @@ class Passage:
         return self._skip + end > self._before_the_end
 
     def exceeds_the_text(self, end: int) -> bool:
-        return self._text.size <= self._places and len(self._text.read(0, self._text.size)) < end
+        return self._corpus.size <= self._places and len(self._corpus.read(0, self._corpus.size)) < end

@@ -88,7 +88,7 @@ def _search(count: Callable[[Cut, int], Search[int]], cut: Cut, wanted: int) -> 
 
 
 def run_together(server: Server, searches: list[Search[T]]) -> list[T]:
-    """Each search's result."""
+    """Run the searches side by side, with one call of the encoder for each round. Returns their results."""
     results: dict[int, T] = {}
     answers: dict[int, list[Array] | None] = dict.fromkeys(range(len(searches)))
     while answers:

@@ -15,7 +15,7 @@ _SERVER = "http://localhost:8000"
 
 
 @dataclass(frozen=True)
-class Entry:
+class PromptRecord:
     prompt: str
     input_len: int
     output_len: int
@@ -24,7 +24,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PromptFile:
     format: str
     model: str
     tokenizer: str
@@ -34,35 +34,35 @@ class Layout:
     def _endpoint(self) -> str:
         return "/v1/chat/completions" if self.chat else "/v1/completions"
 
-    def write(self, path: str, entries: list[Entry]) -> None:
+    def write(self, path: str, records: list[PromptRecord]) -> None:
         # Escaped to ASCII, because readers differ on the encoding of a file and on what ends a line.
-        lines = (json.dumps(self._record(number, entry)).encode() for number, entry in enumerate(entries))
+        lines = (json.dumps(self._record(number, given)).encode() for number, given in enumerate(records))
         before, between, after = (b"[\n", b",\n", b"\n]\n") if self.format == "sglang" else (b"", b"\n", b"\n")
         with storage.NewFile(path) as file:
             for number, line in enumerate(lines):
                 file.write((between if number else before) + line)
             file.write(after)
 
-    def _record(self, number: int, entry: Entry) -> dict[str, Any]:
-        prompt, name = entry.prompt, f"prompt-{number}"
+    def _record(self, number: int, given: PromptRecord) -> dict[str, Any]:
+        prompt, name = given.prompt, f"prompt-{number}"
         match self.format:
             case "aiperf":
-                return {"text": prompt, "output_length": entry.output_len}
+                return {"text": prompt, "output_length": given.output_len}
             case "guidellm":
                 return {
                     "prompt": prompt,
-                    "prompt_tokens_count": entry.input_len,
-                    "output_tokens_count": entry.output_len,
+                    "prompt_tokens_count": given.input_len,
+                    "output_tokens_count": given.output_len,
                 }
             case "sglang":
-                turns = [{"from": "human", "value": prompt}, {"from": "gpt", "value": entry.answer}]
+                turns = [{"from": "human", "value": prompt}, {"from": "gpt", "value": given.answer}]
                 return {"id": name, "conversations": turns}
             case "openai":
-                body: dict[str, Any] = {"prompt": prompt, "max_tokens": entry.output_len}
+                body: dict[str, Any] = {"prompt": prompt, "max_tokens": given.output_len}
                 if self.chat:
                     body = {
                         "messages": [{"role": "user", "content": prompt}],
-                        "max_completion_tokens": entry.output_len,
+                        "max_completion_tokens": given.output_len,
                     }
                 return {
                     "custom_id": name,
@@ -70,12 +70,14 @@ class Layout:
                     "url": self._endpoint,
                     "body": {"model": self.model} | body,
                 }
-        record = {"prompt": prompt, "output_tokens": entry.output_len}
-        return record if entry.ids is None else record | {"prompt_token_ids": entry.ids.tolist()}
+        record = {"prompt": prompt, "output_tokens": given.output_len}
+        return record if given.ids is None else record | {"prompt_token_ids": given.ids.tolist()}
 
     def command(self, path: str, count: int) -> str | None:
         """None for a batch of requests, which is uploaded and not run."""
-        model = ["--model", self.model] + ["--tokenizer", self.tokenizer] * (self.tokenizer != self.model)
+        model = ["--model", self.model]
+        if self.tokenizer != self.model:
+            model += ["--tokenizer", self.tokenizer]
         match self.format:
             case "openai":
                 return None

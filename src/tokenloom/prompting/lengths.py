@@ -15,8 +15,10 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer, warn
-from tokenloom.inputs.blocks import ReadOptions, Source, numbered_blocks
+from tokenloom.inputs.base import Input, numbered_blocks
+from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.file_search import find_inputs
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.order.permutation import subkeys
 from tokenloom.quantities import exact
 
@@ -102,8 +104,8 @@ def spread(side: str, mean: int, ratio: Fraction, std: float, floor: Floor, coun
 def read_trace(path: storage.PathLike, count: int | None, floors: tuple[Floor, Floor]) -> tuple[Int64s, Int64s]:
     """The first `count` requests, or all of them."""
     pairs, failed = [], 0
-    sources = find_inputs(path, ReadOptions(), default_format="csv").sources
-    for place, names, values in (row for source in sources for row in _rows(source)):
+    inputs = find_inputs(path, ReadOptions(), default_format="csv").inputs
+    for place, names, values in (row for input in inputs for row in _rows(input)):
         found = list(map(_whole, values))
         pair = [each for each in found if each is not None]
         if len(pair) < 2:
@@ -133,23 +135,25 @@ def _whole(value: object) -> int | None:
     return int(number) if number is not None and number.denominator == 1 else None
 
 
-def _rows(source: Source) -> Iterator[tuple[str, tuple[str, str], tuple[Any, Any]]]:
-    """Each row's place, column names and values. The columns are the first known pair that the first block has."""
-    for names in _TRACE_COLUMNS:
-        options = ReadOptions(record_fields=tuple((name, "--trace") for name in names), block_bytes=1 << 16)
-        started = False
-        for _, block in numbered_blocks(source, options):
-            bad = min(block.bad, default=None)
-            reason = bad.reason.partition(" Pass --trace")[0] if bad else ""
-            if not started and not len(block.rows) and reason.startswith("no field"):
+def _rows(input: Input) -> Iterator[tuple[str, tuple[str, str], tuple[Any, Any]]]:
+    """Each row's place, column names and values. The columns are the first known pair that the first row has."""
+    fields = tuple(Field(name, name, is_optional=True) for names in _TRACE_COLUMNS for name in names)
+    names = None
+    for _, block in numbered_blocks(input, ReadOptions(fields=fields, block_bytes=1 << 16)):
+        bad = min(block.bad, default=None)
+        columns = {role: block.column(role, ValueColumn).values for role in block.columns}
+        for index, row in enumerate(block.rows.tolist()):
+            if bad and bad.row < row:
                 break
-            started |= bool(len(block.rows))
-            for row, values in zip(block.rows.tolist(), block.values, strict=True):
-                if not bad or row < bad.row:
-                    yield f"{source.name}, {source.row_word} {row}", names, values
-            if bad:
-                raise source.error(bad._replace(reason=reason))
-        else:
-            return
+            names = names or _known_pair(input, {name for name, values in columns.items() if values[index] is not None})
+            yield f"{input.name}, {input.row_word} {row}", names, (columns[names[0]][index], columns[names[1]][index])
+        if bad:
+            raise input.error(bad)
+
+
+def _known_pair(input: Input, present: set[str]) -> tuple[str, str]:
+    for names in _TRACE_COLUMNS:
+        if present.issuperset(names):
+            return names
     known = "; ".join(" and ".join(names) for names in _TRACE_COLUMNS)
-    raise TokenloomError(f"{source.name}: found no columns of lengths. Name them in one of these ways: {known}.")
+    raise TokenloomError(f"{input.name}: found no columns of lengths. Name them in one of these ways: {known}.")

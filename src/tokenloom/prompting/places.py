@@ -14,7 +14,7 @@ import numpy as np
 from tokenloom.arrays import Int64s, groups
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.order.permutation import subkeys
-from tokenloom.prompting.corpus import Passage, Text
+from tokenloom.prompting.corpus import Corpus, Passage
 from tokenloom.prompting.exact_length import Barren, Fitted, Search, fit, run_together
 from tokenloom.prompting.server import Server
 
@@ -35,7 +35,7 @@ class _Failure(enum.Enum):
 
 @dataclass
 class Request:
-    text: Text
+    corpus: Corpus
     length: int  # by the server's count
     prefix: Fitted | None = None  # its ids are the first that the server must see
     overruns: int = 0
@@ -45,7 +45,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Drawing:
+class PlacePicker:
     server: Server
     key: int
     what: str  # "prompt", "prefix" or "answer"
@@ -77,7 +77,7 @@ class Drawing:
             pending, attempt = np.array(again), attempt + 1
         if wrapped := [request for request in requests if request.wraps]:
             warn(
-                f"{wrapped[0].text.name} is too short for {len(wrapped):,} of the {len(requests):,} {self._plural}: "
+                f"{wrapped[0].corpus.name} is too short for {len(wrapped):,} of the {len(requests):,} {self._plural}: "
                 "they wrap round from its end to its start, and may repeat themselves. Give a longer text."
             )
 
@@ -96,9 +96,9 @@ class Drawing:
     def _try(self, request: Request, draw: int, attempt: int) -> Search[Fitted | _Failure]:
         prefix, server = request.prefix, self.server
         may_wrap = attempt >= _ATTEMPTS_WITHOUT_WRAPPING
-        places = request.text.size >> (0 if may_wrap else request.overruns)  # each overrun moves it nearer the start
+        places = request.corpus.size >> (0 if may_wrap else request.overruns)  # each overrun moves it nearer the start
         wanted = request.length - server.overhead - (self._start(request) - server.lead)
-        passage = Passage(request.text, draw % max(places, 1), wanted, with_blank=prefix is not None)
+        passage = Passage(request.corpus, draw % max(places, 1), wanted, with_blank=prefix is not None)
         head = prefix.text if prefix else ""
         try:
             fitted = yield from fit(server, head, passage, request.length, wanted)
@@ -129,7 +129,7 @@ class Drawing:
         return self.what + ("es" if self.what == "prefix" else "s")
 
     def _error(self, request: Request, failures: Counter[_Failure], found: int, count: int) -> TokenloomError:
-        name = request.text.name
+        name = request.corpus.name
         if failures[_Failure.REPEATED]:
             return TokenloomError(
                 f"{name} is too small or too repetitive for {count:,} {self._plural} that differ in their first "

@@ -12,21 +12,22 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Array, Int64s, scramble
 from tokenloom.errors import TokenloomError, check_choice, check_integer, warn
-from tokenloom.inputs.blocks import ReadOptions
-from tokenloom.inputs.hub import HubChoice
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.order.interleaving import Interleaving
 from tokenloom.order.permutation import key_of, permute
 from tokenloom.prompting import formats, lengths
-from tokenloom.prompting.corpus import Text
-from tokenloom.prompting.corpus_inputs import Reading, Weighted, open_texts
+from tokenloom.prompting.corpus import Corpus
+from tokenloom.prompting.corpus_inputs import Reading, Weighted, open_corpora
 from tokenloom.prompting.exact_length import Fitted
-from tokenloom.prompting.places import OPENING_TOKENS, Drawing, Request
+from tokenloom.prompting.places import OPENING_TOKENS, PlacePicker, Request
 from tokenloom.prompting.server import Server
 from tokenloom.quantities import parse_size
+from tokenloom.settings import HubSettings, Settings
 from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
 from tokenloom.tokenization.base import AuditMismatch
 from tokenloom.tokenization.chat.template import ChatTemplate
-from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer, read_text
+from tokenloom.tokenization.encoders import encoder_for
+from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer, read_tokenizer_file
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def prompts(
     seed: int = 0,
     format: str = "vllm",
     model: str | None = None,
-    text_field: str = "text",
+    text_field: str = Settings.text_field,
     input_format: str | None = None,
     encoding: str | None = None,
     config: str | None = None,
@@ -110,23 +111,23 @@ def prompts(
     ratios = lengths.parse_range_ratio(range_ratio)
     if trace is not None and (input_len is not None or output_len is not None or any([*ratios, input_std, output_std])):
         raise TokenloomError("--trace gives every length. Leave out the other flags that set or spread lengths.")
-    if path and trace is not None and storage.identity(path) == storage.identity(storage.absolute(trace)):
+    if path and trace is not None and storage.file_id(path) == storage.file_id(storage.absolute(trace)):
         raise TokenloomError(f"{path} is both --trace and --out. Write the prompts somewhere else.")
     reading = Reading(
-        ReadOptions(text_field, input_format=input_format, encoding=encoding),
-        HubChoice(config, split, revision),
+        ReadOptions(fields=(Field.text(text_field),), input_format=input_format, encoding=encoding),
+        HubSettings(config=config, split=split, revision=revision),
         lengths.check_number("--timeout", timeout, 10**6),
         parse_size("--max-size", max_size),
         path,
     )
 
     loaded = load_tokenizer(tokenizer)
-    source = None if chat_template is None else read_text(storage.absolute(chat_template))
+    source = None if chat_template is None else read_tokenizer_file(chat_template)
     template = ChatTemplate(loaded, source) if chat or source is not None else None
     served = rebuilt_by_transformers(loaded) or loaded
-    encoder = served.encoder(parse_special_tokens=True)
+    encoder = encoder_for(served, parse_special_tokens=True)
     server = Server(served, encoder, template)
-    rival = None if served is loaded else Server(loaded, loaded.encoder(parse_special_tokens=True), template)
+    rival = None if served is loaded else Server(loaded, encoder_for(loaded, parse_special_tokens=True), template)
     answering = Server(served, encoder, None) if format == "sglang" and path else None
     floors = _floors(server, prefix_len, answering)
     if trace is not None:
@@ -139,23 +140,23 @@ def prompts(
     lengths.check_limit("--num-prefixes (one a prompt at most)", num_prefixes, 1, len(input_lens))
 
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:
-        texts = open_texts(inputs, reading, loaded, scratch)
+        texts = open_corpora(inputs, reading, loaded, scratch)
         cutter = _Cutter(server, rival, texts, seed, not allow_repeats, prefix_len, num_prefixes)
         made = None
         while made is None:
             with contextlib.suppress(AuditMismatch):  # the encoder has gone over to the reference, so start again
                 made = cutter.cut(input_lens, output_lens, format == "ids", answering)
-    entries, sources, rate = made
+    records, sources, rate = made
 
     command = None
     if out is not None and path:
         name = _name_for_tools(loaded.name)
-        layout = formats.Layout(format, model or name, name, template is not None)
-        layout.write(path, entries)
-        command = layout.command(os.fspath(out), len(entries))
+        layout = formats.PromptFile(format, model or name, name, template is not None)
+        layout.write(path, records)
+        command = layout.command(os.fspath(out), len(records))
         if not path.endswith(suffixes := formats.SUFFIXES.get(format, ("",))):
             warn(f"{path}: the benchmark tool reads only a file whose name ends in {suffixes[0]}. Rename it.")
-    all_texts = [entry.prompt for entry in entries]
+    all_texts = [record.prompt for record in records]
     return Prompts(all_texts, input_lens.tolist(), output_lens.tolist(), sources, server.overhead, rate, command)
 
 
@@ -167,7 +168,9 @@ def _name_for_tools(tokenizer: str) -> str:
 
 
 def _floors(server: Server, prefix_len: int, answering: Server | None) -> tuple[lengths.Floor, lengths.Floor]:
-    why = f"the server adds {server.overhead:,} tokens" + f", and the prefix has {prefix_len:,}" * bool(prefix_len)
+    why = f"the server adds {server.overhead:,} tokens"
+    if prefix_len:
+        why += f", and the prefix has {prefix_len:,}"
     inputs = lengths.Floor(server.overhead + prefix_len, why)
     if answering is None:
         return inputs, lengths.Floor()
@@ -180,7 +183,7 @@ def _floors(server: Server, prefix_len: int, answering: Server | None) -> tuple[
 class _Cutter:
     server: Server
     rival: Server | None
-    texts: Weighted
+    corpora: Weighted
     seed: int
     distinct: bool
     prefix_len: int
@@ -188,13 +191,13 @@ class _Cutter:
 
     def cut(
         self, input_lens: Int64s, output_lens: Int64s, keep_ids: bool, answering: Server | None
-    ) -> tuple[list[formats.Entry], list[str], float]:
-        """The entries, their sources, and the shared-prefix rate."""
+    ) -> tuple[list[formats.PromptRecord], list[str], float]:
+        """The records, their sources, and the shared-prefix rate."""
         count = len(input_lens)
-        texts = self._texts(count)
+        texts = self._corpora_for(count)
         requests = list(map(Request, texts, input_lens.tolist(), self._prefixes(count)))
         cut, blocks = {}, []
-        for number, (text, ids) in self._drawing("prompt").draw(requests):
+        for number, (text, ids) in self._picker("prompt").draw(requests):
             cut[number] = text, ids if keep_ids else None
             blocks.append(_block_hashes(ids))
         if disputed := sum(request.is_disputed for request in requests):
@@ -205,28 +208,30 @@ class _Cutter:
             )
         answers = {}
         if answering:
-            drawing = Drawing(answering, key_of(self.seed, "answer"), "answer", distinct=False)
-            answers = {n: each.text for n, each in drawing.draw(list(map(Request, texts, output_lens.tolist())))}
+            picker = PlacePicker(answering, key_of(self.seed, "answer"), "answer", distinct=False)
+            answers = {n: each.text for n, each in picker.draw(list(map(Request, texts, output_lens.tolist())))}
         pairs = enumerate(zip(input_lens.tolist(), output_lens.tolist(), strict=True))
-        entries = [formats.Entry(cut[n][0], *pair, cut[n][1], answers.get(n)) for n, pair in pairs]
+        records = [formats.PromptRecord(cut[n][0], *pair, cut[n][1], answers.get(n)) for n, pair in pairs]
         hashes = np.sort(np.concatenate(blocks))
         reused = OPENING_TOKENS * int(np.count_nonzero(hashes[1:] == hashes[:-1]))
-        return entries, [text.name for text in texts], reused / int(input_lens.sum())
+        return records, [text.name for text in texts], reused / int(input_lens.sum())
 
-    def _drawing(self, what: str) -> Drawing:
-        return Drawing(self.server, key_of(self.seed, what), what, self.distinct, self.rival)
+    def _picker(self, what: str) -> PlacePicker:
+        return PlacePicker(self.server, key_of(self.seed, what), what, self.distinct, self.rival)
 
-    def _texts(self, count: int) -> list[Text]:
-        chosen, _ = Interleaving([weight for _, weight in self.texts]).locate(np.arange(count))
-        return [self.texts[number][0] for number in chosen]
+    def _corpora_for(self, count: int) -> list[Corpus]:
+        chosen, _ = Interleaving([weight for _, weight in self.corpora]).locate(np.arange(count))
+        return [self.corpora[number][0] for number in chosen]
 
     def _prefixes(self, count: int) -> list[Fitted | None]:
-        """Each prompt's. They are dealt out evenly, in shuffled order."""
+        """The prefix of each prompt. They are dealt out evenly, in shuffled order."""
         if not self.prefix_len:
             return [None] * count
-        requests = [Request(text, self.server.overhead + self.prefix_len) for text in self._texts(self.num_prefixes)]
+        requests = [
+            Request(text, self.server.overhead + self.prefix_len) for text in self._corpora_for(self.num_prefixes)
+        ]
         shared = self.server.lead + self.prefix_len
-        prefixes = {n: Fitted(text, ids[:shared]) for n, (text, ids) in self._drawing("prefix").draw(requests)}
+        prefixes = {n: Fitted(text, ids[:shared]) for n, (text, ids) in self._picker("prefix").draw(requests)}
         dealt = permute(np.arange(count), count, key_of(self.seed, "dealing")) % self.num_prefixes
         return [prefixes[number] for number in dealt.tolist()]
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from tokenloom.arrow_buffers import strings_of
 from tokenloom.documents import Documents
-from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import RecordError
+from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.base import Encoder, Tokenizer
 from tokenloom.tokenization.chat.template import ChatTemplate
 
@@ -39,7 +38,7 @@ class Server:
 
     def encode(self, rendered: list[str]) -> Documents:
         encoded = self._encoder.encode(strings_of(rendered))
-        for _, reason in encoded.refused.values():
+        for reason in encoded.refused.values():
             raise TokenloomError(f"In the text of a prompt, {reason}")
         documents = encoded.documents
         return documents.framed(*self._frame, np.uint32) if any(self._frame) else documents

@@ -1,1 +1,39 @@
-"""A recipe turns a block of records into tokenized documents."""
+"""A recipe turns a block of records into tokenized documents. A new one is a module, its settings, and a line here."""
+
+from collections.abc import Iterator
+
+from tokenloom.errors import TokenloomError
+from tokenloom.lazy import listed_class
+from tokenloom.recipes.base import TokenizerRecipe
+from tokenloom.settings import RecordSettings, Settings, flag_of
+from tokenloom.settings.declare import changed_values
+
+# Each is loaded only when those before it do not fit, so that plain text does not wait for Jinja.
+RECIPES = (
+    "text:TextRecipe",
+    "ids:IdsRecipe",
+    "masked:SpanRecipe",
+    "masked:PairRecipe",
+    "chat:ChatRecipe",
+)
+
+
+def recipe_for(settings: Settings) -> TokenizerRecipe:
+    """The recipe that takes exactly the record settings that were given."""
+    given = set(changed_values(RecordSettings, settings))
+    for kind in _recipes():
+        if set(kind.needs) <= given <= {*kind.needs, *kind.accepts}:
+            return kind(settings)
+    ways = "".join(f"\n  {_usage(kind)}" for kind in _recipes() if kind.needs)
+    raise TokenloomError(
+        f"No kind of record is read with just {' and '.join(map(flag_of, sorted(given)))}. "
+        f"For plain text use --text-field, and otherwise one of:{ways}"
+    )
+
+
+def _recipes() -> Iterator[type[TokenizerRecipe]]:
+    return (listed_class(__name__, place) for place in RECIPES)
+
+
+def _usage(kind: type[TokenizerRecipe]) -> str:
+    return " ".join([*map(flag_of, kind.needs), *(f"[{flag_of(name)}]" for name in kind.accepts)])

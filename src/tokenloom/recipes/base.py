@@ -1,34 +1,33 @@
-"""How a block of records becomes documents: plain text, or ready token ids. `masking` has those with a loss mask."""
+"""What every recipe offers, and what those that use a tokenizer share."""
 
-import itertools
-import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, text_buffers
+from tokenloom.arrays import Int64s
 from tokenloom.documents import Documents
-from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import BadRecord, Block, RecordError
-from tokenloom.inputs.records import kind_of
+from tokenloom.errors import RecordError, TokenloomError
+from tokenloom.inputs.blocks import Block
+from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.options import Field
 from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
-from tokenloom.tokenization.base import Encoder, Tokenizer
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 T = TypeVar("T")
-
-_STARTING = threading.Lock()
 
 
 @dataclass
 class Tokenized:
     documents: Documents
-    rows: Int64s
-    bad: list[BadRecord] = field(default_factory=list)
+    records: Int64s  # for each document, the index of its record in the block
+    refused: dict[int, RecordError] = field(default_factory=dict)  # by such an index
     counts: Counter[str] = field(default_factory=Counter)
     contents: Callable[[], list[Any]] = list  # a buffer per document, whose hash picks its split
 
@@ -36,7 +35,8 @@ class Tokenized:
 class Recipe(PicklesLightly, ABC):
     """It travels to the workers, and does its slow setting up there, on first use."""
 
-    settings: dict[str, Any]  # all that decides its output, known without loading anything
+    fields: tuple[Field, ...]  # what it wants of each record
+    recorded: dict[str, Any]  # all else that decides its output, as a folder's plan records it
     definition: str | None = None  # of the tokenizer, to be kept beside the shards
 
     @property
@@ -52,24 +52,35 @@ class Recipe(PicklesLightly, ABC):
     def tokenize(self, block: Block) -> Tokenized:
         """May be called from any thread."""
 
+    def notices(self, counts: Counter[str]) -> Iterator[str]:
+        """What the user should be warned of, given the sum of all that `tokenize` counted."""
+        return iter(())
 
-@dataclass(frozen=True)
-class Markers:
+
+class _Markers(NamedTuple):
     """What the user asked for; None leaves it to the recipe."""
 
-    bos: bool | None = None
-    eos: bool | None = None
-    eos_token: str | None = None
+    bos: bool | None
+    eos: bool | None
+    eos_token: str | None
 
 
 class TokenizerRecipe(Recipe):
+    needs: ClassVar[tuple[str, ...]] = ()  # the record settings that choose this recipe,
+    accepts: ClassVar[tuple[str, ...]] = ()  # and the others that it understands
     adds_markers = True  # unless told otherwise
 
-    def __init__(self, tokenizer: Tokenizer | None, markers: Markers, parse_special_tokens: bool) -> None:
-        self._tokenizer, self._markers, self._parse_special = tokenizer, markers, parse_special_tokens
+    def __init__(self, settings: Settings) -> None:
+        self._tokenizer = tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+        self._markers = _Markers(settings.bos, settings.eos, settings.eos_token)
+        self._parse_special = settings.parse_special_tokens
+        self.fields = self._fields(settings)
         self.definition = tokenizer.definition if tokenizer else None
-        self.settings = {"tokenizer": tokenizer.digest if tokenizer else None, **asdict(markers)}
-        self.settings["parse_special_tokens"] = parse_special_tokens
+        self.recorded = {"tokenizer": tokenizer.digest if tokenizer else None, **self._markers._asdict()}
+        self.recorded["parse_special_tokens"] = self._parse_special
+
+    @abstractmethod
+    def _fields(self, settings: Settings) -> tuple[Field, ...]: ...
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -102,79 +113,26 @@ class TokenizerRecipe(Recipe):
 
     def _framed(self, bare: Tokenized) -> Tokenized:
         """Without the documents that have no tokens, and with markers round the others."""
-        filled = bare.documents.lengths > 0
+        filled = np.flatnonzero(bare.documents.is_filled())
         markers = self.facts.markers
-        documents = bare.documents.select(filled).framed(markers["bos"], markers["eos"], self.facts.dtype)
-        bare.counts["empty"] += len(filled) - len(documents)
+        documents = bare.documents.take(filled).framed(markers["bos"], markers["eos"], self.facts.dtype)
+        bare.counts["empty"] += len(bare.documents) - len(documents)
 
         def contents() -> list[Any]:
-            every = bare.contents() or [bare.documents[k].data for k in range(len(filled))]
-            return [each for each, kept in zip(every, filled.tolist(), strict=True) if kept]
+            every = bare.contents() or [bare.documents[k].data for k in range(len(bare.documents))]
+            return [every[index] for index in filled.tolist()]
 
-        return Tokenized(documents, bare.rows[filled], bare.bad, bare.counts, contents)
+        return Tokenized(documents, bare.records[filled], bare.refused, bare.counts, contents)
 
 
-def each_record(block: Block, convert: Callable[..., T]) -> tuple[list[T], Int64s, list[BadRecord]]:
-    """What `convert` makes of each record's fields, the rows of those that it took, and those that it refused."""
-    results, rows, bad = [], [], []
-    for row, values in zip(block.rows.tolist(), block.values, strict=True):
+def each_record(block: Block, convert: Callable[..., T]) -> tuple[list[T], Int64s, dict[int, RecordError]]:
+    """What `convert` makes of each record's fields, which records it took, and why it refused the others."""
+    results, records, refused = [], [], {}
+    columns = [block.column(role, ValueColumn).values for role in block.columns]
+    for index, values in enumerate(zip(*columns, strict=True)):
         try:
             results.append(convert(*values))
-            rows.append(row)
+            records.append(index)
         except RecordError as error:
-            bad.append(BadRecord(row, str(error)))
-    return results, np.array(rows, np.int64), bad
-
-
-class TextRecipe(TokenizerRecipe):
-    @lazy
-    def _encoders(self) -> list[Encoder]:
-        return []
-
-    @property
-    def _encoder(self) -> Encoder:
-        with _STARTING:
-            if not self._encoders:
-                self._encoders.append(self.tokenizer.encoder(self._parse_special))
-        return self._encoders[0]
-
-    @property
-    def description(self) -> str:
-        return self._encoder.description
-
-    def tokenize(self, block: Block) -> Tokenized:
-        def contents() -> list[Any]:
-            data, offsets = text_buffers(block.values)
-            view = data.data
-            bounds = enumerate(itertools.pairwise(offsets.tolist()))
-            return [view[begin:end] for index, (begin, end) in bounds if index not in encoded.refused]
-
-        encoded = self._encoder.encode(block.values)
-        bad = [
-            BadRecord(int(block.rows[index]) + lines_before * block.plain_text, reason)
-            for index, (lines_before, reason) in encoded.refused.items()
-        ]
-        rows = np.delete(block.rows, list(encoded.refused))
-        return self._framed(Tokenized(encoded.documents, rows, bad, encoded.counts, contents))
-
-
-class IdsRecipe(TokenizerRecipe):
-    adds_markers = False
-    description = "none: the ids are used as they are"
-
-    def tokenize(self, block: Block) -> Tokenized:
-        documents, rows, bad = each_record(block, self._checked)
-        return self._framed(Tokenized(Documents.from_lists(documents), rows, bad))
-
-    def _checked(self, value: Any) -> Array:
-        try:
-            ids = np.asarray(value)
-        except ValueError:
-            ids = np.asarray(None)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise RecordError(f"the ids are {kind_of(value)}, not a flat list of whole numbers.")
-        limit = self._tokenizer.vocab_size if self._tokenizer else 1 << 31
-        if ids.size and not 0 <= ids.min() <= ids.max() < limit:
-            outside = ids.min() if ids.min() < 0 else ids.max()
-            raise RecordError(f"the id {outside} is outside 0 to {limit - 1}. Check --tokenizer.")
-        return ids
+            refused[index] = error
+    return results, np.array(records, np.int64), refused

@@ -69,7 +69,8 @@ class Concat:
         self._streams, self._seq_len, self._keep_tail = streams, seq_len, keep_tail
         self._sizes = np.array([stream.num_tokens for stream in streams], np.int64)
         self._bases = offsets_of(self._sizes)
-        self.rows_per_epoch = np.maximum(self._sizes - 1 + (seq_len - 1) * keep_tail, 0) // seq_len
+        rounding_up = seq_len - 1 if keep_tail else 0
+        self.rows_per_epoch = np.maximum(self._sizes - 1 + rounding_up, 0) // seq_len
 
     def runs(self, sources: Int64s, rows: Int64s, rotations: Int64s) -> Runs:
         sizes, bases = self._sizes[sources], self._bases[sources]
@@ -93,11 +94,12 @@ class _Packed:
 
     def __init__(self, stream: Stream, seq_len: int, overlong: str) -> None:
         self._seq_len = seq_len
-        self._longest_run = seq_len + (overlong == "split")  # where a document goes on, its next token is a target
+        # Where a document goes on, its next token is a target.
+        self._longest_run = seq_len + 1 if overlong == "split" else seq_len
         lengths = stream.document_lengths()
         self._bounds = offsets_of(lengths)
         is_long = lengths > seq_len
-        kept = lengths if overlong == "split" else np.where(is_long, seq_len * (overlong == "truncate"), lengths)
+        kept = lengths if overlong == "split" else np.where(is_long, seq_len if overlong == "truncate" else 0, lengths)
         whole_rows, rests = np.divmod(kept, seq_len)
         self._long = np.flatnonzero(whole_rows)
         self._whole_bounds = offsets_of(whole_rows[self._long])

@@ -10,7 +10,6 @@ from tokenloom.sampling.rows import Rows
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import ORIGINS, Origin, Origins
-from tokenloom.shards.lookup import stem_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def _rows_before(path: str, version: str) -> dict[str, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _origins(shard: Shard) -> Origins | None:
-    path = stem_of(shard) + ORIGINS
+    path = shard.stem + ORIGINS
     if not shard.description or not storage.exists(path):
         return None
     manifest = storage.stat(f"{storage.parent(path)}/{folder.MANIFEST}")

@@ -10,7 +10,7 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.sampling.layouts import LookUp, Runs
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import Shard
-from tokenloom.storage.random_access import overlapped
+from tokenloom.storage import overlapped
 
 
 class AddressSpace(PicklesLightly):
@@ -72,7 +72,7 @@ class Rows:
         return rows
 
     def _fill(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:
-        """One run at a time."""
+        """Read the runs at `which` into `rows`, one at a time: the way for files that are not mapped."""
         stream = self.space.stream
 
         def fill(run: list[int]) -> None:
@@ -109,6 +109,11 @@ class Rows:
         rows, columns = self._piece_starts
         seq_len = self._width - 1
         return np.sort((rows * seq_len + columns)[columns < seq_len])
+
+    @property
+    def has_sequence_starts(self) -> bool:
+        """Whether anyone has asked for them."""
+        return "sequence_starts" in vars(self)
 
     @lazy
     def untrained(self) -> Bools | None:

@@ -8,9 +8,10 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s, digest, offsets_of
+from tokenloom.documents import Documents
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.base import Shard
-from tokenloom.storage.random_access import overlapped
+from tokenloom.storage import overlapped
 
 
 class Segment(NamedTuple):
@@ -58,6 +59,34 @@ class Stream(PicklesLightly):
             return [segment.shard.fingerprint, segment.first_document, segment.end_document]
 
         return digest(overlapped(identity, self.segments, self.is_remote))
+
+    @lazy
+    def shards(self) -> list[Shard]:
+        """Each once, in order."""
+        return list(dict.fromkeys(segment.shard for segment in self.segments))
+
+    @lazy
+    def identity(self) -> object:
+        """Equal for streams of the same documents of the same data, in the same order."""
+        overlapped(lambda shard: shard.identity, self.shards, self.is_remote)  # each remembers its own
+        return tuple((each.shard.identity, each.first_document, each.end_document) for each in self.segments)
+
+    def locate(self, documents: Int64s) -> tuple[Int64s, Int64s]:
+        """For each document, its shard's place in `shards`, and its number in that shard."""
+        segments = np.searchsorted(self.document_bounds, documents, "right") - 1
+        shards, firsts = self._segment_starts
+        return shards[segments], firsts[segments] + documents - self.document_bounds[segments]
+
+    @lazy
+    def _segment_starts(self) -> tuple[Int64s, Int64s]:
+        places = {shard: place for place, shard in enumerate(self.shards)}
+        shards = np.array([places[each.shard] for each in self.segments], np.int64)
+        return shards, np.array([each.first_document for each in self.segments], np.int64)
+
+    def read(self, first: int, end: int) -> Documents:
+        """Documents `[first, end)`, with their masks and spans. There must be at least one."""
+        segments = self.slice(first, end).segments
+        return Documents.join([each.shard.read(each.first_document, each.end_document) for each in segments])
 
     def find(self, document: int) -> tuple[Shard, int]:
         """The shard that holds a document, and its number there."""

@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 
+from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, digest
+from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.description import Description
-from tokenloom.storage.random_access import Access, Allowance, File, StoredArray
+from tokenloom.storage.random_access import Access, Allowance, StoredArray, StoredFile
 
 MASKED = "loss_masking_spans"
 INT32, INT64 = np.dtype("<i4"), np.dtype("<i8")
@@ -28,6 +30,24 @@ class OpenOptions:
     loss_mask_path: str | None = None
 
 
+class FileIdentity(NamedTuple):
+    file_id: object  # the same by whichever link the file is reached
+    version: str
+
+    @classmethod
+    def of(cls, array: StoredArray) -> Self:
+        entry = storage.stat(array.file.path)
+        return cls(storage.file_id(array.file.path), entry.version if entry else "")
+
+
+class ShardIdentity(NamedTuple):
+    """A shard's fingerprint, and each file whose content that does not cover. Only our own cover all their tokens."""
+
+    fingerprint: str
+    tokens: FileIdentity | None = None
+    mask: FileIdentity | None = None
+
+
 def damaged(path: str, what: str) -> TokenloomError:
     return TokenloomError(f"{path}: cut off or damaged ({what}). Copy it again, or prepare it again.")
 
@@ -35,6 +55,7 @@ def damaged(path: str, what: str) -> TokenloomError:
 class Shard(PicklesLightly, ABC):
     format: str
     path: str  # as a config names it
+    stem: str  # what the names of its files start with
     tokens: StoredArray
     num_documents: int
     description: Description | None = None  # only shards that we wrote have one
@@ -44,6 +65,15 @@ class Shard(PicklesLightly, ABC):
     span_names: tuple[str, ...] = ()
     mask_bytes: StoredArray | None = None  # a byte per token
     mask_bits: StoredArray | None = None  # a bit per token, lowest first
+    named_mask: StoredArray | None = None  # the `mask_bytes` of a config's `loss_mask_path`
+
+    @abstractmethod
+    def __init__(self, path: str, options: OpenOptions) -> None: ...
+
+    @classmethod
+    def recognises(cls, path: str, options: OpenOptions) -> bool:
+        """Whether a file with one of this format's suffixes is in this format."""
+        return True
 
     @property
     def num_tokens(self) -> int:
@@ -127,6 +157,15 @@ class Shard(PicklesLightly, ABC):
         counts, pairs = self._span_tables[name]
         return pairs[counts[document] : counts[document + 1]].copy()
 
+    def read(self, first: int, end: int) -> Documents:
+        """Documents `[first, end)`, with their masks and spans."""
+        offsets = self.offset_range(first, end)
+        begin, stop = offsets[[0, -1]].tolist()
+        names = [name for name in self.span_names if name != MASKED]
+        spans = {name: [self.spans(name, document) for document in range(first, end)] for name in names}
+        mask = self.loss_mask(begin, stop) if self.has_loss_mask else None
+        return Documents(self.tokens.slice(begin, stop), offsets - begin, mask, spans)
+
     @lazy
     def _span_tables(self) -> dict[str, tuple[Int64s, Int64s]]:
         lengths, tables = np.diff(self.offset_range(0, self.num_documents)), {}
@@ -149,7 +188,7 @@ class Shard(PicklesLightly, ABC):
 
     @lazy
     def fingerprint(self) -> str:
-        """Stands for the content, wherever it lies. For another tool's shard: its sizes and a few fixed blocks."""
+        """Keys the shuffle, wherever the shard lies. For another tool's shard: its sizes and a few fixed blocks."""
         if self.description:
             return self.description.fingerprint
         last = max(self.num_tokens - _FINGERPRINT_TOKENS, 0)
@@ -158,11 +197,17 @@ class Shard(PicklesLightly, ABC):
         content = xxhash.xxh3_64_hexdigest(np.concatenate(blocks).tobytes())
         return digest([self.tokens.dtype.name, self.num_documents, self.num_tokens, content])
 
+    @lazy
+    def identity(self) -> ShardIdentity:
+        """Equal for two shards if, and only if, they are known to be the same data."""
+        mask = None if self.named_mask is None else FileIdentity.of(self.named_mask)
+        return ShardIdentity(self.fingerprint, None if self.description else FileIdentity.of(self.tokens), mask)
+
 
 class Header:
     """Reads a file's few fixed fields, from the bytes already fetched where it can."""
 
-    def __init__(self, file: File, head: bytes) -> None:
+    def __init__(self, file: StoredFile, head: bytes) -> None:
         self.file, self._head = file, head
 
     def bytes_at(self, offset: int, length: int) -> bytes:
@@ -181,3 +226,18 @@ class Header:
 
 def whole(array: StoredArray) -> Int64s:
     return array.slice(0, array.count).astype(np.int64)
+
+
+class ShardLayout(ABC):
+    """How a format lays out a shard that is being written."""
+
+    suffixes: tuple[str, ...]  # of the files that it may write; the first holds the tokens
+    named_by = ""  # the suffix by which a config names the shard
+    preamble = b""  # what stands before the tokens
+
+    @staticmethod
+    @abstractmethod
+    def finish(
+        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
+    ) -> dict[str, bytes]:
+        """Complete the file of tokens, and return the other files by suffix."""

@@ -18,8 +18,8 @@ DESCRIPTION, ORIGINS = ".tokenloom.json", ".origins.json"
 OUR_NAME = re.compile(r"(?P<split>[\w-]+)-\d{6}-\d{5}")
 
 
-def shard_name(split: str, unit: int, chunk: int) -> str:
-    return f"{split}-{unit:06d}-{chunk:05d}"
+def shard_name(split: str, unit: int, commit: int) -> str:
+    return f"{split}-{unit:06d}-{commit:05d}"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Description:
 
 
 class Origin(NamedTuple):
-    source: str
+    file: str
     row_word: str
     row: int | None
 
@@ -59,36 +59,36 @@ class OriginRecorder:
     """Rows are stored as runs of consecutive numbers, so a file read whole costs two numbers."""
 
     def __init__(self) -> None:
-        self._sources: list[tuple[dict[str, Any], list[Int64s]]] = []
+        self._inputs: list[tuple[dict[str, Any], list[Int64s]]] = []
 
     def add(self, name: str, row_word: str, after_unit: int | None, rows: Int64s) -> None:
         """`after_unit` is set where rows count from a unit's start in mid-file, not from the top of the file."""
-        source = {"name": name, "row_word": row_word, "after_unit": after_unit}
-        if not self._sources or self._sources[-1][0] != source:
-            self._sources.append((source, []))
-        self._sources[-1][1].append(rows)
+        input = {"name": name, "row_word": row_word, "after_unit": after_unit}
+        if not self._inputs or self._inputs[-1][0] != input:
+            self._inputs.append((input, []))
+        self._inputs[-1][1].append(rows)
 
     def to_bytes(self) -> bytes:
-        sources = []
-        for source, parts in self._sources:
+        inputs = []
+        for input, parts in self._inputs:
             rows = np.concatenate(parts)
             starts = np.flatnonzero(np.diff(rows, prepend=rows[0] - 2) != 1)
             counts = np.diff(starts, append=len(rows))
-            sources.append(source | {"first_rows": rows[starts].tolist(), "counts": counts.tolist()})
-        return storage.json_bytes({"version": VERSION, "sources": sources}, indent=None)
+            inputs.append(input | {"first_rows": rows[starts].tolist(), "counts": counts.tolist()})
+        return storage.json_bytes({"version": VERSION, "sources": inputs}, indent=None)
 
 
 class Origins:
     def __init__(self, path: str, rows_before: dict[str, int]) -> None:
-        self._sources = storage.read_json(path, VERSION)["sources"]
+        self._inputs = storage.read_json(path, VERSION)["sources"]
         self._rows_before = rows_before
-        self._source_of_run = np.repeat(np.arange(len(self._sources)), [len(each["counts"]) for each in self._sources])
-        self._first_rows = [row for each in self._sources for row in each["first_rows"]]
-        self._bounds = offsets_of([count for each in self._sources for count in each["counts"]])
+        self._input_of_run = np.repeat(np.arange(len(self._inputs)), [len(each["counts"]) for each in self._inputs])
+        self._first_rows = [row for each in self._inputs for row in each["first_rows"]]
+        self._bounds = offsets_of([count for each in self._inputs for count in each["counts"]])
 
     def __getitem__(self, document: int) -> Origin:
         run = int(np.searchsorted(self._bounds, document, "right")) - 1
-        source = self._sources[self._source_of_run[run]]
-        before = 0 if source["after_unit"] is None else self._rows_before.get(str(source["after_unit"]))
+        input = self._inputs[self._input_of_run[run]]
+        before = 0 if input["after_unit"] is None else self._rows_before.get(str(input["after_unit"]))
         row = None if before is None else before + self._first_rows[run] + document - int(self._bounds[run])
-        return Origin(source["name"], source["row_word"], row)
+        return Origin(input["name"], input["row_word"], row)

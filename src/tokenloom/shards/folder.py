@@ -13,11 +13,12 @@ TOKENIZER = "tokenloom.tokenizer.json"
 SKIPPED = "skipped.jsonl"
 WORK = ".tokenloom"  # the run's record and its receipts
 RUN = f"{WORK}/run.json"
-RECEIPT = re.compile(r"(?P<unit>\d{6})-(?P<chunk>\d{5})(?P<last>-last)?\.json")
+RECEIPT = re.compile(r"(?P<unit>\d{6})-(?P<commit>\d{5})(?P<last>-last)?\.json")
 
 
-def receipt_name(unit: int, chunk: int, last: bool) -> str:
-    return f"{unit:06d}-{chunk:05d}{'-last' * last}.json"
+def receipt_name(unit: int, commit: int, last: bool) -> str:
+    ending = "-last.json" if last else ".json"
+    return f"{unit:06d}-{commit:05d}{ending}"
 
 
 def write_manifest(folder: str, content: dict[str, Any]) -> None:

@@ -1,23 +1,21 @@
 """Tell a shard's format from its files, and open it."""
 
-from collections.abc import Callable, Container
+import functools
+from collections.abc import Container
 
 import numpy as np
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, suggest
-from tokenloom.shards import folder
+from tokenloom.lazy import listed_class
+from tokenloom.shards import folder, formats
 from tokenloom.shards.base import OpenOptions, Shard, damaged
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME, Description
-from tokenloom.shards.formats import bare, fast_llm, megatron
-from tokenloom.storage.random_access import File, StoredArray
+from tokenloom.shards.formats import bare, megatron
+from tokenloom.storage.random_access import StoredArray, StoredFile
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
-_READERS: dict[str, Callable[[str, OpenOptions], Shard]] = {
-    fast_llm.SUFFIX: fast_llm.FastLlmShard,
-    ".ds": bare.DatatroveShard,
-    ".npy": bare.RawShard,
-}
+_SUFFIXES = {suffix for each in formats.SHARD_FORMATS.values() for suffix in each.suffixes}
 
 
 class _OnDisk:
@@ -34,7 +32,7 @@ def shard_at(path: str, files: Container[str] = _OnDisk()) -> str | None:
         return stem
     if path + ".idx" in files:
         return path
-    return path if (suffix in _READERS or suffix == ".bin") and path in files else None
+    return path if suffix in _SUFFIXES and path in files else None
 
 
 def open_shard(path: str, options: OpenOptions, files: Container[str] = _OnDisk()) -> Shard:
@@ -44,28 +42,24 @@ def open_shard(path: str, options: OpenOptions, files: Container[str] = _OnDisk(
             raise TokenloomError(f"{path}.idx is missing, so the shard is unfinished. Prepare or copy it again.")
         names = [name.removesuffix(".idx") for name in storage.list_folder(storage.parent(path))]
         raise TokenloomError(f"{path}: no such shard. Check the path.{suggest(storage.name(path), names)}")
-    stem, dot, suffix = found.rpartition(".")
-    shard: Shard
-    if found + ".idx" in files:
-        shard, stem = megatron.MegatronShard(found, options), found
-    elif suffix.lower() != "bin":
-        shard = _READERS[dot + suffix.lower()](found, options)
-    elif options.dtype and storage.read_ends(found, 8)[1] not in bare.LLMC_DTYPES:
-        shard = bare.RawShard(found, options)
-    else:
-        shard = bare.LlmcShard(found, options)
+    stem, _, suffix = (found + ".idx" if found + ".idx" in files else found).rpartition(".")
+    readers = _readers_of("." + suffix.lower())
+    shard = next(reader for reader in readers if reader.recognises(found, options))(found, options)
+    shard.stem = stem
     if stem + DESCRIPTION in files:
         _describe(shard, stem)
     elif OUR_NAME.fullmatch(storage.name(stem)) and _is_our_folder(storage.parent(stem)):
         raise TokenloomError(f"{found} is unfinished: it has no {DESCRIPTION}. Run the same `tokenloom prepare` again.")
     if options.loss_mask_path:
-        shard.mask_bits, shard.mask_bytes = None, bare.byte_mask(options.loss_mask_path, shard)
+        shard.mask_bits = None
+        shard.mask_bytes = shard.named_mask = bare.byte_mask(options.loss_mask_path, shard)
     return shard
 
 
-def stem_of(shard: Shard) -> str:
-    """What the names of the shard's files start with."""
-    return shard.path.removesuffix(fast_llm.SUFFIX)
+@functools.cache
+def _readers_of(suffix: str) -> list[type[Shard]]:
+    listed = formats.SHARD_FORMATS.values()
+    return [listed_class(formats.__name__, each.reader) for each in listed if suffix in each.suffixes]
 
 
 def _is_our_folder(path: str) -> bool:
@@ -80,5 +74,5 @@ def _describe(shard: Shard, stem: str) -> None:
         size = storage.size_of(stem + megatron.MASK)
         if size != (shard.num_tokens + 7) // 8:
             raise damaged(stem + megatron.MASK, f"it has {size:,} bytes for {shard.num_tokens:,} tokens")
-        file = File(stem + megatron.MASK, size, shard.tokens.file.access)
+        file = StoredFile(stem + megatron.MASK, size, shard.tokens.file.access)
         shard.mask_bits = StoredArray(file, 0, np.dtype("u1"), size)

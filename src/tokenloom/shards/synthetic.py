@@ -7,8 +7,8 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, digest, scramble
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import lazy
-from tokenloom.shards.base import INT32, Shard
-from tokenloom.storage.random_access import Access, File, StoredArray
+from tokenloom.shards.base import INT32, Shard, ShardIdentity
+from tokenloom.storage.random_access import Access, StoredArray, StoredFile
 
 _DOCUMENT_TOKENS = 1 << 16
 
@@ -29,15 +29,19 @@ class RandomShard(Shard):
     format = "random"
 
     def __init__(self, name: str, num_tokens: int, vocab_size: int | None) -> None:
-        self.path = f"<random ids: {name}>"
-        no_file = File(self.path, 0, Access(mmap=False))
+        self.path = self.stem = f"<random ids: {name}>"
+        no_file = StoredFile(self.path, 0, Access(mmap=False))
         self.tokens = _RandomTokens(no_file, 0, INT32, num_tokens, vocab_size, int(digest(name), 16))
         self.num_documents = -(-num_tokens // _DOCUMENT_TOKENS)
-        self._identity = [name, num_tokens, vocab_size]
+        self._settings = [name, num_tokens, vocab_size]
 
     @lazy
     def fingerprint(self) -> str:
-        return digest(self._identity)
+        return digest(self._settings)
+
+    @lazy
+    def identity(self) -> ShardIdentity:
+        return ShardIdentity(self.fingerprint)
 
     def _read_offsets(self, documents: Int64s) -> Int64s:
         return documents * _DOCUMENT_TOKENS

@@ -1,4 +1,4 @@
-"""Write one shard in either format, with its origins and, last, its description."""
+"""Write one shard in any format, with its origins and, last, its description."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,21 @@ import xxhash
 
 from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s, digest
-from tokenloom.documents import Documents
+from tokenloom.documents import NO_SPANS, Documents
+from tokenloom.lazy import listed_class
+from tokenloom.shards import formats
+from tokenloom.shards.base import ShardLayout
 from tokenloom.shards.description import DESCRIPTION, ORIGINS, Description, OriginRecorder
-from tokenloom.shards.formats.fast_llm import FastLlmFormat
-from tokenloom.shards.formats.megatron import MegatronFormat
 
-FORMATS: dict[str, type[MegatronFormat | FastLlmFormat]] = {"megatron": MegatronFormat, "fast-llm": FastLlmFormat}
+
+def layout_of(format: str) -> ShardLayout:
+    layout: ShardLayout = listed_class(formats.__name__, formats.WRITTEN_FORMATS[format])()
+    return layout
+
+
+def written_suffixes() -> list[str]:
+    """Of every file that may belong to a shard that we write."""
+    return [suffix for name in formats.WRITTEN_FORMATS for suffix in layout_of(name).suffixes] + [ORIGINS, DESCRIPTION]
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,8 @@ class ShardWriter:
     def __init__(self, stem: str, split: str, format: str, facts: TokenFacts) -> None:
         self.origins = OriginRecorder()
         self._stem, self._split, self._format, self._facts = stem, split, format, facts
-        self._tokens = storage.NewFile(stem + FORMATS[format].tokens_suffix)
-        self._tokens.write(FORMATS[format].preamble)
+        self._tokens = storage.NewFile(stem + layout_of(format).suffixes[0])
+        self._tokens.write(layout_of(format).preamble)
         self._hash = xxhash.xxh3_64()
         self._lengths: list[Int64s] = []
         self._masks: list[Bools | None] = []
@@ -49,13 +58,12 @@ class ShardWriter:
 
     def commit(self) -> tuple[Description, dict[str, dict[str, Any]]]:
         """The description, and the size and checksum of every file by suffix, the description's own included."""
-        layout, dtype = FORMATS[self._format], np.dtype(self._facts.dtype)
+        layout, dtype = layout_of(self._format), np.dtype(self._facts.dtype)
         lengths, mask = np.concatenate(self._lengths), self._whole_mask()
-        none = np.zeros((0, 2), np.int64)
-        spans = {name: [each.get(k, none) for k in range(self._count)] for name, each in self._spans.items()}
+        spans = {name: [each.get(k, NO_SPANS) for k in range(self._count)] for name, each in self._spans.items()}
         others = layout.finish(self._tokens, dtype, lengths, mask, spans) | {ORIGINS: self.origins.to_bytes()}
         self._tokens.commit()
-        files = {layout.tokens_suffix: {"size": self._tokens.size, "xxh3": self._tokens.checksum}}
+        files = {layout.suffixes[0]: {"size": self._tokens.size, "xxh3": self._tokens.checksum}}
         files |= {suffix: write_checksummed(self._stem + suffix, data) for suffix, data in others.items()}
         parts: list[Array] = [lengths] if mask is None else [lengths, np.packbits(mask)]
         description = Description(

@@ -3,7 +3,7 @@
 from tokenloom.storage.files import (
     NewFile,
     exists,
-    identity,
+    file_id,
     is_folder,
     is_partial,
     json_bytes,
@@ -19,16 +19,19 @@ from tokenloom.storage.files import (
     write_bytes,
     write_json,
 )
-from tokenloom.storage.paths import Entry, PathLike, absolute, cache_folder, is_url, join, name, parent, relative
+from tokenloom.storage.paths import Entry, PathLike, Paths, absolute, cache_folder, is_url, join, name, parent, relative
+from tokenloom.storage.text import read_text
+from tokenloom.storage.thread_pool import overlapped
 
 __all__ = [
     "Entry",
     "NewFile",
     "PathLike",
+    "Paths",
     "absolute",
     "cache_folder",
     "exists",
-    "identity",
+    "file_id",
     "is_folder",
     "is_partial",
     "is_url",
@@ -37,10 +40,12 @@ __all__ = [
     "list_folder",
     "name",
     "open_stream",
+    "overlapped",
     "parent",
     "read_bytes",
     "read_ends",
     "read_json",
+    "read_text",
     "relative",
     "remove",
     "scan_folder",

@@ -31,8 +31,8 @@ def download(url: str, path: str, timeout: float, max_size: int) -> None:
         address = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
         with opener.open(address, timeout=timeout) as response, open(path, "wb") as file:
             promised = response.length or 0
-            while max(promised, file.tell()) <= max_size and (chunk := response.read1(1 << 20)):
-                file.write(chunk)
+            while max(promised, file.tell()) <= max_size and (buffer := response.read1(1 << 20)):
+                file.write(buffer)
                 if time.monotonic() > deadline:  # the socket's own time-out starts anew with every byte
                     raise TimeoutError
             size = file.tell()

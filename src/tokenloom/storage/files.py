@@ -99,7 +99,7 @@ def read_ends(path: str, head: int, tail: int = 0) -> tuple[int, bytes, bytes]:
         raise failure(path, error) from error
 
 
-def identity(path: str) -> object:
+def file_id(path: str) -> object:
     """Equal for two paths that lead to one file or folder."""
     try:
         status = None if "://" in path else os.stat(path)

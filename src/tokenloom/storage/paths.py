@@ -9,6 +9,10 @@ from tokenloom.errors import TokenloomError
 PathLike = str | os.PathLike[str]
 
 
+class Paths(list[str]):
+    """Names that are known to be paths or URLs, as those on the command line or in a config are: never texts."""
+
+
 class Entry(NamedTuple):
     """What a store knows of a file or folder."""
 

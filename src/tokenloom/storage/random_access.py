@@ -8,12 +8,10 @@ import functools
 import mmap
 import os
 import resource
-import threading
 import weakref
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,10 +21,6 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.storage import files
 from tokenloom.storage.page_cache import PageCache
 from tokenloom.storage.paths import is_url
-from tokenloom.storage.remote import CONCURRENT_READS
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 PAGE_BYTES = 256 << 10
 
@@ -62,24 +56,10 @@ def _spare_descriptors() -> int:
 
 
 _MAPS = Allowance(_spare_descriptors)
-_reader_thread = threading.local()
-
-
-@functools.cache
-def _readers(process: int) -> ThreadPoolExecutor:  # threads do not survive a fork
-    return ThreadPoolExecutor(CONCURRENT_READS, "tokenloom-read", lambda: setattr(_reader_thread, "inside", True))
-
-
-def overlapped(function: Callable[[T], R], items: Iterable[T], wanted: bool) -> list[R]:
-    """`map`, with the calls waiting on storage at the same time if that is `wanted`."""
-    items = list(items)
-    if not wanted or len(items) < 2 or hasattr(_reader_thread, "inside"):
-        return [function(item) for item in items]
-    return list(_readers(os.getpid()).map(function, items))
 
 
 @dataclass(eq=False)
-class File(PicklesLightly):
+class StoredFile(PicklesLightly):
     path: str
     size: int
     access: Access
@@ -134,7 +114,7 @@ class File(PicklesLightly):
 class StoredArray(PicklesLightly):
     """`count` numbers at `offset` in a file. Whatever it returns is the caller's own copy."""
 
-    file: File
+    file: StoredFile
     offset: int
     dtype: np.dtype[Any]
     count: int

@@ -13,11 +13,11 @@ from typing import Any, BinaryIO, TypeVar
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.storage.paths import Entry
 from tokenloom.storage.signed_reads import SignedReads
+from tokenloom.storage.thread_pool import CONCURRENT_READS
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.1, 0.3, 1.0, 3.0, 8.0)
-CONCURRENT_READS = 64
 PART_BYTES = 16 << 20
 _MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
 _TIMEOUT = 30  # seconds; s3fs's own are too short for a machine at full load

@@ -1,4 +1,4 @@
-"""What every tokenizer offers, and the built-in one for raw bytes."""
+"""What every tokenizer and encoder offers."""
 
 import re
 from abc import ABC, abstractmethod
@@ -6,30 +6,24 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, Int64s, digest, text_buffers
+from tokenloom.arrays import Array, Int64s, digest
 from tokenloom.documents import Documents
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import RecordError, TokenloomError
 
 
 class AuditMismatch(Exception):
     """The fast path gave other ids than the reference. The encoder has given it up; redo the unfinished work."""
 
 
-class Refusal(NamedTuple):
-    lines_before: int  # line ends in the text before the fault
-    reason: str
-
-
 @dataclass
 class Encoded:
     documents: Documents
     counts: Counter[str] = field(default_factory=Counter)  # documents of note, by kind, for the summary
-    refused: dict[int, Refusal] = field(default_factory=dict)  # by index; these texts are not in `documents`
+    refused: dict[int, RecordError] = field(default_factory=dict)  # by index; these texts are not in `documents`
 
 
 class Encoder(ABC):
@@ -70,9 +64,6 @@ class Tokenizer(ABC):
     def token_id(self, token: str) -> int | None: ...
 
     @abstractmethod
-    def encoder(self, parse_special_tokens: bool = False) -> Encoder: ...
-
-    @abstractmethod
     def decode(self, ids: Sequence[int] | Array) -> str:
         """Special tokens are shown."""
 
@@ -107,28 +98,3 @@ class Tokenizer(ABC):
         if found is None and token:
             raise TokenloomError(f'--{kind}-token: "{token}" is not a token of {self.name}. Give the text of one.')
         return found
-
-
-class ByteTokenizer(Tokenizer, Encoder):
-    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document. It needs no download."""
-
-    DEFINITION = '{"type": "bytes", "version": 1}\n'
-    description = "built in"
-    fingerprint = "bytes"
-    vocab_size = 257
-
-    def token_id(self, token: str) -> int | None:
-        return 256 if token == "<eos>" else ord(token) if len(token) == 1 and token.isascii() else None
-
-    def encoder(self, parse_special_tokens: bool = False) -> Encoder:
-        return self
-
-    def encode(self, texts: Any) -> Encoded:
-        return Encoded(Documents(*text_buffers(texts)))
-
-    def encode_with_offsets(self, texts: list[str], controls: list[list[int]] | None) -> list[tuple[Array, Int64s]]:
-        encoded = [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        return [(ids, np.cumsum(ids >> 6 != 2)[:, None] + np.array([-1, 0])) for ids in encoded]
-
-    def decode(self, ids: Sequence[int] | Array) -> str:
-        return b"".join(bytes([each]) if each < 256 else b"<eos>" for each in map(int, ids)).decode(errors="replace")

@@ -13,11 +13,11 @@ from tokenloom.arrays import Array, Int64s, digest
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.lazy import collector_paused
-from tokenloom.tokenization.base import Encoder, Tokenizer
+from tokenloom.tokenization.base import Tokenizer
 
-# The reference needs about 100 bytes of memory per character, so longer texts go through it in pieces.
+# The reference needs about 100 bytes of memory per character, so longer texts go through it a stretch at a time.
 LONG_TEXT = 1 << 20
-_PIECE = 1 << 17
+_STRETCH = 1 << 17
 _CONTEXT = 512
 _BUILDING = threading.Lock()
 _WORD_END = re.compile(r"(?<=[^\W\d_])[ \n,.，。]")
@@ -107,13 +107,6 @@ class HuggingFaceTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         return self._vocabulary.get(token)
 
-    def encoder(self, parse_special_tokens: bool = False) -> Encoder:
-        from tokenloom.tokenization.fast_path.guards import (
-            GuardedEncoder,  # it loads Arrow, which decoding does not need
-        )
-
-        return GuardedEncoder(self, parse_special_tokens)
-
     def decode(self, ids: Sequence[int] | Array) -> str:
         text: str = self._first_backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
         return text
@@ -172,18 +165,18 @@ def _ids(backend: Any, texts: list[str]) -> list[list[int]]:
 
 def _cuts(backend: Any, text: str) -> Iterator[tuple[int, int]]:
     """Ends of words across which no token reaches, each with the number of tokens in the context before it."""
-    position = _PIECE
+    position = _STRETCH
     while found := _WORD_END.search(text, position):
         cut = found.start()
         before, across = _ids(backend, [text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
         is_clean = across[: len(before)] == before
         if is_clean:
             yield cut, len(before)
-        position = cut + (_PIECE if is_clean else _CONTEXT)
+        position = cut + (_STRETCH if is_clean else _CONTEXT)
 
 
 def _encode_long(backend: Any, text: str) -> Array:
-    """Each piece is encoded behind the text before it, whose tokens are then dropped: so it gets no dummy prefix."""
+    """Each stretch is encoded behind the text before it, whose tokens are then dropped: so it gets no dummy prefix."""
     cuts = [(0, 0), *_cuts(backend, text)]
     ends = [cut for cut, _ in cuts[1:]] + [len(text)]
     parts = []

@@ -8,9 +8,10 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
-from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
+from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-from tokenloom.tokenization.vocabulary.files import Entries, entries_of, from_json, is_pickle, is_vocabulary_json
+from tokenloom.tokenization.raw_bytes import ByteTokenizer
+from tokenloom.tokenization.vocabulary.stored import IdTable, from_json, is_pickle, is_vocabulary_json, read_vocabulary
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
 _SETTINGS = ("chat_template", "tokenizer_class", "add_prefix_space", "legacy")  # the last three: what servers run
@@ -34,7 +35,7 @@ def load_tokenizer(given: TokenizerLike) -> Tokenizer:
     hub_name = _HUB_NAME.fullmatch(name)
     if entry and not entry.is_folder:
         if is_pickle(path):
-            return _of_characters(path, entries_of(path))
+            return _of_characters(path, read_vocabulary(path))
         beside = _in_folder(storage.parent(path)) if storage.name(path).lower() == _FILES[0] else {}
         return _from_files(path, beside | {_FILES[0]: path})
     if entry and (_FILES[0] in (files := _in_folder(path)) or not hub_name):
@@ -53,16 +54,18 @@ def from_definition(name: str, definition: str, config: dict[str, Any] | None = 
     return HuggingFaceTokenizer(name, definition, config)
 
 
-def _of_characters(name: str, entries: Entries) -> Tokenizer:
+def _of_characters(name: str, table: IdTable) -> Tokenizer:
     from tokenloom.tokenization.vocabulary.tokenizer import CharacterTokenizer  # it loads Arrow
 
-    return CharacterTokenizer.of(name, entries)
+    return CharacterTokenizer.of(name, table)
 
 
 def _from_object(given: Any) -> Tokenizer:
     """A live tokenizer of `transformers` or `tokenizers`, a `Vocabulary`, or a flair `Dictionary`."""
-    if hasattr(given, "_entries") or hasattr(given, "item2idx"):
-        return _of_characters("<vocabulary>", entries_of(given))
+    from tokenloom.tokenization.vocabulary.vocabulary import is_vocabulary, table_of  # it loads Arrow
+
+    if is_vocabulary(given):
+        return _of_characters("<vocabulary>", table_of(given))
     backend = getattr(given, "backend_tokenizer", given)
     if not hasattr(backend, "to_str"):
         raise TokenloomError(f"tokenizer must be a hub name, a path or a fast tokenizer; got {type(given).__name__}.")
@@ -72,12 +75,10 @@ def _from_object(given: Any) -> Tokenizer:
     return HuggingFaceTokenizer(getattr(given, "name_or_path", "") or "<tokenizer>", backend.to_str(), config)
 
 
-def read_text(path: str) -> str:
-    try:
-        data = storage.read_bytes(path, _MAX_FILE_BYTES)
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise TokenloomError(f"{path}: not a text file. Give a tokenizer.json, or the folder that holds it.") from None
+def read_tokenizer_file(path: storage.PathLike) -> str:
+    """The text of a tokenizer.json, of a config beside it, or of a chat template."""
+    remedy = "Give a tokenizer.json, the folder that holds it, or a template saved as UTF-8."
+    return storage.read_text(storage.absolute(path), _MAX_FILE_BYTES, remedy)
 
 
 def _in_folder(folder: str) -> dict[str, str]:
@@ -91,7 +92,7 @@ def _from_files(name: str, files: dict[str, str]) -> Tokenizer:
             f"{name}: there is no tokenizer.json. transformers can write one: "
             "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
         )
-    return from_definition(name, read_text(files[_FILES[0]]), _config(files))
+    return from_definition(name, read_tokenizer_file(files[_FILES[0]]), _config(files))
 
 
 def _config(files: dict[str, str]) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def _config(files: dict[str, str]) -> dict[str, Any]:
 
     def take(file: str, wanted: Callable[[str], bool]) -> None:
         try:
-            items = json.loads(read_text(files[file])).items() if file in files else ()
+            items = json.loads(read_tokenizer_file(files[file])).items() if file in files else ()
         except (ValueError, AttributeError) as error:
             raise TokenloomError(f"{files[file]}: not a JSON object ({error}). Mend or remove it.") from error
         for key, value in items:
@@ -111,7 +112,7 @@ def _config(files: dict[str, str]) -> dict[str, Any]:
     take("special_tokens_map.json", lambda key: key.endswith("_token"))
     take("tokenizer_config.json", lambda key: key.endswith("_token") or key in _SETTINGS)
     if "chat_template.jinja" in files:
-        config["chat_template"] = read_text(files["chat_template.jinja"])
+        config["chat_template"] = read_tokenizer_file(files["chat_template.jinja"])
     for kind in ("bos", "eos"):
         if f"{kind}_token" in config:
             config.pop(f"{kind}_token_id", None)
@@ -124,7 +125,7 @@ def _from_hub(name: str, repo: str, revision: str) -> Tokenizer:
 
     root = f"{constants.HF_HUB_CACHE}/models--{repo.replace('/', '--')}"
     reference = f"{root}/refs/{revision}"
-    commit = read_text(reference).strip() if os.path.isfile(reference) else revision
+    commit = read_tokenizer_file(reference).strip() if os.path.isfile(reference) else revision
     files = _in_folder(f"{root}/snapshots/{commit}")
     if not (set(_FILES[:2]) <= set(files) and {"eos_token", "eos_token_id"} & set(_config(files))):
         files = _download(name, repo, revision)

@@ -11,15 +11,15 @@ import numpy as np
 import xxhash
 
 from tokenloom import storage
-from tokenloom.config.blend_file import Tree, config_bytes
-from tokenloom.datasets.dataset import check_one_tokenizer
+from tokenloom.config.blend_file import ShardTree, config_bytes
+from tokenloom.datasets.node import check_one_tokenizer
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
 from tokenloom.errors import TokenloomError, check_choice, warn
 from tokenloom.quantities import parse_count
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.lookup import DTYPES, open_shard, shard_at
-from tokenloom.storage.random_access import overlapped
+from tokenloom.storage import overlapped
 from tokenloom.tools.temperature import reweight
 
 _INDEXED_NAME = re.compile(r"_(document|sentence)\.bin$|shard_\d+_\d+\.bin$")
@@ -79,7 +79,7 @@ def discover(
     return result | {"data_path": data_path if suits_megatron else None}
 
 
-def _write(tree: Tree, path: str) -> None:
+def _write(tree: ShardTree, path: str) -> None:
     """The last line is a checksum, by which a later run knows that it may replace the file."""
 
     def sealed(content: bytes) -> bytes:
@@ -92,7 +92,7 @@ def _write(tree: Tree, path: str) -> None:
     storage.write_bytes(path, sealed(config_bytes(tree, path)))
 
 
-def _describe(tree: Tree, share: float, depth: int, rows: list[dict[str, Any]], data_path: list[str]) -> int:
+def _describe(tree: ShardTree, share: float, depth: int, rows: list[dict[str, Any]], data_path: list[str]) -> int:
     row: dict[str, Any] = {"name": tree.name, "depth": depth, "documents": tree.num_documents}
     row |= {"tokens": tree.num_tokens, "share": share}
     rows.append(row)
@@ -120,19 +120,19 @@ class _Walk:
         self._seen: set[object] = set()
         self._ranges: dict[object, list[tuple[int, int]]] = {}  # by shard: the wanted split's documents
 
-    def tree(self) -> Tree | None:
+    def tree(self) -> ShardTree | None:
         above = storage.parent(self._root)
         with contextlib.suppress(TokenloomError):  # it need not be readable, nor ours to mend
             self._read_split_configs(above, storage.list_folder(above))
         name = storage.name(self._root).lower()
         return self._folder(self._root, canonical_split(name) if _SPLIT_WORD.fullmatch(name) else "train")()
 
-    def _folder(self, path: str, split: str) -> Callable[[], Tree | None]:
+    def _folder(self, path: str, split: str) -> Callable[[], ShardTree | None]:
         """Lists the folder, and returns the step that opens its shards: a config anywhere may hold some of them out.
 
         `split` is what the names of the folders above say.
         """
-        if not self._is_new(path, storage.identity(path)):
+        if not self._is_new(path, storage.file_id(path)):
             return lambda: None
         try:
             names = storage.list_folder(path)
@@ -145,7 +145,7 @@ class _Walk:
         inner = [f"{path}/{name}" for name, is_folder in names.items() if is_folder and name[0] != "."]
         steps = [self._folder(each, self._split_of(each) or split) for each in inner if not self._ignores(each)]
 
-        def build() -> Tree | None:
+        def build() -> ShardTree | None:
             files = {f"{path}/{name}" for name, is_folder in names.items() if not is_folder}
             candidates = (shard_at(f"{path}/{name}", files) for name in names if name[0] != "." and not names[name])
             paths = [each for each in dict.fromkeys(candidates) if each and not self._ignores(each)]
@@ -154,8 +154,8 @@ class _Walk:
             members = [tree for step in steps if (tree := step())]
             name = storage.name(path) if path == self._root else storage.relative(path, self._root)
             if members and own:
-                own = [Tree.blend(own, f"{name} (own shards)")]
-            return Tree.blend(members + own, name) if members or own else None
+                own = [ShardTree.blend(own, f"{name} (own shards)")]
+            return ShardTree.blend(members + own, name) if members or own else None
 
         return build
 
@@ -180,11 +180,11 @@ class _Walk:
             self._fail(path, error)
             return None
 
-    def _parts(self, shard: Shard, folder_split: str) -> Iterator[Tree]:
+    def _parts(self, shard: Shard, folder_split: str) -> Iterator[ShardTree]:
         """What belongs to the wanted split."""
-        identity = storage.identity(shard.tokens.file.path)
+        file_id = storage.file_id(shard.tokens.file.path)
         dtype = self._options.dtype if shard.needs_dtype else None
-        ranges = self._ranges.get(identity)
+        ranges = self._ranges.get(file_id)
         if ranges is None:
             # "train" is also what a shard is called when nobody divided anything.
             own = shard.description.split if shard.description else _split_in(storage.name(shard.path))
@@ -195,24 +195,24 @@ class _Walk:
             ranges = [(0, shard.num_documents)]
         if not ranges or not shard.num_tokens:
             self.left_out[shard.path] = "empty" if ranges else "a config beside it gives it to another split"
-        elif self._is_new(shard.path, identity):
+        elif self._is_new(shard.path, file_id):
             self.shards.append(shard)
             for first, end in ranges:
                 if end - first == shard.num_documents:
-                    yield Tree(shard.num_tokens, shard.num_documents, shard.path, dtype)
+                    yield ShardTree(shard.num_tokens, shard.num_documents, shard.path, dtype)
                 elif tokens := int(np.diff(shard.offsets(np.array([first, end])))[0]):
                     self.has_slices = True
                     shares = first / shard.num_documents, end / shard.num_documents
-                    yield Tree(tokens, end - first, shard.path, dtype, shares)
+                    yield ShardTree(tokens, end - first, shard.path, dtype, shares)
 
     def _read_split_configs(self, path: str, names: dict[str, bool]) -> None:
         """Fast-LLM keeps held-out documents in the same shards as the rest, and only its configs tell them apart."""
         for name in names if self._split != "all" else ():
             if name.startswith("fast_llm_config_") and (match := FAST_LLM_CONFIG.fullmatch(name)):
-                from tokenloom.datasets.load import load  # slow to import, and seldom needed
+                from tokenloom.datasets.load import load_node  # slow to import, and seldom needed
 
-                for segment in load(f"{path}/{name}")._stream.segments:
-                    ranges = self._ranges.setdefault(storage.identity(segment.shard.tokens.file.path), [])
+                for segment in load_node(f"{path}/{name}").stream.segments:
+                    ranges = self._ranges.setdefault(storage.file_id(segment.shard.tokens.file.path), [])
                     documents = segment.first_document, segment.end_document
                     if canonical_split(match["split"]) == self._split and documents not in ranges:
                         ranges.append(documents)
@@ -225,11 +225,11 @@ class _Walk:
             self.left_out[path] = "ignored"
         return ignored
 
-    def _is_new(self, path: str, identity: object) -> bool:
-        if identity in self._seen:
+    def _is_new(self, path: str, file_id: object) -> bool:
+        if file_id in self._seen:
             self.left_out[path] = "reached twice, counted once"
             return False
-        self._seen.add(identity)
+        self._seen.add(file_id)
         return True
 
     def _fail(self, path: str, error: TokenloomError) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.datasets.load import Loadable, load
+from tokenloom.datasets.load import Loadable, load_node
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.quantities import parse_count, short_count
 from tokenloom.sampling.layouts import BestFit, Concat
-from tokenloom.sampling.samples import Order
+from tokenloom.sampling.sample_order import Order
 
 _MANY_EPOCHS = 4  # repeated data is worth much less past this (Muennighoff et al., 2023)
 _PLOTTED_SOURCES = 9
@@ -36,7 +36,7 @@ def plan(
         packing: plan for this packing, and report padding and cut documents for both. It reads all document lengths.
         plot: an image file in which to draw shares and epochs over the run.
     """
-    mix = load(path, split=split, dtype=dtype)._mix()
+    mix = load_node(path, split=split, dtype=dtype).mix()
     order = Order(mix, seq_len, 0, True, packing or "concat", overlong)
     num_samples = order.one_pass if tokens is None else -(-parse_count("tokens", tokens) // seq_len)
     if not 0 < num_samples <= MAX_SAMPLES:
@@ -82,7 +82,7 @@ def _draw(order: Order, num_samples: int, path: str) -> None:
     ranked = np.argsort(-counts[:, -1], kind="stable")
     shown, others = np.sort(ranked[:_PLOTTED_SOURCES]), ranked[_PLOTTED_SOURCES:]
     labels = [order.sources[number].name.replace("$", r"\$") for number in shown]
-    colors = [f"C{n + (n >= 7)}" for n in range(len(shown))]  # C7 is grey, which stands for the rest
+    colors = [f"C{n if n < 7 else n + 1}" for n in range(len(shown))]  # C7 is grey, which stands for the rest
     bands, lines = list(shares[shown]), list(epochs[shown])
     if len(others):
         labels, colors = [*labels, f"{len(others)} others (most epochs)"], [*colors, "C7"]

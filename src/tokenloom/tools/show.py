@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Array, Bools
+from tokenloom.datasets.dataset import node_of
 from tokenloom.datasets.load import Loadable, load
 from tokenloom.errors import TokenloomError, check_integer
-from tokenloom.sampling.samples import MAX_TOKENS_AT_ONCE, checked_indices
+from tokenloom.sampling.sample_order import MAX_TOKENS_AT_ONCE
+from tokenloom.sampling.samples import checked_indices, order_of
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 
@@ -41,12 +43,12 @@ def show(
     )
     if size * seq_len >= MAX_TOKENS_AT_ONCE:
         raise TokenloomError(f"A step of {size:,} rows of {seq_len:,} is over the limit of 2^31 tokens.")
-    decoder = opened._tokenizer if tokenizer is None else load_tokenizer(tokenizer)
+    decoder = node_of(opened).tokenizer if tokenizer is None else load_tokenizer(tokenizer)
     indices = checked_indices(np.arange(first, first + size), len(samples), "samples")
-    rows = samples._order.rows(indices)
+    rows = order_of(samples).rows(indices)
     trained = np.ones(rows.tokens.shape, np.bool_) if rows.untrained is None else ~rows.untrained
     shown = []
-    for row, pieces in enumerate(samples._order.pieces(indices)):
+    for row, pieces in enumerate(order_of(samples).pieces(indices)):
         places = [slice(piece.position, piece.position + piece.end - piece.begin) for piece in pieces]
         texts = [_stretches(decoder, rows.tokens[row, place], trained[row, place]) for place in places]
         described = [asdict(piece) | {"text": text} for piece, text in zip(pieces, texts, strict=True)]

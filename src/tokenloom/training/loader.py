@@ -10,14 +10,14 @@ import numpy as np
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.sampling.rows import Rows
-from tokenloom.sampling.samples import Samples
+from tokenloom.sampling.samples import Samples, is_one_pass, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.prefetch import prefetched
 from tokenloom.training.state import RunIdentity
 
-# Steps are planned and read in chunks, so that NumPy's cost per call is shared by many rows.
-_CHUNK_TOKENS = 1 << 23
-_REMOTE_CHUNK_ROWS = 512
+# Steps are planned and read in groups, so that NumPy's cost per call is shared by many rows.
+_GROUP_TOKENS = 1 << 23
+_REMOTE_GROUP_ROWS = 512
 
 
 def _from_environment(name: str, value: int | None, variable: str, default: int, minimum: int) -> int:
@@ -37,7 +37,7 @@ class Loader:
         loss_across_documents: False takes no loss on the first token of a document that follows another.
         evaluate: cover each token once, in order, padding the last batch; each `iter()` after the end starts over.
             If `samples` has a `num_samples`, cover just those samples.
-        prefetch: chunks of steps that a background thread keeps ready; 0 for no thread.
+        prefetch: groups of steps that a background thread keeps ready; 0 for no thread.
     """
 
     def __init__(
@@ -63,8 +63,8 @@ class Loader:
         if self._batch_size % world_size:
             raise TokenloomError(f"global_batch_size {self._batch_size} must be a multiple of world_size {world_size}.")
         self._rows_per_rank = self._batch_size // world_size
-        self._order, self._length = samples._order, len(samples)
-        if evaluate and samples._is_one_pass:
+        self._order, self._length = order_of(samples), len(samples)
+        if evaluate and is_one_pass(samples):
             self._order = self._order.for_evaluation()
             self._length = self._order.one_pass
         elif not evaluate and self._length < self._batch_size:
@@ -74,7 +74,7 @@ class Loader:
             )
         self._evaluate, self._separate_documents = evaluate, not loss_across_documents
         self._prefetch = check_integer("prefetch", prefetch, 0)
-        self._identity = RunIdentity(self._order, evaluate and ("all" if samples._is_one_pass else "some"))
+        self._identity = RunIdentity(self._order, evaluate and ("all" if is_one_pass(samples) else "some"))
         self._position = self._step = 0
         self._running: weakref.ref[Generator[Batch, None, None]] | None = None
 
@@ -113,7 +113,8 @@ class Loader:
         return vars(self) | {"_running": None}
 
     def _steps_left(self) -> int:
-        return (self._length - self._position + (self._batch_size - 1) * self._evaluate) // self._batch_size
+        whole, rest = divmod(self._length - self._position, self._batch_size)
+        return whole + 1 if rest and self._evaluate else whole
 
     def _start(self, first: int, stride: int) -> Iterator[Batch]:
         """Every `stride`-th of the steps to come, from the `first`: worker processes share them out so."""
@@ -127,28 +128,47 @@ class Loader:
     def _batches(self, steps: range) -> Generator[Batch, None, None]:
         position, step, size = self._position, self._step, self._rows_per_rank
         wants_bounds: list[bool] = []  # once the consumer has asked for document bounds, they are read ahead too
-        chunks = prefetched(self._chunks(position, steps, wants_bounds), self._prefetch)
+        groups = prefetched(self._groups(position, steps, wants_bounds), self._prefetch)
         try:
-            for chunk, indices, rows in chunks:
-                for number, ahead in enumerate(chunk):
+            for group, indices, rows in groups:
+                for number, ahead in enumerate(group):
                     batch = Batch(rows, number * size, indices[number], step + ahead)
                     self._position = min(position + (ahead + 1) * self._batch_size, self._length)
                     self._step = step + ahead + 1
                     yield batch
-                wants_bounds[:] = [True] * ("sequence_starts" in vars(rows))
+                wants_bounds[:] = [True] if rows.has_sequence_starts else []
         finally:
-            chunks.close()
+            groups.close()
 
-    def _chunks(self, position: int, steps: range, wants_bounds: list[bool]) -> Iterator[tuple[range, Int64s, Rows]]:
+    def _groups(self, position: int, steps: range, wants_bounds: list[bool]) -> Iterator[tuple[range, Int64s, Rows]]:
         size = self._rows_per_rank
-        most_rows = _REMOTE_CHUNK_ROWS if self._order.space.stream.is_remote else _CHUNK_TOKENS // self._order.seq_len
+        most_rows = _REMOTE_GROUP_ROWS if self._order.space.stream.is_remote else _GROUP_TOKENS // self._order.seq_len
         ours = position + self._rank * size + np.arange(size)
         count = 1  # small at first, so that the first batch comes at once
         while steps:
-            chunk, steps = steps[:count], steps[count:]
-            indices = np.array(chunk)[:, None] * self._batch_size + ours
+            group, steps = steps[:count], steps[count:]
+            indices = np.array(group)[:, None] * self._batch_size + ours
             indices[indices >= self._length] = -1
             rows = self._order.rows(indices.ravel(), self._separate_documents)
             _ = rows.tokens, rows.untrained, wants_bounds and rows.sequence_starts
-            yield chunk, indices, rows
+            yield group, indices, rows
             count = max(min(4 * count, most_rows // size), 1)
+
+
+class WorkerShare:
+    """What an adapter needs in order to share a loader's steps out among worker processes."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._loader._batch_size
+
+    @property
+    def steps_left(self) -> int:
+        return self._loader._steps_left()
+
+    def batches(self, first: int, stride: int) -> Iterator[Batch]:
+        """Every `stride`-th of the steps to come, from the `first`."""
+        return self._loader._start(first, stride)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError, check_version
-from tokenloom.sampling.samples import Order
+from tokenloom.sampling.sample_order import Order
 
 VERSION = 1
 
@@ -55,7 +55,7 @@ class RunIdentity:
         if then != now:
             differences.append(f"stages before sample {position:,} began at samples {then} and now begin at {now}")
         for number, (old, new) in enumerate(zip(stages, ours, strict=False), start=1):
-            where = f" in stage {number}" * (len(ours) > 1)
+            where = f" in stage {number}" if len(ours) > 1 else ""
             if old.get("data") != new["data"]:
                 sizes = [f"{each.get('tokens')} tokens in {each.get('sources')} source(s)" for each in (old, new)]
                 differences.append(f"the data or its order{where} differs: it was {sizes[0]} and is now {sizes[1]}")

@@ -11,38 +11,41 @@ import pyarrow.json
 
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import is_valid
+from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks
-from tokenloom.inputs.blocks import BadRecord, Block, RawBlock, ReadOptions, RecordError, only_bad, too_large
-from tokenloom.inputs.records import block_of, decode_utf8, is_utf8
-from tokenloom.inputs.streams import BrokenArchive
+from tokenloom.inputs.base import RawBlock
+from tokenloom.inputs.blocks import BadRecord, Block, too_large
+from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.records import block_of, decode_utf8, is_utf8, only_bad
+from tokenloom.storage.compression import BrokenArchive
 
 _BOM = b"\xef\xbb\xbf"
 
 
-def read_json_lines(chunks: Iterator[bytes], options: ReadOptions, position: Callable[[], int]) -> Iterator[RawBlock]:
+def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Callable[[], int]) -> Iterator[RawBlock]:
     pending: list[bytes | memoryview] = []  # the start of a line
     pending_size = 0
     try:
-        for chunk in chunks:
-            end = chunk.rfind(b"\n") + 1
-            line_size = pending_size + (chunk.find(b"\n") if end else len(chunk))
+        for buffer in buffers:
+            end = buffer.rfind(b"\n") + 1
+            line_size = pending_size + (buffer.find(b"\n") if end else len(buffer))
             if line_size > blocks.MAX_RECORD_BYTES:
                 if pending_size <= blocks.MAX_RECORD_BYTES:
                     yield only_bad(too_large(1), options, position())
                 pending, pending_size = [], line_size
                 if not end:
                     continue
-                chunk = chunk[chunk.find(b"\n") :]  # the rest is read on, with a blank line in the record's place
-                end = chunk.rfind(b"\n") + 1
+                buffer = buffer[buffer.find(b"\n") :]  # the rest is read on, with a blank line in the record's place
+                end = buffer.rfind(b"\n") + 1
             if end:
-                lines = b"".join([*pending, memoryview(chunk)[:end]]) if pending else chunk[:end]
+                lines = b"".join([*pending, memoryview(buffer)[:end]]) if pending else buffer[:end]
                 pending, pending_size = [], 0
                 yield RawBlock(functools.partial(_parse, lines, options), len(lines), position())
-            if end < len(chunk):
-                pending.append(chunk[end:])
-                pending_size += len(chunk) - end
+            if end < len(buffer):
+                pending.append(buffer[end:])
+                pending_size += len(buffer) - end
     except BrokenArchive as error:
-        yield only_bad(BadRecord(1, str(error)), options, position())
+        yield only_bad(BadRecord.rest_of_input(1, error), options, position())
         return
     if pending:
         lines = b"".join([*pending, b"\n"])
@@ -51,7 +54,7 @@ def read_json_lines(chunks: Iterator[bytes], options: ReadOptions, position: Cal
 
 
 def _parse(lines: bytes, options: ReadOptions) -> Block:
-    block = None if options.record_fields else _parse_with_arrow(lines, options.text_field)
+    block = _parse_with_arrow(lines, options.fields[0].name) if options.wants_only_text else None
     if block is None:
         split = lines.split(b"\n")[:-1]
         # Files joined with `cat` carry their byte order marks into the middle.
@@ -115,4 +118,6 @@ def _parse_with_arrow(lines: bytes, field: str) -> Block | None:
         (texts,) = texts.flatten()
     if len(texts) != len(filled) or texts.null_count or not is_valid(texts):
         return None
-    return Block(texts, filled + 1, advance=len(ends))
+    block = Block.of_texts(texts, filled + 1)
+    block.advance = len(ends)
+    return block

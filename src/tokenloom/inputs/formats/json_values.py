@@ -9,31 +9,32 @@ from typing import Any
 from tokenloom.inputs import blocks
 from tokenloom.inputs.blocks import BadRecord, too_large
 from tokenloom.inputs.formats.json_lines import malformed
-from tokenloom.inputs.records import INVALID_UTF8
-from tokenloom.inputs.streams import BrokenArchive
+from tokenloom.inputs.records import INVALID_UTF8, Record
+from tokenloom.storage.compression import BrokenArchive
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 # A string cannot hold a raw line end, so a missing quote spoils one line only.
 _STRUCTURE = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[\[\]{},]')
+_OPEN_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+\\?')
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
 _decode = json.JSONDecoder().raw_decode
 
 
-class _Text:
+class _Window:
     """A window on the file that moves forward and knows its line."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
+    def __init__(self, buffers: Iterator[bytes]) -> None:
+        self._buffers = buffers
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._failure: BrokenArchive | None = None
         self.text, self.at, self.line = "", 0, 1
 
     def grow(self) -> bool:
-        """Double what lies ahead, so that a huge record is parsed a few times and not once per chunk."""
+        """Double what lies ahead, so that a huge record is parsed a few times and not once per buffer."""
         wanted, parts = max(len(self.text) - self.at, 1), []
         try:
-            while wanted > 0 and (chunk := next(self._chunks, None)) is not None:
-                parts.append(self._decoder.decode(chunk))
+            while wanted > 0 and (buffer := next(self._buffers, None)) is not None:
+                parts.append(self._decoder.decode(buffer))
                 wanted -= len(parts[-1])
         except BrokenArchive as error:
             self._failure = error
@@ -72,9 +73,8 @@ class _Text:
         return None
 
 
-def json_values(chunks: Iterator[bytes]) -> Iterator[tuple[int, Any, int]]:
-    """`(line, record or BadRecord, size)` for each record."""
-    window = _Text(chunks)
+def json_values(buffers: Iterator[bytes]) -> Iterator[Record]:
+    window = _Window(buffers)
     in_array = False
     try:
         while character := window.next_character():
@@ -86,17 +86,17 @@ def json_values(chunks: Iterator[bytes]) -> Iterator[tuple[int, Any, int]]:
             else:
                 line = window.line
                 value, end = _next_value(window)
-                yield line, value, (end or window.at) - window.at
+                yield Record(line, value, (end or window.at) - window.at)
                 if end is None:
                     return
                 window.move_to(end)
         if in_array:
-            yield window.line, BadRecord(window.line, 'the file ends before its closing "]". Fetch it again.'), 0
+            yield Record.bad(BadRecord(window.line, 'the file ends before its closing "]". Fetch it again.'))
     except BrokenArchive as error:
-        yield window.line, BadRecord(window.line, str(error)), 0
+        yield Record.bad(BadRecord.rest_of_input(window.line, error))
 
 
-def _next_value(window: _Text) -> tuple[Any, int | None]:
+def _next_value(window: _Window) -> tuple[Any, int | None]:
     """The record and its end. There is no end where reading cannot go on."""
     while True:
         try:
@@ -105,14 +105,14 @@ def _next_value(window: _Text) -> tuple[Any, int | None]:
             fault = error
         else:
             if end == len(window.text) and not isinstance(value, dict) and window.grow():
-                continue  # a number may go on in the next chunk
+                continue  # a number may go on in the next buffer
             if end - window.at > blocks.MAX_RECORD_BYTES:
                 return too_large(window.line), end
             undecodable = not window.text.isascii() and _UNDECODABLE.search(window.text, window.at, end)
             return (BadRecord(window.line, INVALID_UTF8) if undecodable else value), end
         is_syntax = isinstance(fault, json.JSONDecodeError)
         at = getattr(fault, "pos", window.at)
-        cut_off = is_syntax and (str(fault).startswith("Unterminated") or at >= len(window.text) - 6)
+        cut_off = is_syntax and (at >= len(window.text) - 6 or _OPEN_STRING.fullmatch(window.text, at))
         line = window.line + window.text.count("\n", window.at, at)
         if not cut_off and (known_end := window.end_of_value()) is not None:
             return BadRecord(line, malformed(fault)), known_end

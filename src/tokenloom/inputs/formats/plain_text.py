@@ -1,49 +1,39 @@
 """Plain text: a document per file, line, paragraph or separator."""
 
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tokenloom.arrow_buffers import is_valid, strings_of
+from tokenloom.errors import TokenloomError
 from tokenloom.inputs import blocks
-from tokenloom.inputs.blocks import BadRecord, Block, ReadOptions, too_large
-from tokenloom.inputs.records import INVALID_UTF8, is_utf8
-from tokenloom.inputs.streams import BrokenArchive
+from tokenloom.inputs.base import RawBlock
+from tokenloom.inputs.blocks import BadRecord, Block, too_large
+from tokenloom.inputs.formats.base import InputFormat, utf8_buffers
+from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.records import INVALID_UTF8, Record, in_blocks, is_utf8
+from tokenloom.inputs.text_splitter import each_text
+from tokenloom.storage.text import unix_newlines
 
 
-def split_at(chunks: Iterator[bytes], separator: bytes | None) -> Iterator[tuple[int, bytes | BadRecord]]:
-    """`bytes.split` over a stream, with the line on which each piece starts."""
-    line, separator_lines = 1, (separator or b"").count(b"\n")
-    held: list[bytes] = []  # the open piece, short of its last bytes: those may begin a separator
-    edge, held_size, held_lines = b"", 0, 0
-    try:
-        for chunk in chunks:
-            *closed, rest = (edge + chunk).split(separator) if separator else [chunk]
-            for piece in closed:
-                if held_size + len(piece) <= blocks.MAX_RECORD_BYTES:
-                    yield line, b"".join([*held, piece]) if held else piece
-                elif held_size <= blocks.MAX_RECORD_BYTES:
-                    yield line, too_large(line)
-                line += held_lines + piece.count(b"\n") + separator_lines
-                held, held_size, held_lines = [], 0, 0
-            keep = max(len(rest) - len(separator) + 1, 0) if separator else len(rest)
-            held.append(rest[:keep])
-            edge = rest[keep:]
-            held_lines += held[-1].count(b"\n")
-            if held_size <= blocks.MAX_RECORD_BYTES < held_size + keep:
-                yield line, too_large(line)
-            held_size += keep
-            if held_size > blocks.MAX_RECORD_BYTES:
-                held.clear()
-    except BrokenArchive as error:
-        yield line, BadRecord(line, str(error))
-        return
-    if held_size <= blocks.MAX_RECORD_BYTES:
-        last = b"".join([*held, edge])
-        held.clear()
-        yield line, last
+class PlainTextFormat(InputFormat):
+    def read(self, file: BinaryIO, options: ReadOptions, start: int, stop: int | None) -> Iterator[RawBlock]:
+        if not options.wants_only_text:
+            raise TokenloomError(f"{self.path}: plain text has no fields for {options.fields[0].flag}. Use JSON Lines.")
+        return in_blocks(_documents(unix_newlines(utf8_buffers(file, options)), options), options, file.tell, _block)
+
+
+def _documents(buffers: Iterator[bytes], options: ReadOptions) -> Iterator[Record]:
+    """Blank space between documents is not a record."""
+    whole_file = options.separator is None and options.document_per == "file"
+    separator = "" if whole_file else (options.separator or "\n").replace("\r\n", "\n")
+    texts = each_text(buffers, separator.encode())
+    for line, text in _paragraphs(texts) if options.document_per == "paragraph" else texts:
+        if isinstance(text, BadRecord):
+            yield Record.bad(text)
+        elif whole_file or (text and not text.isspace()):
+            yield Record(line, text, len(text) + 1)
 
 
 def _paragraphs(lines: Iterator[tuple[int, bytes | BadRecord]]) -> Iterator[tuple[int, bytes | BadRecord]]:
@@ -68,30 +58,25 @@ def _paragraphs(lines: Iterator[tuple[int, bytes | BadRecord]]) -> Iterator[tupl
         yield first, b"\n".join(held)
 
 
-def text_documents(chunks: Iterator[bytes], options: ReadOptions) -> Iterator[tuple[int, Any, int]]:
-    """`(line, document or BadRecord, size)`. Blank space between documents is not a record."""
-    whole_file = options.separator is None and options.document_per == "file"
-    separator = (options.separator or "\n").replace("\r\n", "\n").encode()
-    pieces = split_at(chunks, None if whole_file else separator)
-    for line, piece in _paragraphs(pieces) if options.document_per == "paragraph" else pieces:
-        if isinstance(piece, BadRecord):
-            yield line, piece, 0
-        elif whole_file or (piece and not piece.isspace()):
-            yield line, piece, len(piece) + 1
-
-
-def text_block(documents: list[tuple[int, Any]], options: ReadOptions) -> Block:
-    bad = [text for _, text in documents if isinstance(text, BadRecord)]
+def _block(documents: list[tuple[int, Any]], options: ReadOptions) -> Block:
     good = [(line, text) for line, text in documents if isinstance(text, bytes)]
     texts = strings_of([text for _, text in good])
-    if is_valid(texts):
-        return Block(texts, np.array([line for line, _ in good], np.int64), bad, plain_text=True)
-    return text_block([(line, _checked(line, text)) for line, text in documents], options)
+    if not is_valid(texts):
+        return _block([(line, _checked(line, text)) for line, text in documents], options)
+    block = Block.of_texts(texts, np.array([line for line, _ in good], np.int64), plain_text=True)
+    block.bad = [text for _, text in documents if isinstance(text, BadRecord)]
+    return block
 
 
 def _checked(line: int, text: bytes | BadRecord) -> bytes | BadRecord:
-    if isinstance(text, BadRecord) or is_utf8(text):
-        return text
-    valid = text.decode(errors="surrogateescape")
-    fault = re.search("[\udc80-\udcff]", valid)
-    return BadRecord(line + valid.count("\n", 0, fault.start() if fault else 0), INVALID_UTF8)
+    return text if isinstance(text, BadRecord) else (utf8_fault(line, text) or text)
+
+
+def utf8_fault(line: int, text: bytes) -> BadRecord | None:
+    """The first bad byte of a text that starts on this line, if it has one."""
+    try:
+        if not is_utf8(text):
+            text.decode()
+    except UnicodeDecodeError as error:
+        return BadRecord(line + text.count(b"\n", 0, error.start), INVALID_UTF8)
+    return None

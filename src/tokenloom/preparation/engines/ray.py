@@ -4,51 +4,51 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenloom._version import __version__
 from tokenloom.errors import TokenloomError, import_extra
-from tokenloom.preparation.job import Job, Unit
+from tokenloom.preparation.engines.work import U, Work
 from tokenloom.preparation.progress import Report
-from tokenloom.preparation.worker import run_unit
 
 _RETRIES = 5  # after a lost worker or node; a task goes on from its unit's receipts
 _QUIET = {"logging_level": "error", "log_to_driver": False}
-_kept: dict[str, Job] = {}
+_kept: dict[str, Work[Any]] = {}
 
 
-def _task(version: str, run: str, job_reference: list[Any], unit: Unit) -> str | None:
+def _task(version: str, run: str, work_reference: list[Any], unit: Any) -> str | None:
     """A data error is returned and not raised, so that Ray neither retries nor logs it."""
     import ray
 
     if version != __version__:
         return f"{socket.gethostname()} has tokenloom {__version__}. Install {version} on every node of the cluster."
-    if run not in _kept:  # a worker keeps the job, and with it the loaded tokenizer, from unit to unit
+    if run not in _kept:  # a worker keeps the work, and with it the loaded tokenizer, from unit to unit
         _kept.clear()
-        _kept[run] = ray.get(job_reference[0])
+        _kept[run] = ray.get(work_reference[0])
     try:
-        run_unit(_kept[run], unit)
+        _kept[run](unit, map, lambda done: None)
     except TokenloomError as error:
         return str(error)
     return None
 
 
-def run_on_ray(job: Job, units: list[Unit], report: Report, workers: int | None, address: str | None) -> None:
+def run_on_ray(work: Work[U], units: Sequence[U], report: Report, workers: int | None, address: str | None) -> None:
     with connected(address, workers) as ray:
         task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_task)
-        run, job_reference, waiting = os.urandom(8).hex(), ray.put(job), units[::-1]
-        running: dict[Any, Unit] = {}
+        run, work_reference, waiting = os.urandom(8).hex(), ray.put(work), list(reversed(units))
+        running: dict[Any, U] = {}
         try:
             while waiting or running:
                 limit = workers or 2 * int(ray.cluster_resources().get("CPU", 1))
                 while waiting and len(running) < limit:
                     unit = waiting.pop()
                     try:
-                        running[task.remote(__version__, run, [job_reference], unit)] = unit
+                        running[task.remote(__version__, run, [work_reference], unit)] = unit
                     except TypeError as error:  # it cannot be pickled
-                        name = unit.pieces[0].source.name
-                        raise TokenloomError(f"{name} cannot be sent to Ray's workers. Save it to files.") from error
+                        raise TokenloomError(
+                            f"{unit.name} cannot be sent to Ray's workers. Save it to files."
+                        ) from error
                 for done in ray.wait(list(running), timeout=1)[0]:
                     unit = running.pop(done)
                     try:

@@ -8,14 +8,13 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
-from tokenloom.inputs.blocks import BLOCK_BYTES
-from tokenloom.preparation.job import Job, Unit
+from tokenloom.preparation.engines.work import R, T, U, Work
 from tokenloom.preparation.progress import Report
-from tokenloom.preparation.tasks import Result, Task
-from tokenloom.preparation.worker import run_unit
+
+_BYTES_PER_TASK_AHEAD = 6 << 20  # where tasks are larger, fewer are read ahead
 
 
 class _Stopped(Exception):
@@ -26,29 +25,29 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_locally(job: Job, units: list[Unit], report: Report, workers: int | None) -> None:
+def run_on_threads(work: Work[U], units: Sequence[U], report: Report, workers: int | None) -> None:
     workers = workers or usable_cores()
     stop = threading.Event()
     reading: set[int] = set()
 
-    def in_order(function: Callable[[Task], Result], tasks: Iterator[Task]) -> Iterator[Result]:
-        ahead: deque[tuple[Future[Result], int]] = deque()
+    def in_order(function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:
+        ahead: deque[tuple[Future[R], int]] = deque()
         for task in tasks:
             if stop.is_set():
                 raise _Stopped
             ahead.append((pool.submit(function, task), task.size))
             window = 2 * workers // len(reading) + 2 if task.size else 0
-            while len(ahead) > window or sum(size for _, size in ahead) > 2 * window * BLOCK_BYTES:
+            while len(ahead) > window or sum(size for _, size in ahead) > window * _BYTES_PER_TASK_AHEAD:
                 yield ahead.popleft()[0].result()
         while ahead:
             yield ahead.popleft()[0].result()
 
-    def run(unit: Unit) -> None:
+    def run(unit: U) -> None:
         if stop.is_set():
             return
         reading.add(unit.number)
         try:
-            run_unit(job, unit, in_order, functools.partial(report, unit.number))
+            work(unit, in_order, functools.partial(report, unit.number))
         except _Stopped:
             pass
         except BaseException:

@@ -11,8 +11,8 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, offsets_of, true_spans
 from tokenloom.errors import TokenloomError
-from tokenloom.shards.base import INT32, INT64, MASKED, Header, OpenOptions, Shard, damaged, whole
-from tokenloom.storage.random_access import File
+from tokenloom.shards.base import INT32, INT64, MASKED, Header, OpenOptions, Shard, ShardLayout, damaged, whole
+from tokenloom.storage.random_access import StoredFile
 
 SUFFIX = ".fast_llm_dataset"
 MAGIC = b"fast_llm_prepared_dataset"
@@ -29,13 +29,13 @@ class FastLlmShard(Shard):
         size, head, _ = storage.read_ends(path, 4096)
         if not head.startswith(MAGIC):
             raise damaged(path, "it does not start as a Fast-LLM dataset does")
-        self._header = header = Header(File(path, size, options.access), head)
+        self._header = header = Header(StoredFile(path, size, options.access), head)
         at = int.from_bytes(header.bytes_at(25, 8), "big")
         length = int.from_bytes(header.bytes_at(at, 4), "big")
         if at + 4 + length != size or length > _MAX_CONTENTS_BYTES:
             raise damaged(path, "its table of contents does not end the file")
         try:
-            self._open_sections(json.loads(header.bytes_at(at + 4, length).decode()))
+            self._open_sections(json.loads(header.bytes_at(at + 4, length)))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise damaged(path, f"its table of contents is not understood: {error!r}") from error
 
@@ -88,10 +88,11 @@ def _masked_spans(mask: Bools, offsets: Int64s) -> tuple[Int64s, Int64s]:
     return offsets_of(np.bincount(documents, minlength=len(offsets) - 1)), pairs - offsets[documents, None]
 
 
-class FastLlmFormat:
+class FastLlmLayout(ShardLayout):
     """Unused sections are left out of the table of contents, which suits Fast-LLM of every age."""
 
-    tokens_suffix = SUFFIX
+    suffixes = (SUFFIX,)
+    named_by = SUFFIX
     preamble = MAGIC + bytes(8) + b"lm begin" + b"token begin"
 
     @staticmethod

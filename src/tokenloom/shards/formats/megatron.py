@@ -13,8 +13,8 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, offsets_of
 from tokenloom.errors import TokenloomError
-from tokenloom.shards.base import INT32, INT64, MASKED, Header, OpenOptions, Shard, damaged, whole
-from tokenloom.storage.random_access import File, StoredArray
+from tokenloom.shards.base import INT32, INT64, MASKED, Header, OpenOptions, Shard, ShardLayout, damaged, whole
+from tokenloom.storage.random_access import StoredArray, StoredFile
 
 MAGIC = b"MMIDIDX\0\0"
 MASK = ".mask"
@@ -37,7 +37,7 @@ class MegatronShard(Shard):
         if code not in _DTYPES:
             raise damaged(index, f"its dtype code {code} is not that of whole numbers")
         dtype, self.suits_megatron = _DTYPES[code], version == 1
-        self._header = header = Header(File(index, size, options.access), head)
+        self._header = header = Header(StoredFile(index, size, options.access), head)
         self._sequences, self._starts_at = sequences, 33 + version + 4 * sequences
         self._spans_at = self._starts_at + 8 * sequences
         extra = size - self._spans_at - 8 * bounds
@@ -47,8 +47,10 @@ class MegatronShard(Shard):
                 raise TokenloomError(f"{index}: a multimodal dataset (it has sequence modes), which cannot be served.")
         else:
             masked, preference = head[17], version == 3 and head[18]
-            self.span_names = (MASKED,) * bool(masked) + ("chosen_spans", "rejected_spans") * bool(preference)
-            extra -= 16 * sequences * bool(preference)
+            self.span_names = (MASKED,) if masked else ()
+            if preference:
+                self.span_names += ("chosen_spans", "rejected_spans")
+                extra -= 16 * sequences
             # Where spans were asked for and none came, their zero counts are written all the same.
             fits = bounds == sequences + 1 and (extra >= 4 * sequences if masked else extra in (0, 4 * sequences))
             self._span_bytes = extra
@@ -62,7 +64,7 @@ class MegatronShard(Shard):
             expected = header.integer_at(self._spans_at - 8, 8) + last_length * dtype.itemsize
         if data_size != expected or data_size % dtype.itemsize:
             raise damaged(prefix + ".bin", f"it has {data_size:,} bytes where its index says {expected:,}")
-        data = File(prefix + ".bin", data_size, options.access)
+        data = StoredFile(prefix + ".bin", data_size, options.access)
         self.tokens = StoredArray(data, 0, dtype, data_size // dtype.itemsize)
         self._starts = header.array(self._starts_at, INT64, sequences)
         self._bounds = header.array(size - 8 * bounds, INT64, bounds)
@@ -89,22 +91,21 @@ class MegatronShard(Shard):
             at, pairs = self._spans_at + 4 * count, (self._span_bytes - 4 * count) // 8
         else:
             counts = np.arange(count + 1)
-            at, pairs = self._spans_at + self._span_bytes + 8 * count * (name == "rejected_spans"), count
+            chosen_at = self._spans_at + self._span_bytes
+            at, pairs = (chosen_at if name == "chosen_spans" else chosen_at + 8 * count), count
         inclusive = whole(self._header.array(at, INT32, 2 * pairs)).reshape(-1, 2)
         return counts, inclusive + np.array([0, 1])
 
 
-class MegatronFormat:
+class MegatronLayout(ShardLayout):
     """Writes version 1, the only one that Megatron reads. A loss mask goes beside it, a bit per token."""
 
-    tokens_suffix = ".bin"
-    preamble = b""
+    suffixes = (".bin", ".idx", MASK)
 
     @staticmethod
     def finish(
         tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
     ) -> dict[str, bytes]:
-        """The other files, by suffix."""
         if spans:
             raise TokenloomError(f"Megatron shards cannot hold {' and '.join(spans)}. Pass --format fast-llm.")
         if lengths.max() >= 1 << 31:

@@ -16,8 +16,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import RecordError
+from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.base import Tokenizer
 
 Message = dict[str, Any]
@@ -70,15 +69,15 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str | None = None, with_tools: bool = False) -> None:
-        configured = source or tokenizer.config.get("chat_template")
+    def __init__(self, tokenizer: Tokenizer, template_text: str | None = None, with_tools: bool = False) -> None:
+        configured = template_text or tokenizer.config.get("chat_template")
         if not configured:
             raise TokenloomError(f"{tokenizer.name} has no chat template. Pass --chat-template FILE.")
         if isinstance(configured, list):
             named = {each["name"]: each["template"] for each in configured}
             configured = (with_tools and named.get("tool_use")) or named.get("default") or configured[0]["template"]
-        source = str(configured)
-        self.has_tags = _TAG.search(source) is not None
+        template_text = str(configured)
+        self.has_tags = _TAG.search(template_text) is not None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
         )
@@ -86,7 +85,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
         try:
-            tree = environment.parse(source)
+            tree = environment.parse(template_text)
             if not self.has_tags:
                 _mark_loops(tree)
             self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]

@@ -10,8 +10,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import RecordError
+from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.chat.template import ChatTemplate, Message, Span
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
@@ -28,7 +27,7 @@ class Turns(NamedTuple):
 
 
 def _unknown(reason: str) -> RecordError:
-    return RecordError(f"the loss mask cannot be established: {reason}. {_REMEDY}")
+    return RecordError(f"the loss mask cannot be established: {reason}.", _REMEDY)
 
 
 def with_role_tokens_special(tokenizer: Tokenizer, template: ChatTemplate) -> Tokenizer:
@@ -70,7 +69,7 @@ class TurnFinder:
         leads, tails = zip(*(turn.split(_OWN) for turn in turns), strict=True)
         # The model is to write all that follows the generation prompt, an empty thinking block for example.
         prompt = asked[regions[0][0] :] if asked.startswith(text[: regions[0][0]]) else ""
-        self._headers = [prompt] * bool(prompt) + sorted(leads, key=len)
+        self._headers = ([prompt] if prompt else []) + sorted(leads, key=len)
         closing = self._closing(tails[0], before_user=text.partition(_OTHERS)[0])
         self._closing_size = len(closing)
         self._long_tails = [tail.rstrip() for tail in tails if tail.startswith(closing) and tail.rstrip() != closing]
@@ -99,7 +98,7 @@ class TurnFinder:
 
     def _trace(self, messages: list[Message], tools: Any) -> bool:
         """Raises if a message's text lands on the wrong side of the mask. Returns whether each lands somewhere."""
-        tracers = [(_OWN if each["role"] == "assistant" else _OTHERS) * bool(each["content"]) for each in messages]
+        tracers = list(map(_tracer_for, messages))
         traced = [each | {"content": each["content"] + tracer} for each, tracer in zip(messages, tracers, strict=True)]
         text, regions = self.template.render_with_regions(traced, tools)
         spoken = "".join(text[begin:end] for begin, end in regions)
@@ -150,6 +149,12 @@ class TurnFinder:
             if following and not text[end : following.start()].strip():
                 return following.end()
         return start + len(turn)
+
+
+def _tracer_for(message: Message) -> str:
+    if not message["content"]:
+        return ""
+    return _OWN if message["role"] == "assistant" else _OTHERS
 
 
 def _name_of(call: Any) -> str:

@@ -107,7 +107,8 @@ class FastEncoder:
         with self._lock:
             self._text_bytes += len(data)
             wants_another = self._idle.empty() and self._text_bytes > self._count * _BYTES_PER_INSTANCE
-            self._count += wants_another
+            if wants_another:
+                self._count += 1
         instance = _Instance(self._plan.definition) if wants_another else self._idle.get()
         try:
             if instance.has_outgrown(_GROWTH_BYTES * self._count):

@@ -12,10 +12,10 @@ from tokenloom.arrays import Array, digest, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import lazy
-from tokenloom.tokenization.base import Encoded, Encoder, Refusal, Tokenizer
-from tokenloom.tokenization.vocabulary.files import Entries, from_json, to_json
+from tokenloom.tokenization.base import Encoded, Encoder, Tokenizer
+from tokenloom.tokenization.vocabulary.lookup import Lookup
+from tokenloom.tokenization.vocabulary.stored import IdTable, from_json, to_json
 from tokenloom.tokenization.vocabulary.units import first_unknown
-from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
 
 _CHARACTER_OR_MARKER = re.compile(r".|<.+>", re.DOTALL)
 
@@ -26,41 +26,38 @@ class CharacterTokenizer(Tokenizer, Encoder):
     description = "built in"
 
     @classmethod
-    def of(cls, name: str, entries: Entries) -> Self:
-        words = [item for item in entries.ids if not _CHARACTER_OR_MARKER.fullmatch(item)]
-        if 2 * len(words) >= len(entries.ids) > 0:
+    def of(cls, name: str, table: IdTable) -> Self:
+        words = [item for item in table.ids if not _CHARACTER_OR_MARKER.fullmatch(item)]
+        if 2 * len(words) >= len(table.ids) > 0:
             raise TokenloomError(
                 f"{name} holds words, such as {words[0]!r:.40}, and a tokenizer needs characters. "
                 "Build it without --no-split-on-char, or read the text with tl.TextDataset."
             )
-        return cls(name, to_json(entries).decode(), {"eos_token": "\n"})
+        return cls(name, to_json(table).decode(), {"eos_token": "\n"})
 
     @lazy
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary._of(from_json(self.name, self.definition))
+    def _lookup(self) -> Lookup:
+        return Lookup(from_json(self.name, self.definition))
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._vocabulary._entries)
+        return digest(self._lookup.table)
 
     @property
     def vocab_size(self) -> int:
-        return len(self._vocabulary)
+        return self._lookup.size
 
     def token_id(self, token: str) -> int | None:
-        return self._vocabulary._entries.ids.get(token)
-
-    def encoder(self, parse_special_tokens: bool = False) -> Encoder:
-        return self
+        return self._lookup.table.ids.get(token)
 
     def encode(self, texts: Any) -> Encoded:
-        ids, unknowns = self._vocabulary._look_up(texts, split_on_char=True)
+        ids, unknowns = self._lookup.ids_of(texts, split_on_char=True)
         documents = Documents(ids, offsets_of(np.from_dlpack(pc.utf8_length(texts))))
-        if not unknowns or self._vocabulary.unknown_id is not None:
+        if not unknowns or self._lookup.table.unknown_id is not None:
             return Encoded(documents, Counter(unknown_characters=unknowns.total()))
         found = (first_unknown(text, unknowns, split_on_char=True) for text in texts.to_pylist())
-        refused = {index: Refusal(*each) for index, each in enumerate(found) if each}
-        return Encoded(documents.select(~np.isin(np.arange(len(texts)), list(refused))), refused=refused)
+        refused = {index: fault for index, fault in enumerate(found) if fault}
+        return Encoded(documents.take(np.delete(np.arange(len(texts)), list(refused))), refused=refused)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
-        return self._vocabulary.decode(ids)
+        return self._lookup.decode(ids, split_on_char=True)

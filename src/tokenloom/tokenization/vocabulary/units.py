@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, text_buffers
+from tokenloom.errors import RecordError
 
 _STEP_BYTES = 1 << 16  # NumPy widens indices to eight bytes, and those should stay in the cache
 _WORD = re.compile(r"\S+")
@@ -52,8 +53,8 @@ def count_units(texts: Any, split_on_char: bool) -> Counter[str]:
     return counts
 
 
-def first_unknown(text: str, unknowns: Container[str], split_on_char: bool) -> tuple[int, str] | None:
-    """How many line ends come before the first of `unknowns`, and the complaint about it."""
+def first_unknown(text: str, unknowns: Container[str], split_on_char: bool) -> RecordError | None:
+    """The complaint about the first of `unknowns` in the text."""
     if split_on_char:
         found = ((text.index(each), each) for each in dict.fromkeys(text) if each in unknowns)
     else:
@@ -61,5 +62,5 @@ def first_unknown(text: str, unknowns: Container[str], split_on_char: bool) -> t
     for place, unit in found:
         named = f"character {unit!r} (U+{ord(unit):04X})" if split_on_char else f"word {unit[:60]!r}"
         reason = f"the {named} is not in the vocabulary, which has no <unk>. Add it or <unk>."
-        return text.count("\n", 0, place), reason
+        return RecordError(reason, lines_before=text.count("\n", 0, place))
     return None

@@ -1,65 +1,23 @@
-"""Parquet and Arrow: only the wanted columns are read, a batch at a time."""
+"""Arrow record batches to blocks, for Parquet, for Arrow files and for datasets in memory."""
 
 import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrow_buffers import is_valid
+from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks
-from tokenloom.inputs.blocks import BadRecord, Block, RawBlock, ReadOptions, RecordError, only_bad, too_large
-from tokenloom.inputs.records import INVALID_UTF8, block_of, no_such_field
+from tokenloom.inputs.base import RawBlock
+from tokenloom.inputs.blocks import BadRecord, Block, too_large
+from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.records import INVALID_UTF8, block_of, no_such_field, only_bad
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
-
-
-def open_parquet(file: BinaryIO) -> Any:
-    import pyarrow.parquet
-
-    return pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-
-
-def read_parquet(file: BinaryIO, options: ReadOptions, size: int, start: int, stop: int | None) -> Iterator[RawBlock]:
-    """Row groups `[start, stop)`."""
-    first_row, position = 1, 0
-    try:
-        parquet = open_parquet(file)
-    except pa.ArrowException as error:
-        yield only_bad(_damaged(1, error), options, size)
-        return
-    if bad := missing_column(parquet.schema_arrow, options):
-        yield only_bad(bad, options, size)
-        return
-    metadata = parquet.metadata
-    for number in range(metadata.num_row_groups if stop is None else stop):
-        group = metadata.row_group(number)
-        if number >= start and group.num_rows:
-            # The recorded size is that before dictionaries are expanded, hence the cap.
-            rows = min(max(group.num_rows * options.block_bytes // max(group.total_byte_size, 1), 1), 8192)
-            columns = [name for name, _ in options.fields]
-            batches = parquet.iter_batches(rows, [number], columns, use_threads=False)
-            position += size * group.num_rows // metadata.num_rows
-            yield from read_batches(batches, options, functools.partial(int, position), first_row)
-        first_row += group.num_rows
-
-
-def read_arrow(file: BinaryIO, options: ReadOptions) -> Iterator[RawBlock]:
-    """Either layout: a file (Feather) or a stream (what `datasets` writes)."""
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        is_file = file.read(6) == b"ARROW1"
-        file.seek(0)
-        if is_file:
-            reader = pa.ipc.open_file(file)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            yield from pa.ipc.open_stream(file)
-
-    return read_batches(batches(), options, file.tell)
 
 
 def read_batches(
@@ -70,7 +28,7 @@ def read_batches(
             if bad := missing_column(batch.schema, options):
                 yield only_bad(bad._replace(row=first_row), options, position())
                 return
-            columns = [_column(batch, name) for name, _ in options.fields]
+            columns = [_column(batch, field.name) for field in options.fields]
             total = sum(column.nbytes for column in columns)
             step = max(len(batch) if total < 2 * options.block_bytes else len(batch) * options.block_bytes // total, 1)
             for begin in range(0, len(batch), step):
@@ -81,12 +39,13 @@ def read_batches(
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the storage failed, not the data
             raise
-        yield only_bad(_damaged(first_row, error), options, position())
+        yield only_bad(damaged_from(first_row, error), options, position())
 
 
-def _damaged(row: int, error: Exception) -> BadRecord:
+def damaged_from(row: int, error: Exception) -> BadRecord:
     cause = str(error).splitlines()[0].rstrip(".")
-    return BadRecord(row, f"the file is cut off or damaged ({cause}), and rows from here on are lost. Fetch it again.")
+    reason = f"the file is cut off or damaged ({cause}), and rows from here on are lost. Fetch it again."
+    return BadRecord.rest_of_input(row, reason)
 
 
 def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[tuple[str, pa.DataType]]:
@@ -98,10 +57,10 @@ def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[tuple[str,
 
 def missing_column(schema: pa.Schema, options: ReadOptions) -> BadRecord | None:
     types = dict(_leaves(schema))
-    for name, flag in options.fields:
-        if name not in types and flag not in blocks.OPTIONAL_FLAGS:
-            likely = [each for each, kind in types.items() if kind in _TEXT_TYPES and not options.record_fields]
-            return BadRecord(1, no_such_field(name, flag, types, likely), skippable=False)
+    for field in options.fields:
+        if field.name not in types and not field.is_optional:
+            likely = [name for name, kind in types.items() if kind in _TEXT_TYPES and field.is_text]
+            return BadRecord.of(1, no_such_field(field, types, likely), skippable=False)
     return None
 
 
@@ -133,16 +92,16 @@ def _as_in_json(value: Any, kind: pa.DataType) -> Any:
 
 def _parse(columns: list[pa.Array], first_row: int, options: ReadOptions) -> Block:
     rows = np.arange(first_row, first_row + len(columns[0]))
-    if not options.record_fields and columns[0].type in _TEXT_TYPES:
+    if options.wants_only_text and columns[0].type in _TEXT_TYPES:
         columns = [columns[0].cast(pa.large_binary())]
         texts = columns[0].view(pa.large_string())
         if not texts.null_count and texts.nbytes <= blocks.MAX_RECORD_BYTES and is_valid(texts):
-            return Block(texts, rows)
+            return Block.of_texts(texts, rows)
 
     def load(index: int) -> dict[str, Any]:
         try:
             pairs = zip(options.fields, columns, strict=True)
-            record = {name: _as_in_json(column[index].as_py(), column.type) for (name, _), column in pairs}
+            record = {field.name: _as_in_json(column[index].as_py(), column.type) for field, column in pairs}
         except UnicodeDecodeError:
             raise RecordError(INVALID_UTF8) from None
         if any(isinstance(value, bytes) and len(value) > blocks.MAX_RECORD_BYTES for value in record.values()):

@@ -7,12 +7,12 @@ Ids are stored beside their items, because a flair dictionary that lost an item 
 
 import io
 import json
-import os
 import pickle
 from typing import Any, NamedTuple, NoReturn
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, check_version
+from tokenloom.storage.text import decode
 
 UNKNOWN = "<unk>"
 PICKLE_SUFFIXES = (".pkl", ".pickle")
@@ -23,7 +23,9 @@ _MAX_ID = (1 << 31) - 2  # shards hold int32
 _REMEDY = "Give a file written by `tokenloom vocab` or by flair's Dictionary.save."
 
 
-class Entries(NamedTuple):
+class IdTable(NamedTuple):
+    """All that is stored of a vocabulary."""
+
     ids: dict[str, int]
     unknown_id: int | None
 
@@ -33,20 +35,9 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, and loading that could run code")
 
 
-def entries_of(source: storage.PathLike | Any) -> Entries:
-    """Of a file, a `Vocabulary` or a live flair `Dictionary`."""
-    if isinstance(source, str | os.PathLike):
-        return _from_file(storage.absolute(source))
-    if isinstance(entries := getattr(source, "_entries", None), Entries):
-        return entries
-    if not hasattr(source, "item2idx"):
-        raise TokenloomError(f"Expected a vocabulary, its path or a flair Dictionary; got {type(source).__name__}.")
-    return _from_flair("The flair Dictionary", source.item2idx, source.add_unk)
-
-
-def _from_file(path: str) -> Entries:
+def read_vocabulary(path: str) -> IdTable:
     data = storage.read_bytes(path, _MAX_FILE_BYTES)
-    text = data.decode(json.detect_encoding(data), "replace")
+    text = decode(data, "replace")
     if not text.lstrip().startswith("{"):
         return _from_pickle(path, data)
     return from_json(path, data)
@@ -63,7 +54,7 @@ def is_pickle(path: str) -> bool:
     return path.lower().endswith(PICKLE_SUFFIXES) or storage.read_ends(path, 1)[1].startswith(pickle.PROTO)
 
 
-def from_json(name: str, text: str | bytes) -> Entries:
+def from_json(name: str, text: str | bytes) -> IdTable:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -74,13 +65,11 @@ def from_json(name: str, text: str | bytes) -> Entries:
     return checked(name, content.get("ids"), content.get("unknown_id"))
 
 
-def to_json(entries: Entries) -> bytes:
-    return storage.json_bytes(
-        {"type": _TYPE, "version": _VERSION, "unknown_id": entries.unknown_id, "ids": entries.ids}
-    )
+def to_json(table: IdTable) -> bytes:
+    return storage.json_bytes({"type": _TYPE, "version": _VERSION, "unknown_id": table.unknown_id, "ids": table.ids})
 
 
-def _from_flair(name: str, item2idx: Any, add_unk: bool) -> Entries:
+def from_flair(name: str, item2idx: Any, add_unk: bool) -> IdTable:
     """flair sends unknown items to 0, wherever `<unk>` stands."""
     try:
         ids = {item.decode(): number for item, number in item2idx.items()}
@@ -89,7 +78,7 @@ def _from_flair(name: str, item2idx: Any, add_unk: bool) -> Entries:
     return checked(name, ids, 0 if add_unk else None)
 
 
-def _from_pickle(path: str, data: bytes) -> Entries:
+def _from_pickle(path: str, data: bytes) -> IdTable:
     try:
         content = _PlainUnpickler(io.BytesIO(data), encoding="bytes").load()
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -97,17 +86,17 @@ def _from_pickle(path: str, data: bytes) -> Entries:
     item2idx = content.get("item2idx", content.get(b"item2idx")) if isinstance(content, dict) else None
     if not isinstance(item2idx, dict):
         raise TokenloomError(f"{path}: the pickle has no item2idx. {_REMEDY}")
-    return _from_flair(path, item2idx, UNKNOWN.encode() in item2idx)
+    return from_flair(path, item2idx, UNKNOWN.encode() in item2idx)
 
 
-def to_pickle(path: str, entries: Entries) -> bytes:
-    if UNKNOWN in entries.ids and entries.unknown_id:
+def to_pickle(path: str, table: IdTable) -> bytes:
+    if UNKNOWN in table.ids and table.unknown_id:
         raise TokenloomError(f"{path}: flair gives unknown items the id 0. Put {UNKNOWN} first, or save as JSON.")
-    item2idx = {item.encode(): entries.ids[item] for item in sorted(entries.ids, key=entries.ids.__getitem__)}
+    item2idx = {item.encode(): table.ids[item] for item in sorted(table.ids, key=table.ids.__getitem__)}
     return pickle.dumps({"idx2item": list(item2idx), "item2idx": item2idx}, protocol=4)
 
 
-def checked(name: str, ids: Any, unknown_id: Any) -> Entries:
+def checked(name: str, ids: Any, unknown_id: Any) -> IdTable:
     if not isinstance(ids, dict):
         raise TokenloomError(f'{name}: "ids" must map items to ids. {_REMEDY}')
     for item, number in [*ids.items(), (UNKNOWN, 0 if unknown_id is None else unknown_id)]:
@@ -117,4 +106,4 @@ def checked(name: str, ids: Any, unknown_id: Any) -> Entries:
         "".join(ids).encode()
     except UnicodeEncodeError:
         raise TokenloomError(f"{name}: an item holds a lone surrogate, which is not text. Remove it.") from None
-    return Entries(ids, unknown_id)
+    return IdTable(ids, unknown_id)

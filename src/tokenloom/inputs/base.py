@@ -1,0 +1,79 @@
+"""What every input offers: a file, a hub dataset, or records in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from tokenloom.errors import TokenloomError
+from tokenloom.inputs.blocks import BadRecord, Block
+from tokenloom.inputs.options import ReadOptions
+
+
+class RawBlock(NamedTuple):
+    """A block that has been read but not parsed: reading is sequential, while any thread may parse."""
+
+    parse: Callable[[], Block]
+    size: int  # bytes of input text
+    position: int  # how much of the input's `size` has been read
+    origin: "Input | None" = None  # set by an input that passes on the records of others
+
+    @classmethod
+    def parsed(cls, block: Block, size: int, position: int, origin: "Input | None" = None) -> "RawBlock":
+        """For a reader that had to parse in order to read."""
+        return cls(lambda: block, size, position, origin)
+
+
+class Input(ABC):
+    name: str
+    size: int  # stored bytes, or 0 if unknown
+    version: str  # changes whenever the content does
+
+    @property
+    @abstractmethod
+    def row_word(self) -> str:
+        """What the row numbers count: "line" or "row"."""
+
+    @abstractmethod
+    def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        """The records that begin in `[start, stop)`, a range between two of `cuts`."""
+
+    @property
+    def text_size(self) -> int:
+        """A guess at the bytes of text, made without reading."""
+        return self.size
+
+    def cuts(self, options: ReadOptions, count: int) -> list[int]:
+        """Where the input can be cut into about `count` ranges that are read independently."""
+        return []
+
+    def rows_before(self, start: int) -> int:
+        """What to add to the rows of a read from `start`. It may be slow: only error messages use it."""
+        return 0
+
+    def has_changed(self) -> bool:
+        return False
+
+    def pinned(self, options: ReadOptions) -> "Input":
+        """An input with the same records (at least `options.enough_records`) whose `version` tells their content."""
+        return self
+
+    def error(self, bad: BadRecord, rows_before: int = 0, remedy: str = "") -> TokenloomError:
+        return TokenloomError(f"{self.name}, {self.row_word} {bad.row + rows_before}: {bad.message} {remedy}".rstrip())
+
+
+def numbered_blocks(input: Input, options: ReadOptions) -> Iterator[tuple[RawBlock, Block]]:
+    """The whole input, parsed on this thread, with rows counted from its top."""
+    lines = 0
+    for raw in input.read(options):
+        block = raw.parse()
+        yield raw, block.after(lines)
+        lines += block.advance
+
+
+def read_blocks(inputs: Iterable[Input], options: ReadOptions) -> Iterator[tuple[Input, Block]]:
+    """Every block in order. The first bad record is an error."""
+    for input in inputs:
+        for _, block in numbered_blocks(input, options):
+            if block.bad:
+                raise input.error(min(block.bad))
+            yield input, block

@@ -1,0 +1,63 @@
+"""What a reader is asked for: which fields of each record, and by which settings."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from tokenloom.errors import TokenloomError, check_choice
+from tokenloom.inputs.formats import INPUT_FORMATS
+from tokenloom.inputs.shard_bounds import BLOCK_BYTES
+from tokenloom.settings import ReadSettings, Settings, flag_of
+from tokenloom.settings.declare import values_of
+
+TEXT = "text"  # the role of a document's plain text
+
+
+class Field(NamedTuple):
+    """One field of each record, which becomes one column of a block."""
+
+    role: str  # what it is for, such as "text" or "messages": the column's name
+    name: str  # what the user's records call it; with dots if it is nested
+    is_text: bool = False  # if so it must be a string, and comes in an Arrow array. Any other comes as it is
+    is_optional: bool = False  # if so, a record without it reads as if it were null
+
+    @classmethod
+    def text(cls, name: str) -> Self:
+        return cls(TEXT, name, is_text=True)
+
+    @classmethod
+    def named_in(cls, settings: Settings, role: str, is_optional: bool = False) -> Self:
+        """The field that the setting `<role>_field` names."""
+        return cls(role, getattr(settings, f"{role}_field"), is_optional=is_optional)
+
+    @property
+    def flag(self) -> str:
+        """The flag that names it."""
+        return flag_of(f"{self.role}_field")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(ReadSettings):
+    fields: tuple[Field, ...] = (Field.text(Settings.text_field),)  # a record is empty if its first field is
+    block_bytes: int = BLOCK_BYTES
+    enough_records: int | None = None  # a hint that the reader may be stopped after so many
+
+    @classmethod
+    def of(cls, settings: ReadSettings, **others: Any) -> Self:
+        return cls(**values_of(ReadSettings, settings), **others)
+
+    def __post_init__(self) -> None:
+        check_choice("document_per", self.document_per, ("file", "line", "paragraph"))
+        if self.input_format is not None:
+            check_choice("input_format", self.input_format, INPUT_FORMATS)
+        if self.separator is not None and (not self.separator or self.document_per != "file"):
+            raise TokenloomError("--separator must not be empty, and cannot be combined with --document-per.")
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise TokenloomError(f'Unknown encoding "{self.encoding}". Try utf-8, latin-1 or cp1252.') from None
+
+    @property
+    def wants_only_text(self) -> bool:
+        return len(self.fields) == 1 and self.fields[0].is_text

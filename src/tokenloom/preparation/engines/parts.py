@@ -1,0 +1,37 @@
+"""Which share of the units this process runs, where several are started side by side."""
+
+import os
+import re
+
+from tokenloom.errors import TokenloomError
+
+
+def parse_part(part: str | None) -> tuple[int, int] | None:
+    """(I, N): this process runs every N-th unit, from the I-th."""
+    if part is None:
+        return None
+    text = _part_from_environment() if part == "auto" else str(part)
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise TokenloomError(f'--part must be "auto" or I/N, with I from 0 to N - 1; got "{text}".')
+    return int(match[1]), int(match[2])
+
+
+def _part_from_environment() -> str:
+    """A job array, and the tasks or ranks within each of its jobs."""
+    numbers = {name: int(value) for name, value in os.environ.items() if value.isdecimal()}
+    levels = []
+    if "SLURM_ARRAY_TASK_ID" in numbers and "SLURM_ARRAY_TASK_COUNT" in numbers:
+        first, step = numbers.get("SLURM_ARRAY_TASK_MIN", 0), numbers.get("SLURM_ARRAY_TASK_STEP") or 1
+        ids = range(first, first + step * numbers["SLURM_ARRAY_TASK_COUNT"], step)
+        if numbers["SLURM_ARRAY_TASK_ID"] not in ids or numbers.get("SLURM_ARRAY_TASK_MAX", ids[-1]) != ids[-1]:
+            raise TokenloomError("--part auto needs a job array without gaps, such as --array=0-99. Pass --part I/N.")
+        levels.append((ids.index(numbers["SLURM_ARRAY_TASK_ID"]), len(ids)))
+    for index, count in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+        if index in numbers and count in numbers:
+            levels.append((numbers[index], numbers[count]))
+            break
+    if not levels:
+        raise TokenloomError("--part auto found neither Slurm's nor torchrun's variables. Pass --part I/N.")
+    (outer, outer_count), (inner, inner_count) = [(0, 1), *levels][-2:]
+    return f"{outer * inner_count + inner}/{outer_count * inner_count}"

@@ -1,0 +1,51 @@
+"""How a setting is declared, and how a function comes to take settings as its arguments."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+S = TypeVar("S")
+R = TypeVar("R")
+
+
+def setting(default: Any = dataclasses.MISSING, *, help: str, metavar: str | None = None, **flag: Any) -> Any:
+    """A field of a settings class. `flag` may say how the command line differs from Python:
+
+    flag_type: what the flag's value is parsed as. By default that is text, or the type of a number or switch.
+    escapes: True if `\\n` and `\\t` stand for a line end and a tab.
+    python_only: True if there is no such flag.
+    """
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, **flag})
+
+
+def flag_of(name: str) -> str:
+    """How messages spell a setting."""
+    return "--" + name.replace("_", "-")
+
+
+def values_of(group: type, settings: object) -> dict[str, Any]:
+    """The settings that one group declares, by name."""
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(group)}
+
+
+def changed_values(group: type, settings: object) -> dict[str, Any]:
+    """Those of them that differ from their defaults."""
+    return {name: value for name, value in values_of(group, settings).items() if value != getattr(group, name)}
+
+
+def takes_arguments_of(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+    """Turn a function of one settings object into one that takes each setting as an argument."""
+
+    def decorate(function: Callable[[S], R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+            return function(settings_class(*arguments, **keywords))
+
+        returned = inspect.signature(function).return_annotation
+        vars(call)["__signature__"] = inspect.signature(settings_class).replace(return_annotation=returned)
+        return call
+
+    return decorate

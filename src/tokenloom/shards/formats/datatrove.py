@@ -1,0 +1,40 @@
+"""datatrove's `.ds`, with its `.index`, `.metadata` and `.loss` beside it."""
+
+from tokenloom import storage
+from tokenloom.shards.base import INT64, OpenOptions, damaged
+from tokenloom.shards.formats.bare import BareShard, byte_mask
+from tokenloom.storage.random_access import StoredArray, StoredFile
+
+
+class DatatroveShard(BareShard):
+    format = "datatrove"
+
+    def __init__(self, path: str, options: OpenOptions) -> None:
+        size = storage.size_of(path)
+        counts, width, documents = [], None, None
+        if storage.exists(path + ".metadata"):
+            try:
+                first, count = storage.read_text(path + ".metadata", 1 << 16, "Copy it again.").splitlines()[:2]
+                counts.append(int(count))
+                name, bar, last_field = first.rpartition("|")
+                width = int(last_field) if bar else None
+                self.tokenizer_name = storage.name((name or first).removesuffix("/tokenizer.json").rstrip("/"))
+            except ValueError as error:
+                raise damaged(path + ".metadata", str(error)) from error
+        if storage.exists(path + ".index"):
+            index_size, _, last = storage.read_ends(path + ".index", 0, 8)
+            if index_size % 8:
+                raise damaged(path + ".index", "its size is not a multiple of 8")
+            documents = index_size // 8
+            self._ends = StoredArray(StoredFile(path + ".index", index_size, options.access), 0, INT64, documents)
+            counts.append(int.from_bytes(last, "little"))
+        if counts:
+            width = width or (size // counts[0] if counts[0] else 2)
+            if width not in (2, 4) or any(count * width != size for count in counts):
+                raise damaged(path, f"its {size:,} bytes are not the {counts[-1]:,} tokens recorded beside it")
+        self.needs_dtype = not width
+        self._lay_out(StoredFile(path, size, options.access), 0, f"<u{width}" if width else options.dtype)
+        if documents is not None:
+            self.num_documents = documents
+        if storage.exists(path + ".loss"):
+            self.mask_bytes = byte_mask(path + ".loss", self)

@@ -1,0 +1,32 @@
+"""The built-in tokenizer, `bytes`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Array, Int64s, text_buffers
+from tokenloom.documents import Documents
+from tokenloom.tokenization.base import Encoded, Encoder, Tokenizer
+
+
+class ByteTokenizer(Tokenizer, Encoder):
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document. It needs no download."""
+
+    DEFINITION = '{"type": "bytes", "version": 1}\n'
+    description = "built in"
+    fingerprint = "bytes"
+    vocab_size = 257
+
+    def token_id(self, token: str) -> int | None:
+        return 256 if token == "<eos>" else ord(token) if len(token) == 1 and token.isascii() else None
+
+    def encode(self, texts: Any) -> Encoded:
+        return Encoded(Documents(*text_buffers(texts)))
+
+    def encode_with_offsets(self, texts: list[str], controls: list[list[int]] | None) -> list[tuple[Array, Int64s]]:
+        encoded = [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return [(ids, np.cumsum(ids >> 6 != 2)[:, None] + np.array([-1, 0])) for ids in encoded]
+
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        return b"".join(bytes([each]) if each < 256 else b"<eos>" for each in map(int, ids)).decode(errors="replace")
