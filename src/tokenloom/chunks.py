@@ -9,7 +9,8 @@ from pydantic import Field, ValidationError, model_validator
 from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.config import syntax
-from tokenloom.config.models import Count, TextSettings, Whole
+from tokenloom.config.base import Count, Whole
+from tokenloom.config.text_settings import TextSettings
 from tokenloom.config.validation import explain
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.datasets.load import load

@@ -2,35 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, WithJsonSchema, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
-from tokenloom.errors import TokenloomError
-from tokenloom.quantities import parse_count
-from tokenloom.settings import Settings
+from tokenloom.config.base import Count, Model, Share, Weight, Whole
+from tokenloom.config.text_settings import TextSettings
 
-
-def _count(value: Any) -> int:
-    try:
-        return parse_count("the count", value)
-    except TokenloomError as error:
-        raise ValueError(str(error)) from None
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-Count = Annotated[int, BeforeValidator(_count), WithJsonSchema({"type": ["number", "string"]})]
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
-
-
-class Model(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
 
 
 class Named(Model):
@@ -128,36 +105,6 @@ class Random(Named):
     type: Literal["random"]
     vocab_size: Annotated[Count, Field(gt=0, le=1 << 31)] | None = None
     num_tokens: Annotated[Count, Field(gt=0, le=1 << 60)] = 10**9
-
-
-class TextSettings(Model):
-    """Which documents of raw text, and how they are tokenized."""
-
-    tokenizer: Any = Field(default=None, description="A hub name, a path, or bytes.")
-    config: str | None = None
-    split: str | None = None
-    revision: str | None = None
-    text_field: str = Settings.text_field
-    ids_field: str | None = None
-    input_format: str | None = None
-    encoding: str | None = None
-    document_per: Literal["file", "line", "paragraph"] = Settings.document_per  # type: ignore[assignment]
-    separator: str | None = None
-    n_documents: Annotated[Count, Field(gt=0)] | None = None
-    fraction: Annotated[Share, Field(gt=0)] | None = None
-    portion: Literal["first", "last", "random"] = "first"
-    portion_seed: Whole = 0
-    bos: bool | None = None
-    eos: bool | None = None
-    eos_token: str | None = None
-    parse_special_tokens: bool = Settings.parse_special_tokens
-    on_error: Literal["fail", "skip"] = Settings.on_error  # type: ignore[assignment]
-
-    @model_validator(mode="after")
-    def _one_amount(self) -> Self:
-        if self.n_documents is not None and self.fraction is not None:
-            raise ValueError("n_documents and fraction are alternatives; give only one")
-        return self
 
 
 class Text(TextSettings, Named):

@@ -7,7 +7,7 @@ import shutil
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.config.models import TextSettings
+from tokenloom.config.text_settings import TextSettings
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.inputs.portion import Portion, PortionInput
 from tokenloom.inputs.resolve import resolve_inputs
