@@ -13,6 +13,7 @@ import xxhash
 from tokenloom.arrays import Array, Int64s, digest
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
+from tokenloom.tokenization.token_bytes import TokenBytes
 
 
 class AuditMismatch(Exception):
@@ -50,15 +51,28 @@ class Tokenizer(ABC):
         """Changes with anything that could change an id."""
         return digest([xxhash.xxh3_64_hexdigest(self.definition.encode()), self.config])
 
-    @property
-    @abstractmethod
+    @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same, however their files are laid out."""
+        return self._fingerprint_below(self.vocab_size)
+
+    @abstractmethod
+    def _fingerprint_below(self, vocab_size: int) -> str:
+        """The fingerprint that it would have without the ids from `vocab_size` on."""
 
     @property
     @abstractmethod
     def vocab_size(self) -> int:
         """The highest id plus one."""
+
+    def extends(self, fingerprint: str, vocab_size: int) -> bool:
+        """Whether it is the tokenizer that shards record so, or only appends tokens to that one."""
+        return vocab_size <= self.vocab_size and self._fingerprint_below(vocab_size) == fingerprint
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> TokenBytes:
+        """The bytes that each id stands for. They are worked out once."""
 
     @abstractmethod
     def token_id(self, token: str) -> int | None: ...

@@ -14,6 +14,8 @@ from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.lazy import collector_paused
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.decoders import decode_each
+from tokenloom.tokenization.token_bytes import TokenBytes
 
 # The reference needs about 100 bytes of memory per character, so longer texts go through it a stretch at a time.
 LONG_TEXT = 1 << 20
@@ -78,19 +80,25 @@ class HuggingFaceTokenizer(Tokenizer):
         return {token["content"]: token["id"] for token in self.pipeline["added_tokens"] if token["special"]}
 
     @cached_property
-    def _vocabulary(self) -> dict[str, int]:
+    def ids_by_token(self) -> dict[str, int]:
+        """The whole vocabulary, as the definition spells it, with the added tokens."""
         vocab = self.pipeline["model"]["vocab"]
         ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
         return ids | {token["content"]: token["id"] for token in self.pipeline["added_tokens"]}
 
-    @cached_property
-    def fingerprint(self) -> str:
-        tokens = sorted(self._vocabulary, key=self._vocabulary.__getitem__)
-        return digest([tokens, [self._vocabulary[token] for token in tokens]])
+    def _fingerprint_below(self, vocab_size: int) -> str:
+        ids = self.ids_by_token
+        tokens = sorted((token for token, number in ids.items() if number < vocab_size), key=ids.__getitem__)
+        return digest([tokens, [ids[token] for token in tokens]])
 
     @cached_property
     def vocab_size(self) -> int:
-        return max(self._vocabulary.values(), default=-1) + 1
+        return max(self.ids_by_token.values(), default=-1) + 1
+
+    @cached_property
+    def token_bytes(self) -> TokenBytes:
+        by_id, decoding = decode_each(self.pipeline, self.ids_by_token)
+        return TokenBytes.of(by_id, self.vocab_size, decoding)
 
     @cached_property
     def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -105,7 +113,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return before, after
 
     def token_id(self, token: str) -> int | None:
-        return self._vocabulary.get(token)
+        return self.ids_by_token.get(token)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         text: str = self._first_backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)

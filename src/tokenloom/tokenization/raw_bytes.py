@@ -1,6 +1,7 @@
 """The built-in tokenizer, `bytes`."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, text_buffers
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Encoded, Encoder, Tokenizer
+from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
 
 class ByteTokenizer(Tokenizer, Encoder):
@@ -15,8 +17,15 @@ class ByteTokenizer(Tokenizer, Encoder):
 
     DEFINITION = '{"type": "bytes", "version": 1}\n'
     description = "built in"
-    fingerprint = "bytes"
     vocab_size = 257
+
+    def _fingerprint_below(self, vocab_size: int) -> str:
+        return "bytes"
+
+    @cached_property
+    def token_bytes(self) -> TokenBytes:
+        by_id = {byte: bytes([byte]) for byte in range(256)} | {256: b"<eos>"}
+        return TokenBytes.of(by_id, self.vocab_size, Decoding.JOINED)
 
     def token_id(self, token: str) -> int | None:
         return 256 if token == "<eos>" else ord(token) if len(token) == 1 and token.isascii() else None

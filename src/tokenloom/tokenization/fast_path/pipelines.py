@@ -6,12 +6,10 @@ allowed and not of what is known to fail.
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
 from tokenloom.tokenization.fast_path import code_points, sentencepiece
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-
-Json = dict[str, Any]
+from tokenloom.tokenization.pipeline_steps import BYTE_LEVEL_ALPHABET, Json, steps_of
 
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -70,8 +68,8 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
         raise Unsupported(f"{model['type']} models have no fast path")
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsupported("it marks parts of words with a prefix or suffix")
-    normalizers = _steps(pipeline["normalizer"], "normalizers")
-    splitters = _steps(pipeline["pre_tokenizer"], "pretokenizers")
+    normalizers = steps_of(pipeline, "normalizer")
+    splitters = steps_of(pipeline, "pre_tokenizer")
     given: Json = pipeline | {"post_processor": None}
     if model.get("byte_fallback"):
         plan = _sentencepiece(model, normalizers, splitters)
@@ -114,12 +112,6 @@ def _completed(plan: FastPlan, given: Json, tokenizer: HuggingFaceTokenizer, sep
     return plan
 
 
-def _steps(stage: Json | None, key: str) -> list[Json]:
-    if stage is None:
-        return []
-    return [step for part in stage[key] for step in _steps(part, key)] if stage["type"] == "Sequence" else [stage]
-
-
 def _byte_level(normalizers: list[Json], splitters: list[Json]) -> FastPlan:
     if normalizers not in ([], [_NFC]):
         raise Unsupported("its normalizer is not NFC")
@@ -156,9 +148,7 @@ def _sentencepiece(model: Json, normalizers: list[Json], splitters: list[Json]) 
 
 def _with_every_byte(model: Json, vocab_size: int) -> Json:
     """gigatoken insists on all 256 byte tokens. Missing ones get stand-in ids, which give their documents away."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in model["vocab"])
+    missing = sorted(byte for byte in BYTE_LEVEL_ALPHABET if byte not in model["vocab"])
     if not missing:
         return model
     return model | {"vocab": model["vocab"] | {byte: vocab_size + number for number, byte in enumerate(missing)}}

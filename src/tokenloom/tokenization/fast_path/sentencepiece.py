@@ -20,14 +20,13 @@ import numpy as np
 from tokenloom.arrays import Array
 from tokenloom.arrow_buffers import holds, strings_of
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
+from tokenloom.tokenization.pipeline_steps import as_byte_level
 
 SPACE = "▁"
 REPLACED = {"'": "\u07fb", "\r": "\u07fc"}  # by unassigned characters, which count as punctuation
 _LONGEST_RUN = 256  # of spaces. Its id has no expansion, so the reference takes over
 _NEVER_CUT = r"(?s)^(?:.|▁?\p{L}+|▁?[\p{P}\p{S}\p{Cf}\r]+)$"
 _MOST_CUT_TOKENS = 200
-# Byte-level files spell each byte as a printable character.
-_PRINTABLE = {byte: 256 + number for number, byte in enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD])}
 
 
 @dataclass
@@ -69,8 +68,8 @@ def respell(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> Resp
         return None
 
     replacing = str.maketrans(REPLACED | {SPACE: " "})
-    spelling = {token: _as_bytes(token.translate(replacing).encode()) for token in tokens}
-    ids = {_as_bytes(bytes([byte])): vocab[f"<0x{byte:02X}>"] for byte in range(256)}
+    spelling = {token: as_byte_level(token.translate(replacing).encode()) for token in tokens}
+    ids = {as_byte_level(bytes([byte])): vocab[f"<0x{byte:02X}>"] for byte in range(256)}
     ids |= {spelled: vocab[token] for token, spelled in spelling.items()}
     expansions: dict[int, list[int]] = {}
     stand_ins = itertools.count(tokenizer.vocab_size)
@@ -106,7 +105,3 @@ def _cut_tokens(tokens: list[str]) -> list[str]:
 def _as_text(token: str) -> str:
     """Without its outer spaces, since the first word of a document is given one that is not in the text."""
     return token.replace(SPACE, " ").strip(" ")
-
-
-def _as_bytes(data: bytes) -> str:
-    return data.decode("latin-1").translate(_PRINTABLE)

@@ -13,6 +13,7 @@ from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import lazy
 from tokenloom.tokenization.base import Encoded, Encoder, Tokenizer
+from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 from tokenloom.tokenization.vocabulary.lookup import Lookup
 from tokenloom.tokenization.vocabulary.stored import IdTable, from_json, to_json
 from tokenloom.tokenization.vocabulary.units import first_unknown
@@ -39,13 +40,19 @@ class CharacterTokenizer(Tokenizer, Encoder):
     def _lookup(self) -> Lookup:
         return Lookup(from_json(self.name, self.definition))
 
-    @property
-    def fingerprint(self) -> str:
-        return digest(self._lookup.table)
+    def _fingerprint_below(self, vocab_size: int) -> str:
+        ids, unknown_id = self._lookup.table
+        kept = {item: number for item, number in ids.items() if number < vocab_size}
+        return digest(IdTable(kept, unknown_id if unknown_id is not None and unknown_id < vocab_size else None))
 
     @property
     def vocab_size(self) -> int:
         return self._lookup.size
+
+    @lazy
+    def token_bytes(self) -> TokenBytes:
+        by_id = {number: item.encode(errors="surrogatepass") for item, number in self._lookup.table.ids.items()}
+        return TokenBytes.of(by_id, self.vocab_size, Decoding.JOINED)
 
     def token_id(self, token: str) -> int | None:
         return self._lookup.table.ids.get(token)
