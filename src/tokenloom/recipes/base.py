@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -38,6 +38,7 @@ class Recipe(PicklesLightly, ABC):
     fields: tuple[Field, ...]  # what it wants of each record
     recorded: dict[str, Any]  # all else that decides its output, as a folder's plan records it
     definition: str | None = None  # of the tokenizer, to be kept beside the shards
+    holds_the_gil: ClassVar[bool] = False  # if `tokenize` is mostly Python, only processes use every core
 
     @property
     @abstractmethod
@@ -55,6 +56,10 @@ class Recipe(PicklesLightly, ABC):
     def notices(self, counts: Counter[str]) -> Iterator[str]:
         """What the user should be warned of, given the sum of all that `tokenize` counted."""
         return iter(())
+
+    def advise(self, record: Mapping[str, Any]) -> str | None:
+        """The flags that read a whole `record` which this recipe could not, if it has a well-known shape."""
+        return None
 
 
 class _Markers(NamedTuple):
