@@ -207,10 +207,12 @@ def test_convert_keeps_documents_and_masks(format, tmp_path, cli):
     assert all(np.array_equal(after.loss_mask(n), before.loss_mask(n)) for n in range(before.num_documents))
 
 
-def test_convert_keeps_the_tokenizer_and_refuses_to_lose_spans(tmp_path):
+def test_convert_keeps_the_tokenizer_and_the_spans(tmp_path):
     texts = some_texts(20)
     tl.convert(prepared(tmp_path / "a", texts), tmp_path / "b", format="fast-llm")
     converted = tl.load(tmp_path / "b")
     assert texts_of(tmp_path / "b") == texts and converted.decode(converted.document(3)) == texts[3] + "<eos>"
-    with pytest.raises(tl.TokenloomError, match="cannot hold chosen_spans"):
-        tl.convert(INTEROP / "fast_llm_current/preference", tmp_path / "c")
+    tl.convert(INTEROP / "fast_llm_current/preference", tmp_path / "c", format="megatron")
+    before, after = tl.load(INTEROP / "fast_llm_current/preference"), tl.load(tmp_path / "c")
+    assert [after.spans(n) for n in range(4)] == [before.spans(n) for n in range(4)]
+    assert after.spans(3) == {"chosen_spans": [(5, 7)], "rejected_spans": [(12, 14)]}

@@ -1,6 +1,7 @@
 """What every shard reader offers. Opening reads a header; nothing is done per document until it is asked for."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.description import Description
 from tokenloom.storage.random_access import Access, Allowance, StoredArray, StoredFile
 
-MASKED = "loss_masking_spans"
+MASKED, CHOSEN, REJECTED = "loss_masking_spans", "chosen_spans", "rejected_spans"
 INT32, INT64 = np.dtype("<i4"), np.dtype("<i8")
 
 _SMALL_INDEX_DOCUMENTS = 1 << 17
@@ -74,6 +75,9 @@ class Shard(PicklesLightly, ABC):
     def recognises(cls, path: str, options: OpenOptions) -> bool:
         """Whether a file with one of this format's suffixes is in this format."""
         return True
+
+    def open_side_files(self, suffixes: Container[str]) -> None:
+        """Open what we wrote beside the shard because its format has no place for it. Its description lists them."""
 
     @property
     def num_tokens(self) -> int:
@@ -157,6 +161,17 @@ class Shard(PicklesLightly, ABC):
         counts, pairs = self._span_tables[name]
         return pairs[counts[document] : counts[document + 1]].copy()
 
+    @property
+    def holds_pairs(self) -> bool:
+        """Whether each document is a preference pair: a prompt and its chosen answer, then it and the rejected one."""
+        return self.description is not None and self.description.pairs
+
+    def pair_bounds(self, documents: Int64s) -> Int64s:
+        """Where the rejected half of each of these pairs starts, counted from the start of its document."""
+        counts, pairs = self._span_tables[CHOSEN]
+        ends: Int64s = pairs[counts[documents], 1]
+        return ends
+
     def read(self, first: int, end: int) -> Documents:
         """Documents `[first, end)`, with their masks and spans."""
         offsets = self.offset_range(first, end)
@@ -175,6 +190,8 @@ class Shard(PicklesLightly, ABC):
                 raise damaged(self.path, f"the counts of its {name} do not add up")
             if (pairs[:, 0] < 0).any() or (pairs[:, 1] < pairs[:, 0]).any():
                 raise damaged(self.path, f"one of its {name} runs backwards")
+            if self.holds_pairs and name != MASKED and (np.diff(counts) != 1).any():
+                raise damaged(self.path, f"it holds pairs, but not one of {name} for each")
             tables[name] = counts, np.minimum(pairs, np.repeat(lengths, np.diff(counts))[:, None])
         return tables
 

@@ -13,7 +13,7 @@ from tokenloom import storage
 from tokenloom.arrays import Int64s, offsets_of
 from tokenloom.errors import TokenloomError
 
-VERSION = 1
+VERSION, _VERSION_WITH_PAIRS = 1, 2
 DESCRIPTION, ORIGINS = ".tokenloom.json", ".origins.json"
 OUR_NAME = re.compile(r"(?P<split>[\w-]+)-\d{6}-\d{5}")
 
@@ -35,13 +35,18 @@ class Description:
     tokenizer: dict[str, Any] | None  # name, fingerprint, vocab_size, eos_id
     markers: dict[str, list[int]]  # the ids put before ("bos") and after ("eos") each document
     files: dict[str, dict[str, Any]]  # by suffix: size, xxh3
+    pairs: bool = False  # each document is a preference pair
 
     def to_bytes(self) -> bytes:
-        return storage.json_bytes({"version": VERSION, **asdict(self)})
+        content = asdict(self)
+        if not self.pairs:
+            del content["pairs"]
+        # A release that knows no pairs would cut them apart, so it is told to upgrade. It can read all other shards.
+        return storage.json_bytes({"version": _VERSION_WITH_PAIRS if self.pairs else VERSION, **content})
 
     @classmethod
     def read(cls, path: str) -> Self:
-        content = storage.read_json(path, VERSION)
+        content = storage.read_json(path, _VERSION_WITH_PAIRS)
         del content["version"]
         try:
             return cls(**content)

@@ -3,16 +3,13 @@
 import functools
 from collections.abc import Container
 
-import numpy as np
-
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, suggest
 from tokenloom.lazy import listed_class
 from tokenloom.shards import folder, formats
 from tokenloom.shards.base import OpenOptions, Shard, damaged
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME, Description
-from tokenloom.shards.formats import bare, megatron
-from tokenloom.storage.random_access import StoredArray, StoredFile
+from tokenloom.shards.formats import bare
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
 _SUFFIXES = {suffix for each in formats.SHARD_FORMATS.values() for suffix in each.suffixes}
@@ -70,9 +67,4 @@ def _describe(shard: Shard, stem: str) -> None:
     shard.description = description = Description.read(stem + DESCRIPTION)
     if (description.num_documents, description.num_tokens) != (shard.num_documents, shard.num_tokens):
         raise damaged(shard.path, f"it is not the shard that {storage.name(stem)}{DESCRIPTION} describes")
-    if megatron.MASK in description.files:
-        size = storage.size_of(stem + megatron.MASK)
-        if size != (shard.num_tokens + 7) // 8:
-            raise damaged(stem + megatron.MASK, f"it has {size:,} bytes for {shard.num_tokens:,} tokens")
-        file = StoredFile(stem + megatron.MASK, size, shard.tokens.file.access)
-        shard.mask_bits = StoredArray(file, 0, np.dtype("u1"), size)
+    shard.open_side_files(description.files)

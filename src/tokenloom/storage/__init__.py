@@ -19,6 +19,7 @@ from tokenloom.storage.files import (
     write_bytes,
     write_json,
 )
+from tokenloom.storage.lfs import refuse_lfs_pointer
 from tokenloom.storage.paths import Entry, PathLike, Paths, absolute, cache_folder, is_url, join, name, parent, relative
 from tokenloom.storage.text import read_text
 from tokenloom.storage.thread_pool import overlapped
@@ -46,6 +47,7 @@ __all__ = [
     "read_ends",
     "read_json",
     "read_text",
+    "refuse_lfs_pointer",
     "relative",
     "remove",
     "scan_folder",

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Self
 import xxhash
 
 from tokenloom.errors import TokenloomError, check_version
+from tokenloom.storage.lfs import refuse_lfs_pointer
 from tokenloom.storage.local import LocalStore
 from tokenloom.storage.paths import Entry
 from tokenloom.storage.remote import RemoteStore
@@ -117,6 +118,7 @@ def size_of(path: str) -> int:
 
 def read_bytes(path: str, limit: int | None = None) -> bytes:
     size, data, _ = read_ends(path, 1 << 16)
+    refuse_lfs_pointer(path, data)
     if limit is not None and size > limit:
         raise TokenloomError(f"{path}: {size:,} bytes is over the limit of {limit:,} for such a file. Check the path.")
     if size <= len(data):

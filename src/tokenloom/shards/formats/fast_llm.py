@@ -11,12 +11,24 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, offsets_of, true_spans
 from tokenloom.errors import TokenloomError
-from tokenloom.shards.base import INT32, INT64, MASKED, Header, OpenOptions, Shard, ShardLayout, damaged, whole
+from tokenloom.shards.base import (
+    CHOSEN,
+    INT32,
+    INT64,
+    MASKED,
+    REJECTED,
+    Header,
+    OpenOptions,
+    Shard,
+    ShardLayout,
+    damaged,
+    whole,
+)
 from tokenloom.storage.random_access import StoredFile
 
 SUFFIX = ".fast_llm_dataset"
 MAGIC = b"fast_llm_prepared_dataset"
-_SPANS = (MASKED, "chosen_spans", "rejected_spans")
+_SPANS = (MASKED, CHOSEN, REJECTED)
 _DTYPES = {name: np.dtype(name) for name in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64")}
 _MAX_CONTENTS_BYTES = 1 << 20
 

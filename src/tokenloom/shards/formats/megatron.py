@@ -6,6 +6,7 @@ document bounds in sequences (i64 x D)
 """
 
 import struct
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,20 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, offsets_of
 from tokenloom.errors import TokenloomError
-from tokenloom.shards.base import INT32, INT64, MASKED, Header, OpenOptions, Shard, ShardLayout, damaged, whole
+from tokenloom.shards.base import (
+    CHOSEN,
+    INT32,
+    INT64,
+    MASKED,
+    REJECTED,
+    Header,
+    OpenOptions,
+    Shard,
+    ShardLayout,
+    damaged,
+    whole,
+)
+from tokenloom.shards.spans import SPANS, SpansFile, spans_to_bytes
 from tokenloom.storage.random_access import StoredArray, StoredFile
 
 MAGIC = b"MMIDIDX\0\0"
@@ -24,6 +38,7 @@ _COUNTS = struct.Struct("<BQQ")
 
 class MegatronShard(Shard):
     format = "megatron"
+    _spans_file: SpansFile | None = None
 
     def __init__(self, prefix: str, options: OpenOptions) -> None:
         self.path, index = prefix, prefix + ".idx"
@@ -49,7 +64,7 @@ class MegatronShard(Shard):
             masked, preference = head[17], version == 3 and head[18]
             self.span_names = (MASKED,) if masked else ()
             if preference:
-                self.span_names += ("chosen_spans", "rejected_spans")
+                self.span_names += (CHOSEN, REJECTED)
                 extra -= 16 * sequences
             # Where spans were asked for and none came, their zero counts are written all the same.
             fits = bounds == sequences + 1 and (extra >= 4 * sequences if masked else extra in (0, 4 * sequences))
@@ -69,6 +84,18 @@ class MegatronShard(Shard):
         self._starts = header.array(self._starts_at, INT64, sequences)
         self._bounds = header.array(size - 8 * bounds, INT64, bounds)
 
+    def open_side_files(self, suffixes: Container[str]) -> None:
+        access = self.tokens.file.access
+        if MASK in suffixes:
+            size = storage.size_of(self.path + MASK)
+            if size != (self.num_tokens + 7) // 8:
+                raise damaged(self.path + MASK, f"it has {size:,} bytes for {self.num_tokens:,} tokens")
+            self.mask_bits = StoredArray(StoredFile(self.path + MASK, size, access), 0, np.dtype("u1"), size)
+        if SPANS in suffixes:
+            size, head, _ = storage.read_ends(self.path + SPANS, 4096)
+            self._spans_file = SpansFile(Header(StoredFile(self.path + SPANS, size, access), head), self.num_documents)
+            self.span_names = self._spans_file.names
+
     def _read_offsets(self, documents: Int64s) -> Int64s:
         sequences = self._bounds.take(documents) if self._version == 1 else documents
         if sequences.min() < 0 or sequences.max() > self._sequences:
@@ -85,6 +112,8 @@ class MegatronShard(Shard):
         super().check_index()
 
     def _read_spans(self, name: str) -> tuple[Int64s, Int64s]:
+        if self._spans_file is not None:
+            return self._spans_file.read(name)
         count = self._sequences
         if name == MASKED:
             counts = offsets_of(whole(self._header.array(self._spans_at, INT32, count)))
@@ -92,26 +121,28 @@ class MegatronShard(Shard):
         else:
             counts = np.arange(count + 1)
             chosen_at = self._spans_at + self._span_bytes
-            at, pairs = (chosen_at if name == "chosen_spans" else chosen_at + 8 * count), count
+            at, pairs = (chosen_at if name == CHOSEN else chosen_at + 8 * count), count
         inclusive = whole(self._header.array(at, INT32, 2 * pairs)).reshape(-1, 2)
         return counts, inclusive + np.array([0, 1])
 
 
 class MegatronLayout(ShardLayout):
-    """Writes version 1, the only one that Megatron reads. A loss mask goes beside it, a bit per token."""
+    """Writes version 1, the only one that Megatron reads. A loss mask and named spans go in files beside it."""
 
-    suffixes = (".bin", ".idx", MASK)
+    suffixes = (".bin", ".idx", MASK, SPANS)
 
     @staticmethod
     def finish(
         tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
     ) -> dict[str, bytes]:
-        if spans:
-            raise TokenloomError(f"Megatron shards cannot hold {' and '.join(spans)}. Pass --format fast-llm.")
         if lengths.max() >= 1 << 31:
             raise TokenloomError("Megatron shards cannot hold a document of 2^31 tokens. Pass --format fast-llm.")
         code = next(code for code, each in _DTYPES.items() if each == dtype)
         header = MAGIC + struct.pack("<Q", 1) + _COUNTS.pack(code, len(lengths), len(lengths) + 1)
         starts, bounds = offsets_of(lengths)[:-1] * dtype.itemsize, np.arange(len(lengths) + 1)
         files = {".idx": header + lengths.astype(INT32).tobytes() + starts.tobytes() + bounds.tobytes()}
-        return files if mask is None else files | {MASK: np.packbits(mask, bitorder="little").tobytes()}
+        if mask is not None:
+            files[MASK] = np.packbits(mask, bitorder="little").tobytes()
+        if spans:
+            files[SPANS] = spans_to_bytes(spans, len(lengths))
+        return files
