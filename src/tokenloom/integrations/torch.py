@@ -7,7 +7,7 @@ from typing import Any, Self
 from tokenloom.errors import TokenloomError, check_version, import_extra
 from tokenloom.sampling.samples import Samples, checked_indices, order_of
 from tokenloom.training.batch import Batch
-from tokenloom.training.loader import Loader, WorkerShare
+from tokenloom.training.loader import Loader, LoaderPass
 
 __all__ = ["BatchDataset", "SampleDataset"]
 
@@ -72,21 +72,22 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         self._loader = loader
 
     def __len__(self) -> int:
-        return WorkerShare(self._loader).steps_left
+        return LoaderPass(self._loader).steps_left
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return _Share(copy.copy(self._loader))
+        return _Share(LoaderPass(self._loader))
 
 
 class _Share:
     """One worker's steps. Its state is where the pass began and how many it has yielded, which no rank differs in."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, one_pass: LoaderPass) -> None:
         worker = torch.utils.data.get_worker_info()
         self._worker: int = worker.id if worker else 0
         self._workers: int = worker.num_workers if worker else 1
-        self._loader, self._yielded = loader, 0
-        self._origin = self._latest = loader.state_dict()
+        self._pass, self._loader, self._yielded = one_pass, one_pass.loader, 0
+        self._origin = self._loader.state_dict()
+        self._latest = self._loader.state_dict()
         self._batches: Iterator[Batch] | None = None
 
     def __iter__(self) -> Self:
@@ -94,21 +95,21 @@ class _Share:
 
     def __next__(self) -> dict[str, Any]:
         if self._batches is None:
-            self._batches = WorkerShare(self._loader).batches(
-                self._worker + self._yielded * self._workers, self._workers
-            )
+            self._batches = self._pass.batches(self._worker + self._yielded * self._workers, self._workers)
         batch = next(self._batches)
         self._yielded, self._latest = self._yielded + 1, self._loader.state_dict()
         arrays = {name: torch.from_numpy(getattr(batch, name)) for name in (*_ROW_FIELDS, "cu_seqlens")}
         return arrays | {"max_seqlen": batch.max_seqlen, "step": batch.step}
 
     @property
-    def _sharing(self) -> dict[str, int]:
-        return {"global_batch_size": WorkerShare(self._loader).global_batch_size, "num_workers": self._workers}
+    def _sharing(self) -> dict[str, Any]:
+        schedule = self._pass.schedule
+        sizes = schedule[0][1] if len(schedule) == 1 else [list(change) for change in schedule]
+        return {"global_batch_size": sizes, "num_workers": self._workers}
 
     def state_dict(self) -> dict[str, Any]:
         # The latest state serves only to refuse a change to a stage that was entered since the origin.
-        states = {"origin": self._origin, "latest": self._latest}
+        states = {"origin": copy.deepcopy(self._origin), "latest": copy.deepcopy(self._latest)}
         return {"version": _STATE_VERSION, "yielded": self._yielded, **self._sharing, **states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Batches, the loader and its state, and plans of a run."""
+"""Batches, the loader and its state, and the steps of a run."""

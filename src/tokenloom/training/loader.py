@@ -1,6 +1,7 @@
 """The training loader. A step's global batch is the next `global_batch_size` samples, whoever reads them."""
 
-import os
+import copy
+import threading
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Self
@@ -13,18 +14,14 @@ from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.samples import Samples, is_one_pass, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.prefetch import prefetched
-from tokenloom.training.state import RunIdentity
+from tokenloom.training.ranks import ALONE, Ranks, find_ranks, warn_of_slurm_tasks
+from tokenloom.training.state import RunIdentity, State
+from tokenloom.training.timeline import BatchSchedule, BatchSize, Timeline, batch_schedule
 
 # Steps are planned and read in groups, so that NumPy's cost per call is shared by many rows.
 _GROUP_TOKENS = 1 << 23
+_GROUP_ROWS = 1 << 15  # planning a row takes some hundred bytes, however short it is
 _REMOTE_GROUP_ROWS = 512
-
-
-def _from_environment(name: str, value: int | None, variable: str, default: int, minimum: int) -> int:
-    if value is not None:
-        return check_integer(name, value, minimum)
-    text = os.environ.get(variable, str(default))
-    return check_integer(f"${variable}", int(text) if text.isdecimal() else text, minimum)
 
 
 class Loader:
@@ -32,18 +29,20 @@ class Loader:
 
     Args:
         samples: from `Dataset.samples`.
-        global_batch_size: rows per step over all ranks; a multiple of `world_size`.
-        rank, world_size: by default from torchrun's `RANK` and `WORLD_SIZE`, or else 0 and 1.
+        global_batch_size: rows per step over all ranks; a multiple of `world_size`. A dict such as
+            `{0: 64, "10B": 512}` gives the size by the tokens consumed before the step.
+        rank, world_size: by default from torchrun's `RANK` and `WORLD_SIZE`, or else from torch's process group, or
+            else 0 and 1.
         loss_across_documents: False takes no loss on the first token of a document that follows another.
-        evaluate: cover each token once, in order, padding the last batch; each `iter()` after the end starts over.
-            If `samples` has a `num_samples`, cover just those samples.
+        evaluate: cover each token once, in order, padding the last batch. Each `iter()` starts over, unless a state
+            was just loaded. If `samples` has a `num_samples`, cover just those samples.
         prefetch: groups of steps that a background thread keeps ready; 0 for no thread.
     """
 
     def __init__(
         self,
         samples: Samples,
-        global_batch_size: int,
+        global_batch_size: BatchSize,
         *,
         rank: int | None = None,
         world_size: int | None = None,
@@ -53,50 +52,63 @@ class Loader:
     ) -> None:
         if not isinstance(samples, Samples):
             raise TokenloomError(f"Loader takes `dataset.samples(seq_len=...)`; got a {type(samples).__name__}.")
-        self._batch_size = check_integer("global_batch_size", global_batch_size, 1)
-        self._rank = _from_environment("rank", rank, "RANK", 0, 0)
-        world_size = _from_environment("world_size", world_size, "WORLD_SIZE", 1, 1)
-        if world_size > 1 and rank is None and "RANK" not in os.environ:
-            raise TokenloomError(f"world_size is {world_size}, but no rank is known. Pass rank, or set $RANK.")
-        if self._rank >= world_size:
-            raise TokenloomError(f"rank {self._rank} is not below world_size {world_size}. Ranks count from 0.")
-        if self._batch_size % world_size:
-            raise TokenloomError(f"global_batch_size {self._batch_size} must be a multiple of world_size {world_size}.")
-        self._rows_per_rank = self._batch_size // world_size
+        self._schedule = batch_schedule(global_batch_size)
+        self._ranks = self._checked(find_ranks(rank, world_size))
+        if self._ranks is None:
+            warn_of_slurm_tasks()
         self._order, self._length = order_of(samples), len(samples)
+        first_size = self._schedule[0][1]
         if evaluate and is_one_pass(samples):
             self._order = self._order.for_evaluation()
             self._length = self._order.one_pass
-        elif not evaluate and self._length < self._batch_size:
+        elif not evaluate and self._length < first_size:
             raise TokenloomError(
-                f"There are {self._length:,} samples, too few for one batch of {self._batch_size:,}. "
+                f"There are {self._length:,} samples, too few for one batch of {first_size:,}. "
                 "Pass num_samples to repeat the data, or evaluate=True to pad the batch."
             )
         self._evaluate, self._separate_documents = evaluate, not loss_across_documents
         self._prefetch = check_integer("prefetch", prefetch, 0)
         self._identity = RunIdentity(self._order, evaluate and ("all" if is_one_pass(samples) else "some"))
-        self._position = self._step = 0
         self._running: weakref.ref[Generator[Batch, None, None]] | None = None
+        self._start_over()
 
     def __len__(self) -> int:
         """The steps of the whole run, those already taken included."""
-        return self._step + self._steps_left()
+        return self._timeline.steps_within(self._length, pad_last=self._evaluate)
 
     def __iter__(self) -> Iterator[Batch]:
         """Goes on after the last batch yielded, and ends any earlier iteration."""
+        self._begin_pass()
         return self._start(first=0, stride=1)
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next `steps` steps without reading them. Call it on every rank.
+
+        They count as taken, and a running loop goes on after them.
+        """
+        left = len(self) - self._step
+        if check_integer("steps", steps, 0) > left:
+            raise TokenloomError(f"Cannot skip {steps:,} steps: the run has {left:,} left. Raise num_samples.")
+        self._step += int(steps)
+        self._was_placed = True
 
     def state_dict(self) -> dict[str, Any]:
         """Small, plain JSON, and the same on every rank. It counts the batches yielded, not those read ahead."""
-        return self._identity.state(self._position, self._step)
+        position = min(self._timeline.samples_of(self._step).start, self._length)
+        return self._identity.state(position, self._step, self._length, self._timeline).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state saved with any world size and global batch size."""
-        position, step = self._identity.check(state)
+        """Go on from a state saved with any world size and batch size, and any `seq_len` that divides `max_seq_len`."""
+        saved, seq_len = State.from_dict(state), self._order.seq_len
+        position = self._identity.position_of(saved)
         if position > self._length:
             raise TokenloomError(f"The state is at sample {position:,} of {self._length:,}. Raise num_samples.")
         self.close()
-        self._position, self._step = position, step
+        past = saved.timeline
+        if not past.legs and self._planned.samples_of(saved.step).start == saved.position:
+            past = self._planned  # the state records no sizes, but ours lead to where it stands
+        self._timeline = past.going_on(saved.step, position, seq_len, self._schedule)
+        self._step, self._was_placed = saved.step, True
 
     def close(self) -> None:
         """Stop reading ahead. Dropping the iterator does the same."""
@@ -110,65 +122,97 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_running": None}
+        return vars(self) | {"_running": None, "_ranks": self._current_ranks()}
 
-    def _steps_left(self) -> int:
-        whole, rest = divmod(self._length - self._position, self._batch_size)
-        return whole + 1 if rest and self._evaluate else whole
+    def _checked(self, ranks: Ranks | None) -> Ranks | None:
+        for _, size in self._schedule:
+            if ranks and size % ranks.world_size:
+                raise TokenloomError(f"global_batch_size {size} must be a multiple of world_size {ranks.world_size}.")
+        return ranks
+
+    def _current_ranks(self) -> Ranks | None:
+        """A trainer may start its process group after the loader is made."""
+        return self._ranks or self._checked(find_ranks(None, None))
+
+    @property
+    def _planned(self) -> Timeline:
+        return Timeline().going_on(0, 0, self._order.seq_len, self._schedule)
+
+    def _start_over(self) -> None:
+        self._timeline, self._step = self._planned, 0
+        self._was_placed = False  # by a state or by `skip`, with no batch yielded since
+
+    def _begin_pass(self) -> None:
+        self.close()
+        if self._evaluate and (not self._was_placed or self._step == len(self)):
+            self._start_over()
 
     def _start(self, first: int, stride: int) -> Iterator[Batch]:
         """Every `stride`-th of the steps to come, from the `first`: worker processes share them out so."""
         self.close()
-        if self._evaluate and not self._steps_left():
-            self._position = self._step = 0
-        batches = self._batches(range(first, self._steps_left(), stride))
+        batches = self._batches(self._current_ranks() or ALONE, first, stride)
         self._running = weakref.ref(batches)
         return batches
 
-    def _batches(self, steps: range) -> Generator[Batch, None, None]:
-        position, step, size = self._position, self._step, self._rows_per_rank
-        wants_bounds: list[bool] = []  # once the consumer has asked for document bounds, they are read ahead too
-        groups = prefetched(self._groups(position, steps, wants_bounds), self._prefetch)
+    def _batches(self, ranks: Ranks, first: int, stride: int) -> Generator[Batch, None, None]:
+        was_skipped = True
+        while was_skipped:  # what was read ahead is then of no use
+            was_skipped = yield from self._until_skipped(ranks, range(self._step + first, len(self), stride))
+
+    def _until_skipped(self, ranks: Ranks, steps: range) -> Generator[Batch, None, bool]:
+        wants_bounds = threading.Event()  # once the consumer has asked for document bounds, they are read ahead too
+        groups = prefetched(self._groups(ranks, steps, wants_bounds), self._prefetch)
         try:
             for group, indices, rows in groups:
-                for number, ahead in enumerate(group):
-                    batch = Batch(rows, number * size, indices[number], step + ahead)
-                    self._position = min(position + (ahead + 1) * self._batch_size, self._length)
-                    self._step = step + ahead + 1
+                for number, step in enumerate(group):
+                    batch = Batch(rows, number * indices.shape[1], indices[number], step)
+                    self._step, self._was_placed = step + 1, False
                     yield batch
-                wants_bounds[:] = [True] if rows.has_sequence_starts else []
+                    if self._step != step + 1:
+                        return True
+                if rows.has_sequence_starts:
+                    wants_bounds.set()
         finally:
             groups.close()
+        return False
 
-    def _groups(self, position: int, steps: range, wants_bounds: list[bool]) -> Iterator[tuple[range, Int64s, Rows]]:
-        size = self._rows_per_rank
-        most_rows = _REMOTE_GROUP_ROWS if self._order.space.stream.is_remote else _GROUP_TOKENS // self._order.seq_len
-        ours = position + self._rank * size + np.arange(size)
+    def _groups(
+        self, ranks: Ranks, steps: range, wants_bounds: threading.Event
+    ) -> Iterator[tuple[range, Int64s, Rows]]:
+        """Some steps, this rank's samples in each, and their rows, already read."""
+        most_rows = min(_GROUP_TOKENS // self._order.seq_len, _GROUP_ROWS)
+        if self._order.space.stream.is_remote:
+            most_rows = _REMOTE_GROUP_ROWS
         count = 1  # small at first, so that the first batch comes at once
-        while steps:
-            group, steps = steps[:count], steps[count:]
-            indices = np.array(group)[:, None] * self._batch_size + ours
-            indices[indices >= self._length] = -1
-            rows = self._order.rows(indices.ravel(), self._separate_documents)
-            _ = rows.tokens, rows.untrained, wants_bounds and rows.sequence_starts
-            yield group, indices, rows
-            count = max(min(4 * count, most_rows // size), 1)
+        for leg, left in self._timeline.steps_by_leg(steps):
+            size = leg.batch_size // ranks.world_size
+            ours = leg.first_sample + ranks.rank * size + np.arange(size)
+            while left:
+                count = max(min(count, most_rows // size), 1)
+                group, left = left[:count], left[count:]
+                indices = (np.array(group) - leg.first_step)[:, None] * leg.batch_size + ours
+                indices[indices >= self._length] = -1
+                rows = self._order.rows(indices.ravel(), self._separate_documents)
+                _ = rows.tokens, rows.untrained, wants_bounds.is_set() and rows.sequence_starts
+                yield group, indices, rows
+                count *= 4
 
 
-class WorkerShare:
-    """What an adapter needs in order to share a loader's steps out among worker processes."""
+class LoaderPass:
+    """One pass over a copy of a loader, for adapters that share its steps out among worker processes."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+        self.loader = copy.copy(loader)
+        self.loader._begin_pass()
 
     @property
-    def global_batch_size(self) -> int:
-        return self._loader._batch_size
+    def schedule(self) -> BatchSchedule:
+        return self.loader._schedule
 
     @property
     def steps_left(self) -> int:
-        return self._loader._steps_left()
+        return len(self.loader) - self.loader._step
 
     def batches(self, first: int, stride: int) -> Iterator[Batch]:
         """Every `stride`-th of the steps to come, from the `first`."""
-        return self._loader._start(first, stride)
+        return self.loader._start(first, stride)

@@ -1,72 +1,228 @@
-"""A loader's saved state: one position, and enough about the run to refuse the state of another."""
+"""A loader's saved state: where the run stands, the sizes of its steps, and enough to refuse the state of another.
+
+`torch.distributed.checkpoint` loads in place, into the keys of a fresh state, and takes the keys of nested dicts for
+keys too. So every state has the same keys, what grows is a list of lists, and no two states share a part.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.arrays import digest
-from tokenloom.errors import TokenloomError, check_version
+from tokenloom.errors import TokenloomError, check_version, warn
 from tokenloom.sampling.sample_order import Order
+from tokenloom.training.timeline import Leg, Timeline
 
-VERSION = 1
+VERSION = 2
+
+_SETTINGS = ("seed", "seq_len", "max_seq_len", "shuffle", "packing", "overlong")  # arguments of `Dataset.samples`
+_DAMAGED = "The loader state is damaged. Pass what `Loader.state_dict()` returned."
+
+
+class Stage(NamedTuple):
+    """A stage of the blend. Its last three fields are digests."""
+
+    first_token: int
+    sources: int
+    tokens: int
+    data: str
+    weights: str
+    sampling: str
+
+
+class Exclusion(NamedTuple):
+    """A selection that is shut out of the run."""
+
+    first_token: int
+    documents: int
+    fingerprint: str
+
+
+Record = TypeVar("Record", Stage, Exclusion, Leg)
+
+
+@dataclass(frozen=True)
+class State:
+    """A state of any version, checked for damage."""
+
+    position: int  # samples consumed
+    step: int
+    num_samples: int | None  # version 1 does not record it, nor a timeline
+    settings: dict[str, Any]
+    evaluate: bool | str  # False, or whether "all" tokens or "some" samples are covered
+    stages: list[Stage]  # those entered; the others have decided no sample, so they may still change
+    exclusions: list[Exclusion]  # likewise
+    timeline: Timeline
+
+    @property
+    def tokens(self) -> int:
+        tokens: int = self.position * self.settings["seq_len"]
+        return tokens
+
+    def as_dict(self) -> dict[str, Any]:
+        counts = {"position": self.position, "step": self.step, "num_samples": self.num_samples}
+        tables: dict[str, list[Any]] = {
+            "stages": self.stages,
+            "exclusions": self.exclusions,
+            "legs": self.timeline.legs,
+        }
+        lists = {name: [list(record) for record in records] for name, records in tables.items()}
+        return {"version": VERSION, **counts, **self.settings, "evaluate": self.evaluate, **lists}
+
+    @staticmethod
+    def from_dict(saved: object) -> "State":
+        if not isinstance(saved, Mapping) or "version" not in saved:
+            raise TokenloomError("This is not a loader state. Pass what `Loader.state_dict()` returned.")
+        check_version("The loader state", saved["version"], VERSION)
+        try:
+            content = _from_version_1(saved) if saved["version"] == 1 else saved
+            state = State(
+                content["position"],
+                content["step"],
+                content["num_samples"],
+                {name: content[name] for name in _SETTINGS},
+                content["evaluate"],
+                _records(Stage, content["stages"]),
+                _records(Exclusion, content["exclusions"]),
+                Timeline(_records(Leg, content["legs"])),
+            )
+        except (KeyError, TypeError) as error:
+            raise TokenloomError(_DAMAGED) from error
+        if not state._makes_sense():
+            raise TokenloomError(_DAMAGED)
+        return state
+
+    def _makes_sense(self) -> bool:
+        legs = self.timeline.legs
+        counts = [self.position, self.step, self.num_samples or 0, *(number for leg in legs for number in leg)]
+        sizes = [self.settings["seq_len"], _window(self.settings), *(min(leg.seq_len, leg.batch_size) for leg in legs)]
+        are_whole = all(type(number) is int for number in counts + sizes)
+        return are_whole and min(counts) >= 0 and min(sizes) >= 1 and bool(self.stages) and legs == sorted(legs)
+
+
+def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
+    def stage_of(old: Any) -> Any:
+        if isinstance(old, list):  # a partial load in place has left a fresh state's stages
+            return old
+        return [old["first_sample"] * saved["seq_len"], *(old[name] for name in Stage._fields[1:])]
+
+    absent: dict[str, Any] = {"num_samples": None, "max_seq_len": None, "exclusions": [], "legs": []}
+    return {**saved, **absent, "stages": [stage_of(old) for old in saved["stages"]]}
+
+
+def _records(kind: type[Record], rows: Any) -> list[Record]:
+    types = list(kind.__annotations__.values())
+    if any([type(value) for value in row] != types for row in rows):
+        raise TokenloomError(_DAMAGED)
+    return [kind(*row) for row in rows]
+
+
+def _window(settings: Mapping[str, Any]) -> Any:
+    """The length of the rows that are shuffled and blended."""
+    return settings["max_seq_len"] or settings["seq_len"]
 
 
 class RunIdentity:
     """All that decides the samples. Paths, names, batch size and world size are not part of it."""
 
     def __init__(self, order: Order, evaluate: bool | str) -> None:
-        names = ("seed", "seq_len", "shuffle", "packing", "overlong")
-        self._settings = {name: getattr(order, name) for name in names} | {"evaluate": evaluate}
-        self._stages: list[dict[str, Any]] = []
+        self._settings: dict[str, Any] = {name: getattr(order, name, None) for name in _SETTINGS}
+        self._evaluate = evaluate
+        self._stages = []
         for start, weights in order.stages:
             drawn = [(source, weight) for source, weight in zip(order.sources, weights, strict=True) if weight]
-            self._stages.append(
-                {
-                    "first_sample": start,
-                    "sources": len(drawn),
-                    "tokens": sum(source.stream.num_tokens for source, _ in drawn),
-                    "data": digest([source.stream.fingerprint for source, _ in drawn]),
-                    "weights": digest([str(weight) for _, weight in drawn]),
-                    "sampling": digest([[source.seed, str(source.first_shuffled_epoch)] for source, _ in drawn]),
-                }
+            stage = Stage(
+                first_token=start * _window(self._settings),
+                sources=len(drawn),
+                tokens=sum(source.stream.num_tokens for source, _ in drawn),
+                data=digest([source.stream.fingerprint for source, _ in drawn]),
+                weights=digest([str(weight) for _, weight in drawn]),
+                sampling=digest([[source.seed, str(source.first_shuffled_epoch)] for source, _ in drawn]),
             )
+            self._stages.append(stage)
+        self._exclusions = sorted(
+            Exclusion(start, stream.num_documents, stream.fingerprint)
+            for start, stream in getattr(order, "exclusions", [])
+        )
 
-    def state(self, position: int, step: int) -> dict[str, Any]:
-        # Stages not yet entered have decided no sample, so they may still change.
-        entered = [dict(stage) for stage in self._stages if stage["first_sample"] < max(position, 1)]
-        return {"version": VERSION, "position": position, "step": step, **self._settings, "stages": entered}
+    def state(self, position: int, step: int, num_samples: int, timeline: Timeline) -> State:
+        stages, exclusions = self._entered(position * self._settings["seq_len"])
+        return State(position, step, num_samples, self._settings, self._evaluate, stages, exclusions, timeline)
 
-    def check(self, saved: Mapping[str, Any]) -> tuple[int, int]:
-        """The saved position and step, if the state is this run's."""
-        if not isinstance(saved, Mapping) or "version" not in saved:
-            raise TokenloomError("This is not a loader state. Pass what `Loader.state_dict()` returned.")
-        check_version("The loader state", saved["version"], VERSION)
-        position, step, stages = saved.get("position"), saved.get("step"), saved.get("stages")
-        counts_fit = type(position) is int and type(step) is int and min(position, step) >= 0
-        if not counts_fit or not isinstance(stages, list) or not all(isinstance(each, Mapping) for each in stages):
-            raise TokenloomError("The loader state is damaged. Pass what `Loader.state_dict()` returned.")
-        assert isinstance(position, int) and isinstance(step, int)
-        differences = [
-            f"{name} was {saved.get(name)!r} and is now {value!r}"
-            for name, value in self._settings.items()
-            if saved.get(name) != value
-        ]
-        ours = self.state(position, step)["stages"]
-        then, now = ([stage.get("first_sample") for stage in each] for each in (stages, ours))
-        if then != now:
-            differences.append(f"stages before sample {position:,} began at samples {then} and now begin at {now}")
-        for number, (old, new) in enumerate(zip(stages, ours, strict=False), start=1):
-            where = f" in stage {number}" if len(ours) > 1 else ""
-            if old.get("data") != new["data"]:
-                sizes = [f"{each.get('tokens')} tokens in {each.get('sources')} source(s)" for each in (old, new)]
-                differences.append(f"the data or its order{where} differs: it was {sizes[0]} and is now {sizes[1]}")
-            else:
-                differences += [
-                    f"the {key}{where} changed" for key in ("weights", "sampling") if old.get(key) != new[key]
-                ]
-        if differences:
-            raise TokenloomError(
-                f"The loader state is from another run: {'; '.join(differences)}. Restore those settings, or start "
-                "without the state. To change the mix, append a stage that begins at or after token "
-                f"{position * self._settings['seq_len']:,}; for a joined blend, do so in a new blend round it."
+    def position_of(self, saved: State) -> int:
+        """The first of our samples of which the saved run has consumed nothing. Refuses the state of another run."""
+        stages, exclusions = self._entered(saved.tokens)
+        changed_settings = self._changed_settings(saved)
+        if _window(saved.settings) != _window(self._settings):
+            raise _refusal(changed_settings, _advice_on_length(saved))
+        if changed_settings:
+            raise _refusal(changed_settings, "")
+        if differences := _changed_stages(saved, stages):
+            advice = (
+                f" To change the mix, append a stage that begins at or after token {saved.tokens:,}; for a joined "
+                "blend, do so in a new blend round it. To shut documents out, list them under `exclude` in that stage."
             )
-        return position, step
+            raise _refusal(differences, advice)
+        _check_exclusions(saved, exclusions)
+        seq_len: int = self._settings["seq_len"]
+        return -(-saved.tokens // seq_len)
+
+    def _entered(self, tokens: int) -> tuple[list[Stage], list[Exclusion]]:
+        stages = [stage for stage in self._stages if stage.first_token < max(tokens, 1)]
+        return stages, [each for each in self._exclusions if each.first_token < tokens]
+
+    def _changed_settings(self, saved: State) -> list[str]:
+        then, now = saved.settings | {"evaluate": saved.evaluate}, self._settings | {"evaluate": self._evaluate}
+        free = ("seq_len", "max_seq_len") if _window(then) == _window(now) else ()
+        changed = [name for name in now if name not in free and then[name] != now[name]]
+        return [f"{name} was {then[name]!r} and is now {now[name]!r}" for name in changed]
+
+
+def _refusal(differences: list[str], advice: str) -> TokenloomError:
+    return TokenloomError(
+        f"The loader state is from another run: {'; '.join(differences)}. Restore those settings, or start without "
+        f"the state.{advice}"
+    )
+
+
+def _advice_on_length(saved: State) -> str:
+    window = _window(saved.settings)
+    return (
+        f" With max_seq_len={window} this state loads at any seq_len that divides {window}. A run that is to reach "
+        "longer samples must have their length as max_seq_len from its start."
+    )
+
+
+def _changed_stages(saved: State, stages: list[Stage]) -> list[str]:
+    differences = []
+    then, now = ([stage.first_token // saved.settings["seq_len"] for stage in each] for each in (saved.stages, stages))
+    if then != now:
+        differences.append(f"stages before sample {saved.position:,} began at samples {then} and now begin at {now}")
+    for number, (old, new) in enumerate(zip(saved.stages, stages, strict=False), start=1):
+        where = f" in stage {number}" if len(stages) > 1 else ""
+        if old.data != new.data:
+            sizes = [f"{each.tokens} tokens in {each.sources} source(s)" for each in (old, new)]
+            differences.append(f"the data or its order{where} differs: it was {sizes[0]} and is now {sizes[1]}")
+        else:
+            changed = [name for name in ("weights", "sampling") if getattr(old, name) != getattr(new, name)]
+            differences += [f"the {name}{where} changed" for name in changed]
+    return differences
+
+
+def _check_exclusions(saved: State, exclusions: list[Exclusion]) -> None:
+    """An exclusion moves no other token, so adding one is always safe. Losing one lets its documents back in."""
+    lost = [
+        f"{each.documents:,} document(s) were excluded from token {each.first_token:,}, and that has changed"
+        for each in saved.exclusions
+        if each not in exclusions
+    ]
+    if lost:
+        advice = f" To shut out more, list another selection in a stage from token {saved.tokens:,} or later."
+        raise _refusal(lost, advice)
+    for each in exclusions:
+        if each not in saved.exclusions:
+            warn(
+                f"{each.documents:,} document(s) are excluded from token {each.first_token:,}, but the run reached "
+                f"token {saved.tokens:,} without that. They are shut out from here on. For `show` and `find` to be "
+                f"right about the steps already taken, begin that stage at from_tokens: {saved.tokens}."
+            )
