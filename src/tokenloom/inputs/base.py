@@ -1,12 +1,17 @@
 """What every input offers: a file, a hub dataset, or records in memory."""
 
+import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.blocks import BadRecord, Block
-from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.options import Field, ReadOptions
+
+_FIRST_RECORDS = 100
 
 
 class RawBlock(NamedTuple):
@@ -16,6 +21,7 @@ class RawBlock(NamedTuple):
     size: int  # bytes of input text
     position: int  # how much of the input's `size` has been read
     origin: "Input | None" = None  # set by an input that passes on the records of others
+    checksum: str = ""  # of all the stored bytes that this read has taken in so far, where the input is a file
 
     @classmethod
     def parsed(cls, block: Block, size: int, position: int, origin: "Input | None" = None) -> "RawBlock":
@@ -27,6 +33,11 @@ class Input(ABC):
     name: str
     size: int  # stored bytes, or 0 if unknown
     version: str  # changes whenever the content does
+
+    @property
+    def has_types(self) -> bool:
+        """False where every value is text, and only its spelling says that it is a number."""
+        return True
 
     @property
     @abstractmethod
@@ -53,6 +64,17 @@ class Input(ABC):
     def has_changed(self) -> bool:
         return False
 
+    def as_version(self, version: str) -> "Input | None":
+        """The same input, going by an earlier version. None unless its blocks' checksums can show that it is one."""
+        return None
+
+    def up_to_damage(self) -> "Input":
+        """An input that ends before the compressed member that is damaged. Without one, this input itself.
+
+        A member's checksum comes last, so any of its records may have been garbled. This reads the whole file.
+        """
+        return self
+
     def pinned(self, options: ReadOptions) -> "Input":
         """An input with the same records (at least `options.enough_records`) whose `version` tells their content."""
         return self
@@ -68,6 +90,15 @@ def numbered_blocks(input: Input, options: ReadOptions) -> Iterator[tuple[RawBlo
         block = raw.parse()
         yield raw, block.after(lines)
         lines += block.advance
+
+
+def first_records(input: Input, options: ReadOptions) -> list[Any]:
+    """A few records with all their fields, so that an error can say what would have worked. It may find none."""
+    whole = Field.whole_record()
+    with contextlib.suppress(TokenloomError):
+        for raw in input.read(dataclasses.replace(options, fields=(whole,), enough_records=_FIRST_RECORDS)):
+            return raw.parse().column(whole.key, ValueColumn).values[:_FIRST_RECORDS]
+    return []
 
 
 def read_blocks(inputs: Iterable[Input], options: ReadOptions) -> Iterator[tuple[Input, Block]]:

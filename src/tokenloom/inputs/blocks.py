@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from tokenloom.arrays import Bools, Int64s
 from tokenloom.errors import RecordError
-from tokenloom.inputs.columns import Column, TextColumn
-from tokenloom.inputs.options import TEXT
+from tokenloom.inputs.columns import ArrowColumn, Column, TextColumn
+from tokenloom.inputs.options import TEXT, Field
 
 C = TypeVar("C", bound=Column)
 
@@ -40,7 +40,7 @@ class BadRecord(NamedTuple):
 
 @dataclass
 class Block:
-    columns: dict[str, Column]  # by the role of their field, in the order that the fields were asked for
+    columns: dict[str, Column]  # by the key of their field, in the order that the fields were asked for
     rows: Int64s  # each record's line or row, from 1, not counting the `advance` of earlier blocks
     bad: list[BadRecord] = field(default_factory=list)  # the records between them that could not be read
     advance: int = 0  # lines in this block, for readers that cannot know how many came before it
@@ -70,6 +70,15 @@ class Block:
 
     def texts(self) -> pa.Array:
         return self.column(TEXT, TextColumn).texts
+
+    def stored(self, field: Field) -> pa.Array:
+        """The values of a field that is read to be stored. Plain text has none, so there they are null."""
+        return self.column(field.key, ArrowColumn).array if field.key in self.columns else pa.nulls(len(self))
+
+    def without_stored(self) -> "Block":
+        """With only the columns that a recipe reads."""
+        columns = {role: column for role, column in self.columns.items() if not isinstance(column, ArrowColumn)}
+        return dataclasses.replace(self, columns=columns)
 
     def is_filled(self) -> Bools:
         """Which records are not empty."""

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Bools, Int64s, text_buffers
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, as_flags
 
 
 class Column(Protocol):
@@ -58,3 +58,20 @@ class ValueColumn:
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         return cls(list(itertools.chain.from_iterable(part.values for part in parts)))
+
+
+@dataclass
+class ArrowColumn:
+    """Values of one Arrow type, or null, as they will be stored."""
+
+    array: pa.Array
+
+    def take(self, indices: Int64s) -> "ArrowColumn":
+        return ArrowColumn(self.array.take(as_arrow(indices)))
+
+    def is_filled(self) -> Bools:
+        return as_flags(self.array.is_valid()) if len(self.array) else np.zeros(0, np.bool_)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(pa.concat_arrays([part.array for part in parts]))

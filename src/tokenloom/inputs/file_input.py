@@ -1,7 +1,9 @@
 """A file as an input. What depends on its format is left to that format's class."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tokenloom import storage
 from tokenloom.inputs import formats
@@ -11,8 +13,9 @@ from tokenloom.inputs.formats.base import InputFormat
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import only_bad
 from tokenloom.inputs.shard_bounds import USUAL_COMPRESSION
+from tokenloom.inputs.watched_file import WatchedFile
 from tokenloom.lazy import listed_class
-from tokenloom.storage.compression import BrokenArchive
+from tokenloom.storage.compression import BrokenArchive, Damage, find_damage
 
 
 @dataclass(slots=True)
@@ -21,6 +24,8 @@ class FileInput(Input):
     size: int
     version: str
     format: str
+    found_version: str | None = None  # set where it goes by an earlier `version`
+    damage: Damage | None = None  # set where it is read only up to there
 
     @property
     def _reader(self) -> InputFormat:
@@ -42,7 +47,15 @@ class FileInput(Input):
 
     def has_changed(self) -> bool:
         entry = storage.stat(self.name)
-        return entry is None or (entry.size, entry.version) != (self.size, self.version)
+        return entry is None or (entry.size, entry.version) != (self.size, self.found_version or self.version)
+
+    def as_version(self, version: str) -> Input:
+        return dataclasses.replace(self, version=version, found_version=self.found_version or self.version)
+
+    def up_to_damage(self) -> Input:
+        with storage.open_stream(self.name) as file:
+            damage = find_damage(file)
+        return self if damage == self.damage else dataclasses.replace(self, damage=damage)
 
     def cuts(self, options: ReadOptions, count: int) -> list[int]:
         return [] if self._is_named_compressed else self._reader.cuts(options, count)
@@ -51,10 +64,12 @@ class FileInput(Input):
         return self._reader.rows_before(start)
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
-        with storage.open_stream(self.name) as file:
+        with storage.open_stream(self.name) as stream:
+            file: Any = WatchedFile(stream, self.damage)
             try:
                 if not self.size and self._is_named_compressed:
                     raise BrokenArchive("it has no bytes")
-                yield from self._reader.read(file, options, start, stop)
+                for raw in self._reader.read(file, options, start, stop):
+                    yield raw._replace(checksum=file.checksum)
             except BrokenArchive as error:
-                yield only_bad(BadRecord.rest_of_input(1, error), options, self.size)
+                yield only_bad(BadRecord.rest_of_input(1, error), options, self.size)._replace(checksum=file.checksum)

@@ -1,7 +1,7 @@
 """Records that are already in this process: a list, a `datasets.Dataset`, or anything iterable."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -12,29 +12,48 @@ from tokenloom.inputs.base import Input, RawBlock
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.formats.record_batches import read_batches
-from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import Record, in_blocks
 from tokenloom.inputs.shard_bounds import IN_MEMORY_BATCH_ROWS
 
 
-def read_records(records: Iterable[Any], options: ReadOptions) -> Iterator[RawBlock]:
-    """A record that is a bare string or list stands for the one field that is wanted."""
+def read_records(records: Iterable[Any], options: ReadOptions, unsized: Collection[str] = ()) -> Iterator[RawBlock]:
+    """A record that is a bare string or list stands for the one field that is wanted.
+
+    A record's size decides where shards end, so it leaves out the `unsized` keys, which only extra fields brought.
+    """
     name = options.fields[0].name
+
+    def size_of(record: Any) -> int:
+        if isinstance(value := record.get(name), str):
+            return len(value) + 1
+        return len(repr({key: record[key] for key in record if key not in unsized} if unsized else record))
 
     def sized() -> Iterator[Record]:
         for row, record in enumerate(records, start=1):
             record = record if hasattr(record, "keys") else {name: record}
-            value = record.get(name)
-            yield Record(row, record, len(value) + 1 if isinstance(value, str) else len(repr(record)))
+            yield Record(row, record, size_of(record))
 
     return in_blocks(sized(), options, int)
 
 
 def wanted_columns(dataset: Any, options: ReadOptions) -> Any:
     """Without the other columns, which could be images to decode. A missing one is left for the reader to name."""
+    main = _columns_for(dataset, options.main_fields)
+    return dataset if None in main else dataset.select_columns(sorted(main | extra_columns(dataset, options)))
+
+
+def extra_columns(dataset: Any, options: ReadOptions) -> set[Any]:
+    """Those that `wanted_columns` keeps only for the sake of extra fields."""
+    main = _columns_for(dataset, options.main_fields)
+    return set() if None in main else _columns_for(dataset, options.fields) - main - {None}
+
+
+def _columns_for(dataset: Any, fields: Iterable[Field]) -> set[Any]:
+    """With None for a field that has no column."""
     present = getattr(dataset, "column_names", None) or []
-    wanted = {each.name if each.name in present else each.name.partition(".")[0] for each in options.fields}
-    return dataset.select_columns(sorted(wanted)) if wanted <= set(present) else dataset
+    names = (each.name if each.name in present else each.name.partition(".")[0] for each in fields)
+    return {name if name in present else None for name in names}
 
 
 class InMemoryInput(Input):
@@ -58,7 +77,7 @@ class InMemoryInput(Input):
         if not hasattr(records, "with_format"):
             return read_records(records, options)
         if not hasattr(records, "num_rows"):
-            return read_records(records.with_format(None), options)
+            return read_records(records.with_format(None), options, extra_columns(self._records, options))
         tables = records.with_format("arrow").iter(IN_MEMORY_BATCH_ROWS)
         return read_batches((batch for table in tables for batch in table.combine_chunks().to_batches()), options, int)
 
@@ -103,6 +122,11 @@ def _hashed_parts(block: Block, options: ReadOptions) -> Iterator[Any]:
     yield f"({block.rows.tolist()}, [{', '.join(bad)}])".encode(errors="backslashreplace")
     if any(field.is_text for field in options.fields):
         yield pa.record_batch([block.texts()], ["text"]).serialize()
-    if columns := [block.column(field.role, ValueColumn).values for field in options.fields if not field.is_text]:
+    if columns := [block.column(field.role, ValueColumn).values for field in options.main_fields if not field.is_text]:
         records = zip(*columns, strict=True)
         yield ascii([[each.tolist() if hasattr(each, "tolist") else each for each in row] for row in records]).encode()
+    for field in options.fields:
+        if field.is_extra:
+            values = block.stored(field).to_pylist() if field.stored_as else block.column(field.key, ValueColumn).values
+            if any(value is not None for value in values):
+                yield ascii([field.key, values]).encode()

@@ -2,7 +2,7 @@
 
 import codecs
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.inputs.formats import INPUT_FORMATS
@@ -20,15 +20,26 @@ class Field(NamedTuple):
     name: str  # what the user's records call it; with dots if it is nested
     is_text: bool = False  # if so it must be a string, and comes in an Arrow array. Any other comes as it is
     is_optional: bool = False  # if so, a record without it reads as if it were null
+    is_extra: bool = False  # if so, reading it moves no shard's end, and plans do not list it
+    stored_as: Literal["found", "text"] | None = None  # if set, it comes in an `ArrowColumn` of that type
 
     @classmethod
     def text(cls, name: str) -> Self:
         return cls(TEXT, name, is_text=True)
 
     @classmethod
+    def whole_record(cls) -> Self:
+        return cls("record", "", is_optional=True)
+
+    @classmethod
     def named_in(cls, settings: Settings, role: str, is_optional: bool = False) -> Self:
         """The field that the setting `<role>_field` names."""
         return cls(role, getattr(settings, f"{role}_field"), is_optional=is_optional)
+
+    @property
+    def key(self) -> str:
+        """Of its column in a block. Users name the stored ones, so those are set apart."""
+        return f"stored {self.role}" if self.stored_as else self.role
 
     @property
     def flag(self) -> str:
@@ -60,4 +71,9 @@ class ReadOptions(ReadSettings):
 
     @property
     def wants_only_text(self) -> bool:
-        return len(self.fields) == 1 and self.fields[0].is_text
+        """And perhaps fields to store beside it, which need no Python object either."""
+        return self.fields[0].is_text and all(field.stored_as for field in self.fields[1:])
+
+    @property
+    def main_fields(self) -> tuple[Field, ...]:
+        return tuple(field for field in self.fields if not field.is_extra)

@@ -10,8 +10,9 @@ from tokenloom.arrow_buffers import is_valid, strings_of
 from tokenloom.errors import RecordError
 from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.blocks import BadRecord, Block
-from tokenloom.inputs.columns import Column, TextColumn, ValueColumn
+from tokenloom.inputs.columns import ArrowColumn, Column, TextColumn, ValueColumn
 from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.inputs.stored_values import Clash, from_values
 
 INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass --encoding."
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
@@ -53,6 +54,8 @@ def pick(record: object, field: Field) -> Any:
     """A field by its dotted path; failing that, by a name that holds dots itself."""
     if not isinstance(record, Mapping):
         raise RecordError(f'the record is {kind_of(record)}, not an object with the field "{field.name}".')
+    if not field.name:
+        return record
     value: Any = record
     for key in field.name.split("."):
         if not isinstance(value, Mapping) or key not in value:
@@ -108,7 +111,13 @@ def block_of(
             rows.append(row)
         except RecordError as error:
             bad.append(BadRecord.of(row, error))
-    columns = {field.role: _column([each[n] for each in picked], field) for n, field in enumerate(options.fields)}
+    columns = {}
+    for number, field in enumerate(options.fields):
+        try:
+            columns[field.key] = _column([each[number] for each in picked], field)
+        except Clash as clash:  # to skip the record would make the tokens depend on what is kept
+            bad.append(BadRecord.of(rows[clash.index], clash, skippable=False))
+            columns[field.key] = _column([None] * len(rows), field)
     return Block(columns, np.array(rows, np.int64), bad)
 
 
@@ -117,6 +126,8 @@ def _checked(value: Any, field: Field) -> Any:
 
 
 def _column(values: list[Any], field: Field) -> Column:
+    if field.stored_as:
+        return ArrowColumn(from_values(values, field))
     return TextColumn(strings_of(values)) if field.is_text else ValueColumn(values)
 
 

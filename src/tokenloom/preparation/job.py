@@ -93,7 +93,7 @@ class Job:
             **self.recipe.recorded,
             **{key: getattr(self.options, key) for key in _ALWAYS_RECORDED},
             **changed_values(ReadSettings, self.options),
-            "fields": {field.flag: field.name for field in self.options.fields},
+            "fields": {field.flag: field.name for field in self.options.main_fields},
             "splits": {name: str(share) for name, share in self.splits.items()},
             "seed": self.seed if len(self.splits) > 1 else None,
             "shard_size": self.shard_size,

@@ -62,7 +62,7 @@ def gather(blocks: Iterable[PlacedBlock], most_bytes: int) -> Iterator[Task]:
 
 def run_task(job: Job, task: Task) -> TaskResult:
     blocks = [placed.raw.parse() for placed in task.blocks]
-    tokenized = job.recipe.tokenize(Block.join(blocks))
+    tokenized = job.recipe.tokenize(Block.join([block.without_stored() for block in blocks]))
     chosen = _by_split(job, tokenized)
     records = {split: tokenized.records[indices] for split, indices in chosen.items()}
     results, first = [], 0  # `first` is the index of a block's first record among those of all blocks

@@ -12,6 +12,7 @@ from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.lazy import listed_class
 from tokenloom.shards import formats
 from tokenloom.shards.base import ShardLayout
+from tokenloom.shards.columns import COLUMNS, columns_bytes
 from tokenloom.shards.description import DESCRIPTION, ORIGINS, Description, OriginRecorder
 
 
@@ -22,7 +23,8 @@ def layout_of(format: str) -> ShardLayout:
 
 def written_suffixes() -> list[str]:
     """Of every file that may belong to a shard that we write."""
-    return [suffix for name in formats.WRITTEN_FORMATS for suffix in layout_of(name).suffixes] + [ORIGINS, DESCRIPTION]
+    by_format = [suffix for name in formats.WRITTEN_FORMATS for suffix in layout_of(name).suffixes]
+    return [*by_format, ORIGINS, COLUMNS, DESCRIPTION]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class TokenFacts:
     dtype: str
     tokenizer: dict[str, Any] | None
     markers: dict[str, list[int]]
+    pairs: bool = False  # each document is a preference pair
 
 
 class ShardWriter:
@@ -56,12 +59,17 @@ class ShardWriter:
             self._spans.setdefault(name, {}).update(enumerate(spans, self._count))
         self._count += len(documents)
 
-    def commit(self) -> tuple[Description, dict[str, dict[str, Any]]]:
-        """The description, and the size and checksum of every file by suffix, the description's own included."""
+    def commit(self, columns: Any = None) -> tuple[Description, dict[str, dict[str, Any]]]:
+        """The description, and the size and checksum of every file by suffix, the description's own included.
+
+        `columns` is an Arrow table with a row for each document.
+        """
         layout, dtype = layout_of(self._format), np.dtype(self._facts.dtype)
         lengths, mask = np.concatenate(self._lengths), self._whole_mask()
         spans = {name: [each.get(k, NO_SPANS) for k in range(self._count)] for name, each in self._spans.items()}
         others = layout.finish(self._tokens, dtype, lengths, mask, spans) | {ORIGINS: self.origins.to_bytes()}
+        if columns is not None:
+            others[COLUMNS] = columns_bytes(columns)
         self._tokens.commit()
         files = {layout.suffixes[0]: {"size": self._tokens.size, "xxh3": self._tokens.checksum}}
         files |= {suffix: write_checksummed(self._stem + suffix, data) for suffix, data in others.items()}
@@ -78,6 +86,7 @@ class ShardWriter:
             tokenizer=self._facts.tokenizer,
             markers=self._facts.markers,
             files=files,
+            pairs=self._facts.pairs,
         )
         return description, files | {DESCRIPTION: write_checksummed(self._stem + DESCRIPTION, description.to_bytes())}
 

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.json
 
 from tokenloom.arrays import Int64s
-from tokenloom.arrow_buffers import is_valid
 from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks
 from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.blocks import BadRecord, Block, too_large
-from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.columns import ArrowColumn
+from tokenloom.inputs.formats import json_columns
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import block_of, decode_utf8, is_utf8, only_bad
 from tokenloom.storage.compression import BrokenArchive
 
@@ -54,7 +53,7 @@ def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Ca
 
 
 def _parse(lines: bytes, options: ReadOptions) -> Block:
-    block = _parse_with_arrow(lines, options.fields[0].name) if options.wants_only_text else None
+    block = _parse_with_arrow(lines, options.fields) if options.wants_only_text else None
     if block is None:
         split = lines.split(b"\n")[:-1]
         # Files joined with `cat` carry their byte order marks into the middle.
@@ -78,14 +77,6 @@ def malformed(error: Exception) -> str:
     return "malformed JSON (nested too deeply, or a number too long)."
 
 
-@functools.cache
-def _arrow_options(field: str) -> pyarrow.json.ParseOptions:
-    kind = pa.large_string()
-    for key in reversed(field.split(".")):
-        kind = pa.struct([(key, kind)])
-    return pyarrow.json.ParseOptions(explicit_schema=pa.schema(list(kind)), unexpected_field_behavior="ignore")
-
-
 def _line_ends(lines: bytes) -> Int64s:
     """`find` takes half of NumPy's time on long lines. NumPy takes over once they have proved short."""
     ends: list[int] = []
@@ -97,7 +88,7 @@ def _line_ends(lines: bytes) -> Int64s:
     return np.array(ends, np.int64)
 
 
-def _parse_with_arrow(lines: bytes, field: str) -> Block | None:
+def _parse_with_arrow(lines: bytes, fields: tuple[Field, ...]) -> Block | None:
     data = np.frombuffer(lines, np.uint8)
     ends = _line_ends(lines)
     starts = np.concatenate(([0], ends[:-1] + 1))
@@ -108,16 +99,10 @@ def _parse_with_arrow(lines: bytes, field: str) -> Block | None:
     braced = (data[starts[filled]] == ord("{")).all() and (data[lasts[filled]] == ord("}")).all()
     if not len(filled) or not braced or not is_utf8(lines):
         return None
-    read_options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
-    try:
-        texts = pyarrow.json.read_json(pa.BufferReader(lines), read_options, _arrow_options(field)).column(0)
-    except pa.ArrowException:
+    arrays = json_columns.parse(lines, fields)
+    if arrays is None or len(arrays[0]) != len(filled) or arrays[0].null_count:
         return None
-    texts = texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
-    while pa.types.is_struct(texts.type):
-        (texts,) = texts.flatten()
-    if len(texts) != len(filled) or texts.null_count or not is_valid(texts):
-        return None
-    block = Block.of_texts(texts, filled + 1)
+    block = Block.of_texts(arrays[0], filled + 1)
+    block.columns |= {field.key: ArrowColumn(array) for field, array in zip(fields[1:], arrays[1:], strict=True)}
     block.advance = len(ends)
     return block

@@ -41,7 +41,7 @@ class ParquetFormat(InputFormat):
             if number >= start and group.num_rows:
                 fitting = group.num_rows * options.block_bytes // max(group.total_byte_size, 1)
                 rows = min(max(fitting, 1), PARQUET_BATCH_ROWS)
-                batches = parquet.iter_batches(rows, [number], names, use_threads=False)
+                batches = parquet.iter_batches(rows, [number], names if all(names) else None, use_threads=False)
                 position += self.size * group.num_rows // metadata.num_rows
                 yield from read_batches(batches, options, functools.partial(int, position), first_row)
             first_row += group.num_rows

@@ -1,6 +1,7 @@
 """Arrow record batches to blocks, for Parquet, for Arrow files and for datasets in memory."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +15,10 @@ from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks
 from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.blocks import BadRecord, Block, too_large
+from tokenloom.inputs.columns import ArrowColumn
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import INVALID_UTF8, block_of, no_such_field, only_bad
+from tokenloom.inputs.stored_values import from_array
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -29,17 +32,21 @@ def read_batches(
                 yield only_bad(bad._replace(row=first_row), options, position())
                 return
             columns = [_column(batch, field.name) for field in options.fields]
-            total = sum(column.nbytes for column in columns)
+            total = _size(columns, options)
             step = max(len(batch) if total < 2 * options.block_bytes else len(batch) * options.block_bytes // total, 1)
             for begin in range(0, len(batch), step):
                 part = [column.slice(begin, step) for column in columns]
                 parse = functools.partial(_parse, part, first_row + begin, options)
-                yield RawBlock(parse, sum(column.nbytes for column in part), position())
+                yield RawBlock(parse, _size(part, options), position())
             first_row += len(batch)
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the storage failed, not the data
             raise
         yield only_bad(damaged_from(first_row, error), options, position())
+
+
+def _size(columns: list[pa.Array], options: ReadOptions) -> int:
+    return sum(column.nbytes for field, column in zip(options.fields, columns, strict=True) if not field.is_extra)
 
 
 def damaged_from(row: int, error: Exception) -> BadRecord:
@@ -65,6 +72,8 @@ def missing_column(schema: pa.Schema, options: ReadOptions) -> BadRecord | None:
 
 
 def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
+    if not name:
+        return batch.to_struct_array()
     if name not in dict(_leaves(batch.schema)):  # an optional field
         return pa.nulls(len(batch))
     table = pa.Table.from_batches([batch])
@@ -91,6 +100,17 @@ def _as_in_json(value: Any, kind: pa.DataType) -> Any:
 
 
 def _parse(columns: list[pa.Array], first_row: int, options: ReadOptions) -> Block:
+    """Stored fields keep the types that they have here, so they do not pass through Python."""
+    by_field = dict(zip(options.fields, columns, strict=True))
+    read = tuple(field for field in options.fields if not field.stored_as)
+    block = _block([by_field[field] for field in read], first_row, dataclasses.replace(options, fields=read))
+    for field in options.fields:
+        if field.stored_as:
+            block.columns[field.key] = ArrowColumn(from_array(by_field[field], field)).take(block.rows - first_row)
+    return block
+
+
+def _block(columns: list[pa.Array], first_row: int, options: ReadOptions) -> Block:
     rows = np.arange(first_row, first_row + len(columns[0]))
     if options.wants_only_text and columns[0].type in _TEXT_TYPES:
         columns = [columns[0].cast(pa.large_binary())]

@@ -1,0 +1,98 @@
+"""Fields of JSON records as Arrow arrays, in one pass of Arrow's parser.
+
+The parser is told each field's type, since it would otherwise infer every field that it meets, and take text for dates.
+A stored field's type is read off one record. If another record disagrees the parser fails, and Python takes over.
+"""
+
+import contextlib
+import json
+import re
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from tokenloom.arrow_buffers import is_valid
+from tokenloom.errors import RecordError
+from tokenloom.inputs.options import Field
+from tokenloom.inputs.records import pick
+from tokenloom.inputs.stored_values import from_array
+
+_EXACT_IN_A_FLOAT = 1 << 53
+_TYPES = {type(None): pa.null(), str: pa.large_string(), bool: pa.bool_(), float: pa.float64()}
+
+
+def parse(lines: bytes, fields: tuple[Field, ...]) -> list[pa.Array] | None:
+    """An array for the text, and for each stored field after it. None where Arrow might differ from Python."""
+    examples = ["", *(_example(lines, field) for field in fields[1:])]
+    kinds = {field.name: _type_of(example) for field, example in zip(fields, examples, strict=True)}
+    # A name with dots may also be a plain key, which the nested type would not find.
+    is_ambiguous = any("." in field.name and json.dumps(field.name).encode() in lines for field in fields[1:])
+    if is_ambiguous or any(kind is None for kind in kinds.values()) or _are_nested(list(kinds)):
+        return None
+    schema = pa.schema(_nested(kinds))
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(lines),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        arrays = [_leaf(table, field.name) for field in fields]
+        if not all(map(is_valid, arrays)):
+            return None
+        stored = zip(arrays[1:], examples[1:], fields[1:], strict=True)
+        return [arrays[0], *(from_array(_whole_again(array, example), field) for array, example, field in stored)]
+    except pa.ArrowException:
+        return None
+
+
+def _example(lines: bytes, field: Field) -> Any:
+    """The field's value in the first record that seems to have one."""
+    key = re.escape(json.dumps(field.name.rpartition(".")[2], ensure_ascii=False).encode())
+    if found := re.search(key + rb"\s*:\s*(?!null|\[\s*\])\S", lines):
+        line = lines[lines.rfind(b"\n", 0, found.start()) + 1 : lines.find(b"\n", found.start())]
+        with contextlib.suppress(ValueError, RecursionError, RecordError):
+            return pick(json.loads(line), field)
+    return None
+
+
+def _type_of(example: Any) -> pa.DataType | None:
+    if type(example) is int:  # the next record may hold a fraction
+        return pa.float64() if abs(example) < _EXACT_IN_A_FLOAT else pa.int64()
+    if isinstance(example, list) and example and all(isinstance(each, str) for each in example):
+        return pa.list_(pa.string())
+    return _TYPES.get(type(example))
+
+
+def _whole_again(array: pa.Array, example: Any) -> pa.Array:
+    """Whole numbers were parsed as floats. If all are whole they go back, unless some are too large to be exact."""
+    if array.type != pa.float64():
+        return array
+    if (pc.max(pc.abs(array)).as_py() or 0) >= _EXACT_IN_A_FLOAT:
+        raise pa.ArrowInvalid("a number may have been rounded")
+    is_whole = type(example) is int and pc.all(pc.equal(pc.floor(array), array)).as_py()
+    return array.cast(pa.int64()) if is_whole else array
+
+
+def _are_nested(names: list[str]) -> bool:
+    return any(inner.startswith(f"{outer}.") for outer in names for inner in names)
+
+
+def _nested(kinds: dict[str, pa.DataType]) -> list[tuple[str, pa.DataType]]:
+    """Dotted names as the fields of nested structs."""
+    outer = {name: kind for name, kind in kinds.items() if "." not in name}
+    inner: dict[str, dict[str, pa.DataType]] = {}
+    for name in kinds.keys() - outer.keys():
+        head, _, rest = name.partition(".")
+        inner.setdefault(head, {})[rest] = kinds[name]
+    return [*outer.items(), *((head, pa.struct(_nested(each))) for head, each in inner.items())]
+
+
+def _leaf(table: pa.Table, name: str) -> pa.Array:
+    head, *rest = name.split(".")
+    column = table.column(head)
+    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    for key in rest:
+        array = array.flatten()[array.type.get_field_index(key)]
+    return array
