@@ -1,0 +1,86 @@
+"""A selection's list of documents. It answers as a shard's index does, so a stream can be made of either."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, Int64s, digest
+from tokenloom.errors import TokenloomError
+from tokenloom.storage.random_access import StoredArray
+
+Parent = TypeVar("Parent")
+
+
+class ListFingerprint:
+    """Keys a selection's shuffle. It depends on the parent and the numbers, and not on the blocks that they come in."""
+
+    def __init__(self, parent_fingerprint: str) -> None:
+        self._parent, self._numbers = parent_fingerprint, xxhash.xxh3_64()
+
+    def add(self, documents: Int64s) -> None:
+        self._numbers.update(np.ascontiguousarray(documents, "<i8").data)
+
+    @property
+    def value(self) -> str:
+        return digest(["selection", self._parent, self._numbers.hexdigest()])
+
+
+class ArrayInMemory:
+    """What `DocumentList` needs of a `StoredArray`, for a selection that is not stored."""
+
+    def __init__(self, numbers: Int64s) -> None:
+        self.view, self.count = numbers, len(numbers)
+
+    def take(self, indices: Int64s) -> Array:
+        return self.view[indices]
+
+
+@dataclass(eq=False)
+class DocumentList(Generic[Parent]):
+    """Document k of the list is document `documents[k]` of the parent. A stored list is never read whole."""
+
+    parent: Parent
+    parent_documents: int  # how many the parent has
+    documents: StoredArray | ArrayInMemory
+    token_bounds: StoredArray | ArrayInMemory  # running token counts, from 0
+    fingerprint: str
+
+    @property
+    def num_documents(self) -> int:
+        return self.documents.count
+
+    def in_parent(self, documents: Int64s) -> Int64s:
+        """The parent's number for each document."""
+        numbers = self.documents.take(documents)
+        if len(numbers) and (numbers.min() < 0 or numbers.max() >= self.parent_documents):
+            raise self.damaged("it lists a document that its parent does not have")
+        return numbers
+
+    def offsets(self, documents: Int64s) -> Int64s:
+        """The first token of each document; `num_documents` stands for the end."""
+        return self.token_bounds.take(documents.ravel()).reshape(documents.shape)
+
+    def offset_range(self, first: int, end: int) -> Int64s:
+        """The bounds of documents `[first, end)`."""
+        offsets = self.offsets(np.arange(first, end + 1))
+        if (offsets[1:] < offsets[:-1]).any():
+            raise self.damaged("its token counts run backwards")
+        return offsets
+
+    def document_at(self, positions: Int64s) -> Int64s:
+        """The document that holds each token."""
+        bounds = self.token_bounds.view
+        if bounds is not None and bounds.flags.aligned:  # NumPy would copy all of a misaligned array
+            return np.clip(bounds.searchsorted(positions, "right") - 1, 0, self.num_documents - 1)
+        found, span = np.zeros_like(positions), self.num_documents
+        while span > 1:
+            half = span // 2
+            found += half * (self.offsets(found + half) <= positions)
+            span -= half
+        return found
+
+    def damaged(self, what: str) -> TokenloomError:
+        where = self.documents.file.path if isinstance(self.documents, StoredArray) else "A selection in memory"
+        return TokenloomError(f"{where}: damaged ({what}). Copy the selection again, or make it again.")
