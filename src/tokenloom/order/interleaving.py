@@ -40,12 +40,26 @@ class Interleaving:
         pending = np.flatnonzero(at >= self._sources)
         while len(pending):
             left, right, part, total = self._nodes[at[pending] - self._sources].T
-            sent_left, remainder = _divide(draws[pending], part, total)
+            sent_left, remainder = _divide(draws[pending], part, total // 2, total)
             goes_left = remainder + part >= total
             at[pending] = np.where(goes_left, left, right)
             draws[pending] = np.where(goes_left, sent_left, draws[pending] - sent_left)
             pending = pending[at[pending] >= self._sources]
         return at, draws
+
+    def indices_of(self, source: int, draws: Int64s) -> Int64s:
+        """The inverse of `locate`: the sample that is each of these draws of a source, whose weight is not 0."""
+        at, indices = source, draws
+        while at != self._root:
+            node, side = np.argwhere(self._nodes[:, :2] == at)[0].tolist()
+            part, total = self._nodes[node, 2:]
+            # The first sample after which the node has sent more than `indices` to this side.
+            if side == 0:
+                indices = _divide(indices, total, total - total // 2 - 1, part)[0]
+            else:
+                indices = _divide(indices, total, total // 2, total - part)[0]
+            at = self._sources + node
+        return indices
 
     def counts(self, length: int) -> Int64s:
         """How many of the first `length` samples each source gives."""
@@ -57,14 +71,14 @@ class Interleaving:
         return np.array(counts[: self._sources], np.int64)
 
 
-def _divide(count: Int64s, part: Int64s, total: Int64s) -> tuple[Int64s, Int64s]:
-    """`divmod(count * part + total // 2, total)`, exactly, though the product needs more than 64 bits.
+def _divide(count: Int64s, part: Int64s, extra: Int64s, total: Int64s) -> tuple[Int64s, Int64s]:
+    """`divmod(count * part + extra, total)`, exactly, though the product needs more than 64 bits.
 
     A float gets the quotient nearly right. The remainder of that estimate is small, so it survives the wrap-round
     of 64-bit products, and corrects it.
     """
     estimate = (count * (part / total)).astype(np.int64)
-    correction, remainder = np.divmod(count * part + total // 2 - estimate * total, total)
+    correction, remainder = np.divmod(count * part + extra - estimate * total, total)
     return estimate + correction, remainder
 
 
@@ -85,6 +99,14 @@ class Schedule:
             sources[places], within = self._mixes[stage].locate(indices[places] - self._starts[stage])
             draws[places] = self._drawn[stage][sources[places]] + within
         return sources, draws
+
+    def indices_of(self, source: int, draws: Int64s) -> Int64s:
+        """The inverse of `locate`, for draws that the source does give within `MAX_SAMPLES`."""
+        before = np.array([drawn[source] for drawn in self._drawn])
+        indices = np.empty_like(draws)
+        for stage, places in groups(np.searchsorted(before, draws, "right") - 1):
+            indices[places] = self._starts[stage] + self._mixes[stage].indices_of(source, draws[places] - before[stage])
+        return indices
 
     def counts(self, length: int) -> Int64s:
         stage = int(np.searchsorted(self._starts, length, "right")) - 1

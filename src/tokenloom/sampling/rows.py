@@ -2,111 +2,87 @@
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s
-from tokenloom.lazy import PicklesLightly, lazy
-from tokenloom.sampling.layouts import LookUp, Runs
-from tokenloom.sampling.stream import Stream
+from tokenloom.arrays import Array, Bools, Int64s, groups
+from tokenloom.lazy import lazy
+from tokenloom.order.runs import Runs
+from tokenloom.sampling.address_space import AddressSpace
 from tokenloom.shards.base import Shard
 from tokenloom.storage import overlapped
 
+# Whether a document of the address space is shut out of a row, for each row and document given.
+ExclusionTest = Callable[[Int64s, Int64s], Bools]
 
-class AddressSpace(PicklesLightly):
-    """The streams of a mix, back to back."""
 
-    def __init__(self, streams: list[Stream]) -> None:
-        self.stream = Stream([segment for stream in streams for segment in stream.segments])
-        shards = [segment.shard for segment in self.stream.segments]
-        dtype = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
-        self.dtype = dtype if dtype.kind in "iu" else np.dtype(np.int64)
-        self.masked_segments = np.array([shard.has_loss_mask for shard in shards])
-        self.has_loss_mask = bool(self.masked_segments.any())
-        tokenizers = (shard.description.tokenizer for shard in shards if shard.description)
-        self.pad_id: int = next((each["eos_id"] for each in tokenizers if each and each["eos_id"] is not None), 0)
+class Pairs(NamedTuple):
+    """Preference pairs. In `row`, columns `[begin, middle)` hold the chosen half and `[middle, end)` the rejected."""
 
-    @lazy
-    def _shifts(self) -> Int64s:
-        firsts: Int64s = np.array([each.first_token for each in self.stream.segments])
-        return firsts - self.stream.token_bounds[:-1]
-
-    def by_segment(self, runs: Runs) -> tuple[Runs, Int64s]:
-        """The same runs, each within one segment and counted in its shard's tokens, and their ascending segments."""
-        bounds = self.stream.token_bounds
-        runs, segments, _ = runs.cut(lambda at, _: bounds.searchsorted(at, "right") - 1, lambda at, _: bounds[at])
-        order = np.argsort(segments, kind="stable")
-        return runs._replace(start=runs.start + self._shifts[segments]).pick(order), segments[order]
-
-    def shards_of(self, segments: Int64s) -> list[tuple[Shard, slice]]:
-        """Each stretch of equal numbers in `segments`, with its shard."""
-        edges = np.flatnonzero(np.diff(segments, prepend=-1, append=-1))
-        stretches = zip(segments[edges[:-1]].tolist(), itertools.pairwise(edges.tolist()), strict=True)
-        return [(self.stream.segments[number].shard, slice(*stretch)) for number, stretch in stretches]
+    row: Int64s
+    begin: Int64s
+    middle: Int64s
+    end: Int64s
 
 
 class Rows:
-    """`count` rows of `seq_len + 1` tokens. What no run covers is padding.
+    """Rows of `seq_len + 1` tokens. What no run covers is padding, and so is an excluded document.
 
     All arithmetic is done for the runs at once. What is left to do for each shard is one look-up or gather.
     """
 
-    def __init__(self, space: AddressSpace, runs: Runs, count: int, seq_len: int, separate_documents: bool) -> None:
-        self.space, self._count, self._width = space, count, seq_len + 1
-        self._separate_documents = separate_documents
-        self._runs, self._segments = space.by_segment(runs)
-        self._filled = np.bincount(runs.row, runs.length, count).astype(np.int64)
+    def __init__(
+        self,
+        space: AddressSpace,
+        runs: Runs,
+        sources: Int64s,
+        seq_len: int,
+        separate_documents: bool,
+        is_excluded: ExclusionTest | None = None,
+    ) -> None:
+        self.space, self._runs, self._count, self._width = space, runs, len(sources), seq_len + 1
+        self.sources = sources  # each row's place in `Mix.sources`; -1 for a row of padding
+        self._separate_documents, self._is_excluded = separate_documents, is_excluded
+        self._filled = np.bincount(runs.row, runs.length, self._count).astype(np.int64)
 
     @lazy
     def tokens(self) -> Array:
         """In the narrowest type that holds them."""
         rows = np.empty((self._count, self._width), self.space.dtype)
         rows[self._filled < self._width] = self.space.pad_id
-        unread = np.ones(len(self._segments), np.bool_)
-        whole = np.flatnonzero(self._runs.length == self._width)
-        runs = self._runs.pick(whole)
-        for shard, stretch in self.space.shards_of(self._segments[whole]):
-            if (windows := shard.tokens.windows(runs.start[stretch], self._width)) is not None:
-                rows[runs.row[stretch]], unread[whole[stretch]] = windows, False
+        runs, places = self._in_shards
+        unread = np.ones(len(places), np.bool_)
+        whole = np.flatnonzero(runs.length == self._width)
+        starts, into = runs.start[whole], runs.row[whole]
+        for shard, stretch in self._shards_of(places[whole]):
+            if (windows := shard.tokens.windows(starts[stretch], self._width)) is not None:
+                rows[into[stretch]], unread[whole[stretch]] = windows, False
         self._fill(rows, np.flatnonzero(unread), lambda shard, begin, end: shard.tokens.slice(begin, end))
+        self._blank_excluded(rows, self.space.pad_id)
         return rows
 
-    def _fill(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:
-        """Read the runs at `which` into `rows`, one at a time: the way for files that are not mapped."""
-        stream = self.space.stream
-
-        def fill(run: list[int]) -> None:
-            row, column, start, length, segment = run
-            rows[row, column : column + length] = read(stream.segments[segment].shard, start, start + length)
-
-        overlapped(fill, np.stack([*self._runs.pick(which), self._segments[which]], 1).tolist(), stream.is_remote)
-
     @lazy
-    def pieces(self) -> tuple[Runs, Int64s, Int64s]:
-        """The runs cut at document bounds, with each one's segment and its document's number in the shard."""
-
-        def asking(ask: Callable[[Shard, Int64s], Int64s]) -> LookUp:
-            def look_up(numbers: Int64s, owners: Int64s) -> Int64s:
-                shards, is_remote = self.space.shards_of(self._segments[owners]), self.space.stream.is_remote
-                answers = overlapped(lambda each: ask(each[0], numbers[:, each[1]]), shards, is_remote)
-                return np.concatenate([numbers[:, :0], *answers], axis=1)
-
-            return look_up
-
-        runs, documents, old = self._runs.cut(asking(Shard.document_at), asking(Shard.offsets))
-        return runs, self._segments[old], documents
-
-    @lazy
-    def _piece_starts(self) -> tuple[Int64s, Int64s]:
-        """The row and column where each piece of a document begins, and where each row's padding does."""
-        pieces = self.pieces[0]
-        padded = np.flatnonzero(self._filled < self._width)
-        return np.concatenate([pieces.row, padded]), np.concatenate([pieces.column, self._filled[padded]])
+    def untrained(self) -> Bools | None:
+        """True for each token that is no one's target; None if all are."""
+        padded = (self._filled < self._width).any()
+        if not (padded or self.space.has_loss_mask or self._separate_documents or len(self._excluded)):
+            return None
+        untrained = np.zeros((self._count, self._width), np.bool_)
+        if padded:
+            untrained |= np.arange(self._width) >= self._filled[:, None]
+        if self.space.has_loss_mask:
+            masked = np.flatnonzero(self.space.masked_shards[self._in_shards[1]])
+            self._fill(untrained, masked, lambda shard, begin, end: ~shard.loss_mask(begin, end))
+        if self._separate_documents:
+            untrained[self._fresh_starts] = True
+        self._blank_excluded(untrained, True)
+        return untrained
 
     @lazy
     def sequence_starts(self) -> Int64s:
         """Where attention must start afresh, as ascending places in the flattened inputs."""
-        rows, columns = self._piece_starts
+        rows, columns = self._fresh_starts
         seq_len = self._width - 1
         return np.sort((rows * seq_len + columns)[columns < seq_len])
 
@@ -116,17 +92,69 @@ class Rows:
         return "sequence_starts" in vars(self)
 
     @lazy
-    def untrained(self) -> Bools | None:
-        """True for each token that is no one's target; None if all are."""
-        padded = (self._filled < self._width).any()
-        if not (padded or self.space.has_loss_mask or self._separate_documents):
-            return None
-        untrained = np.zeros((self._count, self._width), np.bool_)
-        if padded:
-            untrained |= np.arange(self._width) >= self._filled[:, None]
-        if self.space.has_loss_mask:
-            masked = np.flatnonzero(self.space.masked_segments[self._segments])
-            self._fill(untrained, masked, lambda shard, begin, end: ~shard.loss_mask(begin, end))
-        if self._separate_documents:
-            untrained[self._piece_starts] = True
-        return untrained
+    def pieces(self) -> tuple[Runs, Int64s]:
+        """The runs cut at document bounds, with each one's document in the address space. None is excluded."""
+        runs, documents = self._by_document
+        kept = np.delete(np.arange(len(documents)), self._excluded)
+        return runs.pick(kept), documents[kept]
+
+    @lazy
+    def pairs(self) -> Pairs:
+        """In the order of rows and columns."""
+        if not self.space.holds_pairs:
+            return Pairs(*np.zeros((4, 0), np.int64))
+        runs, documents = self.pieces
+        places, numbers = self.space.stream.locate(documents)
+        chosen_lengths = np.zeros_like(numbers)
+        for place, at in groups(places):
+            if self.space.pair_shards[place]:
+                chosen_lengths[at] = self.space.stream.shards[place].pair_bounds(numbers[at])
+        order = np.lexsort((runs.column, runs.row))
+        order = order[self.space.pair_shards[places[order]]]
+        row, begin, _, length = runs.pick(order)
+        return Pairs(row, begin, begin + chosen_lengths[order], begin + length)
+
+    @lazy
+    def _in_shards(self) -> tuple[Runs, Int64s]:
+        return self.space.by_shard(self._runs)
+
+    @lazy
+    def _by_document(self) -> tuple[Runs, Int64s]:
+        return self.space.by_document(self._runs)
+
+    @lazy
+    def _excluded(self) -> Int64s:
+        """Places in `_by_document`."""
+        if self._is_excluded is None:
+            return np.zeros(0, np.int64)
+        runs, documents = self._by_document
+        return np.flatnonzero(self._is_excluded(runs.row, documents))
+
+    @lazy
+    def _fresh_starts(self) -> tuple[Int64s, Int64s]:
+        """The row and column where each piece of a document, each rejected half and each row's padding begins."""
+        pieces, pairs = self._by_document[0], self.pairs
+        padded = np.flatnonzero(self._filled < self._width)
+        rows, columns = [pieces.row, pairs.row, padded], [pieces.column, pairs.middle, self._filled[padded]]
+        return np.concatenate(rows), np.concatenate(columns)
+
+    def _shards_of(self, places: Int64s) -> list[tuple[Shard, slice]]:
+        """Each stretch of equal numbers in `places`, with its shard."""
+        edges = np.flatnonzero(np.diff(places, prepend=-1, append=-1))
+        stretches = zip(places[edges[:-1]].tolist(), itertools.pairwise(edges.tolist()), strict=True)
+        return [(self.space.stream.shards[place], slice(*stretch)) for place, stretch in stretches]
+
+    def _fill(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:
+        """Read the runs at `which` into `rows`, one at a time: the way for files that are not mapped."""
+        stream, (runs, places) = self.space.stream, self._in_shards
+
+        def fill(run: list[int]) -> None:
+            row, column, start, length, place = run
+            rows[row, column : column + length] = read(stream.shards[place], start, start + length)
+
+        overlapped(fill, np.stack([*runs.pick(which), places[which]], 1).tolist(), stream.is_remote)
+
+    def _blank_excluded(self, rows: Array, value: int) -> None:
+        if len(self._excluded):
+            for row, column, _, length in np.stack(self._by_document[0].pick(self._excluded), 1).tolist():
+                rows[row, column : column + length] = value

@@ -1,98 +1,203 @@
-"""Sample i as a pure function of the data, the seed and i."""
+"""Sample i as a pure function of the data, the seed and i; and from a token back to the samples that hold it.
+
+The order is one of windows. A window is a sample, unless `max_seq_len` makes it longer: then consecutive samples are
+its consecutive parts, so the same tokens come in the same order at every `seq_len`.
+"""
 
 import copy
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
 
-from tokenloom.arrays import Int64s, offsets_of
-from tokenloom.errors import TokenloomError, check_choice, check_integer
+from tokenloom.arrays import Bools, Int64s, offsets_of
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.order.drawing import Drawing, Epochs
 from tokenloom.order.interleaving import MAX_SAMPLES, Schedule
-from tokenloom.order.permutation import key_of, permute, subkeys
-from tokenloom.sampling.layouts import BestFit, Concat
-from tokenloom.sampling.provenance import Piece, pieces_of
-from tokenloom.sampling.rows import AddressSpace, Rows
+from tokenloom.order.permutation import Keys, key_of
+from tokenloom.order.runs import Places, windows_over
+from tokenloom.sampling import checks
+from tokenloom.sampling.address_space import AddressSpace
+from tokenloom.sampling.exclusions import Exclusions
+from tokenloom.sampling.layouts import BestFit, Concat, Layout, ShuffledConcat
+from tokenloom.sampling.provenance import Piece, Provenance
+from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.stream import Mix, Source
 
-PACKINGS = ("concat", "best_fit")
-MAX_TOKENS_AT_ONCE = 1 << 31  # `cu_seqlens` is int32
+MAX_TOKENS_AT_ONCE = checks.MAX_TOKENS_AT_ONCE
+
+_AT_ONCE = 1 << 16  # documents, each in one epoch, that are traced to their samples in one step
+_MAX_TRACED = 1 << 28
 
 
-class Order:
-    """The machinery behind `Samples`, which the loader and the planner also use."""
+class Order(PicklesLightly):
+    """The machinery behind `Samples`, which the loader and the planner also use.
 
-    def __init__(self, mix: Mix, seq_len: int, seed: int, shuffle: bool, packing: str, overlong: str) -> None:
-        check_choice("packing", packing, PACKINGS)
-        check_choice("overlong", overlong, ("split", "truncate", "drop"))
-        if overlong != "split" and packing == "concat":
-            raise TokenloomError(f'overlong="{overlong}" applies to whole documents. Pass packing="best_fit" too.')
-        self.seq_len, self.seed = check_integer("seq_len", seq_len, 1), check_integer("seed", seed)
-        if self.seq_len >= MAX_TOKENS_AT_ONCE:
-            raise TokenloomError(f"seq_len is {seq_len:,}; the limit is 2^31.")
-        self.shuffle, self.packing, self.overlong = bool(shuffle), packing, overlong
+    `sources` are those that some stage draws on. `stages`, `schedule` and `layout` count windows.
+    """
+
+    def __init__(
+        self,
+        mix: Mix,
+        seq_len: int,
+        seed: int,
+        shuffle: bool | str,
+        packing: str,
+        overlong: str,
+        max_seq_len: int | None = None,
+    ) -> None:
         drawn = [n for n in range(len(mix.sources)) if any(weights[n] for _, weights in mix.stages)]
-        self.sources = [mix.sources[n] for n in drawn]
-        # Of stages that begin within one sample, the last holds.
+        self.mix, self.sources, self._places_in_mix = mix, [mix.sources[n] for n in drawn], np.array(drawn, np.int64)
+        checks.check_packing(packing, overlong, self.sources)
+        self.seq_len, self.seed = checks.checked_length("seq_len", seq_len), check_integer("seed", seed)
+        self.max_seq_len = None if max_seq_len is None else checks.checked_max_seq_len(max_seq_len, self.seq_len)
+        self.window = self.max_seq_len or self.seq_len
+        self._parts = self.window // self.seq_len
+        self.shuffle, self.packing, self.overlong = checks.checked_shuffle(shuffle), packing, overlong
+        # Of stages that begin within one window, the last holds.
         by_start = {
-            min(-(-tokens // self.seq_len), MAX_SAMPLES): [weights[n] for n in drawn] for tokens, weights in mix.stages
+            min(-(-tokens // self.window), MAX_SAMPLES): [weights[n] for n in drawn] for tokens, weights in mix.stages
         }
         self.stages: list[tuple[int, list[Fraction]]] = list(by_start.items())
         self.schedule = Schedule(self.stages)
-        streams = [source.stream for source in self.sources]
-        self.layout = Concat(streams, self.seq_len) if packing == "concat" else BestFit(streams, self.seq_len, overlong)
-        for source, rows in zip(self.sources, self.layout.rows_per_epoch, strict=True):
-            if not rows:
-                raise self._too_short(source)
-        self.space = AddressSpace(streams)
         seeds = [self.seed if source.seed is None else source.seed for source in self.sources]
-        self.keys = np.array(
-            [key_of(n, stream.fingerprint) for n, stream in zip(seeds, streams, strict=True)], np.uint64
-        )
+        fingerprints = [source.stream.fingerprint for source in self.sources]
+        keys = np.array([key_of(*each) for each in zip(seeds, fingerprints, strict=True)], np.uint64)
+        self.layout = self._checked_layout(keys)
         overrides, default = [source.first_shuffled_epoch for source in self.sources], 0 if shuffle else math.inf
-        self.first_shuffled = np.array([default if each is None else each for each in overrides], np.float64)
+        first_shuffled = np.array([default if each is None else each for each in overrides], np.float64)
+        self._drawing = Drawing(self.schedule, self.layout.rows_per_epoch, keys, first_shuffled)
+        self.space = AddressSpace([source.stream for source in self.sources])
+        self.exclusions = mix.exclusions
+        self._shut_out = Exclusions(self.space.stream, mix.exclusions, self.seq_len)
         self._in_turn = False
 
     @property
     def one_pass(self) -> int:
-        return int(self.layout.rows_per_epoch.sum())
+        """The samples in one epoch of every source."""
+        return int(self.layout.rows_per_epoch.sum()) * self._parts
+
+    def overlong_of(self, source: Source) -> str:
+        return source.overlong or self.overlong
 
     def for_evaluation(self) -> "Order":
-        """Every source once, in order and to its last token, whatever its weight."""
+        """Every source once, in order and to its last token, whatever its weight. It is only for reading rows."""
         order = copy.copy(self)
         order._in_turn = True
         if self.packing == "concat":
-            order.layout = Concat([source.stream for source in self.sources], self.seq_len, keep_tail=True)
+            order.layout = Concat([source.stream for source in self.sources], self.window, keep_tail=True)
         return order
 
     def rows(self, indices: Int64s, separate_documents: bool = False) -> Rows:
         """Planned, but not yet read. Index -1 gives a row of padding."""
         real = np.flatnonzero(indices >= 0)
-        runs = self.layout.runs(*self._draw(indices[real]))
+        windows, parts = np.divmod(indices[real], self._parts)
+        epochs, rows = self._draw(windows)
+        runs = self.layout.runs(epochs, rows)
+        if self._parts > 1:
+            runs = runs.cropped(parts * self.seq_len, self.seq_len + 1)
+        sources = np.full(len(indices), -1)
+        sources[real] = self._places_in_mix[epochs.source]
+
+        def is_excluded(rows: Int64s, documents: Int64s) -> Bools:
+            return indices[rows] >= self._shut_out.first_samples(documents)
+
+        test = is_excluded if indices.max(initial=-1) >= self._shut_out.first_sample else None
         separate_documents |= self.packing == "best_fit"
-        return Rows(self.space, runs._replace(row=real[runs.row]), len(indices), self.seq_len, separate_documents)
+        return Rows(self.space, runs._replace(row=real[runs.row]), sources, self.seq_len, separate_documents, test)
 
     def pieces(self, indices: Int64s) -> list[list[Piece]]:
-        return pieces_of(self.rows(indices), [self.sources[n].name for n in self._draw(indices)[0]])
+        return self._provenance.pieces_of(self.rows(indices))
 
-    def _draw(self, indices: Int64s) -> tuple[Int64s, Int64s, Int64s]:
-        """Each sample's source, its row in that source, and how far the source's stream is rotated."""
-        if self._in_turn:
-            bounds = offsets_of(self.layout.rows_per_epoch)
-            sources = np.searchsorted(bounds, indices, "right") - 1
-            return sources, indices - bounds[sources], np.zeros_like(indices)
-        sources, draws = self.schedule.locate(indices)
-        sizes = self.layout.rows_per_epoch[sources]
-        epochs, rows = np.divmod(draws, sizes)
-        keys = subkeys(self.keys[sources], epochs)
-        shuffled = epochs >= self.first_shuffled[sources]
-        rows[shuffled] = permute(rows[shuffled], sizes[shuffled], keys[shuffled])
-        return sources, rows, np.where(shuffled & (epochs > 0), (keys >> 1).astype(np.int64), 0)
+    def indices_of(
+        self, documents: Int64s, num_samples: int, begins: Int64s | None = None, ends: Int64s | None = None
+    ) -> tuple[Int64s, Int64s]:
+        """The inverse of `pieces`: the samples below `num_samples` that hold tokens `[begin, end)` of each document.
 
-    def _too_short(self, source: Source) -> TokenloomError:
-        tokens = source.stream.num_tokens
-        if self.packing == "concat":
-            fault = f"has {tokens:,} tokens, and one sample of seq_len {self.seq_len:,} needs {self.seq_len + 1:,}"
+        Documents are numbered as in `Mix.documents`. The result has a place in `documents` and a sample's index for
+        each time that one holds the other, sorted by both.
+        """
+        found = [np.zeros((2, 0), np.int64)]
+        for number, source in enumerate(self.sources):
+            for first in source.first_documents:
+                asked = np.flatnonzero((documents >= first) & (documents < first + source.stream.num_documents))
+                if not len(asked):
+                    continue
+                ours = documents[asked] - first
+                lengths = source.stream.lengths_of(ours)
+                low = np.zeros_like(ours) if begins is None else np.minimum(begins[asked], lengths)
+                high = lengths if ends is None else np.clip(ends[asked], low, lengths)
+                shut_out_from = self._shut_out.first_samples(ours + self.space.first_documents[number])
+                for places in self._trace(number, ours, low, high, num_samples):
+                    kept = places.row < shut_out_from[places.which]
+                    found.append(np.stack([asked[places.which], places.row])[:, kept])
+        pairs = np.concatenate(found, axis=1)
+        pairs = pairs[:, np.lexsort(pairs[::-1])]
+        which, indices = pairs[:, np.diff(pairs, prepend=-1).any(axis=0)]  # two parts of a document may share a sample
+        return which, indices
+
+    def excluded_tokens(self, num_samples: int) -> Int64s:
+        """For each source, how many of its inputs in the first `num_samples` samples exclusions turn into padding."""
+        totals = np.zeros(len(self.sources), np.int64)
+        for number, source in enumerate(self.sources if self._shut_out.first_sample < num_samples else []):
+            for first in range(0, source.stream.num_documents, _AT_ONCE):
+                documents = np.arange(first, min(first + _AT_ONCE, source.stream.num_documents))
+                firsts = self._shut_out.first_samples(documents + self.space.first_documents[number])
+                documents, firsts = documents[firsts < num_samples], firsts[firsts < num_samples]
+                lengths = source.stream.lengths_of(documents)
+                for places in self._trace(number, documents, np.zeros_like(lengths), lengths, num_samples):
+                    inputs = np.minimum(places.high, self.seq_len) - places.low
+                    totals[number] += inputs[places.row >= firsts[places.which]].sum()
+        return totals
+
+    def _trace(self, source: int, documents: Int64s, low: Int64s, high: Int64s, num_samples: int) -> Iterator[Places]:
+        """Where in the run's samples tokens `[low, high)` of each of a source's documents lie, over all its epochs."""
+        drawn = int(self.schedule.counts(-(-num_samples // self._parts))[source])
+        num_epochs = -(-drawn // int(self.layout.rows_per_epoch[source]))
+        if (total := num_epochs * len(documents)) > _MAX_TRACED:
+            raise TokenloomError(
+                f'"{self.sources[source].name}" is repeated {num_epochs:,} times in this run, and at most 2^28 draws '
+                f"of documents can be traced; {len(documents):,} document(s) have more. Ask of a shorter run."
+            )
+        for first in range(0, total, _AT_ONCE):
+            numbers, asked = np.divmod(np.arange(first, min(first + _AT_ONCE, total)), len(documents))
+            epochs = self._drawing.epochs(np.full_like(numbers, source), numbers)
+            rows = self.layout.places(source, epochs, documents[asked], low[asked], high[asked])
+            draws = self._drawing.draws_of(epochs.pick(rows.which), rows.row)
+            rows = rows.pick(np.flatnonzero(draws < drawn))
+            windows = self.schedule.indices_of(source, draws[draws < drawn])
+            parts = windows_over(rows.low, rows.high, self.seq_len, self._parts)
+            indices = windows[parts.which] * self._parts + parts.row
+            places = Places(asked[rows.which[parts.which]], indices, parts.low, parts.high)
+            yield places.pick(np.flatnonzero(indices < num_samples))
+
+    def _draw(self, windows: Int64s) -> tuple[Epochs, Int64s]:
+        if not self._in_turn:
+            return self._drawing.at(windows)
+        bounds = offsets_of(self.layout.rows_per_epoch)
+        sources = np.searchsorted(bounds, windows, "right") - 1
+        first_epochs = self._drawing.epochs(sources, np.zeros_like(sources))
+        return first_epochs._replace(is_shuffled=np.zeros(len(sources), np.bool_)), windows - bounds[sources]
+
+    def _checked_layout(self, keys: Keys) -> Layout:
+        streams, overlong = [source.stream for source in self.sources], list(map(self.overlong_of, self.sources))
+        for source, choice in zip(self.sources, overlong, strict=True):
+            checks.check_pairs_stay_whole(source, self.packing, choice, self.seq_len, self.window)
+        layout: Layout
+        if self.packing == "best_fit":
+            layout = BestFit(streams, self.window, overlong, shuffle_documents=self.shuffle == "documents")
+        elif self.shuffle == "documents":
+            layout = ShuffledConcat(streams, self.window, keys)
         else:
-            fault = f"has {tokens:,} tokens, and no document that fits seq_len {self.seq_len:,}"
-        return TokenloomError(f'"{source.name}" {fault}. Change seq_len, add data, or give it weight 0.')
+            layout = Concat(streams, self.window)
+        for source, rows in zip(self.sources, layout.rows_per_epoch, strict=True):
+            if not rows:
+                length_name = "seq_len" if self.max_seq_len is None else "max_seq_len"
+                raise checks.too_short(source, self.packing, length_name, self.window)
+        return layout
+
+    @lazy
+    def _provenance(self) -> Provenance:
+        return Provenance(self.space, self.sources)

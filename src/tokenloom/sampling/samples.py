@@ -1,5 +1,6 @@
 """`tl.Samples`: the public face of an order."""
 
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy.typing as npt
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.interleaving import MAX_SAMPLES
+from tokenloom.sampling.checks import warn_of_cut_masks
 from tokenloom.sampling.provenance import Piece
+from tokenloom.sampling.read_ahead import ReadAhead
 from tokenloom.sampling.sample_order import Order
 
-_ITERATION_TOKENS = 1 << 20
+_ITERATION_TOKENS, _ITERATION_ROWS = 1 << 20, 1 << 14
 
 
 class OutOfRange(TokenloomError, IndexError):
@@ -39,10 +42,17 @@ class Samples:
         self._length = order.one_pass if num_samples is None else check_integer("num_samples", num_samples, 1)
         if self._length > MAX_SAMPLES:
             raise TokenloomError(f"num_samples is {self._length:,}; the limit is 2^52.")
+        self._read_ahead = ReadAhead(order, self._length)
+        warn_of_cut_masks(order.sources, order.packing, order.seq_len, order.window)
 
     @property
     def seq_len(self) -> int:
         return self._order.seq_len
+
+    @property
+    def source_names(self) -> list[str]:
+        """The name of each source, in the order of the config. `Batch.sources` holds places in this list."""
+        return [source.name for source in self._order.mix.sources]
 
     def __len__(self) -> int:
         return self._length
@@ -50,21 +60,39 @@ class Samples:
     def __getitem__(self, index: int | slice) -> Int64s:
         if isinstance(index, slice):
             return self.take(np.arange(*index.indices(self._length)))
-        row: Int64s = self.take([index])[0]
+        if type(index) is not int or not 0 <= index < self._length:  # the full check takes longer than a row
+            index = int(checked_indices([index], self._length, "samples")[0])
+        rows, place = self._read_ahead.rows([index])
+        row: Int64s = rows.tokens[place].astype(np.int64)
         return row
 
     def __iter__(self) -> Iterator[Int64s]:
-        step = _ITERATION_TOKENS // self.seq_len + 1
+        step = min(_ITERATION_TOKENS // self.seq_len + 1, _ITERATION_ROWS)
         for first in range(0, self._length, step):
             yield from self[first : first + step]
 
     def take(self, indices: npt.ArrayLike) -> Int64s:
-        """A row for each index. Far quicker per row than indexing one at a time."""
+        """A row for each index. Far quicker per row than asking for scattered samples one at a time."""
         return self._order.rows(checked_indices(indices, self._length, "samples")).tokens.astype(np.int64)
 
     def locate(self, index: int) -> list[Piece]:
         """The pieces of a sample, in order: for each, its dataset, document, source file and row."""
         return self._order.pieces(checked_indices([index], self._length, "samples"))[0]
+
+    def indices_of(self, document: int, begin: int = 0, end: int | None = None) -> list[int]:
+        """The samples that hold a part of a document, ascending: the inverse of `locate`. It never walks the run.
+
+        Args:
+            document: its number in the dataset, as `Dataset.document` takes it and `Piece.index` gives it.
+            begin, end: look only for tokens `[begin, end)` of the document; all of it by default.
+        """
+        documents = checked_indices([document], self._order.mix.documents.num_documents, "documents")
+        begin = min(check_integer("begin", begin, 0), sys.maxsize)
+        end = sys.maxsize if end is None else min(check_integer("end", end, begin), sys.maxsize)
+        indices: list[int] = self._order.indices_of(documents, self._length, np.array([begin]), np.array([end]))[
+            1
+        ].tolist()
+        return indices
 
     def __repr__(self) -> str:
         return f"<Samples: {self._length:,} of seq_len {self.seq_len}, seed {self._order.seed}>"

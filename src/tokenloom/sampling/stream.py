@@ -5,7 +5,7 @@ which in turn points into another stream. So slicing and joining work alike for 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -119,7 +119,7 @@ class Stream(PicklesLightly):
     @lazy
     def shards(self) -> list[Shard]:
         """Each once, in order. A selection has all of its parent's."""
-        holders = dict.fromkeys(segment.holder for segment in self.segments)
+        holders = dict.fromkeys(self._holders)
         each = ([holder] if isinstance(holder, Shard) else holder.parent.shards for holder in holders)
         return list(dict.fromkeys(itertools.chain.from_iterable(each)))
 
@@ -158,6 +158,16 @@ class Stream(PicklesLightly):
             places[chosen] = np.array(ours)[inverse]
         return places, numbers
 
+    def in_shards(self, documents: Int64s) -> tuple[Int64s, Int64s]:
+        """For each document, its shard's place, and what turns its tokens' places in the stream into those there."""
+        places, numbers = self.locate(documents)
+        theirs = self._ask(self.shards, places, np.stack([numbers, numbers + 1]), lambda shard, at: shard.offsets(at))
+        shifts = theirs - self.offsets(np.stack([documents, documents + 1]))
+        for segment in self._segments_of(documents[shifts[0] != shifts[1]]).tolist():
+            if isinstance(holder := self.segments[segment].holder, DocumentList):
+                raise holder.damaged("its token counts are not those of its parent's documents")
+        return places, shifts[0]
+
     def find(self, document: int) -> tuple[Shard, int]:
         """The shard that holds a document, and its number there."""
         places, numbers = self.locate(np.array([document]))
@@ -179,12 +189,14 @@ class Stream(PicklesLightly):
             return np.zeros_like(documents)
         segments = self._segments_of(documents)
         numbers = documents + self._document_shifts[segments]
-        return self._ask(segments, numbers, lambda holder, at: holder.offsets(at)) - self.token_shifts[segments]
+        offsets = self._ask(self._holders, segments, numbers, lambda holder, at: holder.offsets(at))
+        return offsets - self.token_shifts[segments]
 
     def document_at(self, positions: Int64s) -> Int64s:
         """The document that holds each token."""
         segments = self.token_bounds.searchsorted(positions, "right") - 1
-        found = self._ask(segments, positions + self.token_shifts[segments], lambda holder, at: holder.document_at(at))
+        in_holders = positions + self.token_shifts[segments]
+        found = self._ask(self._holders, segments, in_holders, lambda holder, at: holder.document_at(at))
         return found - self._document_shifts[segments]
 
     def lengths_of(self, documents: Int64s) -> Int64s:
@@ -256,8 +268,7 @@ class Stream(PicklesLightly):
     @lazy
     def shard_places(self) -> Int64s:
         """For each segment, its shard's place in `shards`; -1 for a segment of a list."""
-        holders = (segment.holder for segment in self.segments)
-        return np.array([self._place_of[each] if isinstance(each, Shard) else -1 for each in holders], np.int64)
+        return np.array([self._place_of[each] if isinstance(each, Shard) else -1 for each in self._holders], np.int64)
 
     @lazy
     def token_shifts(self) -> Int64s:
@@ -267,6 +278,10 @@ class Stream(PicklesLightly):
     @lazy
     def _document_shifts(self) -> Int64s:
         return np.array([each.first_document for each in self.segments], np.int64) - self.document_bounds[:-1]
+
+    @lazy
+    def _holders(self) -> list[Holder]:
+        return [segment.holder for segment in self.segments]
 
     @lazy
     def _place_of(self) -> dict[Shard, int]:
@@ -284,14 +299,17 @@ class Stream(PicklesLightly):
     def _segments_of(self, documents: Int64s) -> Int64s:
         return self.document_bounds[:-1].searchsorted(documents, "right") - 1
 
-    def _ask(self, segments: Int64s, numbers: Int64s, ask: Callable[[Holder, Int64s], Int64s]) -> Int64s:
-        """Put each number to its segment's holder, with one call for each segment."""
+    def _ask(
+        self, holders: Sequence[Holder], places: Int64s, numbers: Int64s, ask: Callable[[Holder, Int64s], Int64s]
+    ) -> Int64s:
+        """Put each number to the holder at its place, with one call for each holder."""
         questions, answers = numbers.ravel(), np.empty(numbers.size, np.int64)
+        narrow = places.astype(np.min_scalar_type(len(holders)))  # narrow keys get a radix sort
 
         def answer(group: tuple[int, Int64s]) -> None:
-            answers[group[1]] = ask(self.segments[group[0]].holder, questions[group[1]])
+            answers[group[1]] = ask(holders[group[0]], questions[group[1]])
 
-        overlapped(answer, groups(segments.ravel()), self.is_remote)
+        overlapped(answer, groups(np.broadcast_to(narrow, numbers.shape).ravel()), self.is_remote)
         return answers.reshape(numbers.shape)
 
     def _located_blocks(self) -> Iterator[tuple[Int64s, Int64s]]:

@@ -1,0 +1,92 @@
+"""Makes it cheap to ask for samples one at a time, or a few at a time, in order or at a stride.
+
+Planning and reading cost about as much for a hundred rows as for one. So once the latest requests lie close together on
+a grid, those that would follow on that grid are read with the one that was made. Threads that each take the next index
+arrive slightly out of order, which is why this looks for a grid and not for equal steps.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.sampling.rows import Rows
+from tokenloom.sampling.sample_order import Order
+
+_REMEMBERED = 4
+_CLOSE = 64  # steps of the grid
+_FEWEST_REQUESTS = 4
+_MOST_ROWS, _MOST_TOKENS = 2048, 1 << 21
+
+
+class _Block(NamedTuple):
+    """The rows of several requests, one request after another."""
+
+    firsts: range  # each request's first index
+    shape: tuple[int, ...]  # how far each of a request's indices is from its first
+    rows: Rows
+
+
+class _Memory:
+    """Its tuples are replaced whole and never changed, so only reading ahead needs the lock."""
+
+    def __init__(self) -> None:
+        self.latest: tuple[int, ...] = ()  # the first index of each of the latest requests
+        self.blocks: tuple[_Block, ...] = ()  # the newest first
+        self.lock = threading.Lock()
+
+    def find(self, first: int, shape: tuple[int, ...]) -> tuple[Rows, int] | None:
+        for block in self.blocks:
+            if first in block.firsts and shape == block.shape:
+                return block.rows, block.firsts.index(first) * len(shape)
+        return None
+
+
+class ReadAhead(PicklesLightly):
+    """Reads rows of an order whose run has `length` samples. Several threads may share one."""
+
+    def __init__(self, order: Order, length: int, separate_documents: bool = False) -> None:
+        self._order, self._length, self._separate_documents = order, length, separate_documents
+        self._most_rows = min(_MOST_TOKENS // order.seq_len, _MOST_ROWS)
+
+    def rows(self, indices: Sequence[int]) -> tuple[Rows, int]:
+        """Rows that hold these samples one after another, and the first one's place there. Copy what you hand on.
+
+        There must be at least one index, and each must be a plain int from 0 to below `length`.
+        """
+        memory, first = self._memory, indices[0]
+        shape = tuple([index - first for index in indices])
+        memory.latest = latest = (*memory.latest[1 - _REMEMBERED :], first)
+        if found := memory.find(first, shape):
+            return found
+        likely = self._likely_firsts(latest, shape)
+        if len(likely) < 2:
+            return self._order.rows(np.array(indices), self._separate_documents), 0
+        with memory.lock:
+            if found := memory.find(first, shape):
+                return found
+            # Few at first, so that a short walk wastes little.
+            firsts = likely[: _FEWEST_REQUESTS * (len(memory.blocks[0].firsts) if memory.blocks else 1)]
+            rows = self._order.rows(np.add.outer(firsts, shape).ravel(), self._separate_documents)
+            _ = rows.tokens
+            memory.blocks = (_Block(firsts, shape, rows), *memory.blocks[:1])
+        return rows, 0
+
+    def _likely_firsts(self, latest: tuple[int, ...], shape: tuple[int, ...]) -> range:
+        """The first indices of the latest request and of those likely to follow it. Empty if there is no telling."""
+        first = latest[-1]
+        stride = math.gcd(*(other - first for other in latest))
+        if len(latest) < _REMEMBERED or not stride or max(latest) - min(latest) > _CLOSE * stride:
+            return range(0)
+        if list(latest) == sorted(latest, reverse=True):
+            onwards = range(first, -min(shape) - 1, -stride)
+        else:
+            onwards = range(first, self._length - max(shape), stride)
+        return onwards[: self._most_rows // len(shape)]
+
+    @lazy
+    def _memory(self) -> _Memory:
+        return _Memory()
