@@ -4,17 +4,50 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, model_validator
 
-from tokenloom.config.base import Count, Model, Share, Weight, Whole
+from tokenloom.config.base import Count, DatasetPath, DatasetPaths, Model, Share, Weight, Weights, Whole
 from tokenloom.config.text_settings import TextSettings
 
 Dtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 
 
-class Named(Model):
+class Stage(Model):
+    """What changes from a point of the run on."""
+
+    from_tokens: Count
+    weights: Weights | None = Field(default=None, description="For a blend: in order, or by member name.")
+    exclude: DatasetPaths = Field(default=[], description="Stored selections whose tokens become masked padding.")
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.weights is None and not self.exclude:
+            raise ValueError('a stage needs "weights", "exclude" or both')
+        return self
+
+
+class Entry(Model):
+    """The keys that every type has."""
+
     name: str | None = None
+    stages: list[Stage] = []
+    overlong: Literal["split", "truncate", "drop"] | None = Field(
+        default=None, description="What best_fit does to its documents that are longer than a row."
+    )
+
+    @property
+    def weighted_stages(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.weights is not None]
+
+    @model_validator(mode="after")
+    def _stages_fit(self) -> Self:
+        if self.weighted_stages and "weights" not in type(self).model_fields:
+            raise ValueError('only the stages of a "blended" dataset can have weights')
+        starts = [stage.from_tokens for stage in self.stages]
+        if starts != sorted(set(starts)) or any(stage.from_tokens == 0 for stage in self.weighted_stages):
+            raise ValueError('from_tokens must be above 0 and rise from stage to stage; "weights" is the first stage')
+        return self
 
 
-class Memmap(Named):
+class Memmap(Entry):
     """One shard, in any format."""
 
     type: Literal["memmap"]
@@ -25,22 +58,22 @@ class Memmap(Named):
     loss_mask_path: str | None = Field(default=None, description="A file of one byte per token: 1 where loss is taken.")
 
 
-class File(Named):
-    """Another config file, or a prepared folder."""
+class File(Entry):
+    """Another config file, a prepared folder or a stored selection."""
 
     type: Literal["file"]
-    path: str
+    path: DatasetPath
     split: str | None = None
 
 
-class Concatenated(Named):
+class Concatenated(Entry):
     """The members' documents in order, as one source."""
 
     type: Literal["concatenated"]
     datasets: list["Config"] = Field(min_length=1)
 
 
-class Slice(Named):
+class Slice(Entry):
     """Of n documents, those from round(begin * n) to round(end * n)."""
 
     type: Literal["slice"]
@@ -49,38 +82,32 @@ class Slice(Named):
     end: Share = 1
 
 
-class Stage(Model):
-    """New weights from a point of the run on."""
-
-    from_tokens: Count
-    weights: list[Weight]
-
-
-class Blended(Named):
+class Blended(Entry):
     """Samples drawn from the members by weight. Weights in proportion to tokens join the members into one source."""
 
     type: Literal["blended"]
     datasets: list["Config"] = Field(min_length=1)
-    weights: list[Weight] | None = Field(default=None, description="In proportion to tokens if left out.")
+    weights: Weights | None = Field(default=None, description="In order, or by name. By tokens if left out.")
     join: bool = True
-    stages: list[Stage] = []
     legacy: bool = Field(default=False, description="Accepted for old files. It has no effect.")
+
+    @property
+    def all_weights(self) -> dict[str, list[float] | dict[str, float]]:
+        """Those that are given, in the order of the run, each under its key in the config."""
+        given = {"weights": self.weights} | {f"stages[{n}].weights": each.weights for n, each in enumerate(self.stages)}
+        return {key: weights for key, weights in given.items() if weights is not None}
 
     @model_validator(mode="after")
     def _weights_fit(self) -> Self:
-        lists = {"weights": self.weights} | {f"stages[{n}].weights": each.weights for n, each in enumerate(self.stages)}
-        for number, (key, weights) in enumerate(lists.items(), start=1):
+        for number, (key, weights) in enumerate(self.all_weights.items(), start=1):
             # Lists before the last stage may stop short: a source added with a stage had no weight before it.
-            shortest = len(self.datasets) if number == len(lists) else 1
-            if weights is not None and not shortest <= len(weights) <= len(self.datasets):
+            shortest = len(self.datasets) if number == len(self.all_weights) else 1
+            if isinstance(weights, list) and not shortest <= len(weights) <= len(self.datasets):
                 raise ValueError(f"{key} has {len(weights)} entries for {len(self.datasets)} datasets; give one each")
-            if weights is not None and not any(weights):
+            if not any(weights if isinstance(weights, list) else weights.values()):
                 raise ValueError(f"{key} are all 0; at least one must be above it")
-        if self.stages and self.weights is None:
+        if self.weighted_stages and self.weights is None:
             raise ValueError('stages need "weights" for the time before the first')
-        starts = [0, *(stage.from_tokens for stage in self.stages)]
-        if starts != sorted(set(starts)):
-            raise ValueError('from_tokens must be above 0 and rise from stage to stage; "weights" is the first stage')
         return self
 
 
@@ -91,7 +118,7 @@ class Sampling(Model):
     use_loss_masking_spans: bool | None = Field(default=None, description="Accepted for old files. Masks always apply.")
 
 
-class Sampled(Named):
+class Sampled(Entry):
     """Overrides the seed or the shuffling of all that is inside."""
 
     type: Literal["sampled"]
@@ -99,7 +126,7 @@ class Sampled(Named):
     sampling: Sampling = Sampling()
 
 
-class Random(Named):
+class Random(Entry):
     """Uniform random ids."""
 
     type: Literal["random"]
@@ -107,21 +134,21 @@ class Random(Named):
     num_tokens: Annotated[Count, Field(gt=0, le=1 << 60)] = 10**9
 
 
-class Text(TextSettings, Named):
+class Text(TextSettings, Entry):
     """Raw text or a hub dataset, tokenized into the cache when first loaded."""
 
     type: Literal["text"]
     source: str | list[str]
 
 
-class ConcatenatedMemmap(Named):
+class ConcatenatedMemmap(Entry):
     """Deprecated: the shards that a folder's index.txt lists, or else all that are in it."""
 
     type: Literal["concatenated_memmap"]
     path: str
 
 
-class Legacy(Named):
+class Legacy(Entry):
     """Deprecated: shards that are each sliced by `split`, then blended."""
 
     type: Literal["legacy"]

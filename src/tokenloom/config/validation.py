@@ -67,13 +67,16 @@ def legacy_json_as_blend(content: dict[str, Any], place: str) -> dict[str, Any]:
 
 
 def data_path_as_blend(items: list[Any]) -> dict[str, Any]:
-    """Megatron's `--data-path`: weight and prefix pairs, or else prefixes weighted by their size."""
+    """Megatron's `--data-path`: weight and prefix pairs, or else prefixes weighted by their size.
+
+    A config entry may stand in the place of a prefix.
+    """
     try:
         weights = [float(item) for item in items[::2]] if len(items) % 2 == 0 else None
     except (ValueError, TypeError):
         weights = None
     prefixes = items[1::2] if weights else items
-    members = [{"type": "memmap", "path": str(prefix)} for prefix in prefixes]
+    members = [each if isinstance(each, dict) else {"type": "memmap", "path": str(each)} for each in prefixes]
     return {"type": "blended", "datasets": members, "weights": weights}
 
 

@@ -1,14 +1,20 @@
 """`tl.Dataset`: the public face of a node of the tree."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from tokenloom.arrays import Array, Bools, Int64s, true_spans
 from tokenloom.datasets.node import Node
+from tokenloom.datasets.selected import selected_in_memory
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
 from tokenloom.shards.base import MASKED, Shard
+
+if TYPE_CHECKING:  # training does not need Arrow
+    import pyarrow as pa
 
 
 class Dataset:
@@ -49,24 +55,57 @@ class Dataset:
         array = np.asarray(ids, np.int64)
         return self._node.tokenizer.decode(array[array >= 0])
 
+    @property
+    def token_bytes(self) -> Int64s:
+        """For each id, the bytes of text that it stands for; 0 for special tokens. Bits per byte needs it."""
+        return self._node.token_bytes
+
+    def table(self, columns: Sequence[str] | None = None) -> "pa.Table":
+        """A row per document: document, num_tokens, source_file, source_row, and the columns that `--keep` stored.
+
+        A selection's rows also have parent_document, and its evidence.
+
+        Args:
+            columns: the ones to read; all by default.
+        """
+        from tokenloom.datasets.table import table_of  # it loads Arrow
+
+        return table_of(self._node, 0, self.num_documents, columns)
+
+    def select(self, indices: npt.ArrayLike) -> "Dataset":
+        """A selection in memory. It copies no tokens. Of a weighted blend, it keeps the weights and stages.
+
+        Args:
+            indices: document numbers, in any order and as often as wanted; or a boolean for each document.
+        """
+        array = np.asarray(indices)
+        if array.dtype == np.bool_ and array.shape == (self.num_documents,):
+            array = np.flatnonzero(array)
+        return Dataset(selected_in_memory(self._node, checked_indices(array, self.num_documents, "documents")))
+
     def samples(
         self,
         seq_len: int,
         *,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | Literal["documents"] = True,
         num_samples: int | None = None,
         packing: str = "concat",
         overlong: str = "split",
+        max_seq_len: int | None = None,
     ) -> Samples:
         """Training samples of `seq_len + 1` tokens.
 
         Args:
+            seq_len: the input tokens of a sample.
+            seed: picks the order.
+            shuffle: True shuffles the rows of each epoch. "documents" also joins the documents in a fresh order.
             num_samples: how many, over as many epochs as that takes; one pass by default.
             packing: "concat" cuts the joined documents into windows; "best_fit" packs whole documents and pads.
             overlong: what "best_fit" does to a document longer than a row: "split", "truncate" or "drop".
+            max_seq_len: a multiple of `seq_len`. A run can go on at any `seq_len` that divides it.
         """
-        return Samples(Order(self._node.mix(), seq_len, seed, shuffle, packing, overlong), num_samples)
+        return Samples(Order(self._node.mix(), seq_len, seed, shuffle, packing, overlong, max_seq_len), num_samples)
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r}: {self.num_documents:,} documents, {self.num_tokens:,} tokens>"

@@ -6,9 +6,13 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.config import syntax
-from tokenloom.datasets.builder import Builder, Place, refuse_split
+from tokenloom.config.base import Loaded
+from tokenloom.datasets.builder import Builder
 from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.datasets.names import Name
 from tokenloom.datasets.node import Node, check_one_tokenizer
+from tokenloom.datasets.place import Place
+from tokenloom.datasets.splits import refuse_split
 from tokenloom.errors import check_choice
 from tokenloom.quantities import parse_size
 from tokenloom.shards.base import OpenOptions
@@ -28,9 +32,11 @@ def load(
     cache_dir: storage.PathLike | None = None,
     cache_size: int | str = "10GB",
 ) -> Dataset:
-    """Open a prepared folder, a shard, a config file, a config as a dict, or Megatron's `weight prefix ...` list.
+    """Open tokenized data. Nothing is indexed or written.
 
     Args:
+        path: a prepared folder, a stored selection, a shard, a config file, Megatron's `weight prefix ...` list, or a
+            config as a dict, in which `Dataset` objects may stand for entries.
         split: which split of a folder; "train" by default.
         dtype: the token width of files that do not record it, such as "uint16".
         mmap: False reads with plain calls, which suits network file systems.
@@ -44,12 +50,12 @@ def load(
         Place(os.getcwd(), split=None if split is None else str(split)),
     )
     if isinstance(path, Dataset):
-        refuse_split(path.name, split)
+        refuse_split(path.name, split, node_of(path).shards)
         return path
     if isinstance(path, str | os.PathLike) and not _is_data_path(path):
         node = builder.from_path(storage.absolute(path), place)
     else:
-        node = builder.from_content(_plain(syntax.checked(path, place.file)), place, "dataset")
+        node = builder.from_content(_plain(syntax.checked(path, place.file)), place, Name("dataset", "dataset"))
     check_one_tokenizer(node.shards)
     return Dataset(node)
 
@@ -74,9 +80,13 @@ def _is_data_path(path: storage.PathLike) -> bool:
     return words[0].replace(".", "", 1).isdigit() or shard_at(storage.absolute(words[1])) is not None
 
 
-def _plain(content: Any) -> Any:
+def _plain(content: Any, key: object = None) -> Any:
+    """A config written in Python, as a file would hold it. `key` is the one under which `content` stands."""
+    if isinstance(content, Dataset):
+        loaded = Loaded(node_of(content))
+        return loaded if key in ("path", "exclude") else {"type": "file", "path": loaded}
     if isinstance(content, Mapping):
-        return {key: _plain(value) for key, value in content.items()}
+        return {each: _plain(value, each) for each, value in content.items()}
     if isinstance(content, list | tuple):
-        return [_plain(value) for value in content]
+        return [_plain(value, key) for value in content]
     return os.fspath(content) if isinstance(content, os.PathLike) else content

@@ -1,0 +1,51 @@
+"""The one way to open DuckDB: in this process, within a bound on memory, and shut off from files and the network."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tokenloom.errors import import_extra
+from tokenloom.storage.files import naming_failures
+
+
+@contextlib.contextmanager
+def connect(
+    spill_folder: str | None = None, memory_limit: str = "600MB", readable: Sequence[str] = ()
+) -> Iterator[Any]:
+    """A connection that sees only the Arrow data that is registered with it, and the `readable` files.
+
+    Tables and sorts that outgrow `memory_limit` spill into a temporary folder, which is made inside the local
+    `spill_folder`, or else in `$TMPDIR`, and removed at the end.
+    """
+    duckdb = import_extra("duckdb", "curate")
+    with naming_failures(spill_folder or tempfile.gettempdir()):
+        if spill_folder:
+            os.makedirs(spill_folder, exist_ok=True)
+        spill = tempfile.TemporaryDirectory(prefix=".tokenloom-spill-", dir=spill_folder)
+    settings = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,  # or SQL could name the caller's Python variables
+        "memory_limit": memory_limit,
+        "threads": min(os.cpu_count() or 1, 4),  # each needs its share of the memory
+        "temp_directory": spill.name,
+    }
+    with spill, duckdb.connect(config=settings) as connection:
+        if readable:
+            connection.execute(f"SET allowed_paths = [{', '.join(map(literal, readable))}]")
+        connection.execute("SET enable_progress_bar = false")
+        connection.execute("SET enable_external_access = false")
+        connection.execute("SET lock_configuration = true")
+        yield connection
+
+
+def identifier(name: str) -> str:
+    """A column's name, whatever it holds, as SQL."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    """Text as SQL. A bound parameter would make DuckDB import pandas, which takes longer than most selections."""
+    return "'" + text.replace("'", "''") + "'"

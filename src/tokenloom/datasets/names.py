@@ -1,0 +1,79 @@
+"""Names that tell datasets apart: `en` while there is one, `web/en` and `code/en` once there are two."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenloom.errors import TokenloomError, suggest
+
+
+class Name(NamedTuple):
+    short: str
+    full: str  # its path, or the path of its config followed by the names round it; the short name is its end
+
+    def ending(self, length: int) -> str:
+        return "/".join(self.full.split("/")[-length:])
+
+
+def unique_names(names: Sequence[Name]) -> list[str]:
+    """Those that clash take in as much of their full names as parts them, or else get a number."""
+    chosen = [name.short for name in names]
+    places: dict[str, list[int]] = defaultdict(list)
+    for place, name in enumerate(names):
+        places[name.short].append(place)
+    for short, clashing in places.items():
+        distinct = {names[place] for place in clashing}
+        if len(distinct) > 1:
+            length = short.count("/") + 1
+            while len({name.ending(length) for name in distinct}) < len(distinct):
+                length += 1
+            for place in clashing:
+                chosen[place] = names[place].ending(length)
+    return _numbered(chosen)
+
+
+def _numbered(names: list[str]) -> list[str]:
+    taken, numbered = set(names), []
+    latest: dict[str, int] = {}
+    for name in names:
+        if name not in latest:
+            latest[name] = 1
+            numbered.append(name)
+            continue
+        while (candidate := f"{name} ({latest[name] + 1})") in taken:
+            latest[name] += 1
+        taken.add(candidate)
+        numbered.append(candidate)
+    return numbered
+
+
+def weights_in_order(given: dict[str, list[float] | dict[str, float]], members: list[Name]) -> list[list[float]]:
+    """Each of a blend's sets of weights, given by its key in the config, as a list with one for every member.
+
+    A member that a set leaves out has weight 0 there. One that all sets leave out was more likely forgotten.
+    """
+    names = unique_names(members)
+    places = {name: place for place, name in enumerate(names)}
+    lists, unmentioned = [], set(range(len(members)))
+    for key, weights in given.items():
+        by_place = dict(enumerate(weights)) if isinstance(weights, list) else {}
+        for name, weight in weights.items() if isinstance(weights, dict) else ():
+            place = places[name] if name in places else _place_by_ending(key, name, members, names)
+            if place in by_place:
+                raise TokenloomError(f'{key} names the member "{names[place]}" twice. Keep one.')
+            by_place[place] = weight
+        lists.append([by_place.get(place, 0) for place in range(len(members))])
+        unmentioned -= set(by_place)
+    if given and unmentioned:
+        raise TokenloomError(f'no weights name the member "{names[min(unmentioned)]}". Give it one, even if it is 0.')
+    return lists
+
+
+def _place_by_ending(key: str, name: str, members: list[Name], names: list[str]) -> int:
+    fitting = [place for place, member in enumerate(members) if f"/{member.full}".endswith(f"/{name}")]
+    if len(fitting) > 1:
+        choices = " or ".join(f'"{names[place]}"' for place in fitting)
+        raise TokenloomError(f'{key}: "{name}" fits several members. Write {choices}.')
+    if not fitting:
+        raise TokenloomError(f'{key}: no member is named "{name}".{suggest(name, names)} Members: {", ".join(names)}.')
+    return fitting[0]

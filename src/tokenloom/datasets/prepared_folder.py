@@ -1,0 +1,78 @@
+"""A prepared folder's manifest knows what was written. Its configs and descriptions are held against that."""
+
+from typing import Any
+
+import xxhash
+
+from tokenloom import storage
+from tokenloom.config.blend_file import ShardTree, config_bytes
+from tokenloom.errors import TokenloomError, warn
+from tokenloom.shards import folder
+from tokenloom.shards.base import Shard
+from tokenloom.shards.description import DESCRIPTION, OUR_NAME
+from tokenloom.shards.writer import layout_of
+
+_REMEDY = "Copy it again, or delete it and run the same `tokenloom prepare` again."
+
+
+class Manifests:
+    """Reads each folder's manifest once."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, dict[str, Any] | None] = {}
+
+    def of(self, path: str) -> dict[str, Any] | None:
+        if path not in self._read:
+            self._read[path] = folder.read_manifest(path)
+        return self._read[path]
+
+    def check_shard(self, shard: Shard) -> None:
+        manifest = self.of(storage.parent(shard.stem)) if shard.description else None
+        name = storage.name(shard.stem)
+        if manifest is None or name not in manifest["shards"]:
+            return
+        if manifest["shards"][name] != shard.fingerprint:
+            raise TokenloomError(f"{shard.path} is not the shard that was prepared here. See `tokenloom verify`.")
+        if not _is_as_written(manifest, name + DESCRIPTION, storage.read_bytes(shard.stem + DESCRIPTION)):
+            raise TokenloomError(f"{shard.stem}{DESCRIPTION}: damaged (the manifest has another checksum). {_REMEDY}")
+
+    def split_of(self, path: str) -> str | None:
+        """The split, if this is the config that `prepare` wrote for one."""
+        split, _, suffix = storage.name(path).rpartition(".")
+        manifest = self.of(storage.parent(path)) if suffix == "yaml" else None
+        return split if manifest and split in manifest["splits"] else None
+
+    def is_edited(self, path: str, split: str) -> bool:
+        """Whether a split's config differs from what was written. One that only stops short is an error."""
+        manifest, content = self.of(storage.parent(path)) or {}, storage.read_bytes(path)
+        if _is_as_written(manifest, storage.name(path), content):
+            return False
+        suffix = layout_of(manifest["settings"]["format"]).named_by
+        shards = [ShardTree(1, 1, f"{storage.parent(path)}/{name}{suffix}") for name in _shards_of(manifest, split)]
+        listing = config_bytes(ShardTree.blend(shards), path).partition(b"\nmetadata:")[0].partition(b"\n  weights:")[0]
+        content = content.rstrip()
+        is_cut_in_weights = content.startswith(listing + b"\n  w") and b"]" not in content and len(shards) > 1
+        if (listing.startswith(content) and listing != content) or (
+            is_cut_in_weights and b":\n" not in content[len(listing) :]
+        ):
+            raise TokenloomError(
+                f"{path}: cut off, as it ends before its list of {len(shards):,} shards does. {_REMEDY}"
+            )
+        return True
+
+    def warn_of_missing(self, path: str, split: str, shards: list[Shard]) -> None:
+        listed = {storage.relative(shard.stem, storage.parent(path)) for shard in shards}
+        prepared = _shards_of(self.of(storage.parent(path)) or {}, split)
+        if missing := [name for name in prepared if name not in listed]:
+            warn(
+                f"{path} was edited, and leaves out {len(missing):,} of the {len(prepared):,} shards that were "
+                f"prepared, such as {missing[0]}. If that is meant, save it under another name."
+            )
+
+
+def _shards_of(manifest: dict[str, Any], split: str) -> list[str]:
+    return [name for name in manifest["shards"] if (match := OUR_NAME.fullmatch(name)) and match["split"] == split]
+
+
+def _is_as_written(manifest: dict[str, Any], name: str, content: bytes) -> bool:
+    return bool(manifest["files"][name]["xxh3"] == xxhash.xxh3_64_hexdigest(content))

@@ -1,0 +1,103 @@
+"""The files of a stored selection, and how they become a node again. docs/formats.md describes them."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from tokenloom import storage
+from tokenloom.arrays import digest
+from tokenloom.datasets.evidence import StoredEvidence
+from tokenloom.datasets.names import Name
+from tokenloom.datasets.node import Location, Node, Selection
+from tokenloom.datasets.selected import selected_node
+from tokenloom.errors import TokenloomError
+from tokenloom.sampling.document_list import ArrayInMemory
+from tokenloom.shards.base import INT64
+from tokenloom.storage.random_access import Access, StoredArray, StoredFile
+
+VERSION = 1
+SELECTION = "tokenloom.selection.json"  # written last
+DOCUMENTS, TOKENS, EVIDENCE = ".documents", ".tokens", ".parquet"
+# The number counts the times that the folder was written, so the old selection is whole until the new one is.
+OWN_NAME = re.compile(r"selection-\d+\.(documents|tokens|parquet)|parent-\d+-\d+")
+
+
+@dataclass(frozen=True)
+class SourceList:
+    """What was chosen from one source of the parent."""
+
+    parent_fingerprint: str
+    parent_documents: int
+    documents: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class SelectionRecord:
+    generation: int
+    parent: dict[str, Any]  # a config entry, with paths relative to the folder
+    exclusions: list[dict[str, Any]]  # the parent's: from_tokens, and an entry as "dataset"
+    sources: list[SourceList]
+    files: dict[str, dict[str, Any]]  # by suffix: size, xxh3
+    notes: dict[str, Any]
+
+    def write(self, folder: str) -> None:
+        content = {"version": VERSION, **asdict(self)}
+        storage.write_json(f"{folder}/{SELECTION}", content | {"checksum": digest(content)})
+
+    @classmethod
+    def read(cls, folder: str) -> Self | None:
+        path = f"{folder}/{SELECTION}"
+        if not storage.exists(path):
+            return None
+        content = storage.read_json(path, VERSION)
+        if content.pop("checksum", None) != digest(content):
+            raise _damaged(path, "its checksum differs")
+        del content["version"]
+        content["sources"] = [SourceList(**each) for each in content["sources"]]
+        return cls(**content)
+
+
+def file_path(folder: str, generation: int, suffix: str) -> str:
+    return f"{folder}/selection-{generation}{suffix}"
+
+
+def read_notes(folder: storage.PathLike) -> dict[str, Any] | None:
+    """What was passed to `SelectionWriter.finish`. None unless the folder holds a finished selection."""
+    record = SelectionRecord.read(storage.absolute(folder))
+    return record.notes if record else None
+
+
+def open_selection(folder: str, record: SelectionRecord, parent: Node, access: Access) -> Node:
+    sources = parent.sources()
+    if [source.stream.fingerprint for source in sources] != [each.parent_fingerprint for each in record.sources]:
+        raise TokenloomError(
+            f'{folder}: its parent "{parent.name}" has changed since the selection was made (it had '
+            f"{sum(each.parent_documents for each in record.sources):,} documents, and has {parent.num_documents:,}). "
+            "Restore the parent, or make the selection again with --overwrite."
+        )
+    documents, tokens = (_open(folder, record, suffix, access) for suffix in (DOCUMENTS, TOKENS))
+    lists: list[StoredArray | ArrayInMemory] = []
+    streams, before = [], 0
+    for place, (source, chosen) in enumerate(zip(sources, record.sources, strict=True)):
+        lists.append(StoredArray(documents, INT64.itemsize * before, INT64, chosen.documents))
+        bounds = StoredArray(tokens, INT64.itemsize * (before + place), INT64, chosen.documents + 1)
+        streams.append(source.stream.listed(lists[-1], bounds, chosen.fingerprint))
+        before += chosen.documents
+    evidence = StoredEvidence(file_path(folder, record.generation, EVIDENCE)) if EVIDENCE in record.files else None
+    selection = Selection(parent, lists, evidence, record.notes, folder)
+    node = selected_node(selection, streams, Name(storage.name(folder), folder))
+    node.entry = {"type": "file", "path": Location(folder)}
+    return node
+
+
+def _open(folder: str, record: SelectionRecord, suffix: str, access: Access) -> StoredFile:
+    path, expected = file_path(folder, record.generation, suffix), record.files[suffix]["size"]
+    entry = storage.stat(path)
+    if entry is None or entry.size != expected:
+        raise _damaged(path, f"it has {entry.size:,} bytes instead of {expected:,}" if entry else "it is missing")
+    return StoredFile(path, entry.size, access)
+
+
+def _damaged(path: str, what: str) -> TokenloomError:
+    return TokenloomError(f"{path}: damaged ({what}). Copy it again, or make the selection again with --overwrite.")

@@ -1,0 +1,169 @@
+"""A dataset as a table with a row per document. Only the columns and the shards that are asked for are read."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom.arrays import Int64s, groups, offsets_of
+from tokenloom.arrow_buffers import as_arrow
+from tokenloom.datasets.node import Node
+from tokenloom.datasets.selected import parent_documents
+from tokenloom.errors import TokenloomError, suggest
+from tokenloom.sampling.provenance import origin_of
+from tokenloom.shards.base import Shard
+from tokenloom.shards.columns import column_schema, read_columns
+from tokenloom.storage import overlapped
+
+BLOCK_DOCUMENTS = 1 << 18
+
+_ORIGIN = {"source_file": pa.large_string(), "source_row": pa.int64()}
+_BUILT_IN = {"document": pa.int64(), "num_tokens": pa.int64(), **_ORIGIN}
+_PARENT_DOCUMENT = "parent_document"
+
+
+def table_of(node: Node, first: int, end: int, columns: Sequence[str] | None = None) -> pa.Table:
+    """The rows of documents `[first, end)`."""
+    return DocumentTable(node).rows(np.arange(first, end), columns)
+
+
+class DocumentTable:
+    """A column that only some members of a blend have is null for the others."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._read_kept = functools.lru_cache(maxsize=2)(read_columns)  # one shard often fills several blocks
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._types)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.schema_of(self.names)
+
+    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        return pa.schema([(name, self._type_of(name)) for name in columns])
+
+    def rows(self, documents: Int64s, columns: Sequence[str] | None = None) -> pa.Table:
+        """These documents, in this order. `columns` is all of them by default."""
+        names = self.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        schema = self.schema_of(names)
+        stored = pa.schema({each.name: each.type for each in schema if each.name not in ("document", "num_tokens")})
+        found = self._stored(self._node, documents, stored) if stored and len(documents) else _nulls(stored, 0)
+        found["document"] = as_arrow(documents)
+        if "num_tokens" in names:
+            found["num_tokens"] = as_arrow(self._node.stream.lengths_of(documents))
+        return pa.Table.from_arrays([found[name] for name in names], schema=schema)
+
+    def blocks(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """All rows, a bounded number at a time."""
+        count = self._node.num_documents
+        for first in range(0, count, BLOCK_DOCUMENTS):
+            yield self.rows(np.arange(first, min(first + BLOCK_DOCUMENTS, count)), columns)
+
+    def no_such_column(self, name: str, more: Sequence[str] = ()) -> TokenloomError:
+        """`more` are further columns that the caller has."""
+        known = [*self.names, *more]
+        advice = suggest(name, known) or " `tokenloom prepare --keep` stores a field as a column."
+        return TokenloomError(f'"{self._node.name}" has no column "{name}" (it has: {", ".join(known)}).{advice}')
+
+    @functools.cached_property
+    def _types(self) -> dict[str, dict[pa.DataType, str]]:
+        """For each column, every type that it has, with a place where it has that."""
+        types = {name: {kind: self._node.name} for name, kind in _BUILT_IN.items()}
+        shards = self._node.shards
+        schemas = list(
+            zip((s.path for s in shards), overlapped(column_schema, shards, self._node.stream.is_remote), strict=True)
+        )
+        for node in _selections(self._node):
+            schemas.append((node.name, pa.schema({_PARENT_DOCUMENT: pa.int64()})))
+            if node.selection and node.selection.evidence:
+                schemas.append((node.name, node.selection.evidence.schema))
+        for place, schema in schemas:
+            for field in schema:
+                types.setdefault(field.name, {}).setdefault(field.type, place)
+        return types
+
+    def _type_of(self, name: str) -> pa.DataType:
+        if name in _BUILT_IN:
+            return _BUILT_IN[name]
+        if name not in self._types:
+            raise self.no_such_column(name)
+        try:
+            return pa.unify_schemas(
+                [pa.schema({name: kind}) for kind in self._types[name]], promote_options="permissive"
+            )[0].type
+        except pa.ArrowException:
+            found = " and ".join(f"{kind} in {place}" for kind, place in self._types[name].items())
+            raise TokenloomError(
+                f'The column "{name}" is {found}. Name the other columns, or take one member at a time.'
+            ) from None
+
+    def _stored(self, node: Node, documents: Int64s, wanted: pa.Schema) -> dict[str, pa.ChunkedArray]:
+        """A selection's own columns hide those of its parent that have the same name."""
+        if node.selection:
+            numbers, evidence = parent_documents(node.selection, documents), node.selection.evidence
+            own = {_PARENT_DOCUMENT: as_arrow(numbers)}
+            if evidence and (names := [name for name in evidence.schema.names if name in wanted.names]):
+                own |= dict(zip(names, evidence.take(documents, names).columns, strict=True))
+            rest = pa.schema([field for field in wanted if field.name not in own])
+            return _cast(own, wanted) | (self._stored(node.selection.parent, numbers, rest) if rest else {})
+        if node.sliced:
+            return self._stored(node.sliced[0], documents + node.sliced[1], wanted)
+        if any(_selections(node)):
+            bounds = offsets_of([member.num_documents for member in node.members])
+            places = bounds.searchsorted(documents, "right") - 1
+            members = node.members
+            return _gathered(places, lambda n, at: self._stored(members[n], documents[at] - bounds[n], wanted), False)
+        places, numbers = node.stream.locate(documents)
+        return _gathered(
+            places, lambda n, at: self._of_shard(node.shards[n], numbers[at], wanted), node.stream.is_remote
+        )
+
+    def _of_shard(self, shard: Shard, documents: Int64s, wanted: pa.Schema) -> dict[str, pa.ChunkedArray]:
+        kept = self._read_kept(shard, tuple(name for name in wanted.names if name not in _ORIGIN))
+        found = {name: kept[name].take(as_arrow(documents)) for name in kept.column_names}
+        if not _ORIGIN.keys().isdisjoint(wanted.names):
+            found |= _origins(shard, documents)
+        return _nulls(pa.schema([each for each in wanted if each.name not in found]), len(documents)) | _cast(
+            found, wanted
+        )
+
+
+def _selections(node: Node) -> Iterator[Node]:
+    if node.selection:
+        yield node
+    for inner in node.made_from:
+        yield from _selections(inner)
+
+
+def _origins(shard: Shard, documents: Int64s) -> dict[str, pa.Array]:
+    origins = [origin_of(shard, each) or (None, None, None) for each in documents.tolist()]
+    return {
+        "source_file": pa.array([each[0] for each in origins]),
+        "source_row": pa.array([each[2] for each in origins]),
+    }
+
+
+def _nulls(schema: pa.Schema, count: int) -> dict[str, pa.Array]:
+    return {field.name: pa.nulls(count, field.type) for field in schema}
+
+
+def _cast(columns: dict[str, pa.Array], wanted: pa.Schema) -> dict[str, pa.Array]:
+    # Not safe, in Arrow's sense: a whole number past 2^53 may have to stand among floats.
+    return {each.name: columns[each.name].cast(each.type, safe=False) for each in wanted if each.name in columns}
+
+
+def _gathered(
+    places: Int64s, read: Callable[[int, Int64s], dict[str, pa.Array]], is_remote: bool
+) -> dict[str, pa.ChunkedArray]:
+    """Read the rows of each place together, and put them back in the order in which they were asked for."""
+    grouped = groups(places)
+    parts = overlapped(lambda group: read(*group), grouped, is_remote)
+    names = list(parts[0])
+    table = pa.concat_tables([pa.Table.from_arrays([part[name] for name in names], names) for part in parts])
+    if (np.diff(places) < 0).any():
+        table = table.take(as_arrow(np.argsort(np.concatenate([at for _, at in grouped]))))
+    return dict(zip(names, table.columns, strict=True))
