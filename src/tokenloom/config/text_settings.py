@@ -1,5 +1,6 @@
-"""The settings that `load_chunks` and a config's `text` entry share."""
+"""The settings of a config's `text` entry, most of which `load_chunks` shares."""
 
+import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -21,6 +22,10 @@ class TextSettings(Model):
     encoding: str | None = None
     document_per: Literal["file", "line", "paragraph"] = Settings.document_per  # type: ignore[assignment]
     separator: str | None = None
+    delimiter: str | None = None
+    quoting: Literal["double", "backslash", "none"] | None = None
+    records_field: str | None = None
+    unknown_as_text: bool = False
     n_documents: Annotated[Count, Field(gt=0)] | None = None
     fraction: Annotated[Share, Field(gt=0)] | None = None
     portion: Literal["first", "last", "random"] = "first"
@@ -29,6 +34,7 @@ class TextSettings(Model):
     eos: bool | None = None
     eos_token: str | None = None
     parse_special_tokens: bool = Settings.parse_special_tokens
+    as_transformers: bool = Settings.as_transformers
     on_error: Literal["fail", "skip"] = Settings.on_error  # type: ignore[assignment]
 
     @model_validator(mode="after")
@@ -36,3 +42,24 @@ class TextSettings(Model):
         if self.n_documents is not None and self.fraction is not None:
             raise ValueError("n_documents and fraction are alternatives; give only one")
         return self
+
+
+class RecordTextSettings(TextSettings):
+    """With the settings of records that have a loss mask, for which `load_chunks` has no place."""
+
+    messages_field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    chosen_field: str | None = None
+    rejected_field: str | None = None
+    spans_field: str | None = None
+    labels_field: str | None = None
+    mask_field: str | None = None
+    chat: bool = Settings.chat
+    tools_field: str | None = None
+    system_field: str | None = None
+    system: str | None = None
+    train_on: Literal["all", "last"] = Settings.train_on  # type: ignore[assignment]
+    chat_template: str | None = Field(default=None, description="A Jinja file, or the template itself.")
+    template_arg: dict[str, Any] | list[str] | str | None = None
+    template_date: datetime.date | str | None = None

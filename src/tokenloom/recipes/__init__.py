@@ -13,7 +13,8 @@ RECIPES = (
     "text:TextRecipe",
     "ids:IdsRecipe",
     "masked:SpanRecipe",
-    "masked:PairRecipe",
+    "pairs:PairRecipe",
+    "preference:PreferenceRecipe",
     "chat:ChatRecipe",
 )
 
@@ -24,7 +25,8 @@ def recipe_for(settings: Settings) -> TokenizerRecipe:
     for kind in _recipes():
         if set(kind.needs) <= given <= {*kind.needs, *kind.accepts}:
             return kind(settings)
-    ways = "".join(f"\n  {_usage(kind)}" for kind in _recipes() if kind.needs)
+    fitting = [kind for kind in _recipes() if given & set(kind.needs)] or [kind for kind in _recipes() if kind.needs]
+    ways = "".join(f"\n  {_usage(kind)}" for kind in fitting)
     raise TokenloomError(
         f"No kind of record is read with just {' and '.join(map(flag_of, sorted(given)))}. "
         f"For plain text use --text-field, and otherwise one of:{ways}"

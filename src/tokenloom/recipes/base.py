@@ -1,10 +1,12 @@
 """What every recipe offers, and what those that use a tokenizer share."""
 
+import copy
+import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -15,12 +17,19 @@ from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.recipes.shapes import flags_for
+from tokenloom.recipes.side_fields import unused_field_notices
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
-from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
+from tokenloom.tokenization.base import Encoder, Tokenizer
+from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 T = TypeVar("T")
+Values = dict[str, Any]  # a record's fields, by their role
+
+_STARTING = threading.Lock()
 
 
 @dataclass
@@ -38,7 +47,7 @@ class Recipe(PicklesLightly, ABC):
     fields: tuple[Field, ...]  # what it wants of each record
     recorded: dict[str, Any]  # all else that decides its output, as a folder's plan records it
     definition: str | None = None  # of the tokenizer, to be kept beside the shards
-    holds_the_gil: ClassVar[bool] = False  # if `tokenize` is mostly Python, only processes use every core
+    holds_the_gil = False  # if `tokenize` is mostly Python, only processes use every core
 
     @property
     @abstractmethod
@@ -61,9 +70,22 @@ class Recipe(PicklesLightly, ABC):
         """The flags that read a whole `record` which this recipe could not, if it has a well-known shape."""
         return None
 
+    def by_reference(self) -> Self:
+        """The same recipe, which leaves the fast path alone."""
+        return self
 
-class _Markers(NamedTuple):
-    """What the user asked for; None leaves it to the recipe."""
+    def as_recorded(self, earlier: Mapping[str, Any]) -> Self:
+        """The same recipe, recorded as an `earlier` plan has it, where that is only another way to say the same."""
+        return self
+
+    @property
+    def marker_texts(self) -> dict[str, list[str]]:
+        """The tokens that are put before ("bos") and after ("eos") each document."""
+        return {}
+
+
+class _AskedMarkers(NamedTuple):
+    """None leaves it to the recipe."""
 
     bos: bool | None
     eos: bool | None
@@ -76,12 +98,16 @@ class TokenizerRecipe(Recipe):
     adds_markers = True  # unless told otherwise
 
     def __init__(self, settings: Settings) -> None:
-        self._tokenizer = tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
-        self._markers = _Markers(settings.bos, settings.eos, settings.eos_token)
+        tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+        if tokenizer and settings.as_transformers:
+            tokenizer = rebuilt_by_transformers(tokenizer) or tokenizer
+        self._tokenizer = tokenizer
+        self._asked = _AskedMarkers(settings.bos, settings.eos, settings.eos_token)
         self._parse_special = settings.parse_special_tokens
+        self._may_be_fast = True
         self.fields = self._fields(settings)
         self.definition = tokenizer.definition if tokenizer else None
-        self.recorded = {"tokenizer": tokenizer.digest if tokenizer else None, **self._markers._asdict()}
+        self.recorded = {"tokenizer": tokenizer.digest if tokenizer else None, **self._asked._asdict()}
         self.recorded["parse_special_tokens"] = self._parse_special
 
     @abstractmethod
@@ -93,9 +119,44 @@ class TokenizerRecipe(Recipe):
             raise TokenloomError("A tokenizer is needed. Pass --tokenizer: a hub name, a folder, a file or bytes.")
         return self._tokenizer
 
+    def by_reference(self) -> Self:
+        careful = copy.copy(self)  # as a pickle would, it leaves the encoders behind
+        careful._may_be_fast = False
+        return careful
+
+    def advise(self, record: Mapping[str, Any]) -> str | None:
+        flags = flags_for(record)
+        given = {f"{field.flag} {field.name}" for field in self.fields if not field.is_extra}
+        is_followed = all(flag.partition(",")[0] in given for flag in flags if flag != "--chat")
+        return None if is_followed else " ".join(flags)
+
+    @property
+    def marker_texts(self) -> dict[str, list[str]]:
+        markers = self.facts.markers
+        if not (self.adds_markers or any(markers.values())):
+            return {}
+        return {side: [self.tokenizer.decode([each]) for each in ids] for side, ids in markers.items()}
+
+    def notices(self, counts: Counter[str]) -> Iterator[str]:
+        if counts["audit_mismatches"]:
+            yield (
+                "The audit found a wrong id from gigatoken, so that work was redone with tokenizers. Please report it."
+            )
+        if counts["yielding_special_ids"]:
+            yield (
+                f"{counts['yielding_special_ids']:,} documents quote a special token that this tokenizer's ordinary "
+                "vocabulary also holds, so they have its id in mid-text, as they do with tokenizers itself."
+            )
+        if counts["unknown_characters"]:
+            yield f"{counts['unknown_characters']:,} characters are not in the vocabulary, and became <unk>."
+        yield from unused_field_notices(counts)
+
     @lazy
     def facts(self) -> TokenFacts:
-        asked = self._markers
+        return self._work_out_facts()
+
+    def _work_out_facts(self) -> TokenFacts:
+        asked = self._asked
         if self._tokenizer is None and not (self.adds_markers or asked.bos or asked.eos):
             return TokenFacts("int32", None, {"bos": [], "eos": []})
         tokenizer = self.tokenizer
@@ -116,6 +177,17 @@ class TokenizerRecipe(Recipe):
         described = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint, "vocab_size": size, "eos_id": eos_id}
         return TokenFacts("uint16" if size <= 1 << 16 else "int32", described, {"bos": bos, "eos": eos})
 
+    @lazy
+    def _encoders(self) -> dict[bool, Encoder]:
+        return {}
+
+    def _encoder(self, parse_special_tokens: bool) -> Encoder:
+        """Built once, however many threads ask: it is slow to build, and remembers a failed audit."""
+        with _STARTING:
+            if parse_special_tokens not in self._encoders:
+                self._encoders[parse_special_tokens] = encoder_for(self.tokenizer, parse_special_tokens)
+        return self._encoders[parse_special_tokens]
+
     def _framed(self, bare: Tokenized) -> Tokenized:
         """Without the documents that have no tokens, and with markers round the others."""
         filled = np.flatnonzero(bare.documents.is_filled())
@@ -130,13 +202,13 @@ class TokenizerRecipe(Recipe):
         return Tokenized(documents, bare.records[filled], bare.refused, bare.counts, contents)
 
 
-def each_record(block: Block, convert: Callable[..., T]) -> tuple[list[T], Int64s, dict[int, RecordError]]:
+def each_record(block: Block, convert: Callable[[Values], T]) -> tuple[list[T], Int64s, dict[int, RecordError]]:
     """What `convert` makes of each record's fields, which records it took, and why it refused the others."""
     results, records, refused = [], [], {}
-    columns = [block.column(role, ValueColumn).values for role in block.columns]
-    for index, values in enumerate(zip(*columns, strict=True)):
+    columns = {role: block.column(role, ValueColumn).values for role in block.columns}
+    for index, values in enumerate(zip(*columns.values(), strict=True)):
         try:
-            results.append(convert(*values))
+            results.append(convert(dict(zip(columns, values, strict=True))))
             records.append(index)
         except RecordError as error:
             refused[index] = error

@@ -1,99 +1,164 @@
-"""Recipes with a loss mask: what they share, prompt and completion pairs, and character spans.
+"""What the recipes with a loss mask share, and the simplest of them: character spans.
 
-Each renders a record as one text and the characters to train on. The text is tokenized whole, so its ids are the
-reference's, and a token is trained on if one of its characters is (white space aside, unless it is nothing else).
+Each renders a record as one text, and says which of it is to be trained on. The text is tokenized whole and on the fast
+path, so its ids are the reference's.
 """
 
-import json
-import re
+import itertools
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Bools, Int64s, offsets_of
+from tokenloom.arrays import Bools, Int64s, groups, offsets_of, ranges
+from tokenloom.arrow_buffers import strings_of
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.options import Field
-from tokenloom.inputs.records import as_utf8
-from tokenloom.recipes.base import Tokenized, TokenizerRecipe, each_record
+from tokenloom.lazy import collector_paused
+from tokenloom.recipes.base import Tokenized, TokenizerRecipe, Values, each_record
+from tokenloom.recipes.side_fields import split_off_unused
+from tokenloom.recipes.values import checked_text, from_json_text
 from tokenloom.settings import Settings
-from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.chat.template import Span
-
-_RESERVED = re.compile("[\ufdd0-\ufdef]")
-_WHITE_SPACE = np.array([point for point in range(0x3001) if chr(point).isspace()], np.uint32)
+from tokenloom.tokenization.base import Encoder
+from tokenloom.tokenization.placing import Edges, common_length, tokens_within
 
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[Span]
-    spans_are_trained: bool = True
-    controls: list[int] = []  # where a special token starts and is meant as one  # noqa: RUF012
-    notes: tuple[str, ...] = ()  # the counts of the summary that it adds to
-
-
-def checked_text(value: Any, name: str) -> str:
-    text = as_utf8(value, name).decode()
-    if reserved := _RESERVED.search(text):
-        raise RecordError(f"the text holds the Unicode noncharacter U+{ord(reserved[0]):X}. Remove it.")
-    return text
-
-
-def _token_mask(rendered: Rendered, offsets: Int64s) -> Bools:
-    points = np.frombuffer(rendered.text.encode("utf-32-le"), np.uint32)
-    trained = np.full(len(points), not rendered.spans_are_trained)
-    for begin, end in rendered.spans:
-        trained[begin:end] = rendered.spans_are_trained
-    solid = ~np.isin(points, _WHITE_SPACE)
-
-    def any_of(flags: Bools) -> Bools:
-        running = offsets_of(flags)
-        holds: Bools = running[offsets[:, 1]] > running[offsets[:, 0]]
-        return holds
-
-    return np.where(any_of(solid), any_of(solid & trained), any_of(trained))
+    edges: Edges  # of the spans of characters that are trained on
+    is_chat: bool = False  # if so, a template wrote its special tokens and its markers
+    prompt_length: int | None = None  # if given, no loss is taken while the ids are those of so many characters alone
+    notes: Collection[str] = ()  # the counts of the summary that its record adds to
+    quoting: tuple[str, Encoder] | None = None  # for a chat that quotes a special token: what to encode, and with what
 
 
 class MaskedRecipe(TokenizerRecipe):
-    description = "tokenizers, the reference (loss masks need to know where each token lies)"
+    holds_the_gil = True
+    texts_per_record = 1
 
     @property
-    def _encoder(self) -> Tokenizer:
-        return self.tokenizer
+    def description(self) -> str:
+        started = list(self._encoders.values()) or [self._encoder(self._parse_special or not self.adds_markers)]
+        return started[0].description
 
     @abstractmethod
-    def _render(self, *values: Any) -> Rendered: ...
+    def _render(self, values: Values) -> Sequence[Rendered]:
+        """The record's texts: `texts_per_record` of them."""
+
+    def _assemble(self, texts: Documents) -> Documents:
+        """The records' documents, from their encoded texts."""
+        return texts
 
     def tokenize(self, block: Block) -> Tokenized:
-        rendered, records, refused = each_record(block, self._render)
-        texts, controls = [each.text for each in rendered], [each.controls for each in rendered]
-        encoded = self._encoder.encode_with_offsets(texts, None if self._parse_special else controls)
-        documents = Documents.from_lists([ids for ids, _ in encoded])
-        masks = [_token_mask(each, offsets) for each, (_, offsets) in zip(rendered, encoded, strict=True)]
-        documents.loss_mask = np.concatenate([np.zeros(0, np.bool_), *masks])
-        bare = Tokenized(documents, records, refused, contents=lambda: [text.encode() for text in texts])
-        bare.counts.update(note for each in rendered for note in each.notes)
-        if not self._parse_special:
-            found = (len(self._encoder.special_pattern.findall(text)) for text in texts)
-            bare.counts["quoting_special_tokens"] = sum(n > len(each) for n, each in zip(found, controls, strict=True))
-        return self._framed(bare)
+        block, counts = split_off_unused(block)
+        with collector_paused():
+            by_record, records, refused = each_record(block, self._render)
+        rendered = list(itertools.chain.from_iterable(by_record))
+        counts.update(note for each in rendered for note in each.notes)
+        texts, faults = self._encode_all(rendered, counts)
+        size = self.texts_per_record
+        refused_here = {index // size: fault for index, fault in faults.items()}
+        refused |= {int(records[number]): fault for number, fault in refused_here.items()}
+        kept = np.flatnonzero(texts.is_filled().reshape(-1, size).all(axis=1))
+        counts["empty"] += len(records) - len(kept) - len(refused_here)
+
+        def contents() -> list[bytes]:
+            return ["".join(each.text for each in by_record[number]).encode() for number in kept.tolist()]
+
+        documents = self._assemble(texts.take(ranges(kept * size, np.full(len(kept), size))))
+        return Tokenized(documents, records[kept], refused, counts, contents)
+
+    def notices(self, counts: Counter[str]) -> Iterator[str]:
+        yield from super().notices(counts)
+        if differing := counts["unlike_transformers"]:
+            yield (
+                f"AutoTokenizer gives other ids than this tokenizer.json for {differing:,} of "
+                f"{counts['records'] * self.texts_per_record:,} texts. If the model will be served through "
+                "transformers, pass --as-transformers."
+            )
+
+    def _encode_all(self, rendered: list[Rendered], counts: Counter[str]) -> tuple[Documents, dict[int, RecordError]]:
+        """A document with its markers and its mask for each text. That of a refused text is empty."""
+        plain, chat, quoting_chat = range(3)
+        kinds = [quoting_chat if each.quoting else chat if each.is_chat else plain for each in rendered]
+        parts, places = [], []
+        faults: dict[int, RecordError] = {}
+        for _, indices in groups(np.array(kinds, np.int64)):
+            documents, refused = self._encode_alike([rendered[index] for index in indices.tolist()], counts)
+            faults |= {int(indices[index]): fault for index, fault in refused.items()}
+            parts.append(documents)
+            places.append(indices)
+        if not parts:
+            return Documents(np.zeros(0, self.facts.dtype), offsets_of([]), np.zeros(0, np.bool_)), faults
+        joined = parts[0] if len(parts) == 1 else Documents.join(parts)
+        return joined.take(np.argsort(np.concatenate(places))), faults
+
+    def _encode_alike(self, rendered: list[Rendered], counts: Counter[str]) -> tuple[Documents, dict[int, RecordError]]:
+        """The same, for texts that one encoder serves."""
+        first = rendered[0]
+        encoder = first.quoting[1] if first.quoting else self._encoder(first.is_chat or self._parse_special)
+        texts = [each.quoting[0] if each.quoting else each.text for each in rendered]
+        strings = strings_of(texts)
+        encoded = encoder.encode(strings)
+        counts.update(encoded.counts)
+        if encoded.refused:
+            blank = Rendered("", ())
+            others = [blank if index in encoded.refused else each for index, each in enumerate(rendered)]
+            return self._encode_alike(others, Counter())[0], encoded.refused
+        documents = encoded.documents
+        edges = [each.edges for each in rendered]
+        mask = tokens_within(edges, texts, strings, documents, encoder, self.tokenizer.token_bytes)
+        prompts = [text[: each.prompt_length or 0] for text, each in zip(texts, rendered, strict=True)]
+        if any(prompts):
+            mask &= _after_shared_start(documents, encoder.encode(strings_of(prompts)).documents)
+        return self._with_markers(Documents(documents.tokens, documents.offsets, mask), first.is_chat), {}
+
+    def _with_markers(self, documents: Documents, is_chat: bool) -> Documents:
+        """A marker that the text itself has is not doubled. An empty document stays empty."""
+        bos, eos = self.facts.markers["bos"], self.facts.markers["eos"]
+        if is_chat:
+            bos, eos = bos if self._asked.bos else [], eos if self._asked.eos else []
+        is_filled = documents.is_filled()
+        framed = _without_markers(documents, bos, eos).framed(bos, eos, self.facts.dtype)
+        return (
+            framed
+            if is_filled.all()
+            else _without_tokens(framed, np.flatnonzero(~np.repeat(is_filled, framed.lengths)))
+        )
 
 
-class PairRecipe(MaskedRecipe):
-    """A prompt that takes no loss, and its completion."""
+def _after_shared_start(documents: Documents, prompts: Documents) -> Bools:
+    """Which tokens follow those that each document shares with its prompt's own ids. So TRL finds a completion."""
+    shared = np.array(
+        [
+            common_length(prompts[k].astype("<u4").tobytes(), documents[k].astype("<u4").tobytes()) // 4
+            for k in range(len(prompts))
+        ]
+    )
+    return from_place_on(shared, documents.lengths)
 
-    needs = ("prompt_field", "completion_field")
 
-    def _fields(self, settings: Settings) -> tuple[Field, ...]:
-        return Field.named_in(settings, "prompt"), Field.named_in(settings, "completion")
+def from_place_on(places: Int64s, lengths: Int64s) -> Bools:
+    """For documents of these lengths, a flag per token that is set from each one's place to its end."""
+    return np.repeat(np.tile([False, True], len(lengths)), np.column_stack([places, lengths - places]).ravel())
 
-    def _render(self, *values: Any) -> Rendered:
-        if isinstance(values[0], list):
-            raise RecordError("the prompt is a list, not a string.", "Join the turns and pass --messages-field.")
-        prompt, completion = checked_text(values[0], "prompt"), checked_text(values[1], "completion")
-        return Rendered(prompt + completion, [(0, len(prompt))], spans_are_trained=False)
+
+def _without_markers(documents: Documents, bos: list[int], eos: list[int]) -> Documents:
+    long = np.flatnonzero(documents.lengths > 1)
+    firsts, lasts = documents.offsets[long], documents.offsets[long + 1] - 1
+    doubled = [firsts[np.isin(documents.tokens[firsts], bos[-1:])], lasts[np.isin(documents.tokens[lasts], eos)]]
+    return _without_tokens(documents, np.sort(np.concatenate(doubled)))
+
+
+def _without_tokens(documents: Documents, places: Int64s) -> Documents:
+    if not len(places):
+        return documents
+    offsets = documents.offsets - np.searchsorted(places, documents.offsets)
+    return Documents(np.delete(documents.tokens, places), offsets, np.delete(documents.trained, places))
 
 
 class SpanRecipe(MaskedRecipe):
@@ -104,18 +169,13 @@ class SpanRecipe(MaskedRecipe):
     def _fields(self, settings: Settings) -> tuple[Field, ...]:
         return Field.named_in(settings, "text"), Field.named_in(settings, "spans")
 
-    def _render(self, *values: Any) -> Rendered:
-        text, spans = checked_text(values[0], "text"), from_json_text(values[1]) or []
+    def _render(self, values: Values) -> Sequence[Rendered]:
+        text, spans = checked_text(values["text"], "text"), from_json_text(values["spans"]) or []
         for span in spans if isinstance(spans, list) else [spans]:
             is_pair = isinstance(span, list | tuple) and len(span) == 2 and all(type(each) is int for each in span)
             if not is_pair or not 0 <= span[0] <= span[1] < len(text):
                 raise RecordError(f"{span!r:.60} is not a [first, last] pair within the {len(text)} characters.")
-        return Rendered(text, [(first, last + 1) for first, last in spans], spans_are_trained=False)
-
-
-def from_json_text(value: Any) -> Any:
-    """CSV, and some datasets, hold lists as JSON text."""
-    try:
-        return json.loads(value or "null") if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+        edges = [0]  # what lies between the spans is trained on
+        for first, last in sorted(map(tuple, spans)):
+            edges += [max(first, edges[-1]), max(last + 1, edges[-1])]
+        return [Rendered(text, [*edges, len(text)])]

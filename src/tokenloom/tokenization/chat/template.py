@@ -1,34 +1,37 @@
-"""Chat templates: render a conversation as `transformers` does, in a sandbox, and say what each message gave rise to.
+"""Chat templates: render a conversation as `transformers` does, and say what each message gave rise to.
 
 Most templates do not say which text is the assistant's, and some rewrite earlier turns, so comparing renderings of
 prefixes is not enough. Instead, every loop in the template is made to mark what it emits for an assistant message.
 """
 
+import copy
 import datetime
-import json
 import re
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.chat.sandbox import Sandbox
 
 Message = dict[str, Any]
 Span = tuple[int, int]
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for a program's internal use
-_MARKS = re.compile(f"[{_OPEN}{_CLOSE}]")
 _TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
 def _mark(mark: str, item: nodes.Expr) -> nodes.Output:
-    return nodes.Output([nodes.Call(nodes.Name("_mark", "load"), [nodes.Const(mark), item], [], None, None)])
+    return nodes.Output([nodes.Filter(item, "_if_assistant", [nodes.Const(mark)], [], None, None)])
+
+
+def _if_assistant(item: object, mark: str) -> str:
+    return mark if isinstance(item, dict) and item.get("role") == "assistant" else ""
 
 
 class _GenerationTag(Extension):
@@ -36,9 +39,13 @@ class _GenerationTag(Extension):
 
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return [nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))]
+
+
+class _MarkedGenerationTag(_GenerationTag):
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         always = nodes.Const({"role": "assistant"})
-        return [_mark(_OPEN, always), nodes.Scope(body), _mark(_CLOSE, always)]
+        return [_mark(_OPEN, always), *super().parse(parser), _mark(_CLOSE, always)]
 
 
 def _mark_loops(node: nodes.Node, item: nodes.Expr | None = None) -> None:
@@ -56,19 +63,26 @@ def _mark_loops(node: nodes.Node, item: nodes.Expr | None = None) -> None:
             node.body = [_mark(_OPEN, item), *node.body, _mark(_CLOSE, item)]
 
 
-def _if_assistant(mark: str, item: object) -> str:
-    return mark if isinstance(item, dict) and item.get("role") == "assistant" else ""
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+def _compile(source: str, tag: type[Extension], marks_loops: bool = False) -> tuple[jinja2.Template, set[str]]:
+    """The template, and the names of the variables that it reads."""
+    sandbox = Sandbox(tag)
+    sandbox.filters["_if_assistant"] = _if_assistant
+    try:
+        tree = sandbox.parse(source)
+        if marks_loops:
+            _mark_loops(tree)
+        template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+    except jinja2.TemplateSyntaxError as error:
+        raise TokenloomError(f"The chat template, line {error.lineno}: {error.message} Mend it.") from error
+    except (SyntaxError, RecursionError) as error:  # of the Python that Jinja turns it into
+        raise TokenloomError(f"The chat template cannot be compiled: {error}. Mend it.") from error
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for a ChainMap
+    return template, {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
 
 
 class ChatTemplate:
+    """A compiled template, with the variables that it is given beside each conversation."""
+
     def __init__(self, tokenizer: Tokenizer, template_text: str | None = None, with_tools: bool = False) -> None:
         configured = template_text or tokenizer.config.get("chat_template")
         if not configured:
@@ -76,53 +90,53 @@ class ChatTemplate:
         if isinstance(configured, list):
             named = {each["name"]: each["template"] for each in configured}
             configured = (with_tools and named.get("tool_use")) or named.get("default") or configured[0]["template"]
-        template_text = str(configured)
-        self.has_tags = _TAG.search(template_text) is not None
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
-        try:
-            tree = environment.parse(template_text)
-            if not self.has_tags:
-                _mark_loops(tree)
-            self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
-        except jinja2.TemplateSyntaxError as error:
-            raise TokenloomError(f"The chat template, line {error.lineno}: {error.message} Mend it.") from error
-        except (SyntaxError, RecursionError) as error:  # of the Python that Jinja turns it into
-            raise TokenloomError(f"The chat template cannot be compiled: {error}. Mend it.") from error
-        self.tokens = {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
+        source = str(configured)
+        self.has_tags = _TAG.search(source) is not None
+        self._plain, self.names_read = _compile(source, _GenerationTag)
+        self._marked, _ = _compile(source, _MarkedGenerationTag, marks_loops=not self.has_tags)
+        self.variables = {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
         for kind in ("bos", "eos"):
             if (marker := tokenizer.marker(kind)) is not None:
-                self.tokens.setdefault(f"{kind}_token", tokenizer.decode([marker]))
+                self.variables.setdefault(f"{kind}_token", tokenizer.decode([marker]))
+        self.variables |= {"documents": None, "strftime_now": datetime.datetime.now().strftime}
+
+    def given(self, variables: Mapping[str, Any]) -> Self:
+        """The same template, with more variables."""
+        other = copy.copy(self)
+        other.variables = {**self.variables, **variables}
+        return other
+
+    def at(self, moment: datetime.datetime) -> Self:
+        """The same template, for which it is always this moment."""
+        return self.given({"strftime_now": moment.strftime})
 
     def render(self, messages: list[Message], add_generation_prompt: bool = False, tools: Any = None) -> str:
         """Raises RecordError if the template refuses the conversation."""
-        return self._run(messages, tools, add_generation_prompt, lambda mark, item: "")
+        return self._run(self._plain, messages, tools, add_generation_prompt)
 
     def render_with_regions(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
         """Also the `[begin, end)` characters within generation tags or, without tags, emitted for the assistant.
 
         A template that looks at its own output may be misled by the marks: compare the text with `render`'s.
         """
-        marked = self._run(messages, tools, False, _if_assistant)
-        text, regions, opened = _MARKS.sub("", marked), [], []
-        for number, found in enumerate(_MARKS.finditer(marked)):
-            place = found.start() - number
-            if found[0] == _OPEN:
+        stretches: list[str] = []
+        regions, opened, place = [], [], 0
+        for number, after_opening in enumerate(self._run(self._marked, messages, tools, False).split(_OPEN)):
+            if number:
                 opened.append(place)
-            elif opened:
-                begin = opened.pop()
-                if not opened and (text[begin:place] if self.has_tags else text[begin:place].strip()):
-                    regions.append((begin, place))
-        return text, regions
+            first, *after_closings = after_opening.split(_CLOSE)
+            stretches += (first, *after_closings)
+            place += len(first)
+            for stretch in after_closings:
+                if len(opened) == 1 and opened[0] < place:
+                    regions.append((opened[0], place))
+                del opened[-1:]
+                place += len(stretch)
+        text = "".join(stretches)
+        return text, regions if self.has_tags else [each for each in regions if not text[slice(*each)].isspace()]
 
-    def _run(self, messages: list[Message], tools: Any, asks: bool, mark: Callable[[str, object], str]) -> str:
+    def _run(self, template: jinja2.Template, messages: list[Message], tools: Any, asks: bool) -> str:
         try:
-            return self._template.render(
-                self.tokens, messages=messages, tools=tools, documents=None, add_generation_prompt=asks, _mark=mark
-            )
+            return template.render(self.variables, messages=messages, tools=tools, add_generation_prompt=asks)
         except Exception as error:  # a template can fail in any way that Python can
             raise RecordError(f"the chat template refuses the conversation: {str(error).rstrip('.')}.") from error

@@ -1,0 +1,107 @@
+"""A prompt that takes no loss and its completion, each as text or as messages."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tokenloom.errors import RecordError, TokenloomError
+from tokenloom.inputs.options import Field
+from tokenloom.recipes.base import Values
+from tokenloom.recipes.chat import CHAT_SETTINGS, TemplatedRecipe
+from tokenloom.recipes.masked import Rendered
+from tokenloom.recipes.messages import messages_of
+from tokenloom.recipes.values import checked_text, from_json_text, holds_messages
+from tokenloom.settings import Settings, flag_of
+from tokenloom.tokenization.chat.template import Message
+
+_BETWEEN_PARTS = "\n\n"
+
+
+class PromptedRecipe(TemplatedRecipe):
+    """What the recipes share whose records have a prompt. Text goes through the template only with `--chat`."""
+
+    side_fields = (*TemplatedRecipe.side_fields, "input", "history")
+
+    def __init__(self, settings: Settings) -> None:
+        names = [] if settings.prompt_field is None else settings.prompt_field.split(",")
+        self._prompt_names = [name.strip() for name in names] if len(names) > 1 else names
+        if not all(self._prompt_names):
+            raise TokenloomError("--prompt-field has an empty name. Write it like instruction,input.")
+        self._is_chat, self.adds_markers = settings.chat, not settings.chat
+        self._chat_flags = [flag_of(name) for name in CHAT_SETTINGS if getattr(settings, name) is not None]
+        super().__init__(settings)
+        self.recorded |= {"chat": True} if settings.chat else {}
+
+    def _prompt_fields(self) -> list[Field]:
+        """Alpaca's `input`, and any other part but the first, may be missing."""
+        first, others = self._prompt_names[:1], enumerate(self._prompt_names[1:], start=2)
+        return [Field("prompt", name) for name in first] + [
+            Field(f"prompt_{number}", name, is_optional=True) for number, name in others
+        ]
+
+    def _prompt(self, values: Values) -> tuple[Any, list[str]]:
+        """The record's prompt, and a note of each further part that it has a field for."""
+        if len(self._prompt_names) < 2:
+            return values.get("prompt"), []
+        roles = [f"prompt_{number}" for number in range(2, len(self._prompt_names) + 1)]
+        present = [role for role in roles if values[role] is not None]
+        parts = [checked_text(values[role], "prompt") for role in ("prompt", *present)]
+        return _BETWEEN_PARTS.join(part for part in parts if part.strip()), [f"with_{role}" for role in present]
+
+    def _is_plain(self, *sides: Any) -> bool:
+        """Whether these are texts that simply run on."""
+        if self._is_chat or any(isinstance(side, list | dict) for side in sides):
+            return False
+        if self._chat_flags:
+            raise RecordError(
+                f"the record is plain text, on which {self._chat_flags[0]} has no effect.", "Pass --chat."
+            )
+        return True
+
+    def notices(self, counts: Counter[str]) -> Iterator[str]:
+        yield from super().notices(counts)
+        for number, name in enumerate(self._prompt_names[1:], start=2):
+            if counts["records"] and not counts[f"with_prompt_{number}"]:
+                yield f'No record has the field "{name}". Check --prompt-field.'
+        if counts["messages_as_text"]:
+            yield (
+                f"{counts['messages_as_text']:,} records hold messages as JSON text, which was trained on as it is "
+                "written. Pass --chat to read it as messages."
+            )
+
+
+def is_messages_as_text(value: Any) -> bool:
+    """As CSV holds them."""
+    return isinstance(value, str) and value.startswith("[{") and holds_messages(from_json_text(value))
+
+
+def as_messages(value: Any, role: str, name: str) -> list[Message]:
+    """A side of a pair. Text is one message of this role."""
+    if isinstance(value, list | dict) or is_messages_as_text(value):
+        return messages_of([value] if isinstance(value, dict) else value, f"messages of the {name}")
+    return [{"role": role, "content": checked_text(value, name)}]
+
+
+class PairRecipe(PromptedRecipe):
+    needs = ("prompt_field", "completion_field")
+    accepts = ("chat", *CHAT_SETTINGS, "train_on")
+
+    def _own_fields(self, settings: Settings) -> list[Field]:
+        return [*self._prompt_fields(), Field.named_in(settings, "completion")]
+
+    def _render(self, values: Values) -> Sequence[Rendered]:
+        (prompt, notes), completion = self._prompt(values), values["completion"]
+        if self._is_plain(prompt, completion):
+            prompt = checked_text(prompt, "prompt")
+            text = prompt + checked_text(completion, "completion")
+            notes += ["messages_as_text"] if is_messages_as_text(prompt) else []
+            return [Rendered(text, (len(prompt), len(text)), notes=notes)]
+        if not prompt and not completion:
+            return [Rendered("", (), is_chat=True)]
+        asked, answer = as_messages(prompt, "user", "prompt"), as_messages(completion, "assistant", "completion")
+        is_one_exchange = all(isinstance(side, str) and not is_messages_as_text(side) for side in (prompt, completion))
+        if is_one_exchange:
+            rendered = self._conversations.render(asked + answer, values)
+        else:
+            rendered = self._conversations.render_completion(asked, answer, values)
+        return [rendered._replace(notes=[*rendered.notes, *notes])]

@@ -1,0 +1,121 @@
+"""Preference pairs. A pair is one document: the prompt with the chosen answer, then with the rejected one.
+
+So nothing can part the two. Each answer is one span, which is found as TRL finds it, and the loss mask is on the spans.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenloom.documents import Documents
+from tokenloom.errors import RecordError
+from tokenloom.inputs.options import Field
+from tokenloom.recipes.base import Values
+from tokenloom.recipes.chat import CHAT_SETTINGS
+from tokenloom.recipes.masked import Rendered, from_place_on
+from tokenloom.recipes.pairs import PromptedRecipe, as_messages, is_messages_as_text
+from tokenloom.recipes.values import checked_text
+from tokenloom.settings import Settings
+from tokenloom.shards.base import CHOSEN, REJECTED
+from tokenloom.shards.writer import TokenFacts
+from tokenloom.tokenization.chat.template import Message
+from tokenloom.tokenization.chat.tracers import is_trained
+from tokenloom.tokenization.placing import common_length
+
+_SIDES = ("chosen", "rejected")
+
+
+class PreferenceRecipe(PromptedRecipe):
+    needs = ("chosen_field", "rejected_field")
+    accepts = ("prompt_field", "chat", *CHAT_SETTINGS)
+    texts_per_record = 2
+
+    def _own_fields(self, settings: Settings) -> list[Field]:
+        return [*(Field.named_in(settings, side) for side in _SIDES), *self._prompt_fields()]
+
+    def _work_out_facts(self) -> TokenFacts:
+        return dataclasses.replace(super()._work_out_facts(), pairs=True)
+
+    def notices(self, counts: Counter[str]) -> Iterator[str]:
+        yield from super().notices(counts)
+        if counts["same_answers"]:
+            yield (
+                f"In {counts['same_answers']:,} pairs the chosen and the rejected answer are the same, so they teach "
+                "nothing. Check --chosen-field and --rejected-field, or leave those records out."
+            )
+
+    def _render(self, values: Values) -> Sequence[Rendered]:
+        prompt, notes = self._prompt(values)
+        is_plain = self._is_plain(prompt, values["chosen"], values["rejected"])
+        chosen, rejected = self._render_texts(prompt, values) if is_plain else self._render_chats(prompt, values)
+        notes += {*chosen.notes, *rejected.notes}
+        notes += ["same_answers"] if chosen.text and chosen.text == rejected.text else []
+        notes += ["messages_as_text"] if is_plain and is_messages_as_text(values["chosen"]) else []
+        # Both must have the same ids up to their answers.
+        starts = [each.edges[0] if each.prompt_length is None else each.prompt_length for each in (chosen, rejected)]
+        shared = min(*starts, common_length(chosen.text, rejected.text))
+        return [
+            chosen._replace(edges=(0, len(chosen.text)), prompt_length=shared, notes=notes),
+            rejected._replace(edges=(0, len(rejected.text)), prompt_length=shared, notes=()),
+        ]
+
+    def _render_texts(self, prompt: Any, values: Values) -> list[Rendered]:
+        start = checked_text(prompt, "prompt") if self._prompt_names else ""
+        texts = [start + checked_text(values[side], side) for side in _SIDES]
+        if any(texts) and not all(texts):
+            raise RecordError("one of the two answers is empty, and so is the prompt.")
+        length = len(start) if self._prompt_names else _length_of_shared_prompt(*texts)
+        return [Rendered(text, (length, len(text))) for text in texts]
+
+    def _render_chats(self, prompt: Any, values: Values) -> list[Rendered]:
+        chosen, rejected = (as_messages(values[side], "assistant", side) for side in _SIDES)
+        shared: list[Message] = []
+        while min(len(chosen), len(rejected)) > len(shared) + 1 and chosen[len(shared)] == rejected[len(shared)]:
+            shared.append(chosen[len(shared)])
+        given = as_messages(prompt, "user", "prompt") if prompt else []
+        if given and not any(each["role"] == "user" for each in shared):
+            shared = []  # the answers merely start alike
+        asked = _whole_prompt(given, shared)
+        answers = chosen[len(shared) :], rejected[len(shared) :]
+        for side, answer in zip(_SIDES, answers, strict=True):
+            if not answer or answer[0]["role"] != "assistant":
+                raise RecordError(
+                    f"the {side} answer does not start with an assistant message after the shared prompt."
+                )
+            if not all(is_trained(each) for each in answer if each["role"] == "assistant"):
+                raise RecordError(f"the {side} answer has a turn that takes no loss, but answers are compared whole.")
+        if not asked:
+            raise RecordError("the two answers have no prompt.", "" if self._prompt_names else "Pass --prompt-field.")
+        return [self._conversations.render_completion(asked, answer, values) for answer in answers]
+
+    def _assemble(self, texts: Documents) -> Documents:
+        lengths = texts.lengths
+        trained = np.add.reduceat(texts.trained, texts.offsets[:-1], dtype=np.int64) if len(texts) else lengths
+        prompts = (lengths - trained).reshape(-1, 2).min(axis=1)
+        inner = lengths[::2]
+        chosen, rejected = np.column_stack([prompts, inner]), np.column_stack([inner + prompts, inner + lengths[1::2]])
+        spans = {CHOSEN: list(chosen[:, None]), REJECTED: list(rejected[:, None])}
+        return Documents(texts.tokens, texts.offsets[::2].copy(), from_place_on(prompts.repeat(2), lengths), spans)
+
+
+def _length_of_shared_prompt(chosen: str, rejected: str) -> int:
+    """As in TRL: each answer keeps a character at least, and the space before its first word."""
+    length, shorter = common_length(chosen, rejected), min(len(chosen), len(rejected))
+    if length == shorter:
+        return max(length - 1, 0)
+    return length - 1 if chosen[:length].endswith(" ") else length
+
+
+def _whole_prompt(given: list[Message], shared: list[Message]) -> list[Message]:
+    """Answers that are whole conversations often come with a prompt field that repeats a part of them."""
+    said = {each["content"].strip() for each in shared}
+    if shared and all(each["content"].strip() in said for each in given):
+        return shared
+    if shared and any(each["role"] == "user" for each in given):
+        raise RecordError(
+            "the answers start with a prompt of their own, which is another.", "Leave --prompt-field out."
+        )
+    return given + shared

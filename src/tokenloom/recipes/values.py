@@ -1,0 +1,36 @@
+"""Checks and conversions of a field's value that several recipes share."""
+
+import json
+import re
+from typing import Any
+
+from tokenloom.errors import RecordError
+from tokenloom.inputs.records import as_utf8
+
+_RESERVED = re.compile(b"\xef\xb7[\x90-\xaf]")  # U+FDD0 to U+FDEF, which serve as marks in chat templates
+
+
+def checked_text(value: Any, name: str) -> str:
+    if isinstance(value, str) and value.isascii():
+        return value
+    encoded = as_utf8(value, name)
+    if reserved := _RESERVED.search(encoded):
+        raise RecordError(f"the text holds the Unicode noncharacter U+{ord(reserved[0].decode()):X}. Remove it.")
+    return value if isinstance(value, str) else encoded.decode()
+
+
+def from_json_text(value: Any) -> Any:
+    """CSV, and some datasets, hold lists as JSON text."""
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether it is a message, or a list that starts with one."""
+    return is_message(value[0] if isinstance(value, list) and value else value)
