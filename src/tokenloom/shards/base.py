@@ -1,7 +1,7 @@
 """What every shard reader offers. Opening reads a header; nothing is done per document until it is asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -60,6 +60,7 @@ class Shard(PicklesLightly, ABC):
     tokens: StoredArray
     num_documents: int
     description: Description | None = None  # only shards that we wrote have one
+    description_checksum = ""  # the XXH3 of the file that it was read from
     tokenizer_name: str | None = None  # where another tool recorded one
     needs_dtype = False  # its files do not say how wide a token is
     suits_megatron = False
@@ -76,8 +77,13 @@ class Shard(PicklesLightly, ABC):
         """Whether a file with one of this format's suffixes is in this format."""
         return True
 
-    def open_side_files(self, suffixes: Container[str]) -> None:
-        """Open what we wrote beside the shard because its format has no place for it. Its description lists them."""
+    def open_side_files(self, files: Mapping[str, Any]) -> None:
+        """Open what we wrote beside the shard because its format has no place for it. Its description lists `files`."""
+
+    @property
+    def stored_files(self) -> list[StoredFile]:
+        """The files that tokens, bounds, masks and spans are read from."""
+        return [self.tokens.file]
 
     @property
     def num_tokens(self) -> int:
@@ -157,6 +163,15 @@ class Shard(PicklesLightly, ABC):
                 mask[max(first - begin, 0) : last - begin] = False
         return mask
 
+    def expect(self, starts: Int64s, lengths: Int64s) -> None:
+        """Say that these scattered runs of tokens are about to be read, with their masks."""
+        ends = starts + lengths
+        self.tokens.expect(starts, ends)
+        if self.mask_bits is not None:
+            self.mask_bits.expect(starts // 8, (ends + 7) // 8)
+        elif self.mask_bytes is not None:
+            self.mask_bytes.expect(starts, ends)
+
     def spans(self, name: str, document: int) -> Int64s:
         counts, pairs = self._span_tables[name]
         return pairs[counts[document] : counts[document + 1]].copy()
@@ -224,14 +239,15 @@ class Shard(PicklesLightly, ABC):
 class Header:
     """Reads a file's few fixed fields, from the bytes already fetched where it can."""
 
-    def __init__(self, file: StoredFile, head: bytes) -> None:
-        self.file, self._head = file, head
+    def __init__(self, path: str, access: Access, length: int = 4096) -> None:
+        self.file = StoredFile.open(path, access)
+        self.head = self.file.fetch(0, min(length, self.file.size))
 
     def bytes_at(self, offset: int, length: int) -> bytes:
         if offset < 0 or offset + length > self.file.size:
             raise damaged(self.file.path, f"it points to byte {offset + length:,} of {self.file.size:,}")
-        if offset + length <= len(self._head):
-            return self._head[offset : offset + length]
+        if offset + length <= len(self.head):
+            return self.head[offset : offset + length]
         return self.file.read(offset, length)
 
     def integer_at(self, offset: int, width: int) -> int:

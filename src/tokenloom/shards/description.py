@@ -4,7 +4,7 @@ The description is written last, so a shard of ours without one is unfinished.
 """
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,21 @@ from tokenloom.errors import TokenloomError
 VERSION, _VERSION_WITH_PAIRS = 1, 2
 DESCRIPTION, ORIGINS = ".tokenloom.json", ".origins.json"
 OUR_NAME = re.compile(r"(?P<split>[\w-]+)-\d{6}-\d{5}")
+UNKNOWN_ROW = -1  # in a unit that starts in mid-file, without the manifest that says where
+MEND = "Restore it from a copy, or delete it and run the same `tokenloom prepare` again."
+
+FILES_SHAPE = {str: {"size": int, "xxh3": str}}
+_DESCRIPTION_SHAPE = {
+    **dict.fromkeys(["name", "split", "format", "dtype", "fingerprint"], str),
+    **dict.fromkeys(["num_documents", "num_tokens", "num_trained_tokens"], int),
+    "tokenizer": ({"name": str, "fingerprint": str, "vocab_size": int, "eos_id": (int, None)}, None),
+    "markers": {str: [int]},
+    "files": FILES_SHAPE,
+    "pairs?": bool,
+}
+_ORIGINS_SHAPE = {
+    "sources": [{"name": str, "row_word": str, "after_unit": (int, None), "first_rows": [int], "counts": [int]}]
+}
 
 
 def shard_name(split: str, unit: int, commit: int) -> str:
@@ -46,12 +61,17 @@ class Description:
 
     @classmethod
     def read(cls, path: str) -> Self:
-        content = storage.read_json(path, _VERSION_WITH_PAIRS)
+        return cls.from_bytes(path, storage.read_bytes(path))
+
+    @classmethod
+    def from_bytes(cls, path: str, data: bytes) -> Self:
+        content = storage.parse_json(path, data, _VERSION_WITH_PAIRS, _DESCRIPTION_SHAPE, MEND)
         del content["version"]
         try:
             return cls(**content)
         except TypeError as error:
-            raise TokenloomError(f"{path}: damaged ({error}). Delete it and prepare again.") from error
+            unknown = min(content.keys() - {each.name for each in fields(cls)})
+            raise TokenloomError(f'{path}: damaged (it has the unknown key "{unknown}"). {MEND}') from error
 
 
 class Origin(NamedTuple):
@@ -84,16 +104,29 @@ class OriginRecorder:
 
 
 class Origins:
-    def __init__(self, path: str, rows_before: dict[str, int]) -> None:
-        self._inputs = storage.read_json(path, VERSION)["sources"]
-        self._rows_before = rows_before
-        self._input_of_run = np.repeat(np.arange(len(self._inputs)), [len(each["counts"]) for each in self._inputs])
-        self._first_rows = [row for each in self._inputs for row in each["first_rows"]]
-        self._bounds = offsets_of([count for each in self._inputs for count in each["counts"]])
+    def __init__(self, path: str, rows_before: dict[str, int], data: bytes | None = None) -> None:
+        """`rows_before` is the manifest's. `data` is the file's bytes, if the caller has them."""
+        data = storage.read_bytes(path) if data is None else data
+        inputs = storage.parse_json(path, data, VERSION, _ORIGINS_SHAPE, MEND)["sources"]
+        self._names = [each["name"] for each in inputs]
+        self._row_words = [each["row_word"] for each in inputs]
+        self._input_of_run = np.repeat(np.arange(len(inputs)), [len(each["counts"]) for each in inputs])
+        self._first_rows = np.array([row for each in inputs for row in each["first_rows"]], np.int64)
+        self._bounds = offsets_of([count for each in inputs for count in each["counts"]])
+        if len(self._first_rows) != len(self._input_of_run):
+            raise TokenloomError(f"{path}: damaged (its first_rows and counts differ in number). {MEND}")
+        units = [each["after_unit"] for each in inputs]
+        before = [0 if unit is None else rows_before.get(str(unit), UNKNOWN_ROW) for unit in units]
+        self._rows_before = np.array(before, np.int64)
+
+    def take(self, documents: Int64s) -> tuple[list[str], Int64s, Int64s]:
+        """The names of the inputs; and for each document, its input's place among them, and its row."""
+        runs = self._bounds.searchsorted(documents, "right") - 1
+        inputs = self._input_of_run[runs]
+        before = self._rows_before[inputs]
+        rows = before + self._first_rows[runs] + documents - self._bounds[runs]
+        return self._names, inputs, np.where(before == UNKNOWN_ROW, UNKNOWN_ROW, rows)
 
     def __getitem__(self, document: int) -> Origin:
-        run = int(np.searchsorted(self._bounds, document, "right")) - 1
-        input = self._inputs[self._input_of_run[run]]
-        before = 0 if input["after_unit"] is None else self._rows_before.get(str(input["after_unit"]))
-        row = None if before is None else before + self._first_rows[run] + document - int(self._bounds[run])
-        return Origin(input["name"], input["row_word"], row)
+        names, (input,), (row,) = self.take(np.array([document]))
+        return Origin(names[input], self._row_words[input], None if row == UNKNOWN_ROW else int(row))

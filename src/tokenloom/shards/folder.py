@@ -14,6 +14,7 @@ SKIPPED = "skipped.jsonl"
 WORK = ".tokenloom"  # the run's record and its receipts
 RUN = f"{WORK}/run.json"
 RECEIPT = re.compile(r"(?P<unit>\d{6})-(?P<commit>\d{5})(?P<last>-last)?\.json")
+START_OVER = "Delete the folder and run the same `tokenloom prepare` again."
 
 
 def receipt_name(unit: int, commit: int, last: bool) -> str:
@@ -31,9 +32,10 @@ def read_manifest(folder: str) -> dict[str, Any] | None:
     path = f"{folder}/{MANIFEST}"
     if not storage.exists(path):
         return None
-    content = storage.read_json(path, VERSION)
+    remedy = "Delete it and run the same `tokenloom prepare` again."
+    content = storage.read_json(path, VERSION, remedy=remedy)
     if content.pop("checksum", None) != digest(content):
-        raise TokenloomError(f"{path}: changed or damaged. Delete it and run the same `tokenloom prepare` again.")
+        raise TokenloomError(f"{path}: changed or damaged. {remedy}")
     return content
 
 
@@ -41,7 +43,7 @@ def progress(folder: str) -> tuple[int, list[int]] | None:
     """The number of work units, and those not yet done. None unless the folder is ours and unfinished."""
     if storage.exists(f"{folder}/{MANIFEST}") or not storage.exists(f"{folder}/{RUN}"):
         return None
-    units = storage.read_json(f"{folder}/{RUN}", VERSION)["units"]
+    units = storage.read_json(f"{folder}/{RUN}", VERSION, {"units": int}, START_OVER)["units"]
     receipts = filter(None, map(RECEIPT.fullmatch, storage.list_folder(f"{folder}/{WORK}")))
     return units, sorted(set(range(units)) - {int(receipt["unit"]) for receipt in receipts if receipt["last"]})
 

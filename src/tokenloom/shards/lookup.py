@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Container
 
+import xxhash
+
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, suggest
 from tokenloom.lazy import listed_class
 from tokenloom.shards import folder, formats
-from tokenloom.shards.base import OpenOptions, Shard, damaged
-from tokenloom.shards.description import DESCRIPTION, OUR_NAME, Description
+from tokenloom.shards.base import CHOSEN, REJECTED, OpenOptions, Shard, damaged
+from tokenloom.shards.description import DESCRIPTION, MEND, OUR_NAME, Description
 from tokenloom.shards.formats import bare
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
@@ -64,7 +66,16 @@ def _is_our_folder(path: str) -> bool:
 
 
 def _describe(shard: Shard, stem: str) -> None:
-    shard.description = description = Description.read(stem + DESCRIPTION)
+    path = stem + DESCRIPTION
+    data = storage.read_bytes(path)
+    shard.description = description = Description.from_bytes(path, data)
+    shard.description_checksum = xxhash.xxh3_64_hexdigest(data)
     if (description.num_documents, description.num_tokens) != (shard.num_documents, shard.num_tokens):
-        raise damaged(shard.path, f"it is not the shard that {storage.name(stem)}{DESCRIPTION} describes")
+        raise damaged(shard.path, f"it is not the shard that {storage.name(path)} describes")
     shard.open_side_files(description.files)
+    if description.num_trained_tokens != description.num_tokens and not shard.has_loss_mask:
+        raise TokenloomError(f"{path}: damaged (it counts masked tokens, but lists no loss mask). {MEND}")
+    if description.pairs and not {CHOSEN, REJECTED} <= set(shard.span_names):
+        raise TokenloomError(f"{path}: damaged (it speaks of pairs, but lists no spans). {MEND}")
+    for file in shard.stored_files:
+        file.checksum = description.files.get(file.path.removeprefix(stem), {}).get("xxh3")

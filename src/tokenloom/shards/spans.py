@@ -32,7 +32,7 @@ def spans_to_bytes(spans: dict[str, list[Int64s]], num_documents: int) -> bytes:
 
 class SpansFile:
     def __init__(self, header: Header, num_documents: int) -> None:
-        path = header.file.path
+        self.file, path = header.file, header.file.path
         magic, version, *totals = _HEADER.unpack(header.bytes_at(0, _HEADER.size))
         if magic != _MAGIC or min(totals) < 0:
             raise damaged(path, "it does not start as a file of spans does")

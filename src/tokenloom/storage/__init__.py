@@ -11,7 +11,6 @@ from tokenloom.storage.files import (
     open_stream,
     read_bytes,
     read_ends,
-    read_json,
     remove,
     scan_folder,
     size_of,
@@ -21,6 +20,7 @@ from tokenloom.storage.files import (
 )
 from tokenloom.storage.lfs import refuse_lfs_pointer
 from tokenloom.storage.paths import Entry, PathLike, Paths, absolute, cache_folder, is_url, join, name, parent, relative
+from tokenloom.storage.stored_json import parse_json, read_json
 from tokenloom.storage.text import read_text
 from tokenloom.storage.thread_pool import overlapped
 
@@ -43,6 +43,7 @@ __all__ = [
     "open_stream",
     "overlapped",
     "parent",
+    "parse_json",
     "read_bytes",
     "read_ends",
     "read_json",

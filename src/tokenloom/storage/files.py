@@ -12,10 +12,10 @@ from typing import Any, BinaryIO, Self
 
 import xxhash
 
-from tokenloom.errors import TokenloomError, check_version
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.lfs import refuse_lfs_pointer
 from tokenloom.storage.local import LocalStore
-from tokenloom.storage.paths import Entry
+from tokenloom.storage.paths import Edition, Entry
 from tokenloom.storage.remote import RemoteStore
 
 _LOCAL = LocalStore()
@@ -25,6 +25,7 @@ _REMEDIES = {
     errno.ENOENT: "Check the path.",
     errno.EACCES: "Check your permissions or credentials.",
     errno.ENOSPC: "Free some space and run the same command again.",
+    errno.ESTALE: "Load the dataset again, or run the same command again.",
     errno.EDQUOT: "Free some space and run the same command again.",
 }
 
@@ -109,11 +110,16 @@ def file_id(path: str) -> object:
     return (status.st_dev, status.st_ino) if status and status.st_ino else path
 
 
-def size_of(path: str) -> int:
+def measure(path: str) -> Edition:
+    """What tells this file from one that later takes its place."""
     try:
-        return store(path).size(path)
+        return store(path).measure(path)
     except OSError as error:
         raise failure(path, error) from error
+
+
+def size_of(path: str) -> int:
+    return measure(path).size
 
 
 def read_bytes(path: str, limit: int | None = None) -> bytes:
@@ -125,18 +131,6 @@ def read_bytes(path: str, limit: int | None = None) -> bytes:
         return data
     with naming_failures(path):
         return store(path).read(path, 0, size)
-
-
-def read_json(path: str, newest_version: int) -> dict[str, Any]:
-    """One of our own versioned JSON files."""
-    try:
-        content = json.loads(read_bytes(path))
-    except ValueError as error:
-        raise TokenloomError(f"{path}: damaged ({error}). Restore it from a copy, or make it again.") from error
-    if not isinstance(content, dict) or "version" not in content:
-        raise TokenloomError(f"{path}: not a file that tokenloom wrote, as it has no version. Check the path.")
-    check_version(path, content["version"], newest_version)
-    return content
 
 
 def remove(path: str) -> None:

@@ -4,7 +4,7 @@ import os
 from stat import S_ISDIR
 from typing import BinaryIO
 
-from tokenloom.storage.paths import Entry
+from tokenloom.storage.paths import Edition, Entry, Replaced
 
 
 class LocalStore:
@@ -16,8 +16,8 @@ class LocalStore:
         # Tools that copy a file can keep its modification time, but not its change time.
         return Entry(path, S_ISDIR(status.st_mode), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
-    def size(self, path: str) -> int:
-        return os.stat(path).st_size
+    def measure(self, path: str) -> Edition:
+        return edition_of(os.stat(path))
 
     def list(self, folder: str) -> dict[str, bool]:
         with os.scandir(folder) as entries:
@@ -26,12 +26,15 @@ class LocalStore:
     def open(self, path: str) -> BinaryIO:
         return open(path, "rb")
 
-    def read(self, path: str, offset: int, length: int) -> bytes:
+    def read(self, path: str, offset: int, length: int, edition: Edition | None = None) -> bytes:
+        """With an `edition`, the bytes are of that one, or `Replaced` is raised."""
         descriptor = os.open(path, os.O_RDONLY)
         try:
             data = os.pread(descriptor, length, offset)
             while len(data) < length and (more := os.pread(descriptor, length - len(data), offset + len(data))):
                 data += more
+            if edition and edition_of(os.fstat(descriptor)) != edition:
+                raise Replaced
             return data
         finally:
             os.close(descriptor)
@@ -56,6 +59,11 @@ class LocalStore:
 
     def remove(self, path: str) -> None:
         os.remove(path)
+
+
+def edition_of(status: os.stat_result) -> Edition:
+    # Not the inode number, which some network file systems make up afresh for the same file.
+    return Edition(status.st_size, str(status.st_mtime_ns))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

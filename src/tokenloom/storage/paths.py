@@ -1,5 +1,6 @@
 """A path is a plain string: an absolute local path, or a URL such as `s3://bucket/key`."""
 
+import errno
 import os
 import posixpath
 from typing import NamedTuple
@@ -20,6 +21,20 @@ class Entry(NamedTuple):
     is_folder: bool
     size: int = 0
     version: str = ""  # changes whenever the content does: a modification time or an ETag
+
+
+class Edition(NamedTuple):
+    """A file as it was when it was opened. Unlike `Entry.version`, it outlasts a `chmod` or a new hard link."""
+
+    size: int
+    tag: str  # a modification time or an ETag
+
+
+class Replaced(OSError):
+    """A file is not the edition that was opened."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.ESTALE, "it was replaced or changed after it was opened")
 
 
 def cache_folder() -> str:
@@ -62,9 +77,9 @@ def name(path: str) -> str:
 def relative(path: str, folder: str) -> str:
     """The inverse of `join`. The path stays whole where the two lie in different stores."""
     if path.startswith(folder + "/"):
-        return path[len(folder) + 1 :]
-    if not is_url(path) and not is_url(folder):
-        return os.path.relpath(path, os.path.realpath(folder))
-    if path.split("/")[:3] == folder.split("/")[:3]:
-        return posixpath.relpath("/" + path, "/" + folder)
-    return path
+        path = path[len(folder) + 1 :]
+    elif not is_url(path) and not is_url(folder):
+        path = os.path.relpath(path, os.path.realpath(folder))
+    elif path.split("/")[:3] == folder.split("/")[:3]:
+        path = posixpath.relpath("/" + path, "/" + folder)
+    return f"./{path}" if path.startswith("~") else path  # or else a config would mean a home folder by it

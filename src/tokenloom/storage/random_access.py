@@ -11,18 +11,23 @@ import resource
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import xxhash
 
 from tokenloom.arrays import Array, Int64s, groups
-from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.storage import files
+from tokenloom.storage.lfs import POINTER_BYTES, refuse_lfs_pointer
+from tokenloom.storage.local import edition_of
 from tokenloom.storage.page_cache import PageCache
-from tokenloom.storage.paths import is_url
+from tokenloom.storage.paths import Edition, Replaced, is_url
+from tokenloom.storage.read_ahead import ask_for_pages
+from tokenloom.storage.thread_pool import overlapped
 
 PAGE_BYTES = 256 << 10
+_HASHED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -60,22 +65,35 @@ _MAPS = Allowance(_spare_descriptors)
 
 @dataclass(eq=False)
 class StoredFile(PicklesLightly):
+    """Once opened, a file gives the bytes that it had then, or an error, even if another takes its place."""
+
     path: str
     size: int
     access: Access
+    edition: Edition | None = None  # None where only the length of each read is to be checked
+    checksum: str | None = None  # the XXH3 of the whole, where it is on record
+
+    @classmethod
+    def open(cls, path: str, access: Access) -> Self:
+        edition = files.measure(path)
+        file = cls(path, edition.size, access, edition)
+        if file.size < POINTER_BYTES:
+            refuse_lfs_pointer(path, file.fetch(0, file.size))
+        return file
 
     @lazy
     def mapped(self) -> mmap.mmap | None:
         if not self.access.mmap or is_url(self.path) or not self.size or not _MAPS.claim(self, 1):
             return None
         with files.naming_failures(self.path), open(self.path, "rb") as file:
-            if os.fstat(file.fileno()).st_size != self.size:
-                raise self._changed()
+            found = edition_of(os.fstat(file.fileno()))
+            if found.size != self.size or (self.edition and found != self.edition and not self._adopt(found)):
+                raise Replaced
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def read(self, offset: int, length: int) -> bytes:
         if not length or not self.access.cache or not is_url(self.path):
-            return self._fetch(offset, length)
+            return self.fetch(offset, length)
         first, skip = divmod(offset, PAGE_BYTES)
         pages = range(first, (offset + length - 1) // PAGE_BYTES + 1)
         return b"".join(map(self.page, pages))[skip : skip + length]
@@ -85,29 +103,44 @@ class StoredFile(PicklesLightly):
         length = min(PAGE_BYTES, self.size - offset)
         cache = self.access.cache
         if not cache or not is_url(self.path):
-            return self._fetch(offset, length)
-        key = f"{self.path} {self._version} {self.size} {number}"
+            return self.fetch(offset, length)
+        key = f"{self.path} {self._tag} {self.size} {number}"
         page = cache.get(key)
         if page is None:
-            cache.put(key, page := self._fetch(offset, length))
+            cache.put(key, page := self.fetch(offset, length))
         return page
 
     @lazy
-    def _version(self) -> str:
-        entry = files.stat(self.path)
-        return entry.version if entry else ""
+    def _tag(self) -> str:
+        return (self.edition or files.measure(self.path)).tag
 
-    def _fetch(self, offset: int, length: int) -> bytes:
+    def fetch(self, offset: int, length: int) -> bytes:
+        """`read`, past the cache of pages."""
+        store = files.store(self.path)
         try:
-            data = files.store(self.path).read(self.path, offset, length)
+            try:
+                data = store.read(self.path, offset, length, self.edition)
+            except Replaced:
+                if is_url(self.path) or not self._adopt(store.measure(self.path)):
+                    raise
+                data = store.read(self.path, offset, length, self.edition)
+            if len(data) != length:
+                raise Replaced
         except OSError as error:
             raise files.failure(self.path, error) from error
-        if len(data) != length:
-            raise self._changed()
         return data
 
-    def _changed(self) -> TokenloomError:
-        return TokenloomError(f"{self.path}: its size changed after it was opened. Load the dataset again.")
+    def _adopt(self, found: Edition) -> bool:
+        """Go on with another edition if its bytes are the same, as after a `touch` that keeps a purge away."""
+        if self.checksum is None or found.size != self.size:
+            return False
+        content = xxhash.xxh3_64()
+        for offset in range(0, self.size, _HASHED_BYTES):
+            content.update(files.store(self.path).read(self.path, offset, _HASHED_BYTES, found))
+        if content.hexdigest() != self.checksum:
+            return False
+        self.edition = found
+        return True
 
 
 @dataclass(eq=False)
@@ -136,9 +169,19 @@ class StoredArray(PicklesLightly):
             return self.view[indices]
         taken = np.empty(len(indices), self.dtype)
         per_block = PAGE_BYTES // self.dtype.itemsize
-        for block, places in groups(indices // per_block):
+
+        def take_from_block(group: tuple[int, Int64s]) -> None:
+            block, places = group
             taken[places] = _block(self, block)[indices[places] % per_block]
+
+        overlapped(take_from_block, groups(indices // per_block), is_url(self.file.path))
         return taken
+
+    def expect(self, begins: Int64s, ends: Int64s) -> None:
+        """Say that these scattered ranges are about to be read, so that the disk reads them and little else."""
+        if self.file.mapped is not None:
+            width = self.dtype.itemsize
+            ask_for_pages(self.file.mapped, self.offset + begins * width, self.offset + ends * width)
 
     def windows(self, starts: Int64s, length: int) -> Array | None:
         """A row of `length` items from each start, in one gather. None if the file is not mapped."""

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
 from tokenloom.errors import TokenloomError, import_extra
-from tokenloom.storage.paths import Entry
+from tokenloom.storage.paths import Edition, Entry, Replaced
 from tokenloom.storage.signed_reads import SignedReads
 from tokenloom.storage.thread_pool import CONCURRENT_READS
 
@@ -91,7 +91,7 @@ class RemoteStore:
     def open(self, path: str) -> BinaryIO:
         return io.BufferedReader(_RangeReader(self, path, self.size(path)), _STREAM_BUFFER)
 
-    def read(self, path: str, offset: int, length: int) -> bytes:
+    def read(self, path: str, offset: int, length: int, edition: Edition | None = None) -> bytes:
         def request() -> bytes:
             bucket, data = path.split("/")[2], None
             if self._signed and bucket not in self._driver_only:
@@ -103,7 +103,10 @@ class RemoteStore:
                 raise OSError(f"got {len(data)} of {length} bytes at offset {offset}")
             return data
 
-        return _retry(request) if length else b""
+        data = _retry(request) if length else b""
+        if edition and self.measure(path) != edition:
+            raise Replaced
+        return data
 
     def read_ends(self, path: str, head: int, tail: int) -> tuple[int, bytes, bytes]:
         size = self.size(path)
@@ -152,10 +155,13 @@ class RemoteStore:
         _retry(lambda: self._fs.rm_file(path))
 
     def size(self, path: str) -> int:
+        return self.measure(path).size
+
+    def measure(self, path: str) -> Edition:
         entry = self.stat(path)
         if entry is None or entry.is_folder:
             raise FileNotFoundError(errno.ENOENT, "No such object")
-        return entry.size
+        return Edition(entry.size, entry.version)
 
 
 class _RangeReader(io.RawIOBase):

@@ -5,7 +5,6 @@ Without an index, the whole file is one document. Bounds are never guessed by sc
 
 import numpy as np
 
-from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError
 from tokenloom.shards.base import Shard, damaged
@@ -33,7 +32,7 @@ class BareShard(Shard):
 
 
 def byte_mask(path: str, shard: Shard) -> StoredArray:
-    size = storage.size_of(path)
-    if size != shard.num_tokens:
-        raise damaged(path, f"it has {size:,} bytes for {shard.num_tokens:,} tokens")
-    return StoredArray(StoredFile(path, size, shard.tokens.file.access), 0, np.dtype("u1"), size)
+    file = StoredFile.open(path, shard.tokens.file.access)
+    if file.size != shard.num_tokens:
+        raise damaged(path, f"it has {file.size:,} bytes for {shard.num_tokens:,} tokens")
+    return StoredArray(file, 0, np.dtype("u1"), file.size)

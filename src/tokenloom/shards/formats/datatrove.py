@@ -10,7 +10,7 @@ class DatatroveShard(BareShard):
     format = "datatrove"
 
     def __init__(self, path: str, options: OpenOptions) -> None:
-        size = storage.size_of(path)
+        file = StoredFile.open(path, options.access)
         counts, width, documents = [], None, None
         if storage.exists(path + ".metadata"):
             try:
@@ -22,18 +22,18 @@ class DatatroveShard(BareShard):
             except ValueError as error:
                 raise damaged(path + ".metadata", str(error)) from error
         if storage.exists(path + ".index"):
-            index_size, _, last = storage.read_ends(path + ".index", 0, 8)
-            if index_size % 8:
+            index = StoredFile.open(path + ".index", options.access)
+            if index.size % 8:
                 raise damaged(path + ".index", "its size is not a multiple of 8")
-            documents = index_size // 8
-            self._ends = StoredArray(StoredFile(path + ".index", index_size, options.access), 0, INT64, documents)
-            counts.append(int.from_bytes(last, "little"))
+            documents = index.size // 8
+            self._ends = StoredArray(index, 0, INT64, documents)
+            counts.append(int.from_bytes(index.fetch(index.size - 8, 8), "little") if documents else 0)
         if counts:
-            width = width or (size // counts[0] if counts[0] else 2)
-            if width not in (2, 4) or any(count * width != size for count in counts):
-                raise damaged(path, f"its {size:,} bytes are not the {counts[-1]:,} tokens recorded beside it")
+            width = width or (file.size // counts[0] if counts[0] else 2)
+            if width not in (2, 4) or any(count * width != file.size for count in counts):
+                raise damaged(path, f"its {file.size:,} bytes are not the {counts[-1]:,} tokens recorded beside it")
         self.needs_dtype = not width
-        self._lay_out(StoredFile(path, size, options.access), 0, f"<u{width}" if width else options.dtype)
+        self._lay_out(file, 0, f"<u{width}" if width else options.dtype)
         if documents is not None:
             self.num_documents = documents
         if storage.exists(path + ".loss"):

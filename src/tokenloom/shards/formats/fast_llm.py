@@ -24,7 +24,6 @@ from tokenloom.shards.base import (
     damaged,
     whole,
 )
-from tokenloom.storage.random_access import StoredFile
 
 SUFFIX = ".fast_llm_dataset"
 MAGIC = b"fast_llm_prepared_dataset"
@@ -38,13 +37,12 @@ class FastLlmShard(Shard):
 
     def __init__(self, path: str, options: OpenOptions) -> None:
         self.path = path
-        size, head, _ = storage.read_ends(path, 4096)
-        if not head.startswith(MAGIC):
+        self._header = header = Header(path, options.access)
+        if not header.head.startswith(MAGIC):
             raise damaged(path, "it does not start as a Fast-LLM dataset does")
-        self._header = header = Header(StoredFile(path, size, options.access), head)
         at = int.from_bytes(header.bytes_at(25, 8), "big")
         length = int.from_bytes(header.bytes_at(at, 4), "big")
-        if at + 4 + length != size or length > _MAX_CONTENTS_BYTES:
+        if at + 4 + length != header.file.size or length > _MAX_CONTENTS_BYTES:
             raise damaged(path, "its table of contents does not end the file")
         try:
             self._open_sections(json.loads(header.bytes_at(at + 4, length)))

@@ -4,11 +4,9 @@ import struct
 
 import numpy as np
 
-from tokenloom import storage
 from tokenloom.errors import TokenloomError
 from tokenloom.shards.base import Header, OpenOptions, damaged
 from tokenloom.shards.formats.bare import BareShard
-from tokenloom.storage.random_access import StoredFile
 
 LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLMC_HEADER_BYTES = 1024
@@ -18,14 +16,14 @@ class LlmcShard(BareShard):
     format = "llm.c"
 
     def __init__(self, path: str, options: OpenOptions) -> None:
-        size, head, _ = storage.read_ends(path, 12)
+        header = Header(path, options.access, 12)
+        size, head = header.file.size, header.head
         if head[:8] not in LLMC_DTYPES:
             raise TokenloomError(
                 f"{path}: no .idx lies beside it, and it has no llm.c header, so it is unfinished or in another "
                 "format. If it is bare tokens, say how wide they are with --dtype."
             )
         dtype = LLMC_DTYPES[head[:8]]
-        header = Header(StoredFile(path, size, options.access), head)
         count = header.integer_at(8, 4)
         if count < 0 or size != _LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize:
             raise damaged(path, f"its {size:,} bytes are not the {count:,} tokens in its header")

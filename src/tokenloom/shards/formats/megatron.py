@@ -6,7 +6,7 @@ document bounds in sequences (i64 x D)
 """
 
 import struct
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -42,17 +42,20 @@ class MegatronShard(Shard):
 
     def __init__(self, prefix: str, options: OpenOptions) -> None:
         self.path, index = prefix, prefix + ".idx"
-        size, head, _ = storage.read_ends(index, 4096)
+        self._header = header = Header(index, options.access)
+        size, head = header.file.size, header.head
         if head[:9] != MAGIC or size < 42:
             raise damaged(index, "it does not start as a Megatron index does")
-        self._version = version = int.from_bytes(head[9:17], "little")
+        version = int.from_bytes(head[9:17], "little")
         if version not in (1, 2, 3):
             raise TokenloomError(f"{index}: index version {version} is not one of 1, 2 and 3. The file may be damaged.")
         code, sequences, bounds = _COUNTS.unpack_from(head, 16 + version)
         if code not in _DTYPES:
             raise damaged(index, f"its dtype code {code} is not that of whole numbers")
-        dtype, self.suits_megatron = _DTYPES[code], version == 1
-        self._header = header = Header(StoredFile(index, size, options.access), head)
+        # GPT-NeoX merges indexes without their document tables, which leaves `[0]`. It never reads that table.
+        lacks_documents = version == 1 and bounds == 1 and sequences > 0
+        self._one_sequence_each = version > 1 or lacks_documents
+        dtype, self.suits_megatron = _DTYPES[code], version == 1 and not lacks_documents
         self._sequences, self._starts_at = sequences, 33 + version + 4 * sequences
         self._spans_at = self._starts_at + 8 * sequences
         extra = size - self._spans_at - 8 * bounds
@@ -69,35 +72,38 @@ class MegatronShard(Shard):
             # Where spans were asked for and none came, their zero counts are written all the same.
             fits = bounds == sequences + 1 and (extra >= 4 * sequences if masked else extra in (0, 4 * sequences))
             self._span_bytes = extra
-        if not fits or header.integer_at(size - 8, 8) != sequences:
+        if not fits or header.integer_at(size - 8, 8) != (0 if lacks_documents else sequences):
             raise damaged(index, f"{sequences:,} sequences and {bounds - 1:,} documents do not fit its {size:,} bytes")
-        self.num_documents = bounds - 1
-        data_size = storage.size_of(prefix + ".bin")
+        self.num_documents = sequences if lacks_documents else bounds - 1
+        data = StoredFile.open(prefix + ".bin", options.access)
         expected = 0
         if sequences:
             last_length = header.integer_at(self._starts_at - 4, 4)
             expected = header.integer_at(self._spans_at - 8, 8) + last_length * dtype.itemsize
-        if data_size != expected or data_size % dtype.itemsize:
-            raise damaged(prefix + ".bin", f"it has {data_size:,} bytes where its index says {expected:,}")
-        data = StoredFile(prefix + ".bin", data_size, options.access)
-        self.tokens = StoredArray(data, 0, dtype, data_size // dtype.itemsize)
+        if data.size != expected or data.size % dtype.itemsize:
+            raise damaged(prefix + ".bin", f"it has {data.size:,} bytes where its index says {expected:,}")
+        self.tokens = StoredArray(data, 0, dtype, data.size // dtype.itemsize)
         self._starts = header.array(self._starts_at, INT64, sequences)
         self._bounds = header.array(size - 8 * bounds, INT64, bounds)
 
-    def open_side_files(self, suffixes: Container[str]) -> None:
+    def open_side_files(self, files: Mapping[str, Any]) -> None:
         access = self.tokens.file.access
-        if MASK in suffixes:
-            size = storage.size_of(self.path + MASK)
-            if size != (self.num_tokens + 7) // 8:
-                raise damaged(self.path + MASK, f"it has {size:,} bytes for {self.num_tokens:,} tokens")
-            self.mask_bits = StoredArray(StoredFile(self.path + MASK, size, access), 0, np.dtype("u1"), size)
-        if SPANS in suffixes:
-            size, head, _ = storage.read_ends(self.path + SPANS, 4096)
-            self._spans_file = SpansFile(Header(StoredFile(self.path + SPANS, size, access), head), self.num_documents)
+        if MASK in files:
+            file = StoredFile.open(self.path + MASK, access)
+            if file.size != (self.num_tokens + 7) // 8:
+                raise damaged(file.path, f"it has {file.size:,} bytes for {self.num_tokens:,} tokens")
+            self.mask_bits = StoredArray(file, 0, np.dtype("u1"), file.size)
+        if SPANS in files:
+            self._spans_file = SpansFile(Header(self.path + SPANS, access), self.num_documents)
             self.span_names = self._spans_file.names
 
+    @property
+    def stored_files(self) -> list[StoredFile]:
+        parts = (self.tokens, self._header, self.mask_bits, self._spans_file)
+        return [part.file for part in parts if part is not None]
+
     def _read_offsets(self, documents: Int64s) -> Int64s:
-        sequences = self._bounds.take(documents) if self._version == 1 else documents
+        sequences = documents if self._one_sequence_each else self._bounds.take(documents)
         if sequences.min() < 0 or sequences.max() > self._sequences:
             raise damaged(self.path + ".idx", "a document points outside the sequences")
         offsets = np.full(len(documents), self.num_tokens)

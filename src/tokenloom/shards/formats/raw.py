@@ -11,10 +11,10 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError
-from tokenloom.shards.base import OpenOptions, damaged
+from tokenloom.shards.base import Header, OpenOptions, damaged
 from tokenloom.shards.formats.bare import BareShard
 from tokenloom.shards.formats.llmc import LLMC_DTYPES
-from tokenloom.storage.random_access import StoredFile
+from tokenloom.storage.lfs import POINTER_BYTES
 from tokenloom.storage.text import open_text
 
 
@@ -28,10 +28,10 @@ class RawShard(BareShard):
         return options.dtype is not None and storage.read_ends(path, 8)[1] not in LLMC_DTYPES
 
     def __init__(self, path: str, options: OpenOptions) -> None:
-        size, head, _ = storage.read_ends(path, 4096)
-        file = StoredFile(path, size, options.access)
+        header = Header(path, options.access)
+        file, head = header.file, header.head
         if head.startswith(b"\x93NUMPY"):
-            self._lay_out(file, *_numpy_layout(path, head, size))
+            self._lay_out(file, *_numpy_layout(path, head, file.size))
             return
         self.needs_dtype = True
         table = path.rpartition(".")[0] + ".csv.gz"
@@ -60,6 +60,7 @@ def _numpy_layout(path: str, head: bytes, size: int) -> tuple[int, str]:
 
 
 def _document_ends(table: str) -> Int64s:
+    storage.refuse_lfs_pointer(table, storage.read_ends(table, POINTER_BYTES)[1])
     try:
         with storage.open_stream(table) as stream, open_text(cast(BinaryIO, gzip.open(stream))) as rows:
             pairs = np.array([(int(row[0]), int(row[1])) for row in csv.reader(rows) if row], np.int64).reshape(-1, 2)
