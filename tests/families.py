@@ -42,7 +42,7 @@ PATTERNS = {
     ],
 }
 PATTERNS["olmo2"] = PATTERNS["llama3"]
-TRAINED = [*PATTERNS, "llama2", "mistral", "phrases", "llama2-phrases"]
+TRAINED = [*PATTERNS, "llama2", "mistral", "phrases", "llama2-phrases", "gemma"]
 FAST = [GPT2, ROBERTA, PYTHIA, SMOLLM, *TRAINED]
 ALL = [*FAST, XLMR, T5, BERT]
 
@@ -83,6 +83,8 @@ def train(family, texts=(*HARD_TEXT, PROSE), size=3000):
         tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
         definition = json.loads(tokenizer.to_str()) | {"added_tokens": [], "pre_tokenizer": None}
         model = definition["model"]
+        if family == "gemma":
+            model["vocab"]["\t"] = model["vocab"].pop("<0x09>")
         # Mistral's runs of spaces, which are merged last.
         runs = ["▁" * length for length in (16, *range(14, 0, -1))]
         for left, right in itertools.product(runs, runs):
@@ -92,13 +94,18 @@ def train(family, texts=(*HARD_TEXT, PROSE), size=3000):
         tokenizer = Tokenizer.from_str(json.dumps(definition))
         if "llama2" in family:
             tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        elif family == "gemma":
+            tokenizer.normalizer = normalizers.Replace(" ", "▁")
+            tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+            added = ["\n", "\n\n", "\n\n\n", "\t\t", "▁▁", "▁▁▁", "<table>"]
+            tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
         else:
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-        tokenizer.decoder = decoders.Sequence(steps)
+        tokenizer.decoder = decoders.Sequence(steps[:-1] if family == "gemma" else steps)
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in ("<s>", "</s>")])
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
-    if family in ("llama3", "llama2", "mistral"):
+    if family in ("llama3", "llama2", "mistral", "gemma"):
         bos = [("<s>", tokenizer.token_to_id("<s>"))]
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=bos)
     return tokenizer

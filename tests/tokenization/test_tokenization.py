@@ -22,9 +22,10 @@ from families import (
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import tokenloom as tl
-from tokenloom.tokenization import huggingface
+from tokenloom.tokenization import code_points
 from tokenloom.tokenization.encoders import encoder_for
-from tokenloom.tokenization.fast_path import code_points, engine
+from tokenloom.tokenization.fast_path import engine
+from tokenloom.tokenization.reference import long_texts
 from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
 PIECES = [
@@ -155,8 +156,8 @@ def test_a_merge_that_is_listed_twice():
 
 @pytest.mark.parametrize("name", [GPT2, "llama2", "mistral", "llama3", T5, BERT])
 def test_a_long_text_in_pieces_equals_the_whole(name, monkeypatch):
-    monkeypatch.setattr(huggingface, "LONG_TEXT", 2000)
-    monkeypatch.setattr(huggingface, "_STRETCH", 700)
+    monkeypatch.setattr(long_texts, "LONG_TEXT", 2000)
+    monkeypatch.setattr(long_texts, "_STRETCH", 700)
     text = PROSE + "".join(random_texts(1500)) + PROSE
     assert tokenizer_of(name).encode_exactly([text], False).tokens.tolist() == reference_ids(name, [text])[0]
 
@@ -224,7 +225,7 @@ def test_no_code_point_outside_the_lists_is_encoded_differently(name):
     for first in range(0, len(EVERY_CHARACTER), 50_000):
         characters = map(chr, EVERY_CHARACTER[first : first + 50_000])
         texts = [f"a{c} 1{c} !{c} A{c}a a\u0301{c}\u0323 {unicodedata.normalize('NFD', c)}{c}" for c in characters]
-        expected = tokenizer.backend(False).encode_batch_fast(texts, add_special_tokens=False)
+        expected = Tokenizer.from_str(tokenizer.definition).encode_batch_fast(texts, add_special_tokens=False)
         pairs = zip(texts, encode(encoder, texts), expected, strict=True)
         assert [f"{ord(text[1]):X}" for text, ours, theirs in pairs if ours != theirs.ids] == []
 

@@ -1,16 +1,18 @@
 """What every tokenizer and encoder offers."""
 
 import re
+import shlex
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, Int64s, digest
+from tokenloom.arrays import Array, Int64s, digest, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.token_bytes import TokenBytes
@@ -27,8 +29,40 @@ class Encoded:
     refused: dict[int, RecordError] = field(default_factory=dict)  # by index; these texts are not in `documents`
 
 
+class Frame(NamedTuple):
+    """The markers to put round each document, and the type to store its ids in. An empty document stays empty."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    dtype: Any = None  # None for any that holds the ids
+
+    @property
+    def size(self) -> int:
+        return len(self.before) + len(self.after)
+
+    def around(self, bare: Documents) -> Documents:
+        if not self.size:
+            return Documents(bare.tokens.astype(self.dtype or bare.tokens.dtype, copy=False), bare.offsets)
+        is_filled = bare.is_filled()
+        framed = bare.take(np.flatnonzero(is_filled)).framed(self.before, self.after, self.dtype or np.uint32)
+        return Documents(framed.tokens, offsets_of(np.where(is_filled, bare.lengths + self.size, 0)))
+
+
+NO_FRAME = Frame()
+
+
+@dataclass(frozen=True)
+class Background:
+    """What a tokenizer's files say beside its config. None of it decides an id, so it does not enter the digest."""
+
+    model_eos_ids: tuple[int, ...] = ()  # from the model's config.json
+    declared_tokens: tuple[dict[str, Any], ...] = ()  # added tokens with their rules, as transformers would add them
+    named_tokens: tuple[dict[str, Any], ...] = ()  # special tokens that it would add if they were missing
+    former_configs: tuple[dict[str, Any], ...] = ()  # what version 0.1 may have made of the same files
+
+
 class Encoder(ABC):
-    """Encodes blocks of text, from any thread, without adding markers."""
+    """Encodes blocks of text, from any thread."""
 
     description: str  # which implementation runs, and why
 
@@ -40,16 +74,40 @@ class Encoder(ABC):
 class Tokenizer(ABC):
     """A definition and its configuration. Cheap to make and to pickle: it is parsed when first used."""
 
-    def __init__(self, name: str, definition: str, config: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, name: str, definition: str, config: dict[str, Any] | None = None, background: Background | None = None
+    ) -> None:
         self.name, self.definition, self.config = name, definition, config or {}
+        self.background = background or Background()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.definition, self.config)
+        return type(self), (self.name, self.definition, self.config, self.background)
 
     @cached_property
     def digest(self) -> str:
         """Changes with anything that could change an id."""
-        return digest([xxhash.xxh3_64_hexdigest(self.definition.encode()), self.config])
+        return self._digest_with(self.config)
+
+    def _digest_with(self, config: dict[str, Any]) -> str:
+        return digest([xxhash.xxh3_64_hexdigest(self.definition.encode()), config])
+
+    @cached_property
+    def former_digests(self) -> frozenset[str]:
+        """Other digests under which folders may record this tokenizer, with the same ids and markers.
+
+        Version 0.1 read fewer files, and of those only the ones that the hub's cache happened to hold.
+        """
+
+        def has_our_markers(config: dict[str, Any]) -> bool:
+            agrees = all(self._configured(kind, config) in (None, self.marker(kind)) for kind in ("bos", "eos"))
+            return agrees and self._configured_opening(config) == self._configured_opening(self.config)
+
+        return frozenset(map(self._digest_with, filter(has_our_markers, self.background.former_configs)))
+
+    @property
+    def recorded_library(self) -> dict[str, str]:
+        """What a folder's plan must record, if the ids may depend on the installed version of a library."""
+        return {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -77,17 +135,13 @@ class Tokenizer(ABC):
     @abstractmethod
     def token_id(self, token: str) -> int | None: ...
 
+    def token_text(self, number: int) -> str:
+        """One token, as people name it."""
+        return self.decode([number])
+
     @abstractmethod
     def decode(self, ids: Sequence[int] | Array) -> str:
         """Special tokens are shown."""
-
-    def encode_with_offsets(self, texts: list[str], controls: list[list[int]] | None) -> list[tuple[Array, Int64s]]:
-        """Each text's ids, and the `[begin, end)` characters of each id.
-
-        `controls` lists, per text, the places where a special token starts and is meant as one. None means all do.
-        The texts must not hold the noncharacters U+FDD0 to U+FDEF, which serve as marks here.
-        """
-        raise TokenloomError(f"{self.name} cannot say where its tokens lie, which loss masks need. Use another one.")
 
     @property
     def special_tokens(self) -> dict[str, int]:
@@ -104,11 +158,38 @@ class Tokenizer(ABC):
 
     def marker(self, kind: str, token: str | None = None) -> int | None:
         """The id of `token` if one is given, or else of the configured "bos" or "eos". Never a guess."""
-        named = token or self.config.get(f"{kind}_token")
-        if named is None:
-            number = self.config.get(f"{kind}_token_id")
-            return number if isinstance(number, int) and 0 <= number < self.vocab_size else None
-        found = self.token_id(named) if isinstance(named, str) else None
-        if found is None and token:
+        if not token:
+            return self._configured(kind, self.config)
+        if (found := self.token_id(token)) is None:
             raise TokenloomError(f'--{kind}-token: "{token}" is not a token of {self.name}. Give the text of one.')
         return found
+
+    def _configured(self, kind: str, config: dict[str, Any]) -> int | None:
+        named, number = config.get(f"{kind}_token"), config.get(f"{kind}_token_id")
+        if named is not None:
+            return self.token_id(named) if isinstance(named, str) else None
+        return number if isinstance(number, int) and 0 <= number < self.vocab_size else None
+
+    def _configured_opening(self, config: dict[str, Any]) -> int | None:
+        """BOS, if the config asks for it before each text."""
+        return self._configured("bos", config) if config.get("add_bos_token") is True else None
+
+    def doubt_about_eos(self) -> str | None:
+        """A warning, if the model's config ends a text with another token than the tokenizer's config does."""
+        ours = self.marker("eos")
+        theirs = [number for number in self.background.model_eos_ids if 0 <= number < self.vocab_size]
+        if ours is None or not theirs or ours in theirs:
+            return None
+        used, other = self.token_text(ours), self.token_text(theirs[0])
+        return (
+            f"Documents end with {used} (id {ours}), which the tokenizer's config names, but config.json names "
+            f"{other} (id {theirs[0]}). Pass --eos-token {shlex.quote(used)} or --eos-token {shlex.quote(other)}."
+        )
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. The usual one is "default"."""
+        configured = self.config.get("chat_template")
+        if isinstance(configured, list):
+            return {each["name"]: each["template"] for each in configured}
+        return {"default": str(configured)} if configured else {}

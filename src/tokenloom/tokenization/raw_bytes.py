@@ -33,9 +33,5 @@ class ByteTokenizer(Tokenizer, Encoder):
     def encode(self, texts: Any) -> Encoded:
         return Encoded(Documents(*text_buffers(texts)))
 
-    def encode_with_offsets(self, texts: list[str], controls: list[list[int]] | None) -> list[tuple[Array, Int64s]]:
-        encoded = [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        return [(ids, np.cumsum(ids >> 6 != 2)[:, None] + np.array([-1, 0])) for ids in encoded]
-
     def decode(self, ids: Sequence[int] | Array) -> str:
         return b"".join(bytes([each]) if each < 256 else b"<eos>" for each in map(int, ids)).decode(errors="replace")

@@ -1,7 +1,7 @@
 """gigatoken, behind our own interface. Nothing else imports it, and its file readers are never used.
 
-A block goes in as one text, with a separator token after each document. Its other batch calls go through `awkward`,
-which costs as much to import as 50 MB take to encode, and a millisecond per call.
+A block goes in as one text, with a separator token wherever a marker will stand, so the markers are written in place.
+Its other batch calls go through `awkward`, which costs as much to import as 50 MB take to encode.
 """
 
 import os
@@ -9,13 +9,14 @@ import queue
 import threading
 from typing import Any
 
-import gigatoken
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Array, Int64s, offsets_of, text_buffers
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_arrow, holds, strings_of, strings_over
 from tokenloom.documents import Documents
+from tokenloom.tokenization.base import Frame
 from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, FastPlan, Unsupported
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
@@ -39,6 +40,9 @@ class _Instance:
         self.renew()
 
     def renew(self) -> None:
+        import gigatoken  # it may be missing
+
+        self._source = gigatoken.BytesSource
         self._tokenizer: Any = None  # freed first, so that its memory is not taken for the new one's
         self._tokenizer = gigatoken.Tokenizer.from_json(self._definition)
         self._text_bytes = self._checked_at = 0
@@ -46,7 +50,7 @@ class _Instance:
 
     def encode(self, text: bytes) -> Array:
         self._text_bytes += len(text)
-        row, lengths = self._tokenizer.encode_batch_padded(gigatoken.BytesSource(text), 0, parallel=False)
+        row, lengths = self._tokenizer.encode_batch_padded(self._source(text), 0, parallel=False)
         return np.ravel(row)[: lengths.sum()]
 
     def has_outgrown(self, limit: int) -> bool:
@@ -59,8 +63,13 @@ class _Instance:
 class FastEncoder:
     """Each call borrows an instance of its own, so threads scale and no thread pool can hang after a fork."""
 
-    def __init__(self, plan: FastPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: FastPlan, frame: Frame) -> None:
+        self._plan, self._frame = plan, frame
+        # The ids of a respelled model have to be moved in any case, so its markers are put in afterwards.
+        self._in_place = frame.size > 0 and not plan.respelled
+        before, after = (len(frame.before), len(frame.after)) if self._in_place else (0, 1)
+        self._separators = strings_of([SEPARATOR * before, SEPARATOR * after, ""])
+        self._separators_before, self._separators_per_text = before, before + after
         self._idle: queue.LifoQueue[_Instance] = queue.LifoQueue()
         self._idle.put(_Instance(plan.definition))
         self._count, self._text_bytes = 1, 0
@@ -80,25 +89,43 @@ class FastEncoder:
             plan.respelled.rejoin_spaces(ids)
         ours = np.flatnonzero(ids >= plan.vocab_size)
         kinds = ids[ours] - plan.vocab_size
-        is_end = kinds == plan.separator_id - plan.vocab_size
-        if np.count_nonzero(is_end) != len(texts):
+        is_separator = kinds == plan.separator_id - plan.vocab_size
+        if np.count_nonzero(is_separator) != len(texts) * self._separators_per_text:
             raise Unsupported("gigatoken lost track of where documents end")
-        # As strings of bytes, the stretches between our ids are moved with one copy each.
+        separators_passed = np.cumsum(is_separator)[self._is_unknown[kinds]]
+        with_stand_ins = (separators_passed - self._separators_before) // self._separators_per_text
+        if self._in_place:
+            return self._with_markers(ids, ours[is_separator].reshape(-1, self._frame.size)), with_stand_ins
+        return self._frame.around(self._without_ours(ids, ours, kinds, is_separator)), with_stand_ins
+
+    def _with_markers(self, ids: Array, slots: Int64s) -> Documents:
+        """`slots` has a row for each document: where its separators stand."""
+        frame = self._frame
+        ids[slots] = frame.before + frame.after
+        offsets = np.append(0, slots[:, -1] + 1) if frame.after else np.append(slots[:, 0], len(ids))
+        documents = Documents(ids.astype(frame.dtype or ids.dtype, copy=False), offsets)
+        is_filled = documents.lengths > frame.size
+        if is_filled.all():
+            return documents
+        filled = documents.take(np.flatnonzero(is_filled))
+        return Documents(filled.tokens, offsets_of(np.where(is_filled, documents.lengths, 0)))
+
+    def _without_ours(self, ids: Array, ours: Int64s, kinds: Array, is_separator: Bools) -> Documents:
+        """As strings of bytes, the stretches between our ids are moved with one copy each."""
         stretches = strings_over(ids, np.append(0, ours + 1) * ids.itemsize).view("large_binary")
         stretches = pc.binary_replace_slice(stretches, -ids.itemsize, 1 << 62, b"")
-        if plan.respelled:
+        if self._plan.respelled:
             expansions = self._expansions.take(as_arrow(kinds))
             stretches = pc.binary_join_element_wise(stretches, expansions, self._expansions[-1])
         data, offsets = text_buffers(stretches)
-        documents = Documents(data.view(ids.dtype), offsets[np.append(True, is_end)] // ids.itemsize)
-        return documents, np.cumsum(is_end)[self._is_unknown[kinds]]
+        return Documents(data.view(ids.dtype), offsets[np.append(True, is_separator)] // ids.itemsize)
 
     def _joined(self, texts: Any) -> bytes:
-        nothing, separator = strings_of(["", SEPARATOR])
-        before = nothing
+        before, after, nothing = self._separators
         if self._plan.needs_space:
             before = strings_over(b" " * len(texts), offsets_of(holds(texts, self._plan.needs_space)))
-        data = text_buffers(pc.binary_join_element_wise(before, texts, separator, nothing))[0].tobytes()
+        joined = text_buffers(pc.binary_join_element_wise(before, texts, after, nothing))[0]
+        data: bytes = pa.BufferReader(joined).read()  # gigatoken takes only bytes, and this copy releases the GIL
         for old, new in self._plan.replaced.items():
             data = data.replace(old.encode(), new.encode())
         return data

@@ -4,20 +4,26 @@ Four guards stand round the fast path. The pipeline must be a known one. A probe
 Documents that the two libraries could read differently go to the reference. And a running audit compares a sample.
 """
 
+import threading
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Int64s, offsets_of, text_buffers
+from tokenloom.arrays import Array, Int64s, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_arrow, holds, strings_of
 from tokenloom.documents import Documents
+from tokenloom.errors import warn
 from tokenloom.lazy import collector_paused
-from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder
+from tokenloom.tokenization import reference
+from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder, Frame
 from tokenloom.tokenization.fast_path.engine import FastEncoder
-from tokenloom.tokenization.fast_path.pipelines import Unsupported, plan_fast_path
+from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, Unsupported, check_model, plan_fast_path
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
+from tokenloom.tokenization.screen import Screen, any_of
 
+# tokenizers 1.0 encodes about this much in the time that gigatoken takes to start.
+_BYTES_WORTH_STARTING = 12 << 20
 _AUDIT_BYTES = 512
 _BYTES_PER_AUDIT = 4 << 20
 _FIRST_AUDITS = 64  # every block at first, so that a small job is audited too
@@ -37,41 +43,64 @@ _PROBES = [
 ]
 
 
-def _any_of(literals: list[str]) -> str:
-    return "|".join("".join(f"\\x{{{ord(character):X}}}" for character in literal) for literal in literals)
-
-
 class GuardedEncoder(Encoder):
-    def __init__(self, tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> None:
-        self._tokenizer, self._parse_special = tokenizer, parse_special_tokens
-        self._quoted_pattern = "" if parse_special_tokens else _any_of(list(tokenizer.special_tokens))
+    def __init__(
+        self, tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool, frame: Frame, fast_path: bool
+    ) -> None:
+        self._tokenizer, self._parse_special, self._frame = tokenizer, parse_special_tokens, frame
+        self._quoted_pattern = "" if parse_special_tokens else any_of(list(tokenizer.special_tokens))
         self._fast: FastEncoder | None = None
         self._audit_credit = _FIRST_AUDITS * _BYTES_PER_AUDIT
+        self._starting = threading.Lock()
+        self._bytes_until_start: int | None = None  # None once it is settled which library runs
+        if not fast_path:
+            self._give_up("the audit found a wrong id from gigatoken")
+            return
         try:
-            with collector_paused():
-                self._start_fast_path()
+            check_model(tokenizer)
         except Unsupported as reason:
             self._give_up(str(reason))
+            return
+        self._give_up("gigatoken is not worth starting for so little text")
+        self._bytes_until_start = _BYTES_WORTH_STARTING if reference.is_version_1() else 0
+        self._start_if_due(0)
+
+    def _start_if_due(self, text_bytes: int) -> None:
+        with self._starting:
+            if self._bytes_until_start is None:
+                return
+            self._bytes_until_start -= text_bytes
+            if self._bytes_until_start > 0:
+                return
+            try:
+                with collector_paused():
+                    self._start_fast_path()
+            except Unsupported as reason:
+                self._give_up(str(reason))
+            self._bytes_until_start = None
 
     def _start_fast_path(self) -> None:
         tokenizer = self._tokenizer
-        self._plan = plan = plan_fast_path(tokenizer, self._parse_special)
-        self._ascii_pattern = _any_of([literal for literal in plan.literals if literal.isascii()])
-        others = [literal for literal in plan.literals if not literal.isascii()]
-        ranges = "".join(f"\\x{{{first:X}}}-\\x{{{last:X}}}" for first, last in plan.ranges)
-        self._other_pattern = f"[{ranges}]|{_any_of(others)}".removesuffix("|")
-        self._lowest_lead_byte = min(max(text.encode()) for text in others + [chr(first) for first, _ in plan.ranges])
-        try:
-            self._fast = FastEncoder(plan)
-        except (ValueError, RuntimeError) as error:
-            raise Unsupported(f"gigatoken does not load it ({error})") from error
         added = [token["content"] for token in tokenizer.pipeline["added_tokens"]]
+        self._exactly([])  # a faulty definition is named by the reference, before gigatoken stumbles over it
+        self._plan = plan = plan_fast_path(tokenizer, self._parse_special)
+        self._screen = Screen(plan.literals, plan.ranges)
+        try:
+            fast = FastEncoder(plan, self._frame)
+        except (ValueError, RuntimeError) as error:
+            raise Unsupported(f"gigatoken does not load it: {error}") from error
+        except (ImportError, OSError, AttributeError) as error:
+            warn(
+                f"gigatoken cannot be used ({error}), so tokenizers does all the work. The ids are the same, but it "
+                "takes longer. Reinstall tokenloom to get it."
+            )
+            raise Unsupported("gigatoken is missing or does not load") from error
         words = [tokenizer.decode([each]) for each in range(0, tokenizer.vocab_size, tokenizer.vocab_size // 300 + 1)]
         probes = _PROBES + words + [f"{token}a {token} b\n{token}{token}  1{token}" for token in added]
-        fast, _ = self._encode_fast(self._fast, strings_of(probes))
-        exact = self._exactly(probes)
-        if not (np.array_equal(fast.offsets, exact.offsets) and np.array_equal(fast.tokens, exact.tokens)):
+        ours, exact = self._encode_fast(fast, strings_of(probes))[0], self._exactly(probes)
+        if not (np.array_equal(ours.offsets, exact.offsets) and np.array_equal(ours.tokens, exact.tokens)):
             raise Unsupported("gigatoken's ids differ on the probe text")
+        self._fast = fast
         self.description = f"gigatoken, checked against tokenizers (a {plan.family} style pipeline)"
 
     def _give_up(self, reason: str) -> None:
@@ -80,6 +109,7 @@ class GuardedEncoder(Encoder):
 
     def encode(self, texts: Any) -> Encoded:
         counts: Counter[str] = Counter()
+        self._start_if_due(texts.nbytes)
         if fast := self._fast:
             try:
                 documents, redone = self._encode_fast(fast, texts)
@@ -91,7 +121,7 @@ class GuardedEncoder(Encoder):
         else:
             documents, redone = self._exactly(texts.to_pylist()), np.arange(len(texts))
         if self._quoted_pattern and len(redone):  # a document that quotes a special token is always among these
-            quoting = redone[holds(texts.take(as_arrow(redone)), self._quoted_pattern)].tolist()
+            quoting = redone[holds(_taken(texts, redone), self._quoted_pattern)].tolist()
             counts["quoting_special_tokens"] = len(quoting)
             counts["yielding_special_ids"] = sum(
                 self._yields_quoted_id(texts[k].as_py(), documents[k]) for k in quoting
@@ -99,26 +129,23 @@ class GuardedEncoder(Encoder):
         return Encoded(documents, +counts)
 
     def _exactly(self, texts: list[str]) -> Documents:
-        return self._tokenizer.encode_exactly(texts, self._parse_special)
+        return self._frame.around(self._tokenizer.encode_exactly(texts, self._parse_special))
 
     def _encode_fast(self, fast: FastEncoder, texts: Any) -> tuple[Documents, Int64s]:
         """The documents, and which of them the reference had to encode."""
-        risky = holds(texts, self._ascii_pattern)
-        data, offsets = text_buffers(texts)
-        # Most documents hold no byte high enough to start a listed character, and that is quick to see.
-        filled = np.flatnonzero(np.diff(offsets))
-        suspects = filled[np.maximum.reduceat(data, offsets[filled]) >= self._lowest_lead_byte]
-        if len(suspects):
-            risky[suspects] |= holds(texts.take(as_arrow(suspects)), self._other_pattern)
-        safe = np.flatnonzero(~risky)
-        encoded, with_stand_ins = fast.encode(texts.take(as_arrow(safe)) if risky.any() else texts)
-        risky[safe[with_stand_ins]] = True
+        risky = self._screen.catches(texts)
+        # To encode a few risky documents in vain is cheaper than to copy all the others.
+        caught = _taken(texts, np.flatnonzero(risky))
+        is_few = caught.nbytes < texts.nbytes // 32 and not holds(caught, any_of([SEPARATOR])).any()
+        tried = np.arange(len(texts)) if is_few else np.flatnonzero(~risky)
+        encoded, with_stand_ins = fast.encode(_taken(texts, tried))
+        risky[tried[with_stand_ins]] = True
         lengths = np.zeros(len(texts), np.int64)
-        lengths[safe] = encoded.lengths
+        lengths[tried] = encoded.lengths
         documents = Documents(encoded.tokens, offsets_of(lengths))
         redone = np.flatnonzero(risky)
         if len(redone):
-            documents = documents.replace(redone, self._exactly(texts.take(as_arrow(redone)).to_pylist()))
+            documents = documents.replace(redone, self._exactly(_taken(texts, redone).to_pylist()))
         return documents, redone
 
     def _audit(self, fast: FastEncoder, texts: Any, documents: Documents) -> None:
@@ -136,9 +163,14 @@ class GuardedEncoder(Encoder):
         else:
             text = data[len(data) // 2 :][:_AUDIT_BYTES].tobytes().decode(errors="ignore")
             ids = self._encode_fast(fast, strings_of([text]))[0].tokens
-        if self._tokenizer.backend(self._parse_special).encode(text, add_special_tokens=False).ids != ids.tolist():
+        if not np.array_equal(self._exactly([text]).tokens, ids):
             raise Unsupported(f"gigatoken and tokenizers disagree on {text[:60]!r}")
 
-    def _yields_quoted_id(self, text: str, ids: Any) -> bool:
+    def _yields_quoted_id(self, text: str, framed: Array) -> bool:
         """As in T5, whose ordinary vocabulary holds `</s>`."""
+        ids = framed[len(self._frame.before) : len(framed) - len(self._frame.after)]
         return any(token in text and number in ids for token, number in self._tokenizer.special_tokens.items())
+
+
+def _taken(texts: Any, ascending: Int64s) -> Any:
+    return texts if len(ascending) == len(texts) else texts.take(as_arrow(ascending))

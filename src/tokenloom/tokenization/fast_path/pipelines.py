@@ -4,44 +4,22 @@ gigatoken loads many pipelines that it does not implement and then gives wrong i
 allowed and not of what is known to fail.
 """
 
-import json
 from dataclasses import dataclass, field
 
-from tokenloom.tokenization.fast_path import code_points, sentencepiece
+from tokenloom.tokenization import code_points
+from tokenloom.tokenization.definition import PLAIN_TOKEN
+from tokenloom.tokenization.fast_path import sentencepiece
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.pipeline_steps import BYTE_LEVEL_ALPHABET, Json, steps_of
+from tokenloom.tokenization.split_patterns import SPLIT_PATTERNS
 
-_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _cased(contraction: str, number: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{contraction}|{_LEAD}{_UPPER}+{_LOWER}*{contraction}"
-    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-SPLIT_PATTERNS = {
-    "Llama 3": [_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES],
-    "Qwen 2": [_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES],
-    "Qwen 3.5": [_CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES],
-    "o200k": [_cased(_CONTRACTION + "?", r"\p{N}{1,3}")],
-    "Tekken": [_cased("", r"\p{N}")],
-    "DeepSeek": [
-        r"\p{N}{1,3}",
-        "[一-龥぀-ゟ゠-ヿ]+",
-        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
-        "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
-    ],
-}
 SEPARATOR = "\uffff"  # a noncharacter. As an added token, it makes gigatoken start afresh
 SPACE_PAIR = "\u07fc"  # unassigned, and two bytes long as well
-_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _NFC = {"type": "NFC"}
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _PREPEND = {"type": "Prepend", "prepend": "▁"}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 
 
 class Unsupported(Exception):
@@ -61,23 +39,38 @@ class FastPlan:
     needs_space: str = ""  # a text whose start matches this gets a space before it
 
 
-def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
-    pipeline = tokenizer.pipeline
-    model = pipeline["model"]
+def check_model(tokenizer: HuggingFaceTokenizer) -> None:
+    """The part of the plan that costs nothing."""
+    model = tokenizer.pipeline["model"]
     if model["type"] != "BPE":
         raise Unsupported(f"{model['type']} models have no fast path")
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsupported("it marks parts of words with a prefix or suffix")
+    if tokenizer.parsed.is_format_2:
+        raise Unsupported("gigatoken does not read the files that tokenizers 1 saves")
+
+
+def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
+    pipeline = tokenizer.pipeline
+    check_model(tokenizer)
+    model = tokenizer.parsed.plain_model
+    if len(set(model["vocab"].values())) < len(model["vocab"]):
+        raise Unsupported("some of its tokens share an id")
     normalizers = steps_of(pipeline, "normalizer")
     splitters = steps_of(pipeline, "pre_tokenizer")
-    given: Json = pipeline | {"post_processor": None}
+    given: Json = {
+        "normalizer": _stage(normalizers, "normalizers"),
+        "pre_tokenizer": _stage(splitters, "pretokenizers"),
+    }
+    given["model"] = model
     if model.get("byte_fallback"):
-        plan = _sentencepiece(model, normalizers, splitters)
-        if respelled := sentencepiece.respell(tokenizer, parse_special_tokens):
+        plan = _sentencepiece(tokenizer, normalizers, splitters)
+        if plan.family == "Gemma":
+            given["pre_tokenizer"] = None  # it cuts at spaces, and the normalizer has left none
+        elif respelled := sentencepiece.respell(tokenizer):
             return _respelled(tokenizer, respelled, always_prefixed=bool(normalizers))
     else:
         plan = _byte_level(normalizers, splitters)
-        given["normalizer"] = normalizers[0] if normalizers else None
         given["model"] = _with_every_byte(model, tokenizer.vocab_size)
     given["added_tokens"] = _plain_added_tokens(pipeline["added_tokens"], normalizers, parse_special_tokens, plan)
     if splitters[:1] == [_DIGITS]:
@@ -90,6 +83,10 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
     given["added_tokens"] = _with_space_pairs(given["added_tokens"], plan)
     stand_ins = len(given["model"]["vocab"]) - len(model["vocab"])
     return _completed(plan, given, tokenizer, tokenizer.vocab_size + stand_ins)
+
+
+def _stage(steps: list[Json], key: str) -> Json | None:
+    return {"type": "Sequence", key: steps} if len(steps) > 1 else next(iter(steps), None)
 
 
 def _respelled(tokenizer: HuggingFaceTokenizer, respelled: sentencepiece.Respelled, always_prefixed: bool) -> FastPlan:
@@ -105,10 +102,8 @@ def _respelled(tokenizer: HuggingFaceTokenizer, respelled: sentencepiece.Respell
 def _completed(plan: FastPlan, given: Json, tokenizer: HuggingFaceTokenizer, separator_id: int) -> FastPlan:
     plan.vocab_size, plan.separator_id = tokenizer.vocab_size, separator_id
     plan.ranges.append((ord(SEPARATOR), ord(SEPARATOR)))
-    given["added_tokens"].append({"id": plan.separator_id, "content": SEPARATOR} | _PLAIN)
-    model = given.pop("model")
-    model_text = tokenizer.model_text if model is tokenizer.pipeline["model"] else json.dumps(model)
-    plan.definition = f'{json.dumps(given)[:-1]}, "model": {model_text}}}'
+    given["added_tokens"].append({"id": plan.separator_id, "content": SEPARATOR} | PLAIN_TOKEN)
+    plan.definition = tokenizer.parsed.text_of(given)
     return plan
 
 
@@ -134,16 +129,23 @@ def _byte_level(normalizers: list[Json], splitters: list[Json]) -> FastPlan:
     raise Unsupported("its pre-tokenizer is not one of the known ones")
 
 
-def _sentencepiece(model: Json, normalizers: list[Json], splitters: list[Json]) -> FastPlan:
-    if model.get("ignore_merges") or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+def _sentencepiece(tokenizer: HuggingFaceTokenizer, normalizers: list[Json], splitters: list[Json]) -> FastPlan:
+    model, vocab = tokenizer.pipeline["model"], tokenizer.parsed.vocab
+    # Gemma has a tab in the place of <0x09>. An ASCII character that is a token never falls back on its byte.
+    lacking = [byte for byte in range(256) if f"<0x{byte:02X}>" not in vocab]
+    if model.get("ignore_merges") or any(byte > 0x7F or chr(byte) not in vocab for byte in lacking):
         raise Unsupported("it ignores merges, or lacks some of its byte tokens")
     metaspace = {"type": "Metaspace", "replacement": "▁", "split": False}
     schemes = [[metaspace | {"prepend_scheme": scheme}] for scheme in ("first", "always")]
     if (normalizers == [_PREPEND, _REPLACE] and not splitters) or (not normalizers and splitters in schemes):
-        # gigatoken reads a merge that spells "<0x41>" as that byte.
-        spelled = [left + right for left, right in model["merges"] if left.startswith("<") and len(left + right) == 6]
-        return FastPlan("Llama 2", literals=[token for token in spelled if token.startswith("<0x")])
-    raise Unsupported("its normalizer and pre-tokenizer are not those of Llama 2 or Mistral")
+        family = "Llama 2"
+    elif normalizers == [_REPLACE] and splitters in ([], [_IDLE_SPLIT]):
+        family = "Gemma"
+    else:
+        raise Unsupported("its normalizer and pre-tokenizer are not those of Llama 2, Mistral or Gemma")
+    # gigatoken reads a merge that spells "<0x41>" as that byte.
+    spelled = [left + right for left, right in tokenizer.parsed.merges if left[:1] == "<" and len(left + right) == 6]
+    return FastPlan(family, literals=[token for token in spelled if token.startswith("<0x")])
 
 
 def _with_every_byte(model: Json, vocab_size: int) -> Json:
@@ -198,5 +200,5 @@ def _with_space_pairs(added: list[Json], plan: FastPlan) -> list[Json]:
 def _with_digits(added: list[Json], vocab: dict[str, int], plan: FastPlan) -> list[Json]:
     """As added tokens, 0 to 9 cut the text exactly where `Digits` would, once no other added token holds a digit."""
     plan.literals += [token["content"] for token in added if any(map(str.isdigit, token["content"]))]
-    digits = [{"id": vocab[digit], "content": digit} | _PLAIN for digit in "0123456789"]
+    digits = [{"id": vocab[digit], "content": digit} | PLAIN_TOKEN for digit in "0123456789"]
     return [token for token in added if token["content"] not in plan.literals] + digits

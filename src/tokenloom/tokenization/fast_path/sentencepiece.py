@@ -48,9 +48,9 @@ class Respelled:
         ids[before[joined]], ids[before[joined] + 1] = longer[joined], self.runs[0]
 
 
-def respell(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> Respelled | None:
+def respell(tokenizer: HuggingFaceTokenizer) -> Respelled | None:
     """None if the vocabulary is not of the usual kind."""
-    vocab, merges = tokenizer.pipeline["model"]["vocab"], tokenizer.pipeline["model"]["merges"]
+    vocab, merges = tokenizer.parsed.vocab, tokenizer.parsed.merges
     of_words = [pair for pair in merges if (pair[0] + pair[1]).strip(SPACE)]
     characters = [token for token in vocab if len(token) == 1]
     tokens = list(dict.fromkeys(characters + [left + right for left, right in of_words]))
@@ -58,7 +58,7 @@ def respell(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> Resp
     added = [_as_text(token["content"]) for token in tokenizer.pipeline["added_tokens"]]
     if (
         merges[: len(of_words)] != of_words
-        or not vocab.keys() >= {SPACE, *REPLACED}
+        or not vocab.keys() >= {SPACE, *REPLACED, *(f"<0x{byte:02X}>" for byte in range(256))}
         or not set("".join(tokens)).isdisjoint([" ", *REPLACED.values()])
         # Documents that hold one of these go to the reference, so they must be rare.
         or len(cut) > _MOST_CUT_TOKENS
@@ -84,9 +84,8 @@ def respell(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> Resp
         spelling[each][:length] for each in characters for length in range(2, len(spelling[each]) + 1)
     )
     ids |= {start: id_for([ids[byte] for byte in start]) for start in starts if start not in ids}
-    reference = tokenizer.backend(parse_special_tokens).model  # the other backend would have to be built too
     space = spelling[SPACE]
-    runs = [id_for([each.id for each in reference.tokenize(SPACE * length)]) for length in range(_LONGEST_RUN)]
+    runs = [id_for(ids) for ids in _runs_of_spaces(tokenizer, merges[len(of_words) :])]
     runs.append(next(stand_ins))
     ids |= {space * length: runs[length] for length in range(2, len(runs))}
     respelled = [
@@ -95,6 +94,15 @@ def respell(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> Resp
         *([space * length, space] for length in reversed(range(1, _LONGEST_RUN))),
     ]
     return Respelled({"type": "BPE", "vocab": ids, "merges": respelled}, added + cut, expansions, runs, next(stand_ins))
+
+
+def _runs_of_spaces(tokenizer: HuggingFaceTokenizer, merges: list[tuple[str, str]]) -> list[list[int]]:
+    """The ids of 0, 1, 2, ... spaces, by the reference, with nothing of the pipeline but the merges of spaces."""
+    tokens = sorted({SPACE, *(token for left, right in merges for token in (left, right, left + right))})
+    model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
+    bare = tokenizer.with_pipeline({"version": "1.0", "model": model})
+    runs = bare.encode_exactly([SPACE * length for length in range(_LONGEST_RUN)], parse_special_tokens=False)
+    return [[tokenizer.parsed.vocab[tokens[each]] for each in runs[length]] for length in range(_LONGEST_RUN)]
 
 
 def _cut_tokens(tokens: list[str]) -> list[str]:
