@@ -261,7 +261,7 @@ def test_a_record_past_the_limit(read, monkeypatch, name, template, options, sha
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_an_endless_record_is_refused_without_reading_on(read, monkeypatch, name):
-    def endless(file, options):
+    def endless(path, file, options):
         yield from [b"x" * 1000] * 100
         pytest.fail("the reader went on far past the limit")
 

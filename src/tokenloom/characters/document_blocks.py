@@ -3,6 +3,7 @@
 Unlike `prepare`, flair keeps a line that holds only white space.
 """
 
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
@@ -42,7 +43,7 @@ def check_delimiter(delimiter: object) -> str:
 def document_blocks(input: Input, options: ReadOptions, delimiter: str) -> Iterator[Block]:
     """Plain text is divided at the delimiter. In the other formats each record is one document."""
     if isinstance(input, FileInput) and input.format == "text":
-        yield from _divided(input, options, delimiter.encode())
+        yield from _divided(input, dataclasses.replace(options, separator=delimiter), delimiter.encode())
         return
     nothing, ending = strings_of(["", delimiter])
     for _, block in read_blocks([input], options):
@@ -52,7 +53,7 @@ def document_blocks(input: Input, options: ReadOptions, delimiter: str) -> Itera
 
 def _divided(input: Input, options: ReadOptions, delimiter: bytes) -> Iterator[Block]:
     with storage.open_stream(input.name) as file:
-        for found in split_text(unix_newlines(utf8_buffers(file, options)), delimiter):
+        for found in split_text(unix_newlines(utf8_buffers(input.name, file, options)), delimiter):
             if isinstance(found, BadRecord):
                 raise input.error(found)
             if bad := utf8_fault(int(found.lines[0]), found.data):

@@ -41,6 +41,10 @@ class FileInput(Input):
         return self._reader.row_word
 
     @property
+    def has_types(self) -> bool:
+        return self._reader.has_types
+
+    @property
     def text_size(self) -> int:
         is_compressed = self._reader.compresses_itself or self._is_named_compressed
         return self.size * USUAL_COMPRESSION if is_compressed else self.size

@@ -8,18 +8,17 @@ from dataclasses import dataclass, field
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
+from tokenloom.inputs import content, folder_rules
 from tokenloom.inputs.base import Input
 from tokenloom.inputs.file_input import FileInput
+from tokenloom.inputs.folder_rules import Folder
 from tokenloom.inputs.formats import INPUT_FORMATS, format_of
 from tokenloom.settings import ReadSettings
-from tokenloom.storage import overlapped
+from tokenloom.storage import Entry, overlapped
 
 _GLOB = re.compile(r"[*?[]")
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e)([._-].*)?\.(md|txt|rst)|readme|licen[cs]e|copying|changelog\.md"
-    r"|(dataset_infos?|dataset_dict|state)\.json|_success|_metadata|_common_metadata|__macosx|__pycache__|~\$.*",
-    re.IGNORECASE,
-)
+_EVERYTHING = ("**",)
+_READ_ONCE = "cannot be read again after a crash. Save it to a file, and name that."
 
 
 @dataclass
@@ -42,89 +41,159 @@ def find_inputs(
     default_format: str | None = None,
 ) -> FoundInputs:
     """`output` is a folder that is never taken for input; `default_format` is for files with no known suffix."""
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     found = FoundInputs()
-    formats: dict[storage.Entry, str] = {}
-    seen: set[object] = set()
-    for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
-        for file, named in _expand(storage.absolute(given), found.left_out, output):
-            path = file.path
-            input_format = options.input_format or format_of(path) or default_format
-            file_id = storage.file_id(path)
-            if input_format is None and named:
-                raise TokenloomError(
-                    f"{path}: cannot tell its format from its name. Pass --input-format ({', '.join(INPUT_FORMATS)})."
-                )
-            if input_format is None:
-                found.left_out[path] = "unknown suffix; --input-format takes it in"
-                found.of_unknown_format.append(path)
-            elif file_id in seen:
-                found.left_out[path] = "reached twice, read once"
-            else:
-                seen.add(file_id)
-                formats[file] = input_format
-    unsure = [file.path for file in formats if not file.version]  # a bucket's listing has said it all
-    looked_up = dict(zip(unsure, overlapped(storage.stat, unsure, any(map(storage.is_url, unsure))), strict=True))
-    for file, input_format in formats.items():
-        path, entry = file.path, looked_up.get(file.path, file)
-        if entry is None:
-            raise TokenloomError(f"{path}: a link to nothing. Mend or remove it.")
-        found.inputs.append(FileInput(path, entry.size, entry.version, input_format))
+    files, named = _files(given, found.left_out, output)
+    if options.unknown_as_text:
+        default_format = "text"
+        for path in _binary([file.path for file in files if file.path not in named], options):
+            found.left_out[path] = "binary"
+        files = [file for file in files if file.path in named or found.left_out.get(file.path) != "binary"]
+    unknown: list[Entry] = []
+    for file in files:
+        if input_format := options.input_format or format_of(file.path) or default_format:
+            if not file.version and not storage.is_url(file.path):
+                raise TokenloomError(f"{file.path}: a link to nothing. Mend or remove it.")
+            found.inputs.append(FileInput(file.path, file.size, file.version, input_format))
+        elif file.path in named:
+            content.refuse_all_but_text(file.path, content.head_of(file.path), options)
+            raise TokenloomError(
+                f"{file.path}: cannot tell its format from its name. Pass --input-format ({', '.join(INPUT_FORMATS)})."
+            )
+        else:
+            is_archive = folder_rules.is_named_as_archive(file.path)
+            why = "an archive; unpack it" if is_archive else "unknown suffix; see --unknown-as-text and --input-format"
+            found.left_out[file.path] = why
+            unknown.append(file)
+    found.of_unknown_format = [file.path for file in unknown]
     if not found.inputs:
-        left_out = "".join(f"\n  left out {path} ({why})" for path, why in list(found.left_out.items())[:5])
+        left_out = "".join(f"\n  left out {path} ({why})" for path, why in _telling_first(found)[:5])
         raise TokenloomError(f"No input files, so no documents. Name JSON, Parquet, CSV or text files.{left_out}")
+
+    data_files = [input.name for input in found.inputs if format_of(input.name) or not options.unknown_as_text]
+    is_one_folder = len(given) == 1 and os.path.isdir(given[0])
+    folder_rules.warn_of_held_out_files(data_files, is_one_folder)
+    folder_rules.warn_of_compressed_copies(data_files)
+    folder_rules.warn_if_most_is_left_out(unknown, sum(input.size for input in found.inputs))
     return found
 
 
-def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator[tuple[storage.Entry, bool]]:
+def _telling_first(found: FoundInputs) -> list[tuple[str, str]]:
+    return sorted(found.left_out.items(), key=lambda item: item[1] == "hidden")
+
+
+def _files(given: list[storage.PathLike], left_out: dict[str, str], output: str | None) -> tuple[list[Entry], set[str]]:
+    """Each file once, with its size and version; and the paths of those that the user named themselves."""
+    files: dict[object, Entry] = {}
+    named = set()
+    for each in given:
+        if each == "-" and not os.path.exists(each):
+            raise TokenloomError(f'"-": standard input {_READ_ONCE}')
+        for file, is_named in _expand(storage.absolute(each), left_out, output):
+            if is_named:
+                named.add(file.path)
+            file_id = storage.file_id(file.path)
+            if file_id not in files:
+                files[file_id] = file
+            elif format_of(file.path) and not format_of(files[file_id].path):  # a link gives a blob its name
+                left_out[files.pop(file_id).path] = "reached twice, read once"
+                files[file_id] = file
+            else:
+                left_out[file.path] = "reached twice, read once"
+    unsure = [file.path for file in files.values() if not (file.version or _is_on_hub(file))]
+    looked_up = dict(zip(unsure, overlapped(storage.stat, unsure, any(map(storage.is_url, unsure))), strict=True))
+    regular = []
+    for file in (looked_up.get(file.path) or file for file in files.values()):
+        if _is_pipe_or_device(file):
+            left_out[file.path] = "a pipe or device"
+        else:
+            regular.append(file)
+    return regular, named
+
+
+def _is_on_hub(file: Entry) -> bool:
+    """There the commit in a file's path is its version. A bucket's listing has one for each file."""
+    return file.path.startswith("hf://")
+
+
+def _is_pipe_or_device(file: Entry) -> bool:
+    return not file.size and os.path.exists(file.path) and not os.path.isfile(file.path)
+
+
+def _binary(paths: list[str], options: ReadSettings) -> list[str]:
+    """Those of unknown suffix that hold no text."""
+    unknown = [path for path in paths if not format_of(path) and (storage.is_url(path) or os.path.isfile(path))]
+
+    def is_binary(path: str) -> bool:
+        return content.is_binary(content.head_of(path), options)
+
+    verdicts = overlapped(is_binary, unknown, any(map(storage.is_url, unknown)))
+    return [path for path, verdict in zip(unknown, verdicts, strict=True) if verdict]
+
+
+def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator[tuple[Entry, bool]]:
     """Each file, and whether the user named that very file."""
     entry = storage.stat(path)
     if entry and not entry.is_folder:
-        if not storage.is_url(path) and not os.path.isfile(path):
-            raise TokenloomError(f"{path}: a pipe or device cannot be read again after a crash. Save it to a file.")
+        if _is_pipe_or_device(entry):
+            raise TokenloomError(f"{path}: a pipe or device {_READ_ONCE}")
         yield entry, True
         return
-    root, pattern = path, ["**"]
-    if entry is None:
-        parts = path.split("/")
-        first = next((number for number, part in enumerate(parts) if _GLOB.search(part)), None)
-        if first is None:
-            raise TokenloomError(f"{path}: no such file or folder. Check the path.")
-        root, pattern = "/".join(parts[:first]) or "/", parts[first:]
-    elif output == path:
+    if entry and output == path:
         raise TokenloomError(f"{path} is both an input and --out. Write the shards to a folder of their own.")
+    root, pattern = (path, _EVERYTHING) if entry else _root_and_pattern(path)
+    listing = storage.scan_folder(root)
+    if entry and Folder(root, listing).is_ours:
+        raise TokenloomError(
+            f"{path} was written by tokenloom, and is not raw text. `tl.load` and `tokenloom convert` take it as it "
+            "is. If it also holds raw files, name those."
+        )
     before = len(left_out)
-    files = list(_walk(root, storage.scan_folder(root), {tuple(pattern)}, left_out, output, set()))
+    files = list(_walk(root, listing, {pattern}, left_out, output, set()))
     if entry is None and not files and len(left_out) == before:
         raise TokenloomError(f"{path}: no file matches. Check the pattern.")
     yield from ((file, False) for file in files)
 
 
+def _root_and_pattern(path: str) -> tuple[str, tuple[str, ...]]:
+    """The folder from which a glob starts, and the rest. A real folder, such as `data [old]`, is no pattern."""
+    parts = path.split("/")
+    for number, part in enumerate(parts):
+        if _GLOB.search(part) and not ("[" in part and storage.is_folder("/".join(parts[: number + 1]))):
+            return "/".join(parts[:number]) or "/", tuple(parts[number:])
+    raise TokenloomError(f"{path}: no such file or folder. Check the path.")
+
+
 def _walk(
-    folder: str,
-    listing: dict[str, storage.Entry],
+    path: str,
+    listing: dict[str, Entry],
     patterns: set[tuple[str, ...]],
     left_out: dict[str, str],
     output: str | None,
     above: set[object],
-) -> Iterator[storage.Entry]:
+) -> Iterator[Entry]:
     """The files that match what is left of a pattern. A folder that matches stands for all that is in it."""
-    real = storage.file_id(folder)
+    real, folder = storage.file_id(path), Folder(path, listing)
     if real in above:
         return
-    taken: list[storage.Entry] = []
+    if folder.is_ours and above and _EVERYTHING in patterns:
+        left_out[path] = "written by tokenloom"
+        return
+    folder.refuse_versioned_table()
+    taken: list[Entry] = []
     inside: dict[str, set[tuple[str, ...]]] = {}
     for name, entry in listing.items():
         rests = {rest for pattern in patterns for rest in _after(pattern, name)}
         if not rests or entry.path == output or not (entry.is_folder or () in rests):
             continue
         spelled_out = any(name in pattern for pattern in patterns)
-        if not spelled_out and (name.startswith(".") or _NOT_DATA.fullmatch(name)):
-            left_out[entry.path] = "hidden" if name.startswith(".") else "not data; name it to take it in"
+        if not spelled_out and (why := folder.why_not_data(name)):
+            left_out[entry.path] = why
             continue
         taken.append(entry)
         if entry.is_folder:
-            inside[entry.path] = {rest or ("**",) for rest in rests}
-    listings = dict(zip(inside, overlapped(storage.scan_folder, inside, storage.is_url(folder)), strict=True))
+            inside[entry.path] = {rest or _EVERYTHING for rest in rests}
+    listings = dict(zip(inside, overlapped(storage.scan_folder, inside, storage.is_url(path)), strict=True))
     for entry in taken:
         if entry.is_folder:
             yield from _walk(entry.path, listings.pop(entry.path), inside[entry.path], left_out, output, above | {real})
@@ -137,5 +206,6 @@ def _after(pattern: tuple[str, ...], name: str) -> list[tuple[str, ...]]:
     if pattern[0] == "**":
         return [pattern, *(_after(pattern[1:], name) if pattern[1:] else [()])]
     stem, suffix = os.path.splitext(name)
-    matches = fnmatch.fnmatchcase(name, pattern[0]) or fnmatch.fnmatchcase(stem + suffix.lower(), pattern[0])
+    spellings = (name, stem + suffix.lower())
+    matches = name == pattern[0] or any(fnmatch.fnmatchcase(each, pattern[0]) for each in spellings)
     return [pattern[1:]] if matches else []

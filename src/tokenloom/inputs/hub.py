@@ -4,18 +4,36 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from urllib.parse import unquote
 
 from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError, import_extra, suggest, warn
 from tokenloom.inputs.base import Input, RawBlock
-from tokenloom.inputs.in_memory import read_records, wanted_columns
+from tokenloom.inputs.formats import format_of
+from tokenloom.inputs.in_memory import read_streamed
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.settings import HubSettings
 from tokenloom.settings.declare import values_of
 
 SCHEME = "hf://"
+_FILES = re.compile(
+    r"hf://(datasets/|(?!datasets/))(?P<repository>\w[\w.-]*/[\w.-]+)"
+    r"(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?/(?P<path>.+)"
+)
+
+
+def pinned_files(name: str, choice: HubSettings) -> str | None:
+    """For files of a dataset on the hub, their URL at one commit. None if the name is anything else."""
+    found = _FILES.fullmatch(name)
+    if not found or os.path.isdir(name.removeprefix(SCHEME)):
+        return None
+    if found["revision"] and not (format_of(name) or "*" in name or name.endswith("/")):
+        return None  # a branch with a slash in its name
+    if choice.config or choice.split:
+        raise TokenloomError(f"{name} names the files themselves. Leave out --config and --split.")
+    revision = choice.revision or unquote(found["revision"] or "main")
+    return f"{SCHEME}datasets/{found['repository']}@{_resolve(found['repository'], revision)}/{found['path']}"
 
 
 def saved_files(folder: str, choice: HubSettings) -> list[str] | None:
@@ -61,15 +79,13 @@ class HubInput(Input):
         self.name = f"{SCHEME}{self._repository} ({part})"
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
-        return read_records(self._records(options), options)
-
-    def _records(self, options: ReadOptions) -> Iterator[Any]:
         datasets, choice = import_extra("datasets", "datasets"), self._choice
+        split = choice.split or "train"
         try:
             dataset = datasets.load_dataset(
-                self._repository, choice.config, split=choice.split or "train", revision=self._commit, streaming=True
+                self._repository, choice.config, split=split, revision=self._commit, streaming=True
             )
-            yield from wanted_columns(dataset, options)
+            yield from read_streamed(dataset, options)
         except Exception as error:  # whatever its loaders and the network raise
             raise TokenloomError(f"{self.name}: {error} (check the name, --config, --split and --revision)") from error
 

@@ -1,7 +1,9 @@
 """Records that are already in this process: a list, a `datasets.Dataset`, or anything iterable."""
 
+import copy
+import functools
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -16,11 +18,19 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import Record, in_blocks
 from tokenloom.inputs.shard_bounds import IN_MEMORY_BATCH_ROWS
 
+_MEDIA = ("Image", "Audio", "Video")  # features of `datasets`
 
-def read_records(records: Iterable[Any], options: ReadOptions, unsized: Collection[str] = ()) -> Iterator[RawBlock]:
+
+def _read_records(
+    records: Iterable[Any],
+    options: ReadOptions,
+    unsized: Collection[str] = (),
+    tidy: Callable[[Any], Any] | None = None,
+) -> Iterator[RawBlock]:
     """A record that is a bare string or list stands for the one field that is wanted.
 
-    A record's size decides where shards end, so it leaves out the `unsized` keys, which only extra fields brought.
+    A record's size decides where shards end. So it leaves out the `unsized` keys, which only extra fields brought,
+    and is taken before `tidy` changes the record.
     """
     name = options.fields[0].name
 
@@ -32,19 +42,57 @@ def read_records(records: Iterable[Any], options: ReadOptions, unsized: Collecti
     def sized() -> Iterator[Record]:
         for row, record in enumerate(records, start=1):
             record = record if hasattr(record, "keys") else {name: record}
-            yield Record(row, record, size_of(record))
+            yield Record(row, tidy(record) if tidy else record, size_of(record))
 
     return in_blocks(sized(), options, int)
 
 
-def wanted_columns(dataset: Any, options: ReadOptions) -> Any:
+def read_streamed(dataset: Any, options: ReadOptions) -> Iterator[RawBlock]:
+    """A dataset of `datasets`, by its own iteration."""
+    features = getattr(dataset, "features", None) or {}
+    wanted, extra = _wanted_columns(dataset, options).with_format(None), _extra_columns(dataset, options)
+    for name in sorted(extra & features.keys()):
+        feature = copy.deepcopy(features[name])
+        if type(item := getattr(feature, "feature", feature)).__name__ in _MEDIA:
+            item.decode = False  # they are only counted or stored
+            wanted = wanted.cast_column(name, feature)
+    return _read_records(wanted, options, extra, functools.partial(_as_written, options, features))
+
+
+def _as_written(options: ReadOptions, features: Any, record: Any) -> Any:
+    """`datasets` gives a nested object every key that any row has, with null where this one has none.
+
+    Chat templates would print those. A field that is asked for by its dotted name stays null.
+    """
+    if options.wants_only_text:
+        return record
+    named = {field.name.partition(".")[0] for field in options.fields if "." in field.name and field.is_text}
+    return {
+        key: value if key in named else _without_null_keys(value, (features or {}).get(key))
+        for key, value in record.items()
+    }
+
+
+def _without_null_keys(value: Any, feature: Any) -> Any:
+    """`feature` is its type in `datasets`, if that is known. In one that was stored as JSON, a null is meant."""
+    if type(feature).__name__ == "Json":
+        return value
+    if isinstance(value, dict):
+        inner = feature if isinstance(feature, dict) else {}
+        return {key: _without_null_keys(each, inner.get(key)) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_without_null_keys(each, getattr(feature, "feature", None)) for each in value]
+    return value
+
+
+def _wanted_columns(dataset: Any, options: ReadOptions) -> Any:
     """Without the other columns, which could be images to decode. A missing one is left for the reader to name."""
     main = _columns_for(dataset, options.main_fields)
-    return dataset if None in main else dataset.select_columns(sorted(main | extra_columns(dataset, options)))
+    return dataset if None in main else dataset.select_columns(sorted(main | _extra_columns(dataset, options)))
 
 
-def extra_columns(dataset: Any, options: ReadOptions) -> set[Any]:
-    """Those that `wanted_columns` keeps only for the sake of extra fields."""
+def _extra_columns(dataset: Any, options: ReadOptions) -> set[Any]:
+    """Those that `_wanted_columns` keeps only for the sake of extra fields."""
     main = _columns_for(dataset, options.main_fields)
     return set() if None in main else _columns_for(dataset, options.fields) - main - {None}
 
@@ -72,13 +120,12 @@ class InMemoryInput(Input):
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
         if getattr(self._records, "format", {}).get("type") == "custom":  # only its own iteration applies a transform
-            return read_records(self._records, options)
-        records = wanted_columns(self._records, options)
-        if not hasattr(records, "with_format"):
-            return read_records(records, options)
-        if not hasattr(records, "num_rows"):
-            return read_records(records.with_format(None), options, extra_columns(self._records, options))
-        tables = records.with_format("arrow").iter(IN_MEMORY_BATCH_ROWS)
+            return _read_records(self._records, options, tidy=functools.partial(_as_written, options, None))
+        if not hasattr(self._records, "with_format"):
+            return _read_records(_wanted_columns(self._records, options), options)
+        if not hasattr(self._records, "num_rows"):
+            return read_streamed(self._records, options)
+        tables = _wanted_columns(self._records, options).with_format("arrow").iter(IN_MEMORY_BATCH_ROWS)
         return read_batches((batch for table in tables for batch in table.combine_chunks().to_batches()), options, int)
 
     @property

@@ -1,6 +1,7 @@
 """What a reader is asked for: which fields of each record, and by which settings."""
 
 import codecs
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
@@ -9,6 +10,7 @@ from tokenloom.inputs.formats import INPUT_FORMATS
 from tokenloom.inputs.shard_bounds import BLOCK_BYTES
 from tokenloom.settings import ReadSettings, Settings, flag_of
 from tokenloom.settings.declare import values_of
+from tokenloom.settings.inputs import QUOTINGS
 
 TEXT = "text"  # the role of a document's plain text
 
@@ -61,6 +63,10 @@ class ReadOptions(ReadSettings):
         check_choice("document_per", self.document_per, ("file", "line", "paragraph"))
         if self.input_format is not None:
             check_choice("input_format", self.input_format, INPUT_FORMATS)
+        if self.quoting is not None:
+            check_choice("quoting", self.quoting, QUOTINGS)
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]+', self.delimiter):
+            raise TokenloomError("--delimiter must not be empty, nor hold a quote or a line end.")
         if self.separator is not None and (not self.separator or self.document_per != "file"):
             raise TokenloomError("--separator must not be empty, and cannot be combined with --document-per.")
         if self.encoding is not None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -42,6 +43,10 @@ class PortionInput(Input):
 
     def has_changed(self) -> bool:
         return any(input.has_changed() for input in self._inputs)
+
+    def up_to_damage(self) -> Input:
+        sound = [input.up_to_damage() for input in self._inputs]
+        return self if all(map(operator.is_, sound, self._inputs)) else PortionInput(sound, self._wanted)
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
         wanted = self._wanted

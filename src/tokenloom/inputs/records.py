@@ -1,6 +1,8 @@
 """From parsed records to a block: pick the wanted fields, and say exactly what is wrong with the records that fail."""
 
 import functools
+import operator
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.stored_values import Clash, from_values
 
 INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass --encoding."
+_SAVE_AS_RECORDS = 'Save the table with an object for each row; in pandas, with to_json(orient="records").'
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
 _RECORDS_PER_LOOK = 16  # once there may be enough records, the consumer is shown them this often
 
@@ -38,7 +41,7 @@ def kind_of(value: object) -> str:
 def no_such_field(field: Field, found: Iterable[str], likely: Iterable[str] = ()) -> RecordError:
     names = [str(each)[:40] for each in found]
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    advice = f"Pass {field.flag} {next(iter(likely), 'NAME')}."
+    advice = f"Pass {field.flag} {shlex.quote(next(iter(likely), 'NAME'))}."
     return RecordError(f'no field "{field.name}" (found: {listed or "none"}).', advice)
 
 
@@ -50,8 +53,15 @@ def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
+def field_names(record: object) -> list[str]:
+    """With dots for those that are nested."""
+    return [name for name, _ in _leaves(record)] if isinstance(record, Mapping) else []
+
+
 def pick(record: object, field: Field) -> Any:
     """A field by its dotted path; failing that, by a name that holds dots itself."""
+    if type(record) is dict and field.name in record and field.name and "." not in field.name:
+        return record[field.name]  # the common case, without the slow test for a `Mapping`
     if not isinstance(record, Mapping):
         raise RecordError(f'the record is {kind_of(record)}, not an object with the field "{field.name}".')
     if not field.name:
@@ -61,11 +71,34 @@ def pick(record: object, field: Field) -> Any:
         if not isinstance(value, Mapping) or key not in value:
             if field.name in record or field.is_optional:
                 return record.get(field.name)
+            _refuse_a_whole_table(record, field)
             leaves = dict(_leaves(record))
             lengths = {key: len(leaf) for key, leaf in leaves.items() if isinstance(leaf, str | list)}
             raise no_such_field(field, leaves, sorted(lengths, key=lambda key: -lengths[key]))
         value = value[key]
     return value
+
+
+def _refuse_a_whole_table(record: Mapping[str, Any], field: Field) -> None:
+    """An object that lacks the field may hold all the records. Another field would then give one of them at most."""
+    missing, outer = f'no field "{field.name}"', field.name.partition(".")[0]
+    for key, leaf in _leaves(record):
+        if isinstance(leaf, list) and leaf and isinstance(leaf[0], Mapping) and outer in leaf[0]:
+            raise RecordError(
+                f'{missing}, but the items of "{key}" have it.', f"Pass --records-field {shlex.quote(key)}."
+            )
+    by_row = bool(record) and all(isinstance(each, Mapping) and outer in each for each in record.values())
+    by_column = isinstance(record.get("columns"), list) and "data" in record and outer in record["columns"]
+    if by_column or (by_row and _has_row_numbers(record)):
+        raise RecordError(f"{missing}: this is a whole table.", _SAVE_AS_RECORDS)
+    if by_row and len(record) > 1:
+        first = f"{next(iter(record))}.{field.name}"
+        advice = f"If each is a record: {_SAVE_AS_RECORDS} To read only one, pass {field.flag} {shlex.quote(first)}."
+        raise RecordError(f"{missing}, but each of the record's {len(record):,} values has it.", advice)
+
+
+def _has_row_numbers(value: object) -> bool:
+    return isinstance(value, Mapping) and bool(value) and all(str(key).isdigit() for key in value)
 
 
 def as_utf8(value: object, name: str) -> bytes:
@@ -76,6 +109,8 @@ def as_utf8(value: object, name: str) -> bytes:
         advice = ""
         if isinstance(value, list) and value and isinstance(value[0], int | dict):
             advice = f"Pass {'--ids-field' if isinstance(value[0], int) else '--messages-field'} {name}."
+        elif _has_row_numbers(value):
+            advice = _SAVE_AS_RECORDS
         raise RecordError(f'field "{name}" is {kind_of(value)}, not a string.', advice)
     try:
         return value.encode()
@@ -99,26 +134,38 @@ def block_of(
     records: Iterable[tuple[int, Any]], options: ReadOptions, load: Callable[[Any], Any] = lambda record: record
 ) -> Block:
     """Each record's row and content, one at a time: the slow, plain way that every fast reader falls back on."""
+    # A plain name that may be missing can raise nothing, so those are looked up a column at a time, which is quicker.
+    checked = [options.fields[0], *(field for field in options.fields[1:] if not _cannot_fail(field))]
     picked: list[list[Any]] = []
-    rows, bad = [], []
+    loaded, rows, bad = [], [], []
     for row, content in records:
         if isinstance(content, BadRecord):
             bad.append(content)
             continue
         try:
             record = load(content)
-            picked.append([_checked(pick(record, field), field) for field in options.fields])
+            picked.append([_checked(pick(record, field), field) for field in checked])
+            loaded.append(record)
             rows.append(row)
         except RecordError as error:
             bad.append(BadRecord.of(row, error))
     columns = {}
-    for number, field in enumerate(options.fields):
+    for field in options.fields:
+        if field in checked:
+            values = list(map(operator.itemgetter(checked.index(field)), picked))
+        else:
+            name = field.name
+            values = [record.get(name) for record in loaded]
         try:
-            columns[field.key] = _column([each[number] for each in picked], field)
+            columns[field.key] = _column(values, field)
         except Clash as clash:  # to skip the record would make the tokens depend on what is kept
             bad.append(BadRecord.of(rows[clash.index], clash, skippable=False))
             columns[field.key] = _column([None] * len(rows), field)
     return Block(columns, np.array(rows, np.int64), bad)
+
+
+def _cannot_fail(field: Field) -> bool:
+    return field.is_optional and not field.is_text and bool(field.name) and "." not in field.name
 
 
 def _checked(value: Any, field: Field) -> Any:

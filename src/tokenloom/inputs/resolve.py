@@ -42,6 +42,10 @@ def resolve_inputs(
             paths.clear()
 
     for item in items:
+        if pinned := hub.pinned_files(item, choice):
+            paths.append(pinned)
+            uses_choice = True
+            continue
         is_on_hub = item.startswith(hub.SCHEME)
         is_folder = not is_on_hub and not format_of(item) and storage.is_folder(storage.absolute(item))
         saved = hub.saved_files(storage.absolute(item), choice) if is_folder else None

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tokenloom.inputs.formats import INPUT_FORMATS
 from tokenloom.settings.declare import setting
 
+QUOTINGS = ("double", "backslash", "none")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings:
@@ -20,6 +22,21 @@ class ReadSettings:
     separator: str | None = setting(
         None, help=r"Divide plain text at this string; \n and \t work.", metavar="TEXT", escapes=True
     )
+    delimiter: str | None = setting(
+        None,
+        help=r"Between the cells of CSV; \t works.  [default: the , ; | or tab in the header]",
+        metavar="TEXT",
+        escapes=True,
+    )
+    quoting: str | None = setting(
+        None,
+        help='How a quoted cell of CSV holds a quote: as "", or as \\". With none, quotes are text.  [default: double]',
+        metavar="|".join(QUOTINGS),
+    )
+    records_field: str | None = setting(
+        None, help="The field of a JSON object that holds the list of records.", metavar="NAME"
+    )
+    unknown_as_text: bool = setting(False, help="Take files of unknown suffix as plain text, unless they are binary.")
 
 
 @dataclass(frozen=True, kw_only=True)

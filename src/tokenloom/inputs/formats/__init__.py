@@ -18,5 +18,9 @@ _BY_SUFFIX = {suffix: name for name, (_, suffixes) in INPUT_FORMATS.items() for 
 
 def format_of(path: str) -> str | None:
     """The format that a file's suffix stands for, behind any suffix of compression."""
-    stem, suffix = os.path.splitext(path.lower())
-    return _BY_SUFFIX.get(os.path.splitext(stem)[1] if suffix in COMPRESSION_SUFFIXES else suffix)
+    return _BY_SUFFIX.get(os.path.splitext(without_compression(path))[1].lower())
+
+
+def without_compression(path: str) -> str:
+    stem, suffix = os.path.splitext(path)
+    return stem if suffix.lower() in COMPRESSION_SUFFIXES else path

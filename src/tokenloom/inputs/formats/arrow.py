@@ -15,7 +15,7 @@ class ArrowFormat(InputFormat):
     row_word = "row"
 
     def read(self, file: BinaryIO, options: ReadOptions, start: int, stop: int | None) -> Iterator[RawBlock]:
-        with seekable(file) as plain:
+        with seekable(self.path, file, "arrow") as plain:
             yield from read_batches(_batches(plain), options, plain.tell)
 
 

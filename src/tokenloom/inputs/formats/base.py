@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from tokenloom.inputs import content
 from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.storage import compression, text
@@ -21,6 +22,7 @@ class InputFormat(ABC):
 
     row_word = "line"  # what its row numbers count
     compresses_itself = False
+    has_types = True  # as in `Input`
 
     @abstractmethod
     def read(self, file: BinaryIO, options: ReadOptions, start: int, stop: int | None) -> Iterator[RawBlock]:
@@ -40,21 +42,28 @@ def even_cuts(length: int, count: int) -> list[int]:
     return sorted({length * number // count for number in range(1, count)} - {0})
 
 
-def utf8_buffers(file: BinaryIO, options: ReadOptions) -> Iterator[bytes]:
+def utf8_buffers(path: str, file: BinaryIO, options: ReadOptions) -> Iterator[bytes]:
     """For formats of text: the file unpacked, and in UTF-8."""
-    head, buffers = compression.peek(compression.unpacked(file, options.block_bytes), 4)
+    head, buffers = compression.peek(compression.unpacked(file, options.block_bytes), content.HEAD_BYTES)
+    content.refuse_all_but_text(path, head, options)
     return text.to_utf8(buffers, text.encoding_of(head, options.encoding))
 
 
 @contextlib.contextmanager
-def seekable(file: BinaryIO) -> Iterator[BinaryIO]:
+def seekable(path: str, file: BinaryIO, input_format: str) -> Iterator[BinaryIO]:
     """For formats that seek: the file itself, or if it is compressed, a temporary copy that is not."""
-    is_compressed = compression.decompressor_for(file.read(16))
-    file.seek(0)
-    if not is_compressed:
+    if not compression.decompressor_for(_checked_head(path, file, input_format)):
         yield file
         return
     with tempfile.TemporaryFile() as copy:
         copy.writelines(compression.unpacked(file, 1 << 20))
-        copy.seek(0)
+        _checked_head(path, copy, input_format)
         yield copy
+
+
+def _checked_head(path: str, file: BinaryIO, input_format: str) -> bytes:
+    file.seek(0)
+    head = file.read(content.HEAD_BYTES)
+    file.seek(0)
+    content.refuse_other_kinds(path, head, input_format)
+    return head

@@ -1,128 +1,147 @@
-"""CSV and TSV with a header row. Quoted fields may hold line ends."""
+"""CSV and TSV with a header row, which may stand below a title. Quoted cells may hold line ends."""
 
-import csv
 import itertools
 import re
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from tokenloom.inputs import blocks
 from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.blocks import BadRecord
 from tokenloom.inputs.formats.base import InputFormat, utf8_buffers
+from tokenloom.inputs.formats.cells import Dialect, Lines, Unreadable, rows_of
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import INVALID_UTF8, Record, in_blocks, no_such_field
-from tokenloom.inputs.text_splitter import each_text
 from tokenloom.storage.text import unix_newlines
 
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
+_TITLE_LINES = 50  # at most, above the header
+_FIRST_ROWS = 20  # that tell whether every row ends with a delimiter
 
 
 class CsvFormat(InputFormat):
+    has_types = False
     delimiters = ",;\t|"  # the likeliest first
 
     def read(self, file: BinaryIO, options: ReadOptions, start: int, stop: int | None) -> Iterator[RawBlock]:
-        buffers = unix_newlines(utf8_buffers(file, options))
-        return in_blocks(_records(buffers, options, self.delimiters), options, file.tell)
+        lines = Lines(unix_newlines(utf8_buffers(self.path, file, options)))
+        return in_blocks(self._records(lines, options), options, file.tell)
+
+    def _records(self, lines: Lines, options: ReadOptions) -> Iterator[Record]:
+        try:
+            if header := _take_header(lines, options, self.delimiters):
+                _check_header(header.names, lines.number, options)
+                yield from _records(self.path, lines, header, options)
+        except Unreadable as error:
+            yield Record.bad(error.bad)
 
 
 class TsvFormat(CsvFormat):
     delimiters = "\t,;|"
 
 
-class _Unreadable(Exception):
-    """Carries a `BadRecord` out through the `csv` module."""
+class _Header(NamedTuple):
+    names: list[str]
+    dialect: Dialect
 
 
-def _lines(buffers: Iterator[bytes]) -> Iterator[str]:
-    for _, line in each_text(buffers, b"\n"):
-        if isinstance(line, BadRecord):
-            raise _Unreadable(line)
-        yield line.decode(errors="surrogateescape") + "\n"
+def _take_header(lines: Lines, options: ReadOptions, delimiters: str) -> _Header | None:
+    """The first line that names a wanted column, if only titles stand above it. Otherwise the first line of all."""
+    choices = list(delimiters)
+    for line in lines:
+        if hint := _EXCEL_HINT.fullmatch(line):
+            choices = [hint[1]]
+        elif line.strip(" \n" + "".join(choices)):
+            break
+    else:
+        return None
+    choices = [options.delimiter] if options.delimiter else choices
+    required = [field for field in options.main_fields if not field.is_optional]
+    wanted = {field.name for field in required or options.main_fields if field.name}
+    first = _as_header(line, choices, wanted, options)
+    above = [line]
+    for line in itertools.islice(lines.ahead(), _TITLE_LINES) if wanted.isdisjoint(first.names) else ():
+        header = _as_header(line, choices, wanted, options)
+        if not wanted.isdisjoint(header.names) and not _starts_a_table([*above, line], header):
+            for _ in above:
+                next(lines)
+            return header
+        above.append(line)
+    return first
 
 
-def _header(line: str, delimiter: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+def _as_header(line: str, delimiters: list[str], wanted: set[str], options: ReadOptions) -> _Header:
+    """By the delimiter that gives a wanted column, or else the most columns."""
+    split = {
+        each: [name.strip() for name in Dialect(each, options.quoting, is_padded=each != " ").loose_cells(line)]
+        for each in delimiters
+    }
+    delimiter = max(split, key=lambda each: (not wanted.isdisjoint(split[each]), len(split[each])))
+    # A column whose name differs only in case stands in for a missing one.
+    missing = {field.name.lower(): field.name for field in options.fields if field.name not in split[delimiter]}
+    names = [missing.get(name.lower(), name) for name in split[delimiter]]
+    is_padded = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+    return _Header(names, Dialect(delimiter, options.quoting, is_padded))
 
 
-def _as_asked(header: list[str], options: ReadOptions) -> list[str]:
-    """A column whose name differs only in case stands in for a missing one."""
-    missing = {field.name.lower(): field.name for field in options.fields if field.name not in header}
-    return [missing.get(name.lower(), name) for name in header]
+def _starts_a_table(lines: list[str], header: _Header) -> bool:
+    """Whether the real header is among these lines, so that the last is a row whose cell spells a column's name."""
+    dialect, width = header.dialect, sum(map(bool, header.names))
+    for line, following in itertools.pairwise(lines):
+        cells = [cell for cell in dialect.loose_cells(line) if cell.strip()]
+        has_loose_space = " " in line.strip() if width == 1 else f"{dialect.delimiter} " in line
+        is_prose = line.startswith("#") or (has_loose_space and not dialect.is_padded)
+        if len(cells) >= width and not is_prose and following.strip(" \n" + dialect.delimiter):
+            return True
+    return False
 
 
-def _records(buffers: Iterator[bytes], options: ReadOptions, delimiters: str) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), blocks.MAX_RECORD_BYTES))
-    lines = _lines(buffers)
-    try:
-        for header_line, line in enumerate(lines, start=1):  # noqa: B007
-            if declared := re.fullmatch(r'"?sep=(.)"?\n', line):  # Excel's hint
-                delimiters = declared[1]
-            elif line.strip(" \n" + delimiters):
-                break
-        else:
-            return
-        headers = {each: _header(line, each) for each in delimiters}
-        wanted = {field.name for field in options.fields}
-        delimiter = max(headers, key=lambda each: (not wanted.isdisjoint(headers[each]), len(headers[each])))
-        header = _as_asked(headers[delimiter], options)
-        if bad := _header_fault(header, header_line, options):
-            yield Record.bad(bad)
-            return
-        yield from _rows(
-            lines, header, header_line, delimiter, padded=line.count(f"{delimiter} ") == line.count(delimiter) > 0
-        )
-    except _Unreadable as error:
-        (bad,) = error.args
-        # After an oversized line, it is not known whether a quote is open.
-        yield Record.bad(bad._replace(skippable=bad.ends_the_input))
-
-
-def _header_fault(header: list[str], line: int, options: ReadOptions) -> BadRecord | None:
+def _check_header(names: list[str], line: int, options: ReadOptions) -> None:
     for field in options.fields:
-        if header.count(field.name) > 1:
-            return BadRecord(line, f'two columns are named "{field.name}". Rename one.', skippable=False)
-        if field.name not in header and not field.is_optional:
-            missing = no_such_field(field, header)
-            return BadRecord(line, missing.reason, False, f"{missing.flag_advice} The first row must name the columns.")
-    return None
+        if field.name and names.count(field.name) > 1:
+            raise Unreadable(BadRecord(line, f'two columns are named "{field.name}". Rename one.', skippable=False))
+        if field.name not in names and not field.is_optional:
+            missing = no_such_field(field, names)
+            advice = f"{missing.flag_advice} A row at the top must name the columns."
+            if len(names) == 1:
+                advice += " If this one names several, pass --delimiter."
+            raise Unreadable(BadRecord(line, missing.reason, False, advice))
 
 
-def _rows(lines: Iterator[str], header: list[str], line: int, delimiter: str, padded: bool) -> Iterator[Record]:
-    """`padded` says that a space follows each delimiter, as in the header, and is no part of the field."""
-    for first in lines:
-        line += 1
-        start = line
-        if not first.strip(" \n" + delimiter):
-            continue
-        if '"' not in first and not padded:
-            cells = first[:-1].split(delimiter)
-        else:
-            later, taken = itertools.tee(lines)
-            reader = csv.reader(
-                itertools.chain([first], later), delimiter=delimiter, strict=True, skipinitialspace=padded
+def _records(path: str, lines: Lines, header: _Header, options: ReadOptions) -> Iterator[Record]:
+    names, dialect = header
+    width, widest = len(names), len(names) + _trailing_delimiters(lines, header)
+    read = [field for field in options.fields if not field.stored_as]  # a stored cell is checked as it is stored
+    used = [names.index(field.name) for field in read if field.name and field.name in names]
+    empty = dict.fromkeys(names, "")
+    for number, line, cells in rows_of(path, lines, dialect, width):
+        if isinstance(cells, BadRecord):
+            yield Record.bad(cells)
+        elif not line.strip(" \n" + dialect.delimiter):
+            yield Record(number, empty, 0)  # it takes no room in a block, so it moves no shard's end
+        elif not width <= len(cells) <= widest or any(cells[width:]):
+            reason = (
+                f"the row has {len(cells)} cells, the header {width}. Quote the cells that hold "
+                f"{dialect.delimiter!r} or a line end, or pass another --delimiter."
             )
-            try:
-                cells = next(reader)
-            except csv.Error as error:
-                cells = first[:-1].split(delimiter)
-                # Most TSV has no quoting at all, so a quote that breaks the rules is just text.
-                if delimiter != "\t" or reader.line_num > 1:
-                    reason = f'malformed quoting ({error}). Inside a quoted field, write a quote as "".'
-                    yield Record.bad(BadRecord(start, reason, skippable=reader.line_num == 1))
-                    continue
-            finally:
-                line += reader.line_num - 1
-            # A stray quote in unquoted TSV can meet another, and make one field of several rows.
-            spanned = [first, *itertools.islice(taken, line - start)] if delimiter == "\t" else []
-            if len(spanned) > 1 and all(each.count("\t") == len(header) - 1 > 0 for each in spanned):
-                reason = f"a quote joins lines {start} to {line}, which are also rows. Quote the fields properly."
-                yield Record.bad(BadRecord(start, reason, skippable=False))
-                return
-        if len(cells) < len(header) or any(cells[len(header) :]):
-            reason = f"the row has {len(cells)} fields, the header {len(header)}. Quote fields that hold {delimiter!r}."
-            yield Record.bad(BadRecord(start, reason))
-        elif any(not cell.isascii() and _UNDECODABLE.search(cell) for cell in cells):
-            yield Record.bad(BadRecord(start, INVALID_UTF8))
-        else:
-            yield Record(start, dict(zip(header, cells, strict=False)), sum(map(len, cells)) + 1)
+            # Such a quote closes a cell that a bad one seemed to end, and the rows before were its text.
+            closes_nothing = line.count('"') % 2 and dialect.quoting != "none" and not dialect.may_be_unquoted
+            yield Record.bad(BadRecord(number, reason, skippable=not closes_nothing or lines.number > number))
+        elif any(not cells[column].isascii() and _UNDECODABLE.search(cells[column]) for column in used):
+            yield Record.bad(BadRecord(number, INVALID_UTF8))
+        elif cells != names or width == 1:  # files joined with `cat` repeat their header
+            yield Record(number, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + 1)
+
+
+def _trailing_delimiters(lines: Lines, header: _Header) -> int:
+    """Some programs end every row but the header with one. In a row alone, it shows a cell that was cut in two."""
+    names, dialect = header
+    filled = (line for line in lines.ahead() if line.strip(" \n" + dialect.delimiter))
+    surplus, is_open = [], False
+    for line in itertools.islice(filled, _FIRST_ROWS):
+        was_open, is_open = is_open, is_open != (line.count('"') % 2 == 1 and dialect.quoting != "none")
+        if not was_open and not is_open:
+            surplus.append(len(dialect.loose_cells(line)) - len(names))
+        elif not is_open:  # the last line of several
+            surplus.append(int(line.endswith(f"{dialect.delimiter}\n")))
+    return max(min(surplus, default=0), 0)

@@ -67,8 +67,7 @@ def _load(line: bytes) -> Any:
     try:
         return json.loads(decode_utf8(line))
     except (ValueError, RecursionError) as error:
-        hint = " If the file is UTF-16, pass --encoding utf-16-le." if b"\0" in line[:2] else ""
-        raise RecordError(malformed(error) + hint) from None
+        raise RecordError(malformed(error)) from None
 
 
 def malformed(error: Exception) -> str:

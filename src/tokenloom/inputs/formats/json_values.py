@@ -1,6 +1,7 @@
-"""JSON that is not a record per line: one array of records, or indented records one after another. It streams."""
+"""JSON that is not a record per line: an array, perhaps inside an object, or indented records in a row. It streams."""
 
 import codecs
+import collections
 import json
 import re
 from collections.abc import Iterator
@@ -73,27 +74,81 @@ class _Window:
         return None
 
 
-def json_values(buffers: Iterator[bytes]) -> Iterator[Record]:
+def json_values(buffers: Iterator[bytes], records_field: str | None = None) -> Iterator[Record]:
+    """With `records_field`, each outer value is an object, and the records are the list in that field."""
     window = _Window(buffers)
-    in_array = False
     try:
         while character := window.next_character():
-            if character == ("]" if in_array else "["):
-                in_array = not in_array
+            if character == ",":
                 window.move_to(window.at + 1)
-            elif character == ",":
-                window.move_to(window.at + 1)
+            elif records_field:
+                yield from _wrapped(window, records_field)
+            elif character == "[":
+                yield from _items(window)
             else:
-                line = window.line
-                value, end = _next_value(window)
-                yield Record(line, value, (end or window.at) - window.at)
-                if end is None:
-                    return
-                window.move_to(end)
-        if in_array:
-            yield Record.bad(BadRecord(window.line, 'the file ends before its closing "]". Fetch it again.'))
+                yield _record(window)
+    except _Lost as error:
+        yield Record.bad(error.args[0])
     except BrokenArchive as error:
         yield Record.bad(BadRecord.rest_of_input(window.line, error))
+
+
+class _Lost(Exception):
+    """Carries the `BadRecord` after which reading cannot go on."""
+
+
+def _record(window: _Window) -> Record:
+    line = window.line
+    value, end = _next_value(window)
+    if end is None:
+        raise _Lost(value)
+    record = Record(line, value, end - window.at)
+    window.move_to(end)
+    return record
+
+
+def _goes_on(window: _Window, closer: str) -> bool:
+    """Move to the next thing in an array or object, or else past its end."""
+    while (character := window.next_character()) == ",":
+        window.move_to(window.at + 1)
+    if not character:
+        raise _Lost(BadRecord(window.line, f'the file ends before its closing "{closer}". Fetch it again.'))
+    if character == closer:
+        window.move_to(window.at + 1)
+    return character != closer
+
+
+def _items(window: _Window) -> Iterator[Record]:
+    window.move_to(window.at + 1)
+    while _goes_on(window, "]"):
+        yield _record(window)
+
+
+def _wrapped(window: _Window, field: str) -> Iterator[Record]:
+    """The items of the list that is this field, with dots if it is nested, of the object that starts here."""
+    line, keys, is_found = window.line, [], False
+    if window.next_character() != "{":
+        raise _Lost(BadRecord(line, f'no object with the field "{field}" is here.', False, "Check --records-field."))
+    window.move_to(window.at + 1)
+    while _goes_on(window, "}"):
+        keys.append(key := _record(window).content)
+        if not isinstance(key, str) or window.next_character() != ":":
+            raise _Lost(BadRecord(window.line, "malformed JSON (a key and a colon were expected).", skippable=False))
+        window.move_to(window.at + 1)
+        opener = window.next_character()
+        if key == field and opener == "[":
+            is_found = True
+            yield from _items(window)
+        elif field.startswith(f"{key}.") and opener == "{":
+            is_found = True
+            yield from _wrapped(window, field.removeprefix(f"{key}."))
+        elif opener == "[":  # perhaps another split, and as large
+            collections.deque(_items(window), maxlen=0)
+        elif opener:
+            _record(window)
+    if not is_found:
+        found = ", ".join(key[:40] for key in keys[:12]) or "none"
+        raise _Lost(BadRecord(line, f'no list "{field}" (fields found: {found}).', False, "Check --records-field."))
 
 
 def _next_value(window: _Window) -> tuple[Any, int | None]:

@@ -21,7 +21,8 @@ class PlainTextFormat(InputFormat):
     def read(self, file: BinaryIO, options: ReadOptions, start: int, stop: int | None) -> Iterator[RawBlock]:
         if not options.wants_only_text:
             raise TokenloomError(f"{self.path}: plain text has no fields for {options.fields[0].flag}. Use JSON Lines.")
-        return in_blocks(_documents(unix_newlines(utf8_buffers(file, options)), options), options, file.tell, _block)
+        buffers = unix_newlines(utf8_buffers(self.path, file, options))
+        return in_blocks(_documents(buffers, options), options, file.tell, _block)
 
 
 def _documents(buffers: Iterator[bytes], options: ReadOptions) -> Iterator[Record]:

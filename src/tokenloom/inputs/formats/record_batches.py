@@ -21,32 +21,53 @@ from tokenloom.inputs.records import INVALID_UTF8, block_of, no_such_field, only
 from tokenloom.inputs.stored_values import from_array
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
+# A value that is stored once may stand in every row, so a batch can be thousands of times its stored size.
+LARGEST_BATCH_BYTES = 64 << 20
+PIECE_ROWS = 64  # so many are expanded at a time, until their size is known
 
 
 def read_batches(
-    batches: Iterable[pa.RecordBatch], options: ReadOptions, position: Callable[[], int], first_row: int = 1
+    batches: Iterable[pa.RecordBatch], options: ReadOptions, position: Callable[[], int]
 ) -> Iterator[RawBlock]:
+    return read_parts((part for batch in batches for part in parts_of(batch, options)), options, position)
+
+
+def parts_of(batch: pa.RecordBatch, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+    """The batch in parts of about a block each. One without rows is passed on, to have its columns checked."""
+    step = rows_per_block(len(batch), size_of(batch, options), options)
+    return (batch.slice(begin, step) for begin in range(0, max(len(batch), 1), step))
+
+
+def rows_per_block(batch_rows: int, batch_size: int, options: ReadOptions) -> int:
+    is_one_block = batch_size < 2 * options.block_bytes
+    return max(batch_rows if is_one_block else batch_rows * options.block_bytes // batch_size, 1)
+
+
+def size_of(batch: pa.RecordBatch, options: ReadOptions) -> int:
+    """The bytes of the columns that decide where blocks end, as they are once expanded."""
+    size = 0
+    for column in (_column(batch, field.name) for field in options.main_fields):
+        step = PIECE_ROWS if pa.types.is_dictionary(column.type) else max(len(column), 1)
+        size += sum(_expanded(column.slice(begin, step)).nbytes for begin in range(0, len(column), step))
+    return size
+
+
+def read_parts(
+    parts: Iterable[pa.RecordBatch], options: ReadOptions, position: Callable[[], int], first_row: int = 1
+) -> Iterator[RawBlock]:
+    """Each part becomes one block."""
     try:
-        for batch in batches:
-            if bad := missing_column(batch.schema, options):
+        for part in parts:
+            if bad := missing_column(part.schema, options):
                 yield only_bad(bad._replace(row=first_row), options, position())
                 return
-            columns = [_column(batch, field.name) for field in options.fields]
-            total = _size(columns, options)
-            step = max(len(batch) if total < 2 * options.block_bytes else len(batch) * options.block_bytes // total, 1)
-            for begin in range(0, len(batch), step):
-                part = [column.slice(begin, step) for column in columns]
-                parse = functools.partial(_parse, part, first_row + begin, options)
-                yield RawBlock(parse, _size(part, options), position())
-            first_row += len(batch)
+            if len(part):
+                yield RawBlock(functools.partial(_parse, part, first_row, options), size_of(part, options), position())
+            first_row += len(part)
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the storage failed, not the data
             raise
         yield only_bad(damaged_from(first_row, error), options, position())
-
-
-def _size(columns: list[pa.Array], options: ReadOptions) -> int:
-    return sum(column.nbytes for field, column in zip(options.fields, columns, strict=True) if not field.is_extra)
 
 
 def damaged_from(row: int, error: Exception) -> BadRecord:
@@ -79,7 +100,10 @@ def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
     table = pa.Table.from_batches([batch])
     while name not in table.column_names:
         table = table.flatten()
-    column = table.column(table.column_names.index(name)).chunk(0)
+    return table.column(table.column_names.index(name)).chunk(0)
+
+
+def _expanded(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
@@ -99,9 +123,9 @@ def _as_in_json(value: Any, kind: pa.DataType) -> Any:
     return value
 
 
-def _parse(columns: list[pa.Array], first_row: int, options: ReadOptions) -> Block:
+def _parse(part: pa.RecordBatch, first_row: int, options: ReadOptions) -> Block:
     """Stored fields keep the types that they have here, so they do not pass through Python."""
-    by_field = dict(zip(options.fields, columns, strict=True))
+    by_field = {field: _expanded(_column(part, field.name)) for field in options.fields}
     read = tuple(field for field in options.fields if not field.stored_as)
     block = _block([by_field[field] for field in read], first_row, dataclasses.replace(options, fields=read))
     for field in options.fields:
@@ -126,6 +150,7 @@ def _block(columns: list[pa.Array], first_row: int, options: ReadOptions) -> Blo
             raise RecordError(INVALID_UTF8) from None
         if any(isinstance(value, bytes) and len(value) > blocks.MAX_RECORD_BYTES for value in record.values()):
             raise RecordError(too_large(0).reason)
-        return record
+        whole: dict[str, Any] = record.pop("", {})
+        return whole | record
 
     return block_of(zip(rows.tolist(), range(len(rows)), strict=True), options, load)

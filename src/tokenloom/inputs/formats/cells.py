@@ -1,0 +1,219 @@
+"""Divide the lines of CSV into rows of cells.
+
+The `csv` module will not do. It holds a quote that never closes at four bytes a character, and it takes any backslash
+for an escape, where Spark writes one only before a quote or a backslash.
+"""
+
+import contextlib
+import re
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenloom.errors import warn
+from tokenloom.inputs import blocks
+from tokenloom.inputs.blocks import BadRecord, too_large
+from tokenloom.inputs.text_splitter import each_text
+
+_HELD_BYTES = 4 << 20  # of an open cell, beyond which it waits on disk; and of a look ahead
+# What a quoted cell holds up to its closing quote.
+_INSIDE = {"double": re.compile(r'(?:[^"]++|"")*+'), "backslash": re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)}
+_BACKSLASHED = re.compile(r'\\(["\\])')
+
+
+class Unreadable(Exception):
+    """No row can be told from here on."""
+
+    def __init__(self, bad: BadRecord) -> None:
+        self.bad = bad
+
+
+class _BrokenQuote(Exception):
+    """The message says how."""
+
+
+class Lines:
+    """The lines of a file, each with its line end. A byte that is not UTF-8 becomes a surrogate."""
+
+    def __init__(self, buffers: Iterator[bytes]) -> None:
+        self._texts = each_text(buffers, b"\n")
+        self._ahead: deque[tuple[int, bytes | BadRecord]] = deque()
+        self.number = 0  # of the last one that was taken
+
+    def __iter__(self) -> "Lines":
+        return self
+
+    def __next__(self) -> str:
+        self.number, line = self._ahead.popleft() if self._ahead else next(self._texts)
+        if isinstance(line, BadRecord):
+            # After an oversized line, it is not known whether a quote is open.
+            raise Unreadable(line._replace(skippable=line.ends_the_input))
+        return line.decode(errors="surrogateescape") + "\n"
+
+    def ahead(self) -> Iterator[str]:
+        """Some megabytes of the next lines, without taking them."""
+        size = index = 0
+        while size < _HELD_BYTES:
+            if index == len(self._ahead):
+                if (following := next(self._texts, None)) is None:
+                    return
+                self._ahead.append(following)
+            if isinstance(line := self._ahead[index][1], BadRecord):
+                return
+            yield line.decode(errors="surrogateescape") + "\n"
+            size, index = size + len(line) + 64, index + 1
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoting: str | None  # None if the user did not say
+    is_padded: bool = False  # if so, spaces before a cell are no part of it
+
+    @property
+    def may_be_unquoted(self) -> bool:
+        """Most TSV has no quoting at all."""
+        return self.quoting is None and self.delimiter == "\t"
+
+    def cells(self, line: str, more: "_OpenCell | None" = None) -> list[str]:
+        """Of the row that starts with this line. Without `more`, the line's end closes a cell that is still open."""
+        if '"' not in line or self.quoting == "none":
+            cells = line[:-1].split(self.delimiter)
+            return [cell.lstrip(" ") for cell in cells] if self.is_padded else cells
+        cells, at, inside = [], 0, _INSIDE[self.quoting or "double"]
+        while at < len(line):
+            while self.is_padded and line[at] == " ":
+                at += 1
+            if line[at] != '"':
+                end = line.find(self.delimiter, at)
+                cells.append(line[at:end])  # to the line end, if no delimiter was found
+                at = end + len(self.delimiter) if end >= 0 else len(line)
+                continue
+            end = _end_of(inside, line, at + 1)
+            cell = line[at + 1 : end]
+            if end == len(line):
+                if more is None:
+                    return [*cells, cell]
+                cell, line, end = more.read(cell, inside)
+            if line[end + 1] != "\n" and not line.startswith(self.delimiter, end + 1):
+                raise _BrokenQuote("text follows a closing quote")
+            cells.append(_BACKSLASHED.sub(r"\1", cell) if self.quoting == "backslash" else cell.replace('""', '"'))
+            at = end + 1 + len(self.delimiter)
+        return cells
+
+    def loose_cells(self, line: str) -> list[str]:
+        """Of a line that may be a title, or have another delimiter."""
+        with contextlib.suppress(_BrokenQuote):
+            return self.cells(line)
+        return line[:-1].split(self.delimiter)
+
+
+def _end_of(pattern: re.Pattern[str], line: str, start: int) -> int:
+    return pattern.match(line, start).end()  # type: ignore[union-attr]  # it matches the empty text too
+
+
+class _OpenCell:
+    """Reads on where a quoted cell holds line ends."""
+
+    def __init__(self, lines: Lines, delimiter: str, width: int) -> None:
+        self._lines, self._delimiter, self._width = lines, delimiter, width
+        self._first_line, self.are_all_rows = 0, False
+
+    def start_row(self, line: str, watch_for_rows: bool) -> None:
+        self._first_line, self.are_all_rows = self._lines.number, watch_for_rows and self._is_a_row(line)
+
+    def _is_a_row(self, line: str) -> bool:
+        return line.count(self._delimiter) == self._width - 1 > 0
+
+    def read(self, start: str, inside: re.Pattern[str]) -> tuple[str, str, int]:
+        """The whole cell, the line that closes it, and where on that line the quote stands."""
+        parts, size = [start], len(start)
+        with contextlib.ExitStack() as stack:
+            spilled = None
+            for line in self._lines:
+                self.are_all_rows = self.are_all_rows and (self._is_a_row(line) or line.isspace())
+                end = _end_of(inside, line, 0) if '"' in line else len(line)
+                parts.append(line[:end])
+                if end < len(line):
+                    if spilled and not self.are_all_rows and line.startswith(("\n", self._delimiter), end + 1):
+                        spilled.seek(0)  # otherwise the row is about to be refused
+                        parts.insert(0, spilled.read().decode(errors="surrogateescape"))
+                    return "".join(parts), line, end
+                size += end + 64
+                if size > _HELD_BYTES:
+                    spilled = spilled or stack.enter_context(tempfile.TemporaryFile())
+                    spilled.write("".join(parts).encode(errors="surrogateescape"))
+                    parts, size = [], 0
+                    if spilled.tell() > blocks.MAX_RECORD_BYTES:
+                        limit = too_large(0).reason.partition(". ")[0]
+                        raise _BrokenQuote(f"a quote is still open where {limit}")
+        raise _BrokenQuote("a quote is never closed")
+
+
+def rows_of(path: str, lines: Lines, dialect: Dialect, width: int) -> Iterator[tuple[int, str, list[str] | BadRecord]]:
+    """Each row's line number, first line and cells. `width` is that of the header."""
+    more = _OpenCell(lines, dialect.delimiter, width)
+    kept_quotes = lost_quotes = 0  # the first line of each kind, where nobody said whether the file is quoted
+    for line in lines:
+        number = lines.number
+        if line.isspace() and not line.strip(" \n"):
+            continue
+        if '"' not in line:
+            yield number, line, dialect.cells(line)
+            continue
+        more.start_row(line, dialect.may_be_unquoted)
+        was_mixed = kept_quotes and lost_quotes
+        try:
+            cells = dialect.cells(line, more)
+        except _BrokenQuote as error:
+            is_one_line = lines.number == number
+            if not (dialect.may_be_unquoted and is_one_line):
+                is_over = is_one_line and "follows" in str(error) and not _may_go_on(line, lines, dialect, width)
+                yield number, line, BadRecord(number, f"malformed quoting ({error}). {_remedy(line, dialect)}", is_over)
+                continue
+            cells, kept_quotes = line[:-1].split("\t"), kept_quotes or number
+        else:
+            if more.are_all_rows and lines.number > number:
+                reason = f"a quote joins lines {number} to {lines.number}, which are also rows."
+                advice = "Pass --quoting none if quotes are just text in this file, or else --quoting double."
+                raise Unreadable(BadRecord(number, reason, False, advice))
+            if dialect.may_be_unquoted and (line.startswith('"') or '\t"' in line):
+                lost_quotes = lost_quotes or number
+        if kept_quotes and lost_quotes and not was_mixed:
+            warn(
+                f"{path}: the quotes on line {kept_quotes} can only be text, but those round a cell on line "
+                f"{lost_quotes} were removed. Pass --quoting none if quotes are just text in this file."
+            )
+        yield number, line, cells
+
+
+def _remedy(line: str, dialect: Dialect) -> str:
+    if dialect.quoting == "backslash":
+        return r"Inside a quoted cell, write a quote as \", or pass another --quoting."
+    if r"\"" in line:
+        return r"If quotes are written as \" in this file, as Spark writes them, pass --quoting backslash."
+    return 'Inside a quoted cell, write a quote as "". If quotes are just text in this file, pass --quoting none.'
+
+
+def _may_go_on(line: str, lines: Lines, dialect: Dialect, width: int) -> bool:
+    """Whether the cell with a broken quote on this line may be closed on a later one.
+
+    If so, the lines between are its text, and to skip just this one would make rows of them. So the next line that
+    has a quote must plainly start a row.
+    """
+    following = next((each for each in lines.ahead() if '"' in each), None)
+    if following is None:
+        return False
+    before, _, after = following.partition('"')
+    if after == "\n":
+        return True
+    if before:
+        column = line.partition('"')[0].count(dialect.delimiter)
+        opens_a_cell = (before.rstrip(" ") if dialect.is_padded else before).endswith(dialect.delimiter)
+        if not opens_a_cell or before.count(dialect.delimiter) == column:
+            return not opens_a_cell
+    try:
+        return len(dialect.cells(following)) != width
+    except _BrokenQuote:
+        return True
