@@ -70,6 +70,10 @@ class Recipe(PicklesLightly, ABC):
         """The flags that read a whole `record` which this recipe could not, if it has a well-known shape."""
         return None
 
+    def holds_the_gil_on(self, record: Mapping[str, Any]) -> bool:
+        """`holds_the_gil`, for an input that starts with this whole record."""
+        return self.holds_the_gil
+
     def by_reference(self) -> Self:
         """The same recipe, which leaves the fast path alone."""
         return self

@@ -63,6 +63,7 @@ class ChatRecipe(TemplatedRecipe):
     needs = ("messages_field",)
     accepts = (*CHAT_SETTINGS, "train_on", "chat")
     adds_markers = False  # the template writes its own
+    holds_the_gil = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

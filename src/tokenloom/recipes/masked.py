@@ -37,7 +37,6 @@ class Rendered(NamedTuple):
 
 
 class MaskedRecipe(TokenizerRecipe):
-    holds_the_gil = True
     texts_per_record = 1
 
     @property
@@ -111,7 +110,7 @@ class MaskedRecipe(TokenizerRecipe):
             return self._encode_alike(others, Counter())[0], encoded.refused
         documents = encoded.documents
         edges = [each.edges for each in rendered]
-        mask = tokens_within(edges, texts, strings, documents, encoder, self.tokenizer.token_bytes)
+        mask = tokens_within(edges, texts, strings, documents, encoder, self.tokenizer)
         prompts = [text[: each.prompt_length or 0] for text, each in zip(texts, rendered, strict=True)]
         if any(prompts):
             mask &= _after_shared_start(documents, encoder.encode(strings_of(prompts)).documents)
@@ -122,6 +121,10 @@ class MaskedRecipe(TokenizerRecipe):
         bos, eos = self.facts.markers["bos"], self.facts.markers["eos"]
         if is_chat:
             bos, eos = bos if self._asked.bos else [], eos if self._asked.eos else []
+        if not bos and not eos:
+            return Documents(
+                documents.tokens.astype(self.facts.dtype, copy=False), documents.offsets, documents.loss_mask
+            )
         is_filled = documents.is_filled()
         framed = _without_markers(documents, bos, eos).framed(bos, eos, self.facts.dtype)
         return (

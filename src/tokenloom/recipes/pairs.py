@@ -1,7 +1,7 @@
 """A prompt that takes no loss and its completion, each as text or as messages."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenloom.errors import RecordError, TokenloomError
@@ -29,8 +29,12 @@ class PromptedRecipe(TemplatedRecipe):
             raise TokenloomError("--prompt-field has an empty name. Write it like instruction,input.")
         self._is_chat, self.adds_markers = settings.chat, not settings.chat
         self._chat_flags = [flag_of(name) for name in CHAT_SETTINGS if getattr(settings, name) is not None]
+        self.holds_the_gil = settings.chat
         super().__init__(settings)
         self.recorded |= {"chat": True} if settings.chat else {}
+
+    def holds_the_gil_on(self, record: Mapping[str, Any]) -> bool:
+        return self._is_chat or any(holds_messages(record.get(field.name)) for field in self.fields)
 
     def _prompt_fields(self) -> list[Field]:
         """Alpaca's `input`, and any other part but the first, may be missing."""

@@ -11,16 +11,20 @@ from collections.abc import Sequence
 from typing import Any, AnyStr
 
 import numpy as np
+import pyarrow as pa
 
 from tokenloom.arrays import Bools, Int64s, text_buffers
-from tokenloom.arrow_buffers import as_arrow, as_flags, strings_of, strings_over
+from tokenloom.arrow_buffers import as_arrow, strings_of
 from tokenloom.documents import Documents
-from tokenloom.tokenization.base import Encoder
-from tokenloom.tokenization.token_bytes import TokenBytes
+from tokenloom.tokenization.base import Encoder, Tokenizer
+from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
+from tokenloom.tokenization.pipeline_steps import steps_of
+from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
 Edges = Sequence[int]  # ascending places in a text at which a span begins, ends, begins, and so on
 
 _CONTEXT = 128  # characters before a stretch that may change its spelling, such as a special token
+_CUTTING_STEPS = ("ByteLevel", "Split", "Digits")
 _LONGEST_CHARACTER = 4
 _REST_OF_CHARACTER = re.compile(b"[\x80-\xbf]{0,3}")
 
@@ -33,26 +37,48 @@ def common_length(one: AnyStr, other: AnyStr) -> int:
 
 
 def tokens_within(
-    edges: list[Edges], texts: list[str], encoded: Any, documents: Documents, encoder: Encoder, token_bytes: TokenBytes
+    edges: list[Edges], texts: list[str], encoded: Any, documents: Documents, encoder: Encoder, tokenizer: Tokenizer
 ) -> Bools:
     """For each token of the documents, whether it lies in a span. `encoded` holds the texts as an Arrow array.
 
     A token that straddles an edge does if one of its characters does: white space aside, unless it is nothing else.
     """
-    import pyarrow.compute as pc
-
-    tokens = strings_over(token_bytes.data, token_bytes.offsets).take(as_arrow(documents.tokens))
-    spelling, token_starts = text_buffers(tokens)
+    token_bytes = tokenizer.token_bytes
+    token_starts = np.zeros(len(documents.tokens) + 1, np.int64)
+    token_bytes.lengths.take(documents.tokens, out=token_starts[1:], mode="clip")  # this mode needs no buffer
+    np.cumsum(token_starts, out=token_starts)
     document_starts = token_starts[documents.offsets]
-    spelled = strings_over(spelling, document_starts).view("large_binary")
-    lossy = np.flatnonzero(~as_flags(pc.equal(spelled, encoded.view("large_binary")))).tolist()
-    placed = list(map(_in_bytes, texts, edges))
-    for index, found in zip(lossy, _respell([(texts[k], edges[k]) for k in lossy], encoder, token_bytes), strict=True):
-        whole = spelled[index].as_py()
-        placed[index] = _placed_in(whole, found) + [len(whole)] * (len(edges[index]) - len(found))
+    is_lossless = np.diff(document_starts) == np.diff(text_buffers(encoded)[1])
+    doubtful = np.flatnonzero(is_lossless & _may_gain_bytes(tokenizer, texts))
+    if len(doubtful):
+        is_lossless[doubtful] = token_bytes.is_lossless(documents.take(doubtful), encoded.take(as_arrow(doubtful)))
+    placed, spelled = list(map(_in_bytes, texts, edges)), encoded
+    if len(lossy := np.flatnonzero(~is_lossless)):
+        wholes = token_bytes.spell(documents.take(lossy))
+        stretches = _respell([(texts[index], edges[index]) for index in lossy.tolist()], encoder, token_bytes)
+        for index, whole, found in zip(lossy.tolist(), wholes.to_pylist(), stretches, strict=True):
+            placed[index] = _placed_in(whole, found) + [len(whole)] * (len(edges[index]) - len(found))
+        sources = np.arange(len(texts))
+        sources[lossy] = len(texts) + np.arange(len(lossy))
+        spelled = pa.concat_arrays([encoded.view("large_binary"), wholes]).take(as_arrow(sources))
     flat = np.fromiter(itertools.chain.from_iterable(placed), np.int64)
     flat += np.repeat(document_starts[:-1], list(map(len, placed)))
-    return _flag_tokens(flat, token_starts, spelling.data)
+    return _flag_tokens(flat, token_starts, text_buffers(spelled)[0].data)
+
+
+def _may_gain_bytes(tokenizer: Tokenizer, texts: list[str]) -> Bools:
+    """Byte-level BPE at most drops bytes. So tokens that are as long as their text spell it, which is quick to see."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return np.ones(len(texts), np.bool_)
+    pipeline = tokenizer.pipeline
+    splitters, normalizers = steps_of(pipeline, "pre_tokenizer"), steps_of(pipeline, "normalizer")
+    only_cuts = all(step["type"] in _CUTTING_STEPS and not step.get("add_prefix_space") for step in splitters)
+    is_plain = (
+        only_cuts and tokenizer.token_bytes.decoding is Decoding.JOINED and not pipeline["model"].get("unk_token")
+    )
+    if is_plain and normalizers == [{"type": "NFC"}]:
+        return np.array([not text.isascii() for text in texts], np.bool_)
+    return np.full(len(texts), not is_plain or bool(normalizers))
 
 
 def _in_bytes(text: str, edges: Edges) -> Edges:

@@ -23,11 +23,15 @@ Message = dict[str, Any]
 Span = tuple[int, int]
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for a program's internal use
+_MARKS = re.compile(f"([{_OPEN}{_CLOSE}])")
 _TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_EMITTING = (nodes.Output, nodes.CallBlock, nodes.FilterBlock, nodes.Block)
+_CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.CallBlock, nodes.FilterBlock, nodes.Block)
+_MARKING = "_if_assistant"
 
 
 def _mark(mark: str, item: nodes.Expr) -> nodes.Output:
-    return nodes.Output([nodes.Filter(item, "_if_assistant", [nodes.Const(mark)], [], None, None)])
+    return nodes.Output([nodes.Filter(item, _MARKING, [nodes.Const(mark)], [], None, None)])
 
 
 def _if_assistant(item: object, mark: str) -> str:
@@ -51,6 +55,8 @@ class _MarkedGenerationTag(_GenerationTag):
 def _mark_loops(node: nodes.Node, item: nodes.Expr | None = None) -> None:
     """Put marks round the body of each loop, and before each jump out of it. `item` is the enclosing loop's."""
     if isinstance(node, nodes.For):
+        if node.find(_EMITTING) is None:
+            return
         item = nodes.Name(node.target.name, "load") if isinstance(node.target, nodes.Name) else None
     for child in node.iter_child_nodes():
         _mark_loops(child, item)
@@ -63,10 +69,15 @@ def _mark_loops(node: nodes.Node, item: nodes.Expr | None = None) -> None:
             node.body = [_mark(_OPEN, item), *node.body, _mark(_CLOSE, item)]
 
 
-def _compile(source: str, tag: type[Extension], marks_loops: bool = False) -> tuple[jinja2.Template, set[str]]:
-    """The template, and the names of the variables that it reads."""
+def _can_see_marks(tree: nodes.Template) -> bool:
+    """Whether some mark goes into a value, which the template could measure or cut, and not straight to the output."""
+    capturing = [*tree.find_all(_CAPTURING), *(loop for loop in tree.find_all(nodes.For) if loop.recursive)]
+    return any(each.name == _MARKING for node in capturing for each in node.find_all(nodes.Filter))
+
+
+def _compile(source: str, tag: type[Extension], marks_loops: bool = False) -> tuple[jinja2.Template, nodes.Template]:
     sandbox = Sandbox(tag)
-    sandbox.filters["_if_assistant"] = _if_assistant
+    sandbox.filters[_MARKING] = _if_assistant
     try:
         tree = sandbox.parse(source)
         if marks_loops:
@@ -76,8 +87,8 @@ def _compile(source: str, tag: type[Extension], marks_loops: bool = False) -> tu
         raise TokenloomError(f"The chat template, line {error.lineno}: {error.message} Mend it.") from error
     except (SyntaxError, RecursionError) as error:  # of the Python that Jinja turns it into
         raise TokenloomError(f"The chat template cannot be compiled: {error}. Mend it.") from error
-    template.globals = dict(template.globals)  # each rendering copies them, which is slow for a ChainMap
-    return template, {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+    template.globals = {}  # they are among the variables: Jinja would merge the two for each rendering
+    return template, tree
 
 
 class ChatTemplate:
@@ -92,9 +103,12 @@ class ChatTemplate:
             configured = (with_tools and named.get("tool_use")) or named.get("default") or configured[0]["template"]
         source = str(configured)
         self.has_tags = _TAG.search(source) is not None
-        self._plain, self.names_read = _compile(source, _GenerationTag)
-        self._marked, _ = _compile(source, _MarkedGenerationTag, marks_loops=not self.has_tags)
-        self.variables = {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
+        self._plain, _ = _compile(source, _GenerationTag)
+        self._marked, tree = _compile(source, _MarkedGenerationTag, marks_loops=not self.has_tags)
+        self.names_read = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+        self.can_see_marks = _can_see_marks(tree)
+        self.variables = dict(self._plain.environment.globals)
+        self.variables |= {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
         for kind in ("bos", "eos"):
             if (marker := tokenizer.marker(kind)) is not None:
                 self.variables.setdefault(f"{kind}_token", tokenizer.decode([marker]))
@@ -112,31 +126,32 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], add_generation_prompt: bool = False, tools: Any = None) -> str:
         """Raises RecordError if the template refuses the conversation."""
-        return self._run(self._plain, messages, tools, add_generation_prompt)
+        return "".join(self._run(self._plain, messages, tools, add_generation_prompt))
 
     def render_with_regions(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
         """Also the `[begin, end)` characters within generation tags or, without tags, emitted for the assistant.
 
-        A template that looks at its own output may be misled by the marks: compare the text with `render`'s.
+        A template that `can_see_marks` may be misled by them: compare the text with `render`'s.
         """
-        stretches: list[str] = []
-        regions, opened, place = [], [], 0
-        for number, after_opening in enumerate(self._run(self._marked, messages, tools, False).split(_OPEN)):
-            if number:
+        pieces = self._run(self._marked, messages, tools, False)
+        if self.can_see_marks:  # otherwise each mark is a piece of its own already
+            pieces = _MARKS.split("".join(pieces))
+        stretches, regions, opened, place = [], [], [], 0
+        for piece in pieces:
+            if piece == _OPEN:
                 opened.append(place)
-            first, *after_closings = after_opening.split(_CLOSE)
-            stretches += (first, *after_closings)
-            place += len(first)
-            for stretch in after_closings:
-                if len(opened) == 1 and opened[0] < place:
-                    regions.append((opened[0], place))
-                del opened[-1:]
-                place += len(stretch)
+            elif piece != _CLOSE:
+                stretches.append(piece)
+                place += len(piece)
+            elif opened and (begin := opened.pop()) < place and not opened:
+                regions.append((begin, place))
         text = "".join(stretches)
-        return text, regions if self.has_tags else [each for each in regions if not text[slice(*each)].isspace()]
+        return text, regions if self.has_tags else [(a, b) for a, b in regions if not text[a:b].isspace()]
 
-    def _run(self, template: jinja2.Template, messages: list[Message], tools: Any, asks: bool) -> str:
+    def _run(self, template: jinja2.Template, messages: list[Message], tools: Any, asks: bool) -> list[str]:
+        """The pieces that the template emits."""
+        variables = {**self.variables, "messages": messages, "tools": tools, "add_generation_prompt": asks}
         try:
-            return template.render(self.variables, messages=messages, tools=tools, add_generation_prompt=asks)
+            return list(template.root_render_func(template.new_context(variables, shared=True)))
         except Exception as error:  # a template can fail in any way that Python can
             raise RecordError(f"the chat template refuses the conversation: {str(error).rstrip('.')}.") from error

@@ -52,7 +52,7 @@ class TurnFinder:
 
     def find(self, messages: list[Message], traced: Traced, tools: Any = None) -> Turns:
         text, regions = self.template.render_with_regions(messages, tools)
-        if text != self.template.render(messages, tools=tools):
+        if self.template.can_see_marks and text != self.template.render(messages, tools=tools):
             raise _unknown("the chat template reworks the text of whole turns")
         places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         wanted = [is_trained(messages[place]) for place in places]
