@@ -1,6 +1,5 @@
 """Read planned rows from their shards: the tokens, and when asked, the loss mask and the document bounds."""
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +9,7 @@ from tokenloom.arrays import Array, Bools, Int64s, groups
 from tokenloom.lazy import lazy
 from tokenloom.order.runs import Runs
 from tokenloom.sampling.address_space import AddressSpace
-from tokenloom.shards.base import Shard
-from tokenloom.storage import overlapped
+from tokenloom.sampling.gather import Gather
 
 # Whether a document of the address space is shut out of a row, for each row and document given.
 ExclusionTest = Callable[[Int64s, Int64s], Bools]
@@ -51,14 +49,7 @@ class Rows:
         """In the narrowest type that holds them."""
         rows = np.empty((self._count, self._width), self.space.dtype)
         rows[self._filled < self._width] = self.space.pad_id
-        runs, places = self._in_shards
-        unread = np.ones(len(places), np.bool_)
-        whole = np.flatnonzero(runs.length == self._width)
-        starts, into = runs.start[whole], runs.row[whole]
-        for shard, stretch in self._shards_of(places[whole]):
-            if (windows := shard.tokens.windows(starts[stretch], self._width)) is not None:
-                rows[into[stretch]], unread[whole[stretch]] = windows, False
-        self._fill(rows, np.flatnonzero(unread), lambda shard, begin, end: shard.tokens.slice(begin, end))
+        self._gather.tokens_into(rows)
         self._blank_excluded(rows, self.space.pad_id)
         return rows
 
@@ -72,8 +63,8 @@ class Rows:
         if padded:
             untrained |= np.arange(self._width) >= self._filled[:, None]
         if self.space.has_loss_mask:
-            masked = np.flatnonzero(self.space.masked_shards[self._in_shards[1]])
-            self._fill(untrained, masked, lambda shard, begin, end: ~shard.loss_mask(begin, end))
+            masked = np.flatnonzero(self.space.masked_shards[self._gather.places])
+            self._gather.each_into(untrained, masked, lambda shard, begin, end: ~shard.loss_mask(begin, end))
         if self._separate_documents:
             untrained[self._fresh_starts] = True
         self._blank_excluded(untrained, True)
@@ -115,8 +106,8 @@ class Rows:
         return Pairs(row, begin, begin + chosen_lengths[order], begin + length)
 
     @lazy
-    def _in_shards(self) -> tuple[Runs, Int64s]:
-        return self.space.by_shard(self._runs)
+    def _gather(self) -> Gather:
+        return Gather(self.space.stream, *self.space.by_shard(self._runs))
 
     @lazy
     def _by_document(self) -> tuple[Runs, Int64s]:
@@ -137,22 +128,6 @@ class Rows:
         padded = np.flatnonzero(self._filled < self._width)
         rows, columns = [pieces.row, pairs.row, padded], [pieces.column, pairs.middle, self._filled[padded]]
         return np.concatenate(rows), np.concatenate(columns)
-
-    def _shards_of(self, places: Int64s) -> list[tuple[Shard, slice]]:
-        """Each stretch of equal numbers in `places`, with its shard."""
-        edges = np.flatnonzero(np.diff(places, prepend=-1, append=-1))
-        stretches = zip(places[edges[:-1]].tolist(), itertools.pairwise(edges.tolist()), strict=True)
-        return [(self.space.stream.shards[place], slice(*stretch)) for place, stretch in stretches]
-
-    def _fill(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:
-        """Read the runs at `which` into `rows`, one at a time: the way for files that are not mapped."""
-        stream, (runs, places) = self.space.stream, self._in_shards
-
-        def fill(run: list[int]) -> None:
-            row, column, start, length, place = run
-            rows[row, column : column + length] = read(stream.shards[place], start, start + length)
-
-        overlapped(fill, np.stack([*runs.pick(which), places[which]], 1).tolist(), stream.is_remote)
 
     def _blank_excluded(self, rows: Array, value: int) -> None:
         if len(self._excluded):
