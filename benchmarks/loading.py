@@ -23,11 +23,11 @@ def _rate(batches, steps: int, touch) -> dict:
     return {"seconds": (time.perf_counter() - start) / steps}
 
 
-def ours(path: str, field: str) -> dict:
+def ours(path: str, field: str, shuffle: bool | str = True) -> dict:
     import tokenloom as tl
 
-    loader = tl.Loader(tl.load(path).samples(2048, num_samples=10**7), 64)
-    return _rate(iter(loader), 5000, lambda batch: getattr(batch, field))
+    loader = tl.Loader(tl.load(path).samples(2048, shuffle=shuffle, num_samples=10**7), 64)
+    return _rate(iter(loader), 10_000, lambda batch: getattr(batch, field))
 
 
 def peer(prefixes: list[str], cache: str) -> dict:
@@ -59,25 +59,40 @@ def write_blend(path: str, out: str) -> None:
     Path(out, "mix.json").write_text(json.dumps({"type": "blended", "datasets": members, "weights": [*range(50, 150)]}))
 
 
+def write_selection(path: str, out: str) -> None:
+    import tokenloom as tl
+
+    tl.select(path, out=out, where="document % 2 = 0")
+
+
 def run(bench: Bench) -> list[Row]:
     prepare(bench, bench.corpus / "mixed.jsonl")
     single, blend = bench.scratch / "out", bench.scratch / "blend/mix.json"
     measure_function(write_blend, single, blend.parent)
+    half = bench.scratch / "half"
+    measure_function(write_selection, single, half)
     prefixes = [str(index.with_suffix("")) for index in sorted(single.glob("*.idx"))]
-    cases = [(path, field) for path in (single, blend) for field in ("targets", "position_ids")]
+    cases = {  # the arguments of `ours`, and the target
+        "`Loader`": ((single, "targets"), 20),
+        "`Loader`, with `position_ids`": ((single, "position_ids"), 10),
+        "`Loader`, 100 sources": ((blend, "targets"), 10),
+        "`Loader`, 100 sources, with `position_ids`": ((blend, "position_ids"), 5),
+        "`Loader`, a selection of every other document": ((half, "targets"), 8),
+        '`Loader`, `shuffle="documents"`': ((single, "targets", "documents"), 8),
+    }
     slow, *runs = bench.medians(
         lambda: measure_function(peer, prefixes, bench.scratch / "indexes"),
-        *(lambda case=case: measure_function(ours, *case) for case in cases),
+        *(lambda case=case: measure_function(ours, *case) for case, _ in cases.values()),
     )
 
     def rate(run) -> str:
         return f"{_BATCH_TOKENS / run.seconds / 1e6:,.0f}M tokens/s"
 
-    rows = []
-    for (path, field), each, target in zip(cases, runs, [20, 10, 10, 5], strict=True):
-        work = "`Loader`" + ", 100 sources" * (path == blend) + ", with `position_ids`" * (field == "position_ids")
-        rows.append(Row(work, rate(each), f"megatron-core: {rate(slow)}", slow.seconds / each.seconds, target))
-    for row, one, many in zip(rows[2:], runs[:2], runs[2:], strict=True):
+    rows = [
+        Row(work, rate(each), f"megatron-core: {rate(slow)}", slow.seconds / each.seconds, target)
+        for (work, (_, target)), each in zip(cases.items(), runs, strict=True)
+    ]
+    for row, one, many in zip(rows[2:4], runs[:2], runs[2:4], strict=True):
         row.note = f"{many.seconds / one.seconds:.2f}× the time of one source"
     rows[0].chart = "training batches vs Megatron"
     first, far = bench.medians(*(lambda n=n: measure_function(resume, single, n) for n in (0, 10**9)), repeats=9)

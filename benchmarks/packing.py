@@ -1,10 +1,13 @@
 """Whole-document packing, beside TRL's best-fit decreasing."""
 
 import time
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 
 import tokenloom as tl
+from benchmarks import megatron
 from benchmarks.harness import GPT2, Bench, Row, measure_function
 from tokenloom.datasets.dataset import node_of
 
@@ -17,7 +20,7 @@ class _Lengths:
     """All that the packer asks of a stream."""
 
     def __init__(self, lengths):
-        self.num_tokens, self.document_lengths = int(lengths.sum()), lambda: lengths
+        self.num_tokens, self.compact_lengths = int(lengths.sum()), lambda: lengths.astype(np.uint16)
 
 
 def _lengths(path, count):
@@ -46,6 +49,16 @@ def peer(path, count):
     return {"seconds": time.perf_counter() - start, "padding": 1 - int(offsets[-1]) / (rows * SEQ_LEN)}
 
 
+def memory(path, prefix):
+    """Bytes per document, on a sparse shard with the corpus's lengths."""
+    megatron.write_shard(Path(prefix), np.random.default_rng(0).choice(np.load(path), DOCUMENTS))
+    dataset = tl.load(prefix)
+    tracemalloc.start()
+    samples = dataset.samples(SEQ_LEN, packing="best_fit")
+    held, peak = tracemalloc.get_traced_memory()
+    return {"held": held / DOCUMENTS, "peak": peak / DOCUMENTS, "rows": len(samples)}
+
+
 def corpus(source, out, path):
     tl.prepare(source, out, tokenizer=GPT2)
     dataset = tl.load(out)
@@ -67,6 +80,7 @@ def run(bench: Bench) -> list[Row]:
         lambda: measure_function(peer, path, PEER_DOCUMENTS),
     )
     each, peer_each = large.seconds / DOCUMENTS, theirs.seconds / PEER_DOCUMENTS
+    used = measure_function(memory, path, bench.scratch / "sparse").extra
     return [
         Row(
             "Best-fit packing of 10 million documents into rows of 2,048",
@@ -78,6 +92,12 @@ def run(bench: Bench) -> list[Row]:
             note=f"{large.seconds / tenth.seconds:.1f}× the time of 1 million; padding on the peer's documents "
             f"{same.extra['padding']:.4%} against its {theirs.extra['padding']:.4%} (target: at most 0.1 points more)",
             chart="best-fit packing vs TRL",
+        ),
+        Row(
+            "Best-fit packing, memory per document",
+            f"{used['peak']:.1f} bytes at the peak, {used['held']:.1f} held",
+            "",
+            note="target: 24 and 12",
         ),
         Row(
             "Best-fit packing of the corpus into rows of 2,048",

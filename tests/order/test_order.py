@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom.order.interleaving import Interleaving, Schedule
-from tokenloom.order.permutation import key_of, permute, subkeys
+from tokenloom.order.permutation import key_of, permute, subkeys, unpermute
 from tokenloom.quantities import exact, parse_count, parse_size, short_count
 
 KEYS = st.integers(0, 2**64 - 1)
@@ -120,3 +120,19 @@ def test_counts_are_read_exactly(thousandths, unit):
     scale = 1000 ** "_kmbt".index(unit.lower() or "_")
     text = f"{thousandths // 1000}.{thousandths % 1000:03d}{unit}" if unit else str(thousandths)
     assert parse_count("n", text) == (thousandths * scale // 1000 if unit else thousandths)
+
+
+@given(st.integers(1, 3000) | st.integers(2**33, 2**52), KEYS)
+def test_unpermute_undoes_permute(size, key):
+    indices = np.arange(max(size - 3000, 0), size)
+    assert unpermute(permute(indices, size, key), size, key).tolist() == indices.tolist()
+
+
+@given(WEIGHTS, st.sampled_from([0, 10**13, 2**52 - 1000]))
+def test_a_draw_leads_back_to_its_sample(weights, start):
+    weights = list(map(exact, weights))
+    schedule = Schedule([(0, weights), (start + 300, weights[::-1]), (start + 301, weights)])
+    indices = start + np.arange(900)
+    sources, draws = schedule.locate(indices)
+    for source in set(sources.tolist()):
+        assert schedule.indices_of(source, draws[sources == source]).tolist() == indices[sources == source].tolist()

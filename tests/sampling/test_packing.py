@@ -1,4 +1,6 @@
 import itertools
+import tracemalloc
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -6,8 +8,11 @@ import pytest
 from helpers import EOS, documents_of, prepared, some_texts
 from hypothesis import given
 from hypothesis import strategies as st
+from numbered import blend, numbered
 
 import tokenloom as tl
+from benchmarks.megatron import write_shard
+from tokenloom.order import packing
 from tokenloom.order.packing import best_fit
 
 
@@ -41,16 +46,10 @@ def test_many_equal_lengths(capacity):
     check_against_naive(np.minimum(lengths, capacity).tolist(), capacity)
 
 
-def ids_dataset(folder, lengths, **options):
-    """Token 1000 * d + k is token k of document d - 1."""
-    records = [{"ids": [1000 * number + k for k in range(length)]} for number, length in enumerate(lengths, start=1)]
-    return tl.load(prepared(folder, records, tokenizer=None, ids_field="ids", **options))
-
-
 def test_golden_order(tmp_path):
     bounds, items = best_fit(np.array([5, 3, 3, 7, 2, 5, 1, 3, 8, 2, 6, 1]), 8)
     assert (bounds.tolist(), items.tolist()) == ([0, 1, 3, 5, 7, 9, 12], [8, 3, 6, 10, 4, 0, 1, 5, 2, 7, 9, 11])
-    dataset = ids_dataset(tmp_path / "ids", [5, 3, 3, 7, 2, 5, 1, 3, 8, 2, 6, 1, 19])
+    dataset = numbered(tmp_path / "ids", [5, 3, 3, 7, 2, 5, 1, 3, 8, 2, 6, 1, 19])
     samples = dataset.samples(8, seed=3, packing="best_fit", num_samples=18)
     rows = [[piece.document for piece in samples.locate(i)] for i in range(18)]
     assert rows[:9] == [[10, 9], [5, 2], [12], [3, 6], [11], [7, 12, 4], [8], [0, 1], [12]]
@@ -62,7 +61,7 @@ LENGTHS = [1, 7, 8, 9, 15, 16, 17, 24, 3, 3, 2, 5, 4, 1, 6, 30, 2]
 
 @pytest.mark.parametrize("overlong", ["split", "truncate", "drop"])
 def test_each_epoch_has_every_token_and_target_once(tmp_path, overlong):
-    dataset = ids_dataset(tmp_path / "ids", LENGTHS, shard_size=200)
+    dataset = numbered(tmp_path / "ids", LENGTHS, shard_size=200)
     assert tl.info(dataset)["shards"] > 1
     documents = documents_of(dataset)
     kept = [ids if overlong == "split" else ids[:8] for ids in documents if overlong != "drop" or len(ids) <= 8]
@@ -95,7 +94,7 @@ def test_each_epoch_has_every_token_and_target_once(tmp_path, overlong):
 
 
 def test_plan_counts_the_documents_that_concat_cuts(tmp_path, cli):
-    dataset = ids_dataset(tmp_path / "ids", LENGTHS)
+    dataset = numbered(tmp_path / "ids", LENGTHS)
     stream = [token for ids in documents_of(dataset) for token in ids]
     cut = {stream[at] // 1000 for at in range(8, len(stream), 8) if stream[at] % 1000}
     waste = tl.plan(dataset, seq_len=8, packing="concat")["sources"][0]["packing"]["concat"]
@@ -114,7 +113,7 @@ def test_padding_is_eos_and_a_real_eos_is_still_trained_on(tmp_path):
 
 
 def test_evaluation_covers_each_target_once_across_ranks(tmp_path):
-    dataset = ids_dataset(tmp_path / "ids", LENGTHS)
+    dataset = numbered(tmp_path / "ids", LENGTHS)
     samples = dataset.samples(8, packing="best_fit")
     ranks = [tl.Loader(samples, 9, rank=rank, world_size=3, evaluate=True) for rank in range(3)]
     targets = np.concatenate([batch.targets for loader in ranks for batch in loader])
@@ -123,8 +122,8 @@ def test_evaluation_covers_each_target_once_across_ranks(tmp_path):
 
 def test_a_blend_resumes_on_another_world_size_with_a_new_stage(tmp_path):
     paths = [str(prepared(tmp_path / tag, some_texts(60, longest=20, tag=tag))) for tag in "XY"]
-    blend = {"type": "blended", "datasets": [{"type": "file", "path": path} for path in paths], "weights": [3, 1]}
-    staged = blend | {"stages": [{"from_tokens": 48 * 32, "weights": [1, 3]}]}
+    config = {"type": "blended", "datasets": [{"type": "file", "path": path} for path in paths], "weights": [3, 1]}
+    staged = config | {"stages": [{"from_tokens": 48 * 32, "weights": [1, 3]}]}
 
     def run(config, world_size, steps, state=None):
         samples = tl.load(config).samples(32, packing="best_fit", num_samples=96)
@@ -136,7 +135,7 @@ def test_a_blend_resumes_on_another_world_size_with_a_new_stage(tmp_path):
         ]
         return rows, loaders[0].state_dict()
 
-    before, state = run(blend, 4, 3)
+    before, state = run(config, 4, 3)
     after, _ = run(staged, 3, 5, state)
     assert before + after == run(staged, 1, 8)[0]
     tags = [chr(row[0]) for row in before + after]
@@ -144,7 +143,7 @@ def test_a_blend_resumes_on_another_world_size_with_a_new_stage(tmp_path):
 
 
 def test_refusals(tmp_path):
-    dataset = ids_dataset(tmp_path / "ids", [9, 10])
+    dataset = numbered(tmp_path / "ids", [9, 10])
     with pytest.raises(tl.TokenloomError, match="no document that fits"):
         dataset.samples(8, packing="best_fit", overlong="drop")
     with pytest.raises(tl.TokenloomError, match='Pass packing="best_fit"'):
@@ -152,3 +151,47 @@ def test_refusals(tmp_path):
     loader = tl.Loader(dataset.samples(4), 1)
     with pytest.raises(tl.TokenloomError, match="packing was 'concat'"):
         tl.Loader(dataset.samples(4, packing="best_fit"), 1).load_state_dict(loader.state_dict())
+
+
+def test_blocks_change_no_row(monkeypatch):
+    lengths = np.random.default_rng(0).integers(0, 20, 500)
+    bounds, items = best_fit(lengths, 19)
+    assert sorted(items) == np.flatnonzero(lengths).tolist()
+    monkeypatch.setattr(packing, "_AT_ONCE", 7)
+    assert [each.tolist() for each in best_fit(lengths, 19)] == [bounds.tolist(), items.tolist()]
+
+
+@pytest.mark.parametrize("lengths", [(1, 300), (1, 100_000), (1500, 1501)], ids=["short", "long", "equal"])
+def test_memory_per_document(tmp_path, lengths):
+    count = 1_500_000
+    write_shard(tmp_path / "sparse", np.random.default_rng(0).integers(*lengths, count))
+    dataset = tl.load(tmp_path / "sparse")
+    tracemalloc.start()
+    samples = dataset.samples(2048, packing="best_fit")
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(samples) and held < 12.1 * count and peak < 24 * count
+
+
+@pytest.mark.parametrize("own, others", [("drop", "split"), ("split", "drop"), ("truncate", "drop")])
+def test_overlong_for_one_member(tmp_path, own, others):
+    chats, text = numbered(tmp_path / "chats", [3, 11]), numbered(tmp_path / "text", [4, 20], first=2)
+    dataset = blend([{"type": "file", "path": str(tmp_path / "chats"), "overlong": own}, text], [1, 1])
+    seen = set(dataset.samples(8, packing="best_fit", overlong=others, num_samples=8)[:].ravel())
+    alone = [each.samples(8, packing="best_fit", overlong=choice) for each, choice in [(chats, own), (text, others)]]
+    assert seen == {token for samples in alone for token in samples[:].ravel()}
+    if own != "split":
+        with pytest.raises(tl.TokenloomError, match=f'overlong="{own}" of "chats".*Pass packing="best_fit"'):
+            dataset.samples(8)
+
+
+def test_cutting_masked_documents_is_warned_of(tmp_path):
+    records = [{"prompt": f"question {n}", "completion": "answer"} for n in range(9)]
+    chats = tl.load(prepared(tmp_path / "chats", records, prompt_field="prompt", completion_field="completion"))
+    text = tl.load(prepared(tmp_path / "text", some_texts(9)))
+    with pytest.warns(tl.TokenloomWarning, match='"chats" has loss masks.*packing="best_fit"'):
+        blend([text, chats], [1, 1]).samples(32)
+    with pytest.warns(tl.TokenloomWarning, match="Leave max_seq_len out"):
+        chats.samples(16, max_seq_len=32, packing="best_fit")
+    with warnings.catch_warnings(action="error"):
+        chats.samples(32, packing="best_fit"), blend([text, chats], [1, 0]).samples(32)

@@ -10,6 +10,7 @@ import pytest
 from helpers import contents, prepared, some_texts, stream_of
 
 import tokenloom as tl
+from tokenloom.sampling import gather
 from tokenloom.shards import base
 
 TEXTS = some_texts(200)
@@ -128,3 +129,20 @@ rows = tl.load("blend.yaml").samples(5)[:]
 assert sorted(rows[:, 0]) == list(range(9999)) and (rows[:, 5] == rows[:, 0] + 1).all()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("shuffle", [True, "documents", False])
+def test_a_cold_disk_is_asked_for_just_the_shuffled_rows(folder, monkeypatch, shuffle):
+    asked = []
+
+    def expect(shard, starts, lengths):
+        asked.extend(
+            token
+            for start, length in zip(starts, lengths, strict=True)
+            for token in shard.tokens.slice(start, start + length)
+        )
+
+    monkeypatch.setattr(gather, "reads_reach_the_disk", lambda: True)
+    monkeypatch.setattr(base.Shard, "expect", expect)
+    rows = tl.load(folder).samples(32, shuffle=shuffle)[:9]
+    assert sorted(asked) == (sorted(rows.ravel()) if shuffle else [])

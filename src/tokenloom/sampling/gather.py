@@ -11,6 +11,7 @@ from tokenloom.order.runs import Runs
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import Shard
 from tokenloom.storage import overlapped
+from tokenloom.storage.read_ahead import reads_reach_the_disk
 
 _BYTES_AT_ONCE = 1 << 18  # a gather makes a copy on the way, which at this size stays in the processor's cache
 
@@ -21,9 +22,18 @@ class Gather:
     runs: Runs  # counted in the tokens of their shards
     places: Int64s  # of those shards in the stream's, ascending
 
+    def announce(self) -> None:
+        """Say what is about to be read. A cold disk would otherwise read far ahead of each run, in vain."""
+        if reads_reach_the_disk():
+            for shard, low, high in self._by_shard(np.arange(len(self.places))):
+                shard.expect(self.runs.start[low:high], self.runs.length[low:high])
+
     def tokens_into(self, rows: Array) -> None:
         is_whole = self.runs.length == rows.shape[1]
-        unread = [self._whole_rows_into(rows, np.flatnonzero(is_whole)), self._parts_into(rows, np.flatnonzero(~is_whole))]
+        unread = [
+            self._whole_rows_into(rows, np.flatnonzero(is_whole)),
+            self._parts_into(rows, np.flatnonzero(~is_whole)),
+        ]
         self.each_into(rows, np.concatenate(unread), lambda shard, begin, end: shard.tokens.slice(begin, end))
 
     def each_into(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:

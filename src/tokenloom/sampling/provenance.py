@@ -1,20 +1,18 @@
 """Where the tokens of a sample came from."""
 
 import functools
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tokenloom import storage
 from tokenloom.sampling.address_space import AddressSpace
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.stream import Source
-from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import has_columns, read_columns
-from tokenloom.shards.description import ORIGINS, Origin, Origins
+from tokenloom.shards.description import Origin
+from tokenloom.shards.origins import origins_of
 
 
 @dataclass(frozen=True)
@@ -35,27 +33,10 @@ class Piece:
 
 
 _SHARDS_WITH_COLUMNS_HELD = 8
-_ORIGINS: weakref.WeakKeyDictionary[Shard, Origins | None] = weakref.WeakKeyDictionary()  # it keeps no shard open
-
-
-@functools.lru_cache(maxsize=8)
-def _rows_before(path: str, version: str) -> dict[str, int]:
-    rows: dict[str, int] = (folder.read_manifest(path) or {}).get("rows_before", {})
-    return rows
-
-
-def _read_origins(shard: Shard) -> Origins | None:
-    path = shard.stem + ORIGINS
-    if not shard.description or not storage.exists(path):
-        return None
-    manifest = storage.stat(f"{storage.parent(path)}/{folder.MANIFEST}")
-    return Origins(path, _rows_before(storage.parent(path), manifest.version) if manifest else {})
 
 
 def origin_of(shard: Shard, document: int) -> Origin | None:
-    if shard not in _ORIGINS:
-        _ORIGINS[shard] = _read_origins(shard)
-    origins = _ORIGINS[shard]
+    origins = origins_of(shard)
     return origins[document] if origins else None
 
 

@@ -5,6 +5,7 @@ a grid, those that would follow on that grid are read with the one that was made
 arrive slightly out of order, which is why this looks for a grid and not for equal steps.
 """
 
+import itertools
 import math
 import threading
 from collections.abc import Sequence
@@ -16,9 +17,9 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.sample_order import Order
 
-_REMEMBERED = 4
+_FEWEST_REQUESTS, _REMEMBERED = 4, 8
 _CLOSE = 64  # steps of the grid
-_FEWEST_REQUESTS = 4
+_GROWTH = 4
 _MOST_ROWS, _MOST_TOKENS = 2048, 1 << 21
 
 
@@ -62,30 +63,31 @@ class ReadAhead(PicklesLightly):
         memory.latest = latest = (*memory.latest[1 - _REMEMBERED :], first)
         if found := memory.find(first, shape):
             return found
-        likely = self._likely_firsts(latest, shape)
-        if len(likely) < 2:
+        if len(self._likely_firsts(latest, shape)) < 2:
             return self._order.rows(np.array(indices), self._separate_documents), 0
         with memory.lock:
             if found := memory.find(first, shape):
                 return found
-            # Few at first, so that a short walk wastes little.
-            firsts = likely[: _FEWEST_REQUESTS * (len(memory.blocks[0].firsts) if memory.blocks else 1)]
+            firsts = self._likely_firsts(latest, shape)
             rows = self._order.rows(np.add.outer(firsts, shape).ravel(), self._separate_documents)
             _ = rows.tokens
             memory.blocks = (_Block(firsts, shape, rows), *memory.blocks[:1])
-        return rows, 0
+        return rows, firsts.index(first) * len(shape)
 
     def _likely_firsts(self, latest: tuple[int, ...], shape: tuple[int, ...]) -> range:
         """The first indices of the latest request and of those likely to follow it. Empty if there is no telling."""
-        first = latest[-1]
-        stride = math.gcd(*(other - first for other in latest))
-        if len(latest) < _REMEMBERED or not stride or max(latest) - min(latest) > _CLOSE * stride:
+        first, steps = latest[-1], {later - earlier for earlier, later in itertools.pairwise(latest)}
+        stride = math.gcd(*steps)
+        if len(latest) < _FEWEST_REQUESTS or not stride or max(latest) - min(latest) > _CLOSE * stride:
             return range(0)
-        if list(latest) == sorted(latest, reverse=True):
-            onwards = range(first, -min(shape) - 1, -stride)
-        else:
-            onwards = range(first, self._length - max(shape), stride)
-        return onwards[: self._most_rows // len(shape)]
+        blocks = self._memory.blocks  # few at first, so that a short walk wastes little
+        count = min(_GROWTH * (len(blocks[0].firsts) if blocks else 1), self._most_rows // len(shape))
+        backwards = range(first, -min(shape) - 1, -stride)
+        if steps == {-stride}:
+            return backwards[:count]
+        # Requests that come out of order may still be behind this one.
+        start = first if steps == {stride} else backwards[: min(count // 2, _CLOSE) + 1][-1]
+        return range(start, self._length - max(shape), stride)[:count]
 
     @lazy
     def _memory(self) -> _Memory:

@@ -36,12 +36,14 @@ class Rows:
         runs: Runs,
         sources: Int64s,
         seq_len: int,
+        *,
         separate_documents: bool,
-        is_excluded: ExclusionTest | None = None,
+        is_shuffled: bool,
+        is_excluded: ExclusionTest | None,
     ) -> None:
         self.space, self._runs, self._count, self._width = space, runs, len(sources), seq_len + 1
         self.sources = sources  # each row's place in `Mix.sources`; -1 for a row of padding
-        self._separate_documents, self._is_excluded = separate_documents, is_excluded
+        self._separate_documents, self._is_shuffled, self._is_excluded = separate_documents, is_shuffled, is_excluded
         self._filled = np.bincount(runs.row, runs.length, self._count).astype(np.int64)
 
     @lazy
@@ -49,6 +51,8 @@ class Rows:
         """In the narrowest type that holds them."""
         rows = np.empty((self._count, self._width), self.space.dtype)
         rows[self._filled < self._width] = self.space.pad_id
+        if self._is_shuffled:
+            self._gather.announce()
         self._gather.tokens_into(rows)
         self._blank_excluded(rows, self.space.pad_id)
         return rows

@@ -104,9 +104,15 @@ class Order(PicklesLightly):
         def is_excluded(rows: Int64s, documents: Int64s) -> Bools:
             return indices[rows] >= self._shut_out.first_samples(documents)
 
-        test = is_excluded if indices.max(initial=-1) >= self._shut_out.first_sample else None
-        separate_documents |= self.packing == "best_fit"
-        return Rows(self.space, runs._replace(row=real[runs.row]), sources, self.seq_len, separate_documents, test)
+        return Rows(
+            self.space,
+            runs._replace(row=real[runs.row]),
+            sources,
+            self.seq_len,
+            separate_documents=separate_documents or self.packing == "best_fit",
+            is_shuffled=bool(epochs.is_shuffled.any()),
+            is_excluded=is_excluded if indices.max(initial=-1) >= self._shut_out.first_sample else None,
+        )
 
     def pieces(self, indices: Int64s) -> list[list[Piece]]:
         return self._provenance.pieces_of(self.rows(indices))

@@ -14,7 +14,8 @@ from tokenloom.sampling.provenance import Piece
 from tokenloom.sampling.read_ahead import ReadAhead
 from tokenloom.sampling.sample_order import Order
 
-_ITERATION_TOKENS, _ITERATION_ROWS = 1 << 20, 1 << 14
+_ITERATION_TOKENS = 1 << 20
+_ROWS_AT_ONCE = 1 << 14  # planning takes memory for each row, however short it is
 
 
 class OutOfRange(TokenloomError, IndexError):
@@ -67,13 +68,17 @@ class Samples:
         return row
 
     def __iter__(self) -> Iterator[Int64s]:
-        step = min(_ITERATION_TOKENS // self.seq_len + 1, _ITERATION_ROWS)
+        step = _ITERATION_TOKENS // self.seq_len + 1
         for first in range(0, self._length, step):
             yield from self[first : first + step]
 
     def take(self, indices: npt.ArrayLike) -> Int64s:
         """A row for each index. Far quicker per row than asking for scattered samples one at a time."""
-        return self._order.rows(checked_indices(indices, self._length, "samples")).tokens.astype(np.int64)
+        checked = checked_indices(indices, self._length, "samples")
+        rows = np.empty((len(checked), self.seq_len + 1), np.int64)
+        for first in range(0, len(checked), _ROWS_AT_ONCE):
+            rows[first : first + _ROWS_AT_ONCE] = self._order.rows(checked[first : first + _ROWS_AT_ONCE]).tokens
+        return rows
 
     def locate(self, index: int) -> list[Piece]:
         """The pieces of a sample, in order: for each, its dataset, document, source file and row."""
