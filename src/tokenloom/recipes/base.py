@@ -1,10 +1,11 @@
 """What every recipe offers, and what those that use a tokenizer share."""
 
 import copy
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -22,7 +23,7 @@ from tokenloom.recipes.side_fields import unused_field_notices
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
 from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
-from tokenloom.tokenization.base import Encoder, Tokenizer
+from tokenloom.tokenization.base import NO_FRAME, Encoder, Frame, Tokenizer
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
@@ -105,7 +106,7 @@ class TokenizerRecipe(Recipe):
         tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
         if tokenizer and settings.as_transformers:
             tokenizer = rebuilt_by_transformers(tokenizer) or tokenizer
-        self._tokenizer = tokenizer
+        self._tokenizer, self._is_as_transformers = tokenizer, settings.as_transformers
         self._asked = _AskedMarkers(settings.bos, settings.eos, settings.eos_token)
         self._parse_special = settings.parse_special_tokens
         self._may_be_fast = True
@@ -113,6 +114,7 @@ class TokenizerRecipe(Recipe):
         self.definition = tokenizer.definition if tokenizer else None
         self.recorded = {"tokenizer": tokenizer.digest if tokenizer else None, **self._asked._asdict()}
         self.recorded["parse_special_tokens"] = self._parse_special
+        self.recorded |= tokenizer.recorded_library if tokenizer else {}
 
     @abstractmethod
     def _fields(self, settings: Settings) -> tuple[Field, ...]: ...
@@ -128,6 +130,13 @@ class TokenizerRecipe(Recipe):
         careful._may_be_fast = False
         return careful
 
+    def as_recorded(self, earlier: Mapping[str, Any]) -> Self:
+        if self._tokenizer is None or earlier.get("tokenizer") not in self._tokenizer.former_digests:
+            return self
+        same = copy.copy(self)
+        same.recorded = self.recorded | {"tokenizer": earlier["tokenizer"]}
+        return same
+
     def advise(self, record: Mapping[str, Any]) -> str | None:
         flags = flags_for(record)
         given = {f"{field.flag} {field.name}" for field in self.fields if not field.is_extra}
@@ -139,7 +148,7 @@ class TokenizerRecipe(Recipe):
         markers = self.facts.markers
         if not (self.adds_markers or any(markers.values())):
             return {}
-        return {side: [self.tokenizer.decode([each]) for each in ids] for side, ids in markers.items()}
+        return {side: [self.tokenizer.token_text(each) for each in ids] for side, ids in markers.items()}
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
         if counts["audit_mismatches"]:
@@ -154,6 +163,12 @@ class TokenizerRecipe(Recipe):
         if counts["unknown_characters"]:
             yield f"{counts['unknown_characters']:,} characters are not in the vocabulary, and became <unk>."
         yield from unused_field_notices(counts)
+        if self._adds_configured_eos(counts) and (doubt := self.tokenizer.doubt_about_eos()):
+            yield doubt
+
+    def _adds_configured_eos(self, counts: Counter[str]) -> bool:
+        wants_eos = self.adds_markers and not counts["conversations"] if self._asked.eos is None else self._asked.eos
+        return wants_eos and self._asked.eos_token is None
 
     @lazy
     def facts(self) -> TokenFacts:
@@ -182,28 +197,33 @@ class TokenizerRecipe(Recipe):
         return TokenFacts("uint16" if size <= 1 << 16 else "int32", described, {"bos": bos, "eos": eos})
 
     @lazy
-    def _encoders(self) -> dict[bool, Encoder]:
+    def _built(self) -> dict[Hashable, Any]:
         return {}
 
-    def _encoder(self, parse_special_tokens: bool) -> Encoder:
-        """Built once, however many threads ask: it is slow to build, and remembers a failed audit."""
+    def _build_once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """However many threads ask: an encoder is slow to build, and remembers a failed audit."""
         with _STARTING:
-            if parse_special_tokens not in self._encoders:
-                self._encoders[parse_special_tokens] = encoder_for(self.tokenizer, parse_special_tokens)
-        return self._encoders[parse_special_tokens]
+            if key not in self._built:
+                self._built[key] = build()
+        built: T = self._built[key]
+        return built
 
-    def _framed(self, bare: Tokenized) -> Tokenized:
-        """Without the documents that have no tokens, and with markers round the others."""
-        filled = np.flatnonzero(bare.documents.is_filled())
-        markers = self.facts.markers
-        documents = bare.documents.take(filled).framed(markers["bos"], markers["eos"], self.facts.dtype)
-        bare.counts["empty"] += len(bare.documents) - len(documents)
+    def _encoder(self, parse_special_tokens: bool, frame: Frame = NO_FRAME) -> Encoder:
+        build = functools.partial(encoder_for, self.tokenizer, parse_special_tokens, frame, self._may_be_fast)
+        return self._build_once((parse_special_tokens, frame), build)
 
-        def contents() -> list[Any]:
-            every = bare.contents() or [bare.documents[k].data for k in range(len(bare.documents))]
-            return [every[index] for index in filled.tolist()]
 
-        return Tokenized(documents, bare.records[filled], bare.refused, bare.counts, contents)
+def without_empty(tokenized: Tokenized) -> Tokenized:
+    """Without the documents that have no tokens, which are counted."""
+    filled = np.flatnonzero(tokenized.documents.is_filled())
+    tokenized.counts["empty"] += len(tokenized.documents) - len(filled)
+
+    def contents() -> list[Any]:
+        every = tokenized.contents()
+        return [every[index] for index in filled.tolist()]
+
+    documents = tokenized.documents.take(filled)
+    return Tokenized(documents, tokenized.records[filled], tokenized.refused, tokenized.counts, contents)
 
 
 def each_record(block: Block, convert: Callable[[Values], T]) -> tuple[list[T], Int64s, dict[int, RecordError]]:

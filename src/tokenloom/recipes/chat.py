@@ -1,5 +1,6 @@
 """Conversations, put through a chat template. Loss falls on the assistant's turns."""
 
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from tokenloom.recipes.chat_options import ChatOptions
 from tokenloom.recipes.conversations import Conversations
 from tokenloom.recipes.masked import MaskedRecipe, Rendered
 from tokenloom.recipes.messages import messages_of
-from tokenloom.recipes.side_fields import SYSTEMS, TOOLS, watched
+from tokenloom.recipes.side_fields import SYSTEMS, TOOLS, VERDICTS, watched
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
 
@@ -21,7 +22,7 @@ CHAT_SETTINGS = ("tools_field", "system_field", "system", "chat_template", "temp
 class TemplatedRecipe(MaskedRecipe):
     """What the recipes share whose records may go through a chat template."""
 
-    side_fields: tuple[str, ...] = ("images", "image", "label", "kto_tag")
+    side_fields: tuple[str, ...] = ("images", "image", *VERDICTS)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -38,6 +39,8 @@ class TemplatedRecipe(MaskedRecipe):
                 unused += usual_names
             else:
                 fields.append(Field.named_in(settings, role, is_optional=True))
+        kept = re.findall(r"[\w.]+", str(getattr(settings, "keep", None) or ""))
+        unused = [name for name in unused if not (name in VERDICTS and name in kept)]  # a selection can use those
         variables = Field("variables", "chat_template_kwargs", is_optional=True, is_extra=True)
         return *fields, variables, *watched(unused, fields)
 

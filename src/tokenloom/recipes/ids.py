@@ -1,5 +1,6 @@
 """Ready token ids, which are checked and used as they are, and the labels or the mask that come with them."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import kind_of
-from tokenloom.recipes.base import Tokenized, TokenizerRecipe, Values, each_record
+from tokenloom.recipes.base import Tokenized, TokenizerRecipe, Values, each_record, without_empty
 from tokenloom.recipes.side_fields import MASKS, split_off_unused, watched
 from tokenloom.recipes.values import from_json_text
 from tokenloom.settings import Settings
@@ -39,7 +40,14 @@ class IdsRecipe(TokenizerRecipe):
         documents = Documents.from_lists([ids for ids, _ in checked])
         if masks := [mask for _, mask in checked if mask is not None]:
             documents.loss_mask = np.concatenate(masks)
-        return self._framed(Tokenized(documents, records, refused, counts))
+
+        def contents() -> list[Any]:
+            return [documents[number].data for number in range(len(documents))]
+
+        bare, markers = without_empty(Tokenized(documents, records, refused, counts, contents)), self.facts.markers
+        return dataclasses.replace(
+            bare, documents=bare.documents.framed(markers["bos"], markers["eos"], self.facts.dtype)
+        )
 
     def _checked(self, values: Values) -> tuple[Array, Bools | None]:
         ids, mask = _whole_numbers(values["ids"], "ids"), None

@@ -23,6 +23,7 @@ from tokenloom.recipes.base import Tokenized, TokenizerRecipe, Values, each_reco
 from tokenloom.recipes.side_fields import split_off_unused
 from tokenloom.recipes.values import checked_text, from_json_text
 from tokenloom.settings import Settings
+from tokenloom.tokenization.as_transformers import Departures
 from tokenloom.tokenization.base import Encoder
 from tokenloom.tokenization.placing import Edges, common_length, tokens_within
 
@@ -41,8 +42,8 @@ class MaskedRecipe(TokenizerRecipe):
 
     @property
     def description(self) -> str:
-        started = list(self._encoders.values()) or [self._encoder(self._parse_special or not self.adds_markers)]
-        return started[0].description
+        started = [each for each in list(self._built.values()) if isinstance(each, Encoder)]
+        return (started[0] if started else self._encoder(self._parse_special or not self.adds_markers)).description
 
     @abstractmethod
     def _render(self, values: Values) -> Sequence[Rendered]:
@@ -99,16 +100,20 @@ class MaskedRecipe(TokenizerRecipe):
     def _encode_alike(self, rendered: list[Rendered], counts: Counter[str]) -> tuple[Documents, dict[int, RecordError]]:
         """The same, for texts that one encoder serves."""
         first = rendered[0]
-        encoder = first.quoting[1] if first.quoting else self._encoder(first.is_chat or self._parse_special)
+        parses = first.is_chat or self._parse_special
+        encoder = first.quoting[1] if first.quoting else self._encoder(parses)
         texts = [each.quoting[0] if each.quoting else each.text for each in rendered]
         strings = strings_of(texts)
         encoded = encoder.encode(strings)
         counts.update(encoded.counts)
         if encoded.refused:
-            blank = Rendered("", ())
+            blank = Rendered("", (), first.is_chat)
             others = [blank if index in encoded.refused else each for index, each in enumerate(rendered)]
             return self._encode_alike(others, Counter())[0], encoded.refused
         documents = encoded.documents
+        if not first.quoting and not self._is_as_transformers:
+            departures = self._build_once((Departures, parses), lambda: Departures(self.tokenizer, parses))
+            counts["unlike_transformers"] += departures.count(strings, documents)
         edges = [each.edges for each in rendered]
         mask = tokens_within(edges, texts, strings, documents, encoder, self.tokenizer)
         prompts = [text[: each.prompt_length or 0] for text, each in zip(texts, rendered, strict=True)]

@@ -11,6 +11,7 @@ from tokenloom.inputs.options import Field
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+VERDICTS = ("label", "kto_tag")
 _UNUSED = "unused "  # starts the role of such a field, and the name of its count
 
 
@@ -51,7 +52,7 @@ _KNOWN = {
     **dict.fromkeys(TOOLS, _TOOLS),
     **dict.fromkeys(MASKS, _MASK),
     **dict.fromkeys(("images", "image"), _IMAGES),
-    **dict.fromkeys(("label", "kto_tag"), _VERDICT),
+    **dict.fromkeys(VERDICTS, _VERDICT),
     "input": _SideField('have an "input" field that was not used. Add it to the prompt: --prompt-field NAME,input.'),
     "history": _SideField('have a "history" that was not used. Write it as messages, and pass --messages-field.'),
     "labels": _SideField(
@@ -62,9 +63,9 @@ _KNOWN = {
 }
 
 
-def watched(names: Iterable[str], used: Iterable[Field], kept: Iterable[str] = ()) -> tuple[Field, ...]:
-    """Fields for those of these names that are neither used nor kept as a column."""
-    taken = {field.name for field in used} | ({"label", "kto_tag"} & set(kept))
+def watched(names: Iterable[str], used: Iterable[Field]) -> tuple[Field, ...]:
+    """Fields for those of these names that are not used."""
+    taken = {field.name for field in used}
     return tuple(Field(_UNUSED + name, name, is_optional=True, is_extra=True) for name in names if name not in taken)
 
 

@@ -5,7 +5,6 @@ given an alias: a noncharacter in place of their first character. An encoder tha
 tokens as text, then encodes the conversation in one piece.
 """
 
-import json
 import re
 from typing import Any
 
@@ -101,8 +100,7 @@ class ControlTokens(Encoder):
             token | {"id": number, "content": self._aliases[token["content"]], "special": False}
             for number, token in enumerate((each for each in added if each["special"]), start=tokenizer.vocab_size)
         ]
-        definition = json.dumps(tokenizer.pipeline | {"added_tokens": added + aliases})
-        return HuggingFaceTokenizer(tokenizer.name, definition, tokenizer.config)
+        return tokenizer.with_pipeline(tokenizer.pipeline | {"added_tokens": added + aliases})
 
     @lazy
     def _real_ids(self) -> Array:

@@ -55,7 +55,7 @@ class _MarkedGenerationTag(_GenerationTag):
 def _mark_loops(node: nodes.Node, item: nodes.Expr | None = None) -> None:
     """Put marks round the body of each loop, and before each jump out of it. `item` is the enclosing loop's."""
     if isinstance(node, nodes.For):
-        if node.find(_EMITTING) is None:
+        if not any(node.find_all(_EMITTING)):
             return
         item = nodes.Name(node.target.name, "load") if isinstance(node.target, nodes.Name) else None
     for child in node.iter_child_nodes():
@@ -95,13 +95,10 @@ class ChatTemplate:
     """A compiled template, with the variables that it is given beside each conversation."""
 
     def __init__(self, tokenizer: Tokenizer, template_text: str | None = None, with_tools: bool = False) -> None:
-        configured = template_text or tokenizer.config.get("chat_template")
-        if not configured:
+        named = {"default": template_text} if template_text else tokenizer.chat_templates
+        if not named:
             raise TokenloomError(f"{tokenizer.name} has no chat template. Pass --chat-template FILE.")
-        if isinstance(configured, list):
-            named = {each["name"]: each["template"] for each in configured}
-            configured = (with_tools and named.get("tool_use")) or named.get("default") or configured[0]["template"]
-        source = str(configured)
+        source = (with_tools and named.get("tool_use")) or named.get("default") or next(iter(named.values()))
         self.has_tags = _TAG.search(source) is not None
         self._plain, _ = _compile(source, _GenerationTag)
         self._marked, tree = _compile(source, _MarkedGenerationTag, marks_loops=not self.has_tags)

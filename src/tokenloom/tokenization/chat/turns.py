@@ -117,7 +117,7 @@ class TurnFinder:
         turn = text[start:end].rstrip()
         if tail := next((each for each in self._long_tails if turn.endswith(each)), ""):
             turn = turn[: len(turn) - len(tail) + self._closing_size]
-        last_tokens = self._special.findall(turn, max(len(turn) - _LONGEST_END_TOKEN, 0))
+        last_tokens: list[str] = self._special.findall(turn, max(len(turn) - _LONGEST_END_TOKEN, 0))
         if not (last_tokens and turn.endswith(last_tokens[-1])):
             # No end-of-turn token. The one that comes next serves: the next role's (GLM), or an EOS after the loop.
             following = self._special.search(text, end, limit)
