@@ -1,7 +1,11 @@
 """`tokenloom convert`."""
 
+from typing import Annotated
+
+from typer import Option
+
 import tokenloom as tl
-from tokenloom.cli import options
+from tokenloom.cli import options, run_options
 from tokenloom.cli.prepare import print_summary
 from tokenloom.settings import Settings
 
@@ -9,12 +13,18 @@ from tokenloom.settings import Settings
 def convert(
     path: options.DatasetPath,
     out: options.OutFolder,
-    format: options.Format = Settings.format,
+    format: Annotated[str, Option(help="Of the files.", metavar="megatron|fast-llm|llm.c|parquet")] = Settings.format,
     split: options.Split = None,
     dtype: options.Dtype = None,
     shard_size: options.ShardSize = str(Settings.shard_size),
     overwrite: options.Overwrite = False,
+    tokens: Annotated[
+        str | None, Option(help="Write the samples that a run of this length draws, such as 10B.", metavar="COUNT")
+    ] = None,
+    seq_len: Annotated[int | None, Option(help="Input tokens per sample, with --tokens.", metavar="N")] = None,
+    seed: run_options.Seed = 0,
+    packing: run_options.Packing = "concat",
     json: options.Json = False,
 ) -> None:
-    """Write any dataset again in Megatron's or Fast-LLM's format."""
+    """Write any dataset again in another format, or a run's samples in training order."""
     print_summary(tl.convert(**options.passed_on(locals(), "json"), progress=True), json)

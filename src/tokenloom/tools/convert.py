@@ -1,4 +1,4 @@
-"""`tl.convert`: a dataset's documents go through the ordinary `prepare` run, already tokenized."""
+"""`tl.convert`. For a shard format, the documents go through the ordinary `prepare` run, already tokenized."""
 
 import functools
 from collections.abc import Iterator
@@ -6,25 +6,33 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.datasets.load import Loadable, load_node
-from tokenloom.datasets.node import tokenizers_of
+from tokenloom.datasets.load import Loadable, folder_of, load_node
+from tokenloom.datasets.node import Node
+from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.documents import Documents
-from tokenloom.errors import TokenloomError, warn
+from tokenloom.errors import TokenloomError, check_choice, warn
 from tokenloom.inputs.base import Input, RawBlock
 from tokenloom.inputs.blocks import Block
+from tokenloom.inputs.columns import ArrowColumn, Column, ValueColumn
 from tokenloom.inputs.file_search import FoundInputs
-from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.preparation.job import Job
+from tokenloom.preparation.kept_columns import kept_field
 from tokenloom.preparation.run import run_job
 from tokenloom.preparation.summary import Summary
+from tokenloom.quantities import parse_count, parse_size
 from tokenloom.recipes.base import Recipe, Tokenized
-from tokenloom.sampling.stream import Segment
+from tokenloom.sampling.sample_order import Order
 from tokenloom.settings import Settings
 from tokenloom.shards import folder
+from tokenloom.shards.formats import WRITTEN_FORMATS
 from tokenloom.shards.writer import TokenFacts
 from tokenloom.tokenization.tokenizer_files import read_tokenizer_file
+from tokenloom.tools.converted import AllDocuments, Converted, DrawnSamples, files_version
+from tokenloom.tools.exports import EXPORTS, export
 
-_DOCUMENTS = "documents"  # the one column of its blocks
+_DOCUMENTS = "documents"  # the column of its blocks that holds the tokens
+_COPIED = "none: the tokens are copied"
 
 
 def convert(
@@ -37,67 +45,158 @@ def convert(
     shard_size: int | str = Settings.shard_size,
     overwrite: bool = False,
     progress: bool = False,
+    tokens: int | float | str | None = None,
+    seq_len: int | None = None,
+    seed: int = 0,
+    packing: str = "concat",
 ) -> Summary:
-    """Write a dataset's documents, in order and with their masks and spans, as a prepared folder in `format`."""
-    dataset = load_node(path, split=split, dtype=dtype)
-    if dataset.interleaved:
-        warn(
-            f'"{dataset.name}": each document is written once; the weights and sampling settings are not carried over.'
-        )
-    segments = dataset.stream.segments
-    shards = dataset.shards
-    if any(storage.parent(shard.path) == storage.absolute(out) for shard in shards):
+    """Write a dataset's documents again, in order and with their masks, spans and columns.
+
+    Args:
+        path: anything that `load` takes, or a `Dataset`.
+        out: the folder to write.
+        format: "megatron" or "fast-llm" for a prepared folder; "llm.c" or "parquet" for plain files.
+        split: which split of a folder; "train" by default.
+        dtype: the token width of files that do not record it.
+        shard_size: bytes of tokens per file.
+        overwrite: replace what an earlier call wrote in the folder.
+        progress: show a progress bar on a terminal.
+        tokens: write the samples that a run of this length draws, in training order, each as one document.
+        seq_len: of those samples, which have one token more.
+        seed: of those samples.
+        packing: of those samples: "concat" or "best_fit".
+    """
+    check_choice("format", format, [*WRITTEN_FORMATS, *EXPORTS])
+    node, out = load_node(path, split=split, dtype=dtype), storage.absolute(out)
+    if any(storage.parent(shard.path) == out for shard in node.shards):
         raise TokenloomError(f"{out} holds the shards being converted. Pick another --out.")
-    common = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
-    width = common.name if common.itemsize <= 2 and common != np.uint8 else "uint16" if common == np.uint8 else "int32"
-    markers = [shard.description.markers if shard.description else {} for shard in shards]
-    tokenizer = next((facts for _, facts in tokenizers_of(shards)), None)
-    copies = (f"{storage.parent(shard.path)}/{folder.TOKENIZER}" for shard, _ in tokenizers_of(shards))
-    definition = next((read_tokenizer_file(copy) for copy in copies if storage.exists(copy)), None)
-    facts = TokenFacts(width, tokenizer, markers[0] if all(each == markers[0] for each in markers) else {})
-    recorded = {shard.description.split if shard.description else "train" for shard in shards}
-    splits = {split or (recorded.pop() if len(recorded) == 1 else "train"): 1}
-    found = FoundInputs(list(map(_SegmentInput, segments)))
+    if not node.num_documents:
+        raise TokenloomError(f'"{node.name}" has no documents, so there is nothing to convert.')
+    content = _content(node, tokens, seq_len, seed, packing)
+    recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
+    written_split = split or (recorded.pop() if len(recorded) == 1 else "train")
+    if split is None:
+        _warn_of_other_splits(path, written_split, can_share=format in EXPORTS)
+    if format in EXPORTS:
+        files = export(content, out, format, written_split, parse_size("shard_size", shard_size), overwrite, progress)
+        return _summary(content, out, written_split, files)
+    found = FoundInputs(_inputs(node, content))
     settings = Settings(
-        found.inputs, out, splits=splits, shard_size=shard_size, format=format, overwrite=overwrite, progress=progress
+        found.inputs,
+        out,
+        splits={written_split: 1},
+        shard_size=shard_size,
+        format=format,
+        overwrite=overwrite,
+        progress=progress,
     )
-    return run_job(Job.of(settings, _AsTheyAre(facts, definition)), found, settings)
+    job = Job.of(settings, _AsTheyAre(node, content.dtype), tuple(map(kept_field, content.kept_columns)))
+    return run_job(job, found, settings)
 
 
-class _SegmentInput(Input):
+def _content(node: Node, tokens: int | float | str | None, seq_len: int | None, seed: int, packing: str) -> Converted:
+    if tokens is not None and seq_len is not None:
+        order = Order(node.mix(), seq_len, seed, True, packing, "split")
+        if (count := parse_count("tokens", tokens)) <= 0:
+            raise TokenloomError(f"--tokens must be above 0; got {tokens!r}.")
+        return DrawnSamples(node, order, -(-count // order.seq_len))
+    if (tokens, seq_len, seed, packing) != (None, None, 0, "concat"):
+        raise TokenloomError("To write a run's samples, pass both --tokens and --seq-len.")
+    if node.interleaved or node.mix().exclusions:
+        warn(
+            f'"{node.name}": each document is written once; the weights, stages and sampling settings are not carried '
+            "over. To write what a run would draw, pass --tokens and --seq-len."
+        )
+    return AllDocuments(node)
+
+
+def _warn_of_other_splits(path: Loadable, written: str, can_share: bool) -> None:
+    manifest = folder.read_manifest(named) if (named := folder_of(path)) else None
+    if others := [name for name in (manifest or {}).get("splits", {}) if name != written]:
+        another_folder = "" if can_share else " and another --out"
+        warn(
+            f'Only the split "{written}" is converted, and not {", ".join(others)}. '
+            f"Run the same command with --split {others[0]}{another_folder}."
+        )
+
+
+def _summary(content: Converted, out: str, split: str, files: int) -> Summary:
+    documents, tokens = content.num_documents, content.offset(content.num_documents)
+    trained = tokens
+    if content.has_loss_mask:
+        blocks = (content.read(*bounds) for bounds in content.ranges(0, documents, 1 << 22))
+        trained = sum(int(np.count_nonzero(block.trained)) for block in blocks)
+    return Summary(
+        out=out,
+        finished=True,
+        records=documents,
+        documents=documents,
+        tokens=tokens,
+        skipped=0,
+        empty=0,
+        bad=0,
+        quoting_special_tokens=0,
+        splits={split: {"documents": documents, "tokens": tokens, "trained_tokens": trained, "shards": files}},
+        encoder=_COPIED,
+        left_out={},
+    )
+
+
+def _inputs(node: Node, content: Converted) -> list[Input]:
+    """Each stretch of a shard is an input, so that origins name the shard and the document's number in it."""
+    if isinstance(content, DrawnSamples) or (node.stream.shard_places < 0).any():  # a selection has too many stretches
+        width = np.dtype(content.dtype).itemsize
+        return [_DocumentInput(content, content.name, content.version, range(content.num_documents), 1, width)]
+    inputs: list[Input] = []
+    for segment, first in zip(node.stream.stretches(), node.stream.document_bounds.tolist(), strict=False):
+        shard, documents = segment.shard, range(first, first + segment.end_document - segment.first_document)
+        version = f"{shard.fingerprint} {segment.first_document} {segment.end_document} {files_version(shard)}"
+        first_row, width = segment.first_document + 1, shard.tokens.dtype.itemsize
+        inputs.append(_DocumentInput(content, shard.path, version, documents, first_row, width))
+    return inputs
+
+
+class _DocumentInput(Input):
     row_word = "document"
 
-    def __init__(self, segment: Segment) -> None:
-        self._segment, shard = segment, segment.shard
-        self.name, self.size = shard.path, (segment.end_token - segment.first_token) * shard.tokens.dtype.itemsize
-        # As the first release spelled it, so that its folders are still known. That had no place for a mask.
-        entry, mask = storage.stat(shard.tokens.file.path), shard.identity.mask
-        self.version = f"{shard.fingerprint} {segment.first_document} {segment.end_document} {entry and entry.version}"
-        if mask and shard.named_mask:
-            self.version += f" {shard.named_mask.file.path} {mask.version}"
+    def __init__(
+        self, content: Converted, name: str, version: str, documents: range, first_row: int, width: int
+    ) -> None:
+        self._content, self._documents, self._first_row, self._width = content, documents, first_row, width
+        self.name, self.version, self.size = name, version, self._bytes(documents.start, documents.stop)
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
-        shard, first = self._segment.shard, self._segment.first_document
-        offsets, width = shard.offset_range(first, self._segment.end_document), shard.tokens.dtype.itemsize
-        done = 0
-        while done < len(offsets) - 1:
-            end = max(
-                int(np.searchsorted(offsets, offsets[done] + options.block_bytes // width, "right")) - 1, done + 1
-            )
-            parse = functools.partial(self._block, first + done, first + end)
-            yield RawBlock(parse, int(offsets[end] - offsets[done]) * width, int(offsets[end] - offsets[0]) * width)
-            done = end
+        top = self._documents.start
+        for first, end in self._content.ranges(top, self._documents.stop, options.block_bytes // self._width):
+            parse = functools.partial(self._block, first, end, options)
+            yield RawBlock(parse, self._bytes(first, end), self._bytes(top, end))
 
-    def _block(self, first: int, end: int) -> Block:
-        return Block({_DOCUMENTS: self._segment.shard.read(first, end)}, np.arange(first, end) + 1)
+    def _bytes(self, first: int, end: int) -> int:
+        return (self._content.offset(end) - self._content.offset(first)) * self._width
+
+    def _block(self, first: int, end: int, options: ReadOptions) -> Block:
+        columns: dict[str, Column] = {_DOCUMENTS: self._content.read(first, end)}
+        if kept := [field for field in options.fields if field.stored_as]:
+            table = self._content.table(first, end, [field.name for field in kept])
+            columns |= {field.key: ArrowColumn(table.column(field.name).combine_chunks()) for field in kept}
+        if (whole := Field.whole_record()) in options.fields:
+            columns[whole.key] = ValueColumn(self._content.table(first, end).to_pylist())
+        return Block(columns, np.arange(first, end) - self._documents.start + self._first_row)
 
 
 class _AsTheyAre(Recipe):
-    description = "none: the tokens are copied"
+    description = _COPIED
     fields = ReadOptions.fields  # it reads none, but stored plans name the default
 
-    def __init__(self, facts: TokenFacts, definition: str | None) -> None:
-        self._facts, self.definition = facts, definition
+    def __init__(self, node: Node, dtype: str) -> None:
+        shards, described = node.shards, tokenizers_of(node.shards)
+        if len(kinds := {shard.holds_pairs for shard in shards}) > 1:
+            raise TokenloomError(f'"{node.name}" holds preference pairs and other documents. Convert each apart.')
+        markers = [shard.description.markers if shard.description else {} for shard in shards]
+        shared_markers = markers[0] if all(each == markers[0] for each in markers) else {}
+        self._facts = TokenFacts(dtype, described[0][1] if described else None, shared_markers, pairs=kinds.pop())
+        copies = (f"{storage.parent(shard.path)}/{folder.TOKENIZER}" for shard, _ in described)
+        self.definition = next((read_tokenizer_file(copy) for copy in copies if storage.exists(copy)), None)
         self.recorded = {"tokens": "copied"}
 
     @property
@@ -105,8 +204,4 @@ class _AsTheyAre(Recipe):
         return self._facts
 
     def tokenize(self, block: Block) -> Tokenized:
-        documents = block.column(_DOCUMENTS, Documents)
-        tokens, limits = documents.tokens, np.iinfo(self._facts.dtype)
-        if len(tokens) and not limits.min <= int(tokens.min()) <= int(tokens.max()) <= limits.max:
-            raise TokenloomError(f"The id {tokens.max():,} does not fit {self._facts.dtype}. Check --dtype.")
-        return Tokenized(documents, np.arange(len(block)))
+        return Tokenized(block.column(_DOCUMENTS, Documents), np.arange(len(block)))

@@ -1,0 +1,121 @@
+"""`convert` of selections, columns and samples, and to the formats that are plain files."""
+
+import struct
+
+import datasets
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from helpers import documents_of, prepared, some_texts
+
+import tokenloom as tl
+
+RECORDS = [{"text": text, "score": n % 5, "blank": None} for n, text in enumerate(some_texts(200))]
+
+
+@pytest.fixture
+def web(tmp_path):
+    return prepared(tmp_path / "web", RECORDS, keep="score,blank", shard_size="3kB")
+
+
+@pytest.fixture
+def answers(tmp_path):
+    records = [{"q": f"{n} + {n} = ", "a": str(2 * n)} for n in range(50)]
+    return prepared(tmp_path / "answers", records, prompt_field="q", completion_field="a")
+
+
+def llmc_tokens(path):
+    """As llm.c documents its files."""
+    data = path.read_bytes()
+    magic, version, count = struct.unpack("<3i", data[:12])
+    tokens = np.frombuffer(data, {(20240520, 1): "<u2", (20240801, 7): "<u4"}[magic, version], offset=1024)
+    assert len(tokens) == count and not any(data[12:1024])
+    return tokens.tolist()
+
+
+@pytest.mark.parametrize("largest", [500, 70_000])
+def test_llmc_files_hold_every_token_in_order(tmp_path, largest):
+    documents = [[n, largest, n + 1] for n in range(300)]
+    tl.prepare([{"ids": ids} for ids in documents], tmp_path / "ids", ids_field="ids")
+    summary = tl.convert(tmp_path / "ids", tmp_path / "out", format="llm.c", shard_size="1kB")
+    files = sorted((tmp_path / "out").glob("[!.]*"))
+    assert [each.name for each in files] == [f"train-{n:05d}-of-00004.bin" for n in range(4)]
+    assert [token for each in files for token in llmc_tokens(each)] == np.ravel(documents).tolist()
+    assert (summary.tokens, summary.splits["train"]["shards"]) == (900, 4)
+
+
+def test_llmc_is_narrow_where_it_can_be_and_refuses_masks(tmp_path, web, answers):
+    tl.convert(web, tmp_path / "out", format="llm.c")
+    (file,) = (tmp_path / "out").glob("*.bin")
+    assert file.stat().st_size == 1024 + 2 * tl.load(web).num_tokens
+    assert tl.load(file).document(0).tolist() == llmc_tokens(file)
+    with pytest.raises(tl.TokenloomError, match="loss masks"):
+        tl.convert(answers, tmp_path / "masked", format="llm.c")
+
+
+def test_parquet_of_a_selection_has_its_columns(tmp_path, web, answers):
+    chosen = [150, 3, 3, 77]
+    tl.convert(tl.load(web).select(chosen), tmp_path / "out", format="parquet", shard_size=100)
+    rows = datasets.load_dataset(str(tmp_path / "out"), split="train", cache_dir=str(tmp_path / "cache")).to_list()
+    assert [(bytes(row["input_ids"][:-1]).decode(), row["score"], row["source_row"]) for row in rows] == [
+        (RECORDS[n]["text"], n % 5, n + 1) for n in chosen
+    ]
+    summary = tl.convert(answers, tmp_path / "masked", format="parquet")
+    masks = pq.read_table(tmp_path / "masked")["loss_mask"].to_pylist()
+    assert masks == [tl.load(answers).loss_mask(n).tolist() for n in range(50)]
+    assert summary.splits["train"]["trained_tokens"] == sum(map(sum, masks))
+
+
+@pytest.mark.parametrize("chosen", [None, [199, 0, 0, *range(50, 150, 3)]])
+def test_shards_keep_the_columns(tmp_path, web, chosen):
+    dataset = tl.load(web) if chosen is None else tl.load(web).select(chosen)
+    tl.convert(dataset, tmp_path / "out", format="fast-llm", shard_size="1kB")
+    converted = tl.load(tmp_path / "out")
+    assert documents_of(converted) == documents_of(dataset)
+    assert (
+        converted.table().select(["score", "blank"]).to_pylist()
+        == dataset.table().select(["score", "blank"]).to_pylist()
+    )
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_tokens_writes_a_runs_samples_in_order(tmp_path, web, cli, packing):
+    code = prepared(tmp_path / "code", some_texts(40, tag="c"))
+    (tmp_path / "mix.yaml").write_text(
+        f"{{type: blended, weights: [1, 2], datasets: [{{type: file, path: {web}}}, {{type: file, path: {code}}}]}}"
+    )
+    run = ["convert", tmp_path / "mix.yaml", "--tokens", "10k", "--seq-len", 32, "--packing", packing]
+    assert cli(*run, "--seed", 5, "--out", tmp_path / "out", "--shard-size", "4kB").code == 0
+    samples = tl.load(tmp_path / "mix.yaml").samples(32, seed=5, num_samples=313, packing=packing)
+    converted, batch = tl.load(tmp_path / "out"), next(iter(tl.Loader(samples, 313)))
+    assert documents_of(converted) == samples[:].tolist()
+    assert [converted.loss_mask(n)[1:].tolist() for n in range(313)] == (batch.targets >= 0).tolist()
+    assert converted.table()["source"].to_pylist() == [samples.source_names[n] for n in batch.sources]
+    assert "--overwrite" in cli(*run, "--seed", 6, "--out", tmp_path / "out", "--shard-size", "4kB").err
+    assert "both --tokens and --seq-len" in cli(*run[:4], "--out", tmp_path / "other").err
+
+
+def test_an_export_goes_on_and_never_mixes(tmp_path, web):
+    out, options = tmp_path / "out", {"format": "llm.c", "shard_size": "2kB"}
+    tl.convert(web, out, **options)
+    kept, lost, *_ = sorted(out.glob("*.bin"))
+    content, written = lost.read_bytes(), kept.stat().st_mtime_ns
+    lost.unlink()
+    tl.convert(web, out, **options)
+    assert (lost.read_bytes(), kept.stat().st_mtime_ns) == (content, written)
+    with pytest.raises(tl.TokenloomError, match="--overwrite"):
+        tl.convert(web, out, format="llm.c")
+    tl.convert(web, out, format="llm.c", overwrite=True)
+    (only,) = out.glob("*.bin")
+    next(out.glob(".*")).unlink()
+    with pytest.raises(tl.TokenloomError, match=f"{only.name} is in the way"):
+        tl.convert(web, out, format="llm.c", overwrite=True)
+
+
+def test_other_splits_are_named_and_the_advice_works(tmp_path, cli):
+    both = prepared(tmp_path / "both", RECORDS, splits="train=3,validation=1")
+    command = ["convert", both, "--out", tmp_path / "out", "--format", "llm.c"]
+    assert "--split validation" in cli(*command).err
+    assert cli(*command, "--split", "validation").err == ""
+    (file,) = (tmp_path / "out").glob("validation-*")
+    assert len(llmc_tokens(file)) == tl.load(both, split="validation").num_tokens
