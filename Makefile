@@ -3,6 +3,10 @@ BIN := .venv/bin
 # The test packages are large, so only the modules that get used are compiled, on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
+# tokenizers 1.0 cannot be installed beside transformers, so it has a folder of its own.
+export TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
+ON_BOTH := tests/tokenization tests/recipes tests/test_promises.py tests/preparation/test_shard_bounds.py
+
 .PHONY: demo test test-slow bench check-flair check-server
 
 $(BIN)/pip:
@@ -16,23 +20,28 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-compile -e '.[test]'
 	touch $@
 
+.venv/tokenizers-1: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ tokenizers==1.0.0
+
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-test: .venv/test
+test: .venv/test .venv/tokenizers-1
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 -p on_tokenizers_1 $(ON_BOTH)
 
-test-slow: .venv/test
+test-slow: .venv/test .venv/tokenizers-1
 	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow -p on_tokenizers_1 tests/tokenization
 
 .venv/bench: .venv/test
 	$(BIN)/pip install --quiet -e '.[test,bench]'
 	touch $@
 
-bench: .venv/bench .venv-flair/ready .venv-seaweedfs/bin/weed
+bench: .venv/bench .venv/tokenizers-1 .venv-flair/ready .venv-seaweedfs/bin/weed
 	$(BIN)/python -m benchmarks $(SUITES)
 
 # flair pins old libraries, so it lives apart from the tests.

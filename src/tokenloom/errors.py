@@ -26,6 +26,9 @@ class RecordError(Exception):
         super().__init__(f"{reason} {flag_advice}".rstrip())
         self.reason, self.flag_advice, self.lines_before = reason, flag_advice, lines_before
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return RecordError, (self.reason, self.flag_advice, self.lines_before)
+
 
 def warn(message: str) -> None:
     warnings.warn(message, TokenloomWarning, stacklevel=3)

@@ -173,7 +173,7 @@ def test_a_part_notices_that_another_run_took_its_folder(run, out, monkeypatch):
 
     def claim_and_lose(job, *arguments, **options):
         claim(job, *arguments, **options)
-        output_folder._write_record(job.out, {"plan": "another", "units": 1, "settings": {}})
+        output_folder._write_record(job.out, {"plan": "another", "units": 1, "settings": job.recorded})
 
     monkeypatch.setattr(output_folder, "claim", claim_and_lose)
     with pytest.raises(tl.TokenloomError, match="at the same time"):

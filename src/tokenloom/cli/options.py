@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
+from tokenloom.errors import TokenloomError
 from tokenloom.settings import Settings, flag_of
 from tokenloom.storage import Paths
 
@@ -32,12 +35,29 @@ def _option(name: str) -> Any:
 
 
 OutFolder = Annotated[str, _option("out")]
-Format = Annotated[str, _option("format")]
 ShardSize = Annotated[str, _option("shard_size")]
 Overwrite = Annotated[bool, _option("overwrite")]
 TextField = Annotated[str, _option("text_field")]
 InputFormat = Annotated[str | None, _option("input_format")]
 Encoding = Annotated[str | None, _option("encoding")]
+Delimiter = Annotated[str | None, _option("delimiter")]
+Quoting = Annotated[str | None, _option("quoting")]
+RecordsField = Annotated[str | None, _option("records_field")]
+UnknownAsText = Annotated[bool, _option("unknown_as_text")]
+
+
+class Command(TyperCommand):
+    """A command that refuses a field flag given twice. Only the last would count, and the other's text be lost."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        given = Counter(self.make_parser(context).parse_args(list(arguments))[2])
+        for flag, times in given.items():
+            if times > 1 and str(flag.name).endswith("_field"):
+                raise TokenloomError(
+                    f"{flag.opts[0]} is given {times} times. Give it once. Only --prompt-field takes several fields, "
+                    "as in --prompt-field instruction,input."
+                )
+        return super().parse_args(context, arguments)
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

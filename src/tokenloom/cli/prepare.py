@@ -32,6 +32,9 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
         say(f"The bad records are listed in {summary.out}/skipped.jsonl")
     if summary.quoting_special_tokens:
         say(f"Documents that quote a special token, kept as text: {summary.quoting_special_tokens:,}")
+    if summary.markers:
+        before, after = ("".join(summary.markers[side]) or "nothing" for side in ("bos", "eos"))
+        say(f"Markers: {before} before each document, {after} after it")
     if summary.encoder:
         say(f"Encoder: {summary.encoder}")
     list_left_out(summary.left_out)

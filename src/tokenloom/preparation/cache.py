@@ -23,7 +23,7 @@ _ENTRY = re.compile("[0-9a-f]{16}")
 
 def prepare_cached(given: InputLike, asked: TextSettings) -> str:
     """The folder that holds the input's tokens. If several processes ask at once, one works and the others wait."""
-    shared = {name: getattr(asked, name) for name in TextSettings.model_fields if hasattr(Settings, name)}
+    shared = {name: getattr(asked, name) for name in type(asked).model_fields if hasattr(Settings, name)}
     settings = Settings(given, storage.cache_folder(), **shared)
     found = resolve_inputs(given, settings, settings, lenient=True)
     job = Job.of(settings, recipe_for(settings))
@@ -37,7 +37,10 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
     if summary.bad:
         warn(f"{summary.bad:,} bad records were left out. They are listed in {job.out}/{folder.SKIPPED}.")
     if unknown := found.of_unknown_format:
-        warn(f"{len(unknown):,} files of unknown format were left out, such as {unknown[0]}. See input_format.")
+        warn(
+            f"{len(unknown):,} files of unknown format were left out, such as {unknown[0]}. "
+            "See unknown_as_text and input_format."
+        )
     return job.out
 
 

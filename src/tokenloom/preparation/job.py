@@ -1,5 +1,6 @@
 """What a run is asked to do, and how its inputs are cut into work units."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -15,8 +16,9 @@ from tokenloom import storage
 from tokenloom.arrays import Int64s, digest
 from tokenloom.errors import TokenloomError, check_choice, check_integer
 from tokenloom.inputs.base import Input
-from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.shard_bounds import BLOCK_BYTES, FILES_PER_UNIT
+from tokenloom.preparation.kept_columns import kept_fields
 from tokenloom.quantities import parse_size
 from tokenloom.recipes.base import Recipe
 from tokenloom.settings import ReadSettings, Settings
@@ -69,26 +71,47 @@ class Job:
     skip_bad: bool
     shard_size: int
     format: str
+    kept: tuple[Field, ...] = ()
+    split_by: Field | None = None
+    command: str = ""  # the command line that asks for it, less the flags that say how to read a record
+    is_by_reference: bool = False  # set once the fast path has failed its audit
 
     @classmethod
-    def of(cls, settings: Settings, recipe: Recipe) -> "Job":
+    def of(cls, settings: Settings, recipe: Recipe, kept: tuple[Field, ...] = ()) -> "Job":
+        """`kept` stands in for `--keep` where the inputs have columns already."""
         check_choice("on_error", settings.on_error, ("fail", "skip"))
         check_choice("format", settings.format, WRITTEN_FORMATS)
         shard_size = parse_size("shard_size", settings.shard_size)
+        kept, split_by = kept or kept_fields(settings.keep), None
+        if settings.split_by is not None:
+            split_by = Field("--split-by", settings.split_by, is_optional=True, is_extra=True, stored_as="text")
+            if len(_shares(settings.splits)) == 1:
+                raise TokenloomError("--split-by needs several splits. Pass --splits train=0.99,validation=0.01 too.")
+        fields = (*recipe.fields, *kept, *filter(None, [split_by]))
         return cls(
             out=storage.absolute(settings.out),
             recipe=recipe,
-            options=ReadOptions.of(settings, fields=recipe.fields, block_bytes=min(BLOCK_BYTES, shard_size)),
+            options=ReadOptions.of(settings, fields=fields, block_bytes=min(BLOCK_BYTES, shard_size)),
             splits=_shares(settings.splits),
             seed=check_integer("seed", settings.seed),
             skip_bad=settings.on_error == "skip",
             shard_size=shard_size,
             format=settings.format,
+            kept=kept,
+            split_by=split_by,
         )
+
+    def by_reference(self) -> "Job":
+        """The same job and plan, without the fast path."""
+        return dataclasses.replace(self, recipe=self.recipe.by_reference(), is_by_reference=True)
 
     @property
     def recorded(self) -> dict[str, Any]:
         """All that decides the bytes of the shards, besides the inputs, as the folder's plan records it."""
+        where_set = {
+            "keep": [[field.role, field.name, field.stored_as] for field in self.kept],
+            "split_by": self.split_by and self.split_by.name,
+        }
         return {
             **self.recipe.recorded,
             **{key: getattr(self.options, key) for key in _ALWAYS_RECORDED},
@@ -99,6 +122,7 @@ class Job:
             "shard_size": self.shard_size,
             "block_bytes": self.options.block_bytes,
             "format": self.format,
+            **{key: value for key, value in where_set.items() if value},
         }
 
     def split_of(self, contents: list[Any]) -> Int64s:

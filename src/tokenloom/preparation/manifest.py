@@ -1,30 +1,35 @@
 """The last step, once every unit has its receipts: the configs, the list of skips, and then the manifest."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError
+from tokenloom.inputs.base import Input
+from tokenloom.preparation.advice import command_for
+from tokenloom.preparation.column_check import check_columns
 from tokenloom.preparation.job import Job, Unit
-from tokenloom.preparation.output_folder import foreign_file, plan_key
+from tokenloom.preparation.output_folder import checksum_of, foreign_file, plan_key
 from tokenloom.preparation.receipts import Receipt
+from tokenloom.preparation.skips import skipped_records
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION
-from tokenloom.shards.writer import layout_of, write_checksummed
+from tokenloom.shards.writer import layout_of
 
 
 def totals(job: Job, receipts: list[Receipt]) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     splits = {name: Counter(documents=0, tokens=0, trained_tokens=0, shards=0) for name in job.splits}
     for receipt in receipts:
-        counts.update(receipt.counts, bad=len(receipt.bad))
+        counts.update(receipt.counts, bad=receipt.num_bad)
         for shard in receipt.shards:
             splits[shard["split"]].update(shard["counts"], shards=1)
     return {
         "counts": dict(sorted(counts.items())),
         "splits": {name: dict(split) for name, split in splits.items()},
-        "encoder": "; ".join(dict.fromkeys(receipt.encoder for receipt in receipts)),
+        "encoder": "; ".join(dict.fromkeys(receipt.encoder for receipt in receipts if receipt.encoder)),
     }
 
 
@@ -32,32 +37,38 @@ def finish(job: Job, units: list[Unit], receipts: list[Receipt]) -> dict[str, An
     """Returns the manifest. Any number of parts may do this at once: they all write the same bytes."""
     summed = totals(job, receipts)
     rows_before = _rows_before(units, receipts)
-    skipped = [
-        {"file": bad["source"], bad["row_word"]: bad["row"] + rows_before.get(str(bad["after_unit"]), 0)}
-        | {"reason": bad["reason"]}
-        for receipt in receipts
-        for bad in receipt.bad
-    ]
-    _refuse_empty(summed, skipped)
+    first_input = units[0].ranges[0].input
+    _refuse_empty(job, first_input, summed, skipped_records(job.out, receipts, rows_before))
     shards = [shard for receipt in receipts for shard in receipt.shards]
+    check_columns(job, first_input, shards, rows_before)
     suffix = layout_of(job.format).named_by
-    contents = {folder.TOKENIZER: job.recipe.definition.encode()} if job.recipe.definition else {}
-    if skipped:
-        contents[folder.SKIPPED] = b"".join(storage.json_bytes(each, indent=None) for each in skipped)
+    contents: dict[str, Iterable[bytes]] = {}
+    if job.recipe.definition:
+        contents[folder.TOKENIZER] = [job.recipe.definition.encode()]
+    if summed["counts"]["bad"]:
+        skipped = skipped_records(job.out, receipts, rows_before)
+        contents[folder.SKIPPED] = (storage.json_bytes(each, indent=None) for each in skipped)
     for split in job.splits:
         own = [(shard["counts"], shard["name"]) for shard in shards if shard["split"] == split]
         trees = [ShardTree(counts["tokens"], counts["documents"], f"{job.out}/{name}{suffix}") for counts, name in own]
-        contents[f"{split}.yaml"] = config_bytes(ShardTree.blend(trees), f"{job.out}/{split}.yaml")
-    for name, content in contents.items():
-        if storage.exists(f"{job.out}/{name}") and storage.read_bytes(f"{job.out}/{name}") != content:
-            raise foreign_file(f"{job.out}/{name}")
-    files = {name: write_checksummed(f"{job.out}/{name}", content) for name, content in contents.items()}
+        contents[f"{split}.yaml"] = [config_bytes(ShardTree.blend(trees), f"{job.out}/{split}.yaml")]
+    files = {name: _write(f"{job.out}/{name}", content) for name, content in contents.items()}
     manifest = {"plan": plan_key(units), "units": len(units), "settings": job.recorded, **summed}
     manifest["rows_before"] = rows_before
     manifest["shards"] = {shard["name"]: shard["fingerprint"] for shard in shards}
     manifest["files"] = files | {shard["name"] + DESCRIPTION: shard["files"][DESCRIPTION] for shard in shards}
     folder.write_manifest(job.out, manifest)
     return manifest
+
+
+def _write(path: str, content: Iterable[bytes]) -> dict[str, Any]:
+    """Its size and checksum. A file that is already there must hold the same."""
+    with storage.NewFile(path) as file:
+        for piece in content:
+            file.write(piece)
+        if storage.exists(path) and checksum_of(path) != file.checksum:
+            raise foreign_file(path)
+    return {"size": file.size, "xxh3": file.checksum}
 
 
 def _rows_before(units: list[Unit], receipts: list[Receipt]) -> dict[str, int]:
@@ -70,14 +81,16 @@ def _rows_before(units: list[Unit], receipts: list[Receipt]) -> dict[str, int]:
     return before
 
 
-def _refuse_empty(summed: dict[str, Any], skipped: list[dict[str, Any]]) -> None:
+def _refuse_empty(job: Job, input: Input, summed: dict[str, Any], skipped: Iterator[dict[str, Any]]) -> None:
     counts = Counter(summed["counts"])
     documents = sum(split["documents"] for split in summed["splits"].values())
     if not documents:
-        first = " The first: {}, line or row {}: {}".format(*skipped[0].values()) if skipped else ""
+        bad = next(skipped, None)
+        first = " The first: {}, line or row {}: {}".format(*bad.values()) if bad else ""
+        command = command_for(job, input, "--overwrite") if bad else ""
         raise TokenloomError(
             f"No documents: of {counts['records']:,} records, {counts['empty']:,} are empty and {counts['bad']:,} "
-            f"are bad. Check the inputs and --text-field.{first}"
+            f"are bad. {command or 'Check the inputs and --text-field, and pass --overwrite.' + first}"
         )
     for name, split in summed["splits"].items():
         if not split["documents"]:

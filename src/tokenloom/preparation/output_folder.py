@@ -16,7 +16,7 @@ from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input
 from tokenloom.preparation.job import Job, Unit
-from tokenloom.preparation.receipts import mixed_runs, read_receipts, receipt_names
+from tokenloom.preparation.receipts import SKIP_LOG, mixed_runs, read_receipts, receipt_names
 from tokenloom.shards import folder
 from tokenloom.shards.description import OUR_NAME
 from tokenloom.shards.writer import written_suffixes
@@ -25,6 +25,7 @@ from tokenloom.storage.files import naming_failures
 
 _SHARD_FILE = re.compile(f"{OUR_NAME.pattern}({'|'.join(map(re.escape, written_suffixes()))})")
 _INPUTS = f"{folder.WORK}/inputs.json"
+_RECORD_SHAPE = {"plan": str, "units": int, "settings": {"splits": {str: str}}}
 
 
 @contextlib.contextmanager
@@ -82,12 +83,18 @@ def claim(job: Job, inputs: list[Input], units: list[Unit], alone: bool, overwri
         _remove(out, results)
         _remove(out, [folder.MANIFEST])
     if overwrite:
-        _remove(f"{out}/{folder.WORK}", receipt_names(out))
+        logs = [name for name in storage.list_folder(f"{out}/{folder.WORK}") if name.endswith(SKIP_LOG)]
+        _remove(f"{out}/{folder.WORK}", [*receipt_names(out), *logs])
     if alone:
         _remove(out, shards - kept)
     listed = [[input.name, input.size, input.version] for input in inputs]
     storage.write_json(f"{out}/{_INPUTS}", {"version": folder.VERSION, "inputs": listed}, indent=None)
     _write_record(out, {"plan": plan, "units": len(units), "settings": job.recorded})
+
+
+def earlier_run(out: str) -> dict[str, Any] | None:
+    """The plan and settings of the run that the folder holds, if it holds one."""
+    return _read_record(out) or folder.read_manifest(out)
 
 
 def check_still_ours(out: str, units: list[Unit]) -> None:
@@ -100,7 +107,9 @@ def recorded_inputs(out: str) -> dict[str, list[Any]]:
     """The size and version of each input of the folder's run, by name."""
     if not storage.exists(f"{out}/{_INPUTS}"):
         return {}
-    return {name: facts for name, *facts in storage.read_json(f"{out}/{_INPUTS}", folder.VERSION)["inputs"]}
+    remedy = "Delete it: it serves only to tell which input has changed."
+    listed = storage.read_json(f"{out}/{_INPUTS}", folder.VERSION, {"inputs": [[(str, int)]]}, remedy)["inputs"]
+    return {each[0]: each[1:] for each in listed if len(each) == 3}
 
 
 def remove_partial_files(out: str) -> None:
@@ -114,7 +123,7 @@ def foreign_file(path: str) -> TokenloomError:
 
 def _read_record(out: str) -> dict[str, Any] | None:
     path = f"{out}/{folder.RUN}"
-    return storage.read_json(path, folder.VERSION) if storage.exists(path) else None
+    return storage.read_json(path, folder.VERSION, _RECORD_SHAPE, folder.START_OVER) if storage.exists(path) else None
 
 
 def _write_record(out: str, run: dict[str, Any]) -> None:
@@ -134,7 +143,15 @@ def _unchanged_results(out: str, names: Collection[str], manifest: dict[str, Any
     """The configs and the like that a finished run wrote, unless someone has edited them since."""
     written = {name: facts["xxh3"] for name, facts in manifest["files"].items() if not _SHARD_FILE.fullmatch(name)}
     found = (name for name in written if name in names)
-    return {name for name in found if xxhash.xxh3_64_hexdigest(storage.read_bytes(f"{out}/{name}")) == written[name]}
+    return {name for name in found if checksum_of(f"{out}/{name}") == written[name]}
+
+
+def checksum_of(path: str) -> str:
+    content = xxhash.xxh3_64()
+    with storage.open_stream(path) as file:
+        while piece := file.read(1 << 20):
+            content.update(piece)
+    return content.hexdigest()
 
 
 def _kept_after_mending(
@@ -153,8 +170,8 @@ def _kept_after_mending(
 
 
 def _difference(out: str, settings: dict[str, Any], job: Job, inputs: list[Input]) -> str:
-    for key, value in job.recorded.items():
-        if settings.get(key) != value:
+    for key in job.recorded | settings:
+        if settings.get(key) != (value := job.recorded.get(key)):
             detail = (
                 "" if key in ("tokenizer", "chat_template") else f": it was {settings.get(key)}, and is now {value}"
             )

@@ -1,8 +1,11 @@
 """`tl.prepare`."""
 
+import dataclasses
+
 from tokenloom import storage
 from tokenloom.inputs.in_memory import InMemoryInput
 from tokenloom.inputs.resolve import resolve_inputs
+from tokenloom.preparation.advice import command_line
 from tokenloom.preparation.job import Job
 from tokenloom.preparation.run import run_job
 from tokenloom.preparation.summary import Summary
@@ -19,7 +22,7 @@ def prepare(settings: Settings) -> Summary:
     Each other argument is the flag of the same name in `tokenloom prepare --help`.
     """
     found = resolve_inputs(settings.inputs, settings, settings, output=storage.absolute(settings.out))
-    job = Job.of(settings, recipe_for(settings))
+    job = dataclasses.replace(Job.of(settings, recipe_for(settings)), command=command_line(settings))
     # Hashing what is in memory lets a second call tell whether it is the same.
     found.inputs = [
         input.pinned(job.options) if isinstance(input, InMemoryInput) and input.is_sized else input

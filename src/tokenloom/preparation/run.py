@@ -5,37 +5,54 @@ all, and finishes. Until then a part reads only its own.
 """
 
 import contextlib
-import functools
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, warn
+from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.file_search import FoundInputs
+from tokenloom.inputs.options import TEXT
 from tokenloom.preparation import output_folder
+from tokenloom.preparation.column_check import absent_fields
 from tokenloom.preparation.engines import engine_for
 from tokenloom.preparation.engines.parts import parse_part
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.manifest import finish, totals
 from tokenloom.preparation.progress import progress_bar
-from tokenloom.preparation.receipts import complete_units, ended_units, receipt_names
+from tokenloom.preparation.receipts import Receipt, complete_units, ended_units, receipt_names, withdraw
+from tokenloom.preparation.same_content import as_recorded
 from tokenloom.preparation.summary import Summary, summarize
-from tokenloom.preparation.worker import run_unit
+from tokenloom.preparation.worker import UnitWork
 from tokenloom.settings import Settings
 from tokenloom.shards import folder
+from tokenloom.shards.description import DESCRIPTION, Description
 
 
 def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False) -> Summary:
     """`wait` queues behind another run in the same folder, instead of refusing."""
     out, overwrite = job.out, settings.overwrite
-    engine, part = engine_for(settings), parse_part(settings.part)
+    engine, part = engine_for(settings, lambda: _holds_the_gil(job, found.inputs[0])), parse_part(settings.part)
     if part and overwrite:
         raise TokenloomError("--overwrite would delete other parts' work. Empty the folder first, or pick a new one.")
     if (entry := storage.stat(out)) and not entry.is_folder:
         raise TokenloomError(f"{out} is a file. --out must be a folder.")
-    units = job.plan(found.inputs)
+    inputs, units = found.inputs, job.plan(found.inputs)
+    if (
+        not overwrite
+        and (earlier := output_folder.earlier_run(out))
+        and earlier["plan"] != output_folder.plan_key(units)
+    ):
+        job = dataclasses.replace(job, recipe=job.recipe.as_recorded(earlier["settings"]))
+        inputs = as_recorded(job, inputs)
+        units = job.plan(inputs)
     share = units[part[0] :: part[1]] if part else units
+
+    def run(job: Job, units: list[Unit]) -> None:
+        with progress_bar(sum(unit.size for unit in units), settings.progress) as report:
+            engine(UnitWork(job), units, report)
 
     if not overwrite and (manifest := _finished(out, units, share)):
         if not part and not storage.is_url(out):
@@ -46,17 +63,22 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
     with _holding(out, wait, alone=not part):
         if not overwrite and (manifest := _finished(out, units, share)):
             return summarize(job, manifest, True, found.left_out)
-        output_folder.claim(job, found.inputs, units, alone=not part, overwrite=overwrite)
+        output_folder.claim(job, inputs, units, alone=not part, overwrite=overwrite)
         done = complete_units(out, share, receipt_names(out))
         if missing := [unit for unit in share if unit.number not in done]:
             if storage.exists(f"{out}/{folder.MANIFEST}"):  # a finished folder that has lost a shard
                 storage.remove(f"{out}/{folder.MANIFEST}")
-            with progress_bar(sum(unit.size for unit in missing), settings.progress) as report:
-                engine(functools.partial(run_unit, job), missing, report)
+            if len(missing) > 1 and (absent := absent_fields(job, inputs[0], job.kept)):  # before hours are spent
+                warn(f"--keep: the first records of {inputs[0].name} lack {absent}")
+            run(job, missing)
 
         output_folder.check_still_ours(out, units)
         names = receipt_names(out)
         done = complete_units(out, units if len(ended_units(names)) >= len(units) else share, names)
+        if suspect := _made_by_a_faulty_fast_path(done):
+            withdraw(out, suspect)
+            run(job.by_reference(), [units[number] for number in sorted(suspect)])
+            done = complete_units(out, [units[number] for number in done], receipt_names(out))
         if len(done) == len(units):
             return summarize(job, finish(job, units, list(itertools.chain(*done.values()))), True, found.left_out)
         if lost := [unit.number for unit in share if unit.number not in done]:
@@ -68,6 +90,19 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
         return summarize(job, totals(job, own), False, found.left_out)
 
 
+def _holds_the_gil(job: Job, input: Input) -> bool:
+    """Only a record tells whether a prompt is a string or a conversation. Reading one may use up an iterator."""
+    records = first_records(input, job.options) if input.size and job.recipe.fields[0].role != TEXT else []
+    return job.recipe.holds_the_gil_on(records[0]) if records else job.recipe.holds_the_gil
+
+
+def _made_by_a_faulty_fast_path(done: dict[int, list[Receipt]]) -> set[int]:
+    """The audit checks only some documents. So once it has failed anywhere, nothing from the fast path can stay."""
+    if not any(receipt.is_by_reference for chain in done.values() for receipt in chain):
+        return set()
+    return {number for number, chain in done.items() if not all(receipt.is_by_reference for receipt in chain)}
+
+
 def _finished(out: str, units: list[Unit], share: list[Unit]) -> dict[str, Any] | None:
     """The manifest, if it is this run's and no file of the `share` is lost."""
     manifest = folder.read_manifest(out)
@@ -75,8 +110,16 @@ def _finished(out: str, units: list[Unit], share: list[Unit]) -> dict[str, Any] 
         return None
     if not manifest["files"].keys() <= storage.list_folder(out).keys():
         return None
-    names = receipt_names(out)  # a copy may have none
-    return manifest if not names or len(complete_units(out, share, names)) == len(share) else None
+    if names := receipt_names(out):
+        return manifest if len(complete_units(out, share, names)) == len(share) else None
+    # A copy may have no receipts. Then the descriptions say which files there should be.
+    whole = storage.overlapped(_is_whole, [f"{out}/{name}" for name in manifest["shards"]], storage.is_url(out))
+    return manifest if all(whole) else None
+
+
+def _is_whole(stem: str) -> bool:
+    files = Description.read(stem + DESCRIPTION).files
+    return all((entry := storage.stat(stem + suffix)) and entry.size == files[suffix]["size"] for suffix in files)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """What a run reports."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.errors import TokenloomError, warn
@@ -25,6 +25,7 @@ class Summary:
     unknown_characters: int = 0  # those that a character vocabulary turned into <unk>
     splits: dict[str, dict[str, int]]  # documents, tokens, trained_tokens, shards
     encoder: str  # which implementation tokenized, and why
+    markers: dict[str, list[str]] = field(default_factory=dict)  # the tokens put before ("bos") and after ("eos") each
     left_out: dict[str, str]  # files that were not taken for input, and why
 
 
@@ -46,5 +47,6 @@ def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[s
         **{key: counts[key] for key in ("records", "empty", "bad", "quoting_special_tokens", "unknown_characters")},
         splits=summed["splits"],
         encoder=summed["encoder"],
+        markers=job.recipe.marker_texts,
         left_out=left_out,
     )

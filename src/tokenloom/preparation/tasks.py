@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from tokenloom.arrays import Int64s, groups
+from tokenloom.arrow_buffers import as_arrow, as_flags
 from tokenloom.documents import Documents
 from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.blocks import BadRecord, Block
+from tokenloom.inputs.options import Field
 from tokenloom.inputs.shard_bounds import BLOCKS_PER_TASK, FULL_TASK
-from tokenloom.preparation.job import Job
+from tokenloom.preparation.job import Job, Unit
 from tokenloom.recipes.base import Tokenized
 
 
@@ -32,8 +35,9 @@ class Task(NamedTuple):
 
 
 class BlockResult(NamedTuple):
-    placed: PlacedBlock
+    placed: PlacedBlock  # without its content
     rows: dict[str, Int64s]  # of its documents, by split
+    kept: dict[str, list[pa.Array]]  # their values of each kept field, by split
     bad: list[BadRecord]
     advance: int
 
@@ -42,6 +46,15 @@ class TaskResult(NamedTuple):
     blocks: list[BlockResult]
     documents: dict[str, Documents]  # by split
     counts: Counter[str]
+    encoder: str  # asked for here, so that a process which only writes builds none
+
+
+def unit_blocks(job: Job, unit: Unit, first_range: int = 0, first_block: int = 0) -> Iterator[PlacedBlock]:
+    """A unit's blocks, from a place in it on."""
+    for number, (input, start, stop, _) in enumerate(unit.ranges[first_range:], first_range):
+        for block, raw in enumerate(input.read(job.options, start, stop)):
+            if (number, block) >= (first_range, first_block):
+                yield PlacedBlock(number, block, raw)
 
 
 def gather(blocks: Iterable[PlacedBlock], most_bytes: int) -> Iterator[Task]:
@@ -62,29 +75,56 @@ def gather(blocks: Iterable[PlacedBlock], most_bytes: int) -> Iterator[Task]:
 
 def run_task(job: Job, task: Task) -> TaskResult:
     blocks = [placed.raw.parse() for placed in task.blocks]
+    if job.split_by:
+        blocks = [_with_a_value_of(job.split_by, block) for block in blocks]
     tokenized = job.recipe.tokenize(Block.join([block.without_stored() for block in blocks]))
-    chosen = _by_split(job, tokenized)
+    chosen = _by_split(job, blocks, tokenized)
     records = {split: tokenized.records[indices] for split, indices in chosen.items()}
     results, first = [], 0  # `first` is the index of a block's first record among those of all blocks
     for placed, block in zip(task.blocks, blocks, strict=True):
         end = first + len(block)
-        rows = {split: block.rows[each[(first <= each) & (each < end)] - first] for split, each in records.items()}
+        own = {split: each[(first <= each) & (each < end)] - first for split, each in records.items()}
+        rows = {split: block.rows[indices] for split, indices in own.items()}
+        kept = {split: [block.stored(field).take(as_arrow(own[split])) for field in job.kept] for split in own}
         refused = [
             BadRecord.of(block.row_of(index - first, error.lines_before), error)
             for index, error in tokenized.refused.items()
             if first <= index < end
         ]
-        results.append(BlockResult(placed, rows, sorted(block.bad + refused), block.advance))
+        place = placed._replace(raw=placed.raw._replace(parse=_let_go))
+        results.append(BlockResult(place, rows, kept, sorted(block.bad + refused), block.advance))
         first = end
     counts = tokenized.counts + Counter(records=sum(len(block) + len(block.bad) for block in blocks))
-    return TaskResult(results, {split: tokenized.documents.take(each) for split, each in chosen.items()}, counts)
+    documents = {split: tokenized.documents.take(each) for split, each in chosen.items()}
+    return TaskResult(results, documents, counts, job.recipe.description)
 
 
-def _by_split(job: Job, tokenized: Tokenized) -> dict[str, Int64s]:
+def _let_go() -> Block:
+    raise AssertionError("a result does not carry its input back")
+
+
+def _with_a_value_of(field: Field, block: Block) -> Block:
+    """The block, in which the records that have none are bad."""
+    values = block.stored(field)
+    if not values.null_count:
+        return block
+    has_one = as_flags(values.is_valid())
+    taken = block.take(np.flatnonzero(has_one))
+    reason = f'field "{field.name}", which --split-by names, is missing or null.'
+    taken.bad = block.bad + [BadRecord(row, reason) for row in block.rows[~has_one].tolist()]
+    return taken
+
+
+def _by_split(job: Job, blocks: list[Block], tokenized: Tokenized) -> dict[str, Int64s]:
     """The indices of each split's documents, for the splits that have any."""
     names, count = list(job.splits), len(tokenized.documents)
     if not count:
         return {}
     if len(names) == 1:
         return {names[0]: np.arange(count)}
-    return {names[number]: indices for number, indices in groups(job.split_of(tokenized.contents()))}
+    if job.split_by:
+        values = [value for block in blocks for value in block.stored(job.split_by).to_pylist()]
+        contents = [values[index].encode() for index in tokenized.records.tolist()]
+    else:
+        contents = tokenized.contents()
+    return {names[number]: indices for number, indices in groups(job.split_of(contents))}

@@ -3,15 +3,21 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
+from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError
+from tokenloom.inputs.base import Input
+from tokenloom.inputs.blocks import BadRecord
+from tokenloom.preparation.advice import command_for
 from tokenloom.preparation.engines.work import Mapper
 from tokenloom.preparation.job import Job, Unit
-from tokenloom.preparation.receipts import Cursor, Receipt, latest_receipt
-from tokenloom.preparation.tasks import BlockResult, PlacedBlock, TaskResult, gather, run_task
+from tokenloom.preparation.kept_columns import KeptRows, schema_text, tables_by_split
+from tokenloom.preparation.receipts import AUDIT_MISMATCHES, Cursor, Receipt, latest_receipt, withdraw
+from tokenloom.preparation.skips import SkipLog
+from tokenloom.preparation.tasks import BlockResult, TaskResult, gather, run_task, unit_blocks
 from tokenloom.shards.description import shard_name
 from tokenloom.shards.writer import ShardWriter
 from tokenloom.tokenization.base import AuditMismatch
@@ -20,62 +26,106 @@ _MAX_COMMITS = 10**5  # shard names have five digits for it
 _SKIP_ADVICE = "To leave out such records, pass --on-error skip."
 
 
-def run_unit(job: Job, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
-    """Goes on from the unit's last commit. `report` is told how many of its stored bytes are done."""
-    mismatches = 0
-    while not (latest := latest_receipt(job.out, unit.number, unit.key)) or not latest.last:
-        try:
-            _Run(job, unit, latest, mismatches).run(mapper, report)
-            break
-        except AuditMismatch:  # the shards in hand are suspect; the encoder has turned to the reference
-            mismatches = 1
-    report(unit.size)
+class _Damaged(Exception):
+    """Records that were read earlier may be garbled. `unit` reads only those that are not."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+
+
+class UnitWork:
+    """What an engine runs. Once the fast path has failed an audit, the units that follow leave it alone too."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
+        """Goes on from the unit's last commit. `report` is told how many of its stored bytes are done."""
+        out, is_checked = self._job.out, False
+        while not (latest := latest_receipt(out, unit.number, unit.key)) or not latest.last:
+            if latest and latest.is_by_reference and not self._job.is_by_reference:
+                self._job = self._job.by_reference()
+            try:
+                _Run(self._job, unit, latest, is_checked).run(mapper, report)
+                break
+            except AuditMismatch:
+                if not self._job.is_by_reference:
+                    self._job = self._job.by_reference()
+            except _Damaged as damaged:
+                unit, is_checked = damaged.unit, True
+            withdraw(out, {unit.number})
+        report(unit.size)
+
+
+class _Commit:
+    """What has been written since the last commit."""
+
+    def __init__(self, job: Job, receipt: Receipt) -> None:
+        self._job, self.receipt = job, receipt
+        self.size = 0
+        self.counts = Counter({AUDIT_MISMATCHES: int(job.is_by_reference)})
+        self.checksums: list[str] = []
+        self.kept: list[KeptRows] = []
+        self.skips = SkipLog(receipt.skip_log_path(job.out))
+        self._writers: dict[str, ShardWriter] = {}
+
+    def writer(self, split: str) -> ShardWriter:
+        if split not in self._writers:
+            stem = f"{self._job.out}/{shard_name(split, self.receipt.unit, self.receipt.commit)}"
+            self._writers[split] = ShardWriter(stem, split, self._job.format, self._job.recipe.facts)
+        return self._writers[split]
+
+    def write(self, cursor: Cursor, last: bool) -> None:
+        receipt, tables = self.receipt, tables_by_split(self._job.kept, self.kept)
+        for split, writer in sorted(self._writers.items()):
+            description, files = writer.commit(tables.get(split))
+            counts = {"documents": description.num_documents, "tokens": description.num_tokens}
+            counts["trained_tokens"] = description.num_trained_tokens
+            named = {"name": description.name, "split": split, "fingerprint": description.fingerprint}
+            columns = {"columns": schema_text(tables[split])} if tables else {}
+            receipt.shards.append(named | {"counts": counts, "files": files} | columns)
+        receipt.last, receipt.cursor = last, cursor
+        receipt.counts = dict(sorted((+self.counts).items()))
+        receipt.skip_log, receipt.read = self.skips.commit(), digest(self.checksums)
+        receipt.write(self._job.out)
+
+    def discard(self) -> None:
+        self.skips.discard()
+        for writer in self._writers.values():
+            writer.discard()
 
 
 class _Run:
-    def __init__(self, job: Job, unit: Unit, latest: Receipt | None, mismatches: int) -> None:
-        self._job, self._unit = job, unit
+    def __init__(self, job: Job, unit: Unit, latest: Receipt | None, is_checked: bool) -> None:
+        """`is_checked` says that the unit's inputs already end before any damage."""
+        self._job, self._unit, self._is_checked = job, unit, is_checked
         self._cursor = latest.cursor if latest else Cursor()
-        self._receipt = Receipt(unit.number, latest.commit + 1 if latest else 0, unit.key)
-        self._counts = Counter(audit_mismatches=mismatches)
-        self._writers: dict[str, ShardWriter] = {}
+        self._open = _Commit(job, Receipt(unit.number, latest.commit + 1 if latest else 0, unit.key))
 
     def run(self, mapper: Mapper, report: Callable[[int], None]) -> None:
-        ranges, size = self._unit.ranges, 0
+        job, ranges = self._job, self._unit.ranges
         before = np.cumsum([0, *(each.size for each in ranges)]).tolist()
-        tasks = gather(self._blocks(dataclasses.replace(self._cursor)), self._job.options.block_bytes)
+        blocks = unit_blocks(job, self._unit, self._cursor.range_number, self._cursor.blocks)
         try:
-            for result in mapper(functools.partial(run_task, self._job), tasks):
+            for result in mapper(functools.partial(run_task, job), gather(blocks, job.options.block_bytes)):
                 first, last = result.blocks[0].placed, result.blocks[-1].placed
-                if size >= self._job.shard_size and self._receipt.commit + 1 < _MAX_COMMITS:
+                if self._open.size >= job.shard_size and self._open.receipt.commit + 1 < _MAX_COMMITS:
                     self._commit(first.range_number, last=False)
-                    size = 0
                 self._add(result)
-                size += sum(each.placed.raw.size for each in result.blocks)
                 report(min(before[last.range_number] + last.raw.position, before[last.range_number + 1]))
             self._commit(len(ranges), last=True)
         finally:
-            for writer in self._writers.values():
-                writer.discard()
-
-    def _blocks(self, resume: Cursor) -> Iterator[PlacedBlock]:
-        for number, (input, start, stop, _) in enumerate(self._unit.ranges[resume.range_number :], resume.range_number):
-            for block, raw in enumerate(input.read(self._job.options, start, stop)):
-                if (number, block) >= (resume.range_number, resume.blocks):
-                    yield PlacedBlock(number, block, raw)
+            self._open.discard()
 
     def _add(self, result: TaskResult) -> None:
         for each in result.blocks:
             self._note_origins(each)
+            self._open.size += each.placed.raw.size
+            self._open.checksums.append(each.placed.raw.checksum)
         for split, documents in result.documents.items():
-            self._writer(split).add(documents)
-        self._counts += result.counts
-
-    def _writer(self, split: str) -> ShardWriter:
-        if split not in self._writers:
-            stem = f"{self._job.out}/{shard_name(split, self._unit.number, self._receipt.commit)}"
-            self._writers[split] = ShardWriter(stem, split, self._job.format, self._job.recipe.facts)
-        return self._writers[split]
+            self._open.writer(split).add(documents)
+        self._open.counts += result.counts
+        self._open.receipt.encoder = result.encoder
 
     def _note_origins(self, result: BlockResult) -> None:
         """Where each document and each bad record came from. Unless it may be skipped, a bad record is an error."""
@@ -86,28 +136,35 @@ class _Run:
         after_unit = self._unit.number if read.start and input.row_word == "line" else None
         for bad in result.bad:
             if not (self._job.skip_bad and bad.skippable):
-                remedy = _SKIP_ADVICE if bad.skippable and not bad.flag_advice else ""
-                raise input.error(bad, rows_before + input.rows_before(read.start), remedy)
-            place = {"source": input.name, "row_word": input.row_word, "row": rows_before + bad.row}
-            self._receipt.bad.append(place | {"after_unit": after_unit, "reason": bad.message})
+                raise self._error(input, bad, rows_before + input.rows_before(read.start), result)
+            if bad.ends_the_input:
+                self._check_for_damage()
+            self._open.skips.add(input, bad, rows_before, after_unit)
         for split, rows in result.rows.items():
             if len(rows):
-                self._writer(split).origins.add(input.name, input.row_word, after_unit, rows + rows_before)
+                self._open.writer(split).origins.add(input.name, input.row_word, after_unit, rows + rows_before)
+                if self._job.kept:
+                    self._open.kept.append(KeptRows(split, result.kept[split], input, read.start, rows + rows_before))
         self._cursor = Cursor(placed.range_number, placed.block_number + 1, rows_before + result.advance)
+
+    def _error(self, input: Input, bad: BadRecord, rows_before: int, result: BlockResult) -> TokenloomError:
+        reads_none = not result.placed.block_number and not any(map(len, result.rows.values()))
+        if reads_none and (command := command_for(self._job, input)):
+            return input.error(bad._replace(flag_advice=command), rows_before)
+        return input.error(bad, rows_before, _SKIP_ADVICE if bad.skippable and not bad.flag_advice else "")
+
+    def _check_for_damage(self) -> None:
+        """In all of the unit's inputs at once, so that it is redone once however many are damaged."""
+        if self._is_checked:
+            return
+        self._is_checked = True
+        sound = [each._replace(input=each.input.up_to_damage()) for each in self._unit.ranges]
+        if any(new.input is not old.input for new, old in zip(sound, self._unit.ranges, strict=True)):
+            raise _Damaged(dataclasses.replace(self._unit, ranges=sound))
 
     def _commit(self, up_to_range: int, last: bool) -> None:
         for read in self._unit.ranges[: up_to_range + 1]:
             if read.input.has_changed():
                 raise TokenloomError(f"{read.input.name} changed while it was read. Run again once it is complete.")
-        receipt = self._receipt
-        for split, writer in sorted(self._writers.items()):
-            description, files = writer.commit()
-            counts = {"documents": description.num_documents, "tokens": description.num_tokens}
-            counts["trained_tokens"] = description.num_trained_tokens
-            named = {"name": description.name, "split": split, "fingerprint": description.fingerprint}
-            receipt.shards.append(named | {"counts": counts, "files": files})
-        receipt.last, receipt.cursor, receipt.encoder = last, self._cursor, self._job.recipe.description
-        receipt.counts = dict(sorted((+self._counts).items()))
-        receipt.write(self._job.out)
-        self._receipt = Receipt(receipt.unit, receipt.commit + 1, receipt.key)
-        self._writers, self._counts = {}, Counter()
+        self._open.write(self._cursor, last)
+        self._open = _Commit(self._job, Receipt(self._unit.number, self._open.receipt.commit + 1, self._unit.key))

@@ -33,7 +33,12 @@ def values_of(group: type, settings: object) -> dict[str, Any]:
 
 def changed_values(group: type, settings: object) -> dict[str, Any]:
     """Those of them that differ from their defaults."""
-    return {name: value for name, value in values_of(group, settings).items() if value != getattr(group, name)}
+    defaults = {field.name: field.default for field in dataclasses.fields(group)}
+    return {name: value for name, value in values_of(group, settings).items() if _differs(value, defaults[name])}
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return default is dataclasses.MISSING or (value is not None if default is None else bool(value != default))
 
 
 def takes_arguments_of(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:

@@ -1,6 +1,6 @@
 """Settings that say what is written, and where the work runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenloom.settings.declare import setting
@@ -13,6 +13,15 @@ class OutputSettings:
 
     splits: str | Mapping[str, float] | None = setting(
         None, help="Such as train=0.99,validation=0.01.", metavar="SHARES"
+    )
+    split_by: str | None = setting(
+        None, help="Assign --splits by this field, so that equal values stay together.", metavar="FIELD"
+    )
+    keep: str | Sequence[str] | None = setting(
+        None,
+        help="Store these fields as columns, such as url,score,lang=meta.language.",
+        metavar="FIELDS",
+        flag_type=list[str] | None,
     )
     seed: int = setting(0, help="Of the hash that assigns --splits.", metavar="N")
     on_error: str = setting("fail", help="What a bad record does.", metavar="fail|skip")

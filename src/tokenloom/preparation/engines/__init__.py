@@ -1,7 +1,7 @@
 """Where work units run: on this machine's threads or on Ray, and shared out among parts or not."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tokenloom.errors import TokenloomError, check_choice, check_integer
@@ -17,7 +17,8 @@ class Engine(Protocol):
         """Returns once every unit is done, or raises the first error."""
 
 
-def engine_for(settings: RunSettings) -> Engine:
+def engine_for(settings: RunSettings, holds_the_gil: Callable[[], bool] = bool) -> Engine:
+    """`holds_the_gil` tells if tasks are mostly Python. Where there is much work, they then run in processes."""
     check_choice("engine", settings.engine, ("local", "ray"))
     if settings.workers is not None:
         check_integer("workers", settings.workers, 1)
@@ -25,4 +26,4 @@ def engine_for(settings: RunSettings) -> Engine:
         return functools.partial(run_on_ray, workers=settings.workers, address=settings.ray_address)
     if settings.ray_address:
         raise TokenloomError("--ray-address needs --engine ray.")
-    return functools.partial(run_on_threads, workers=settings.workers)
+    return functools.partial(run_on_threads, workers=settings.workers, holds_the_gil=holds_the_gil)

@@ -4,17 +4,22 @@ Several units are read at once, each by a thread that also writes its shards. Al
 a single large archive keeps every core busy just as many files do.
 """
 
+import contextlib
 import functools
+import multiprocessing
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from typing import Any
 
+from tokenloom.preparation.engines.processes import Submit, process_pool
 from tokenloom.preparation.engines.work import R, T, U, Work
 from tokenloom.preparation.progress import Report
 
 _BYTES_PER_TASK_AHEAD = 6 << 20  # where tasks are larger, fewer are read ahead
+_BYTES_FOR_PROCESSES = 16 << 20  # each takes about a second to start
 
 
 class _Stopped(Exception):
@@ -25,17 +30,33 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_on_threads(work: Work[U], units: Sequence[U], report: Report, workers: int | None) -> None:
+@contextlib.contextmanager
+def _thread_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
+    with ThreadPoolExecutor(workers, "tokenloom-work") as pool:
+        yield lambda function: lambda task: pool.submit(function, task)
+
+
+def _processes_pay(units: Sequence[U], workers: int) -> bool:
+    """A daemon, such as a DataLoader's worker, may have no children."""
+    is_large = sum(unit.size for unit in units) > _BYTES_FOR_PROCESSES
+    return is_large and workers > 1 and not multiprocessing.current_process().daemon
+
+
+def run_on_threads(
+    work: Work[U], units: Sequence[U], report: Report, workers: int | None, holds_the_gil: Callable[[], bool] = bool
+) -> None:
     workers = workers or usable_cores()
+    pool = process_pool if _processes_pay(units, workers) and holds_the_gil() else _thread_pool
     stop = threading.Event()
     reading: set[int] = set()
 
     def in_order(function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:
         ahead: deque[tuple[Future[R], int]] = deque()
+        submit = submitter(function)
         for task in tasks:
             if stop.is_set():
                 raise _Stopped
-            ahead.append((pool.submit(function, task), task.size))
+            ahead.append((submit(task), task.size))
             window = 2 * workers // len(reading) + 2 if task.size else 0
             while len(ahead) > window or sum(size for _, size in ahead) > window * _BYTES_PER_TASK_AHEAD:
                 yield ahead.popleft()[0].result()
@@ -56,14 +77,12 @@ def run_on_threads(work: Work[U], units: Sequence[U], report: Report, workers: i
         finally:
             reading.remove(unit.number)
 
-    with (
-        ThreadPoolExecutor(workers, "tokenloom-work") as pool,
-        ThreadPoolExecutor(workers, "tokenloom-unit") as readers,
-    ):
+    with pool(workers) as submitter, ThreadPoolExecutor(workers, "tokenloom-unit") as readers:
         try:
             running = [readers.submit(run, unit) for unit in units]
             wait(running, return_when=FIRST_EXCEPTION)
         finally:
             stop.set()
-    for future in running:
-        future.result()
+        wait(running)
+        for future in running:
+            future.result()

@@ -1,0 +1,53 @@
+"""Where records have a well-known shape that was not asked for, an error prints the command that reads them."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tokenloom.inputs.base import Input, first_records
+from tokenloom.preparation.job import Job
+from tokenloom.settings import RecordSettings, Settings, flag_of
+from tokenloom.settings.declare import changed_values
+from tokenloom.storage import Paths
+
+_PATH = (str, os.PathLike)
+
+
+def command_for(job: Job, input: Input, more_flags: str = "") -> str:
+    """A message's end, for an input whose first record the job cannot read. Empty if its shape is not known."""
+    first = next(iter(first_records(input, job.options)), None)
+    flags = job.recipe.advise(first) if isinstance(first, Mapping) else None
+    if not flags:
+        return ""
+    flags = f"{flags} {more_flags}".rstrip()
+    return f"Records of this shape are read by:\n  {job.command} {flags}" if job.command else f"Pass {flags}."
+
+
+def command_line(settings: Settings) -> str:
+    """The command for these settings, less those that name a record's fields. Empty if none can say them."""
+    asked = changed_values(Settings, settings)
+    inputs = [settings.inputs] if isinstance(settings.inputs, _PATH) else settings.inputs
+    is_named = isinstance(settings.inputs, (*_PATH, Paths))  # any other list may hold the texts themselves
+    if not is_named or not isinstance(asked.get("tokenizer", ""), _PATH):
+        return ""
+    words = ["tokenloom", "prepare", *map(str, inputs)]
+    for field in dataclasses.fields(Settings):
+        says_the_shape = field.name in ("text_field", "chat") or (
+            field.name.endswith("_field") and hasattr(RecordSettings, field.name)
+        )
+        if field.name in asked and not (field.name == "inputs" or says_the_shape or field.metadata.get("python_only")):
+            words += _as_flags(field.name, asked[field.name])
+    return shlex.join(words)
+
+
+def _as_flags(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, bool):
+        yield flag_of(name if value else f"no_{name}")
+        return
+    if isinstance(value, Mapping):
+        pairs = [f"{key}={each}" for key, each in value.items()]
+        value = ",".join(pairs) if name == "splits" else pairs
+    for each in value if isinstance(value, list | tuple) else [value]:
+        yield from (flag_of(name), str(each))

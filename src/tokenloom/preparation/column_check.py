@@ -1,0 +1,53 @@
+"""What only a whole run can show about kept fields: that each was found, and has one type in all shards."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from tokenloom.errors import TokenloomError, suggest
+from tokenloom.inputs.base import Input, first_records
+from tokenloom.inputs.options import Field
+from tokenloom.inputs.records import field_names
+from tokenloom.inputs.stored_values import common_type
+from tokenloom.preparation.job import Job
+from tokenloom.preparation.kept_columns import schema_of, type_clash
+from tokenloom.shards.base import OpenOptions
+from tokenloom.shards.columns import read_columns
+from tokenloom.shards.description import ORIGINS, Origins
+from tokenloom.shards.lookup import open_shard
+from tokenloom.shards.writer import layout_of
+
+_AGAIN = "Then run it again with --overwrite."
+
+
+def check_columns(job: Job, first: Input, shards: Iterable[dict[str, Any]], rows_before: dict[str, int]) -> None:
+    """`shards` are as the receipts list them."""
+    kinds = {field: pa.null() for field in job.kept}
+    for shard in shards if job.kept else ():
+        for field, found in zip(job.kept, schema_of(shard["columns"]).types, strict=True):
+            if (wider := common_type([kinds[field], found])) is None:
+                raise _clash(job, shard["name"], field, kinds[field], rows_before)
+            kinds[field] = wider
+    if absent := absent_fields(job, first, [field for field, kind in kinds.items() if kind == pa.null()]):
+        raise TokenloomError(f"--keep: no record has {absent} {_AGAIN}")
+
+
+def absent_fields(job: Job, input: Input, fields: Iterable[Field]) -> str:
+    """A message's end about the first of these fields that the input's first records lack. Empty if they lack none."""
+    fields = list(fields)
+    records = first_records(input, job.options) if fields else []
+    names = list(dict.fromkeys(name for record in records for name in field_names(record)))
+    for field in fields:
+        if not any(name == field.name or name.startswith(f"{field.name}.") for name in names):
+            nested = [f' Did you mean "{name}"?' for name in names if name.endswith(f".{field.name}")]
+            remedy = nested[0] if nested else suggest(field.name, names) or " Mend its name, or leave it out."
+            return f'the field "{field.name}" (found: {", ".join(name[:40] for name in names[:12]) or "none"}).{remedy}'
+    return ""
+
+
+def _clash(job: Job, name: str, field: Field, earlier: pa.DataType, rows_before: dict[str, int]) -> TokenloomError:
+    shard = open_shard(f"{job.out}/{name}{layout_of(job.format).named_by}", OpenOptions())
+    clash = type_clash(field, read_columns(shard, [field.role]).column(0).combine_chunks(), earlier)
+    origin = Origins(shard.stem + ORIGINS, rows_before)[clash.index]
+    return TokenloomError(f"{origin.file}, {origin.row_word} {origin.row}: {clash} {_AGAIN}")

@@ -1,0 +1,65 @@
+"""Tasks in worker processes, for work that is mostly Python and so would keep threads waiting for the GIL.
+
+loky starts them. Unlike `multiprocessing`, it neither forks a process that has threads nor runs the caller's script.
+"""
+
+import contextlib
+import functools
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tokenloom.errors import TokenloomError
+
+_IDLE_SECONDS = 30  # after which a worker ends, so that none outlives a run that was killed
+
+Submit = Callable[[Any], Future[Any]]
+
+
+@contextlib.contextmanager
+def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
+    """Gives a way to submit tasks for a function. That travels once, as it holds a tokenizer that is slow to load."""
+    import cloudpickle
+    import loky
+
+    with (
+        tempfile.TemporaryDirectory(prefix="tokenloom-") as folder,
+        loky.ProcessPoolExecutor(workers, timeout=_IDLE_SECONDS, initializer=_start) as pool,
+    ):
+        lock = threading.Lock()
+
+        def submitter(function: Callable[[Any], Any]) -> Submit:
+            with lock:
+                pickled = cloudpickle.dumps(function)
+                path = Path(folder, xxhash.xxh3_64_hexdigest(pickled))
+                if not path.exists():
+                    path.write_bytes(pickled)
+            return functools.partial(pool.submit, _call, path)
+
+        try:
+            yield submitter
+        except BrokenExecutor as error:
+            raise TokenloomError(
+                "A worker process died, perhaps for want of memory. Run the same command again, with fewer --workers."
+            ) from error
+
+
+def _start() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
+
+
+@functools.lru_cache(maxsize=2)
+def _function(path: Path) -> Any:
+    import cloudpickle
+
+    return cloudpickle.loads(path.read_bytes())  # written by the parent, in a folder that only this user can reach
+
+
+def _call(path: Path, task: Any) -> Any:
+    return _function(path)(task)

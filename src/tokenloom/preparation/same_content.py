@@ -1,0 +1,75 @@
+"""Inputs whose times have changed since they were read, as by `chmod` or a copy, but whose content has not.
+
+A plan holds each input's version. Such an input goes on under the version that the folder knows it by, once reading it
+again has given the checksums in the receipts.
+"""
+
+import contextlib
+import functools
+import itertools
+
+from tokenloom import storage
+from tokenloom.arrays import digest
+from tokenloom.errors import TokenloomError
+from tokenloom.inputs.base import Input
+from tokenloom.preparation import output_folder
+from tokenloom.preparation.job import Job, Unit
+from tokenloom.preparation.receipts import MAKE_IT_ANEW, Receipt, read_receipts, receipt_names
+from tokenloom.preparation.tasks import unit_blocks
+from tokenloom.shards import folder
+
+_CHECKED = f"{folder.WORK}/same-content.json"  # so that each change costs one reading
+
+
+def as_recorded(job: Job, inputs: list[Input]) -> list[Input]:
+    recorded = output_folder.recorded_inputs(job.out)
+    doubtful = {
+        input.name: earlier
+        for input in inputs
+        for size, version in [recorded.get(input.name, (None, ""))]
+        if size == input.size and version != input.version and (earlier := input.as_version(version))
+    }
+    if not doubtful:
+        return inputs
+    path = f"{job.out}/{_CHECKED}"
+    checked = {}
+    if storage.exists(path):
+        checked = storage.read_json(path, folder.VERSION, {"inputs": {str: [str]}}, MAKE_IT_ANEW)["inputs"]
+    versions = {each.name: [doubtful[each.name].version, each.version] for each in inputs if each.name in doubtful}
+    if unchecked := {name for name, pair in versions.items() if checked.get(name) != pair}:
+        for name in _changed(job, job.plan([doubtful.get(input.name, input) for input in inputs]), unchecked):
+            del doubtful[name], versions[name]
+        with contextlib.suppress(TokenloomError):  # the folder may be read-only
+            storage.write_json(path, {"version": folder.VERSION, "inputs": versions}, indent=None)
+    return [doubtful.get(input.name, input) for input in inputs]
+
+
+def _changed(job: Job, units: list[Unit], names: set[str]) -> set[str]:
+    """Those of the named inputs that cannot be shown to give what was committed from them."""
+    receipts = read_receipts(job.out, receipt_names(job.out))
+    chains = {number: list(chain) for number, chain in itertools.groupby(receipts, lambda receipt: receipt.unit)}
+    is_finished = storage.exists(f"{job.out}/{folder.MANIFEST}")
+
+    def changed_in(unit: Unit) -> set[str]:
+        own, chain = names & {each.input.name for each in unit.ranges}, chains.get(unit.number, [])
+        if own and ((is_finished and not (chain and chain[-1].last)) or not _reads_the_same(job, unit, chain)):
+            return own
+        return set()
+
+    return functools.reduce(set.union, storage.overlapped(changed_in, units, len(units) > 1), set())
+
+
+def _reads_the_same(job: Job, unit: Unit, chain: list[Receipt]) -> bool:
+    if not all(receipt.read and receipt.key == unit.key for receipt in chain):
+        return False
+    blocks = unit_blocks(job, unit)
+    for receipt in chain:
+        checksums = []
+        for placed in blocks:
+            checksums.append(placed.raw.checksum)
+            place = placed.range_number, placed.block_number + 1
+            if not receipt.last and place >= (receipt.cursor.range_number, receipt.cursor.blocks):
+                break
+        if digest(checksums) != receipt.read:
+            return False
+    return True
