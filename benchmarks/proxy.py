@@ -9,8 +9,20 @@ from collections.abc import Callable
 from urllib.parse import unquote
 
 FAULTS = ("503", "dropped", "unanswered", "cut off", "short")
-_BUSY = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-_FORBIDDEN = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+_EXPIRED = "<Error><Code>ExpiredToken</Code><Message>The provided token has expired.</Message></Error>"
+
+
+def _answer(status: str, body: str = "") -> bytes:
+    return f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n{body}".encode()
+
+
+_OWN_ANSWERS = {
+    "400": _answer("400 Bad Request"),
+    "403": _answer("403 Forbidden"),
+    "503": _answer("503 Service Unavailable"),
+    "expired": _answer("400 Bad Request", _EXPIRED),
+    "dropped": b"",
+}
 
 
 def free_port() -> int:
@@ -34,13 +46,17 @@ def client_environment(port: int) -> dict[str, str]:
 
 
 class Proxy:
-    """`fault` is given each request, as "GET /bucket/key", and returns one of FAULTS, "403" or None."""
+    """`fault` is given each request, as "GET /bucket/key", and returns None or what is to go wrong.
+
+    That is one of FAULTS, "400", "403", "silent" or "trickling". Requests that carry `expired_token` are refused.
+    """
 
     def __init__(self, upstream: int, delay: float = 0) -> None:
         self.delay = delay
         self.fault: Callable[[str], str | None] = lambda request: None
         self.requests: list[str] = []
         self.bytes_returned = 0
+        self.expired_token: str | None = None
         self._upstream = upstream
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=512)
         self.port = self._socket.getsockname()[1]
@@ -75,6 +91,11 @@ class Proxy:
                     if fault in ("unanswered", "cut off") and not data.startswith(b"HTTP/1.1 100"):
                         to_client.write(data[: data.find(b"\r\n\r\n") + 5] if fault == "cut off" else b"")
                         return
+                    while fault == "trickling" and data:
+                        to_client.write(data[:1])
+                        data = data[1:]
+                        await to_client.drain()
+                        await asyncio.sleep(0.1)
                     self.bytes_returned += len(data)
                     to_client.write(data)
                     await to_client.drain()
@@ -85,9 +106,14 @@ class Proxy:
                 head = await from_client.readuntil(b"\r\n\r\n")
                 self.requests.append(request := unquote(head.partition(b" HTTP/")[0].decode()))
                 fault = self.fault(request)
+                if self.expired_token and self.expired_token.encode() in head:
+                    fault = "400" if request.startswith("HEAD") else "expired"
                 await asyncio.sleep(self.delay)
-                if fault in ("503", "403", "dropped"):
-                    to_client.write({"503": _BUSY, "403": _FORBIDDEN, "dropped": b""}[fault])
+                if fault in _OWN_ANSWERS:
+                    to_client.write(_OWN_ANSWERS[fault])
+                    break
+                if fault == "silent":
+                    await from_client.read()  # until the client hangs up
                     break
                 if fault == "short":  # a well-formed answer, with only the first byte of the range
                     head = re.sub(rb"bytes=(\d+)-\d+", rb"bytes=\1-\1", head)

@@ -1,18 +1,14 @@
-"""Against moto's S3 server, behind a proxy that counts requests and spoils some."""
+"""Preparing to and training from a bucket."""
 
 import collections
+import errno
 import itertools
 import multiprocessing
 import os
 import re
-import subprocess
-import sys
 import threading
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-import boto3
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,81 +16,16 @@ import pytest
 from helpers import contents, prepared, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
-from benchmarks.proxy import FAULTS, Proxy, client_environment, free_port
+from benchmarks.proxy import FAULTS
 from tokenloom import storage
+from tokenloom.datasets.dataset import node_of
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.resolve import resolve_inputs
-from tokenloom.storage import files, remote
+from tokenloom.storage import remote, s3, signed_reads
 from tokenloom.storage.page_cache import PageCache
 
 TEXTS = some_texts(300)
 SMALL = {"tokenizer": "bytes", "shard_size": 5000}
-NUMBERS = itertools.count()
-PAGE = 50  # keys in a page of moto's listings
-
-
-@pytest.fixture(scope="module")
-def server():
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with Proxy(port) as proxy, pytest.MonkeyPatch.context() as patch:
-        for name, value in client_environment(proxy.port).items():
-            patch.setenv(name, value)
-        patch.setattr(remote, "RETRY_DELAYS", (0,) * len(remote.RETRY_DELAYS))
-        files._remote.cache_clear()
-        process = subprocess.Popen(command, env=os.environ | {"MOTO_S3_DEFAULT_MAX_KEYS": str(PAGE)}, **quiet)
-        try:
-            while process.poll() is None:
-                try:
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}").close()
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            yield proxy, boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
-        finally:
-            process.kill()
-            process.wait()
-            files._remote.cache_clear()
-
-
-class Bucket:
-    """Filled and read by boto3, past the proxy."""
-
-    def __init__(self, client):
-        self.client, self.name = client, f"bucket-{next(NUMBERS)}"
-        self.url = f"s3://{self.name}"
-        client.create_bucket(Bucket=self.name)
-
-    def put(self, key, data):
-        self.client.put_object(Bucket=self.name, Key=key, Body=data)
-        return f"{self.url}/{key}"
-
-    def upload(self, folder, prefix):
-        for name, data in contents(folder).items():
-            self.put(f"{prefix}/{name}", data)
-        return f"{self.url}/{prefix}"
-
-    def contents(self, prefix):
-        listing = self.client.list_objects_v2(Bucket=self.name, Prefix=f"{prefix}/", Delimiter="/", MaxKeys=1000)
-        bodies = {
-            each["Key"]: self.client.get_object(Bucket=self.name, Key=each["Key"])["Body"]
-            for each in listing["Contents"]
-        }
-        return {key.removeprefix(f"{prefix}/"): body.read() for key, body in bodies.items()}
-
-
-@pytest.fixture
-def bucket(server):
-    return Bucket(server[1])
-
-
-@pytest.fixture
-def proxy(server):
-    proxy = server[0]
-    proxy.requests.clear()
-    yield proxy
-    proxy.fault, proxy.delay = lambda request: None, 0
 
 
 def batches(path, steps=3, rank=0, seq_len=32, **options):
@@ -150,7 +81,7 @@ def test_a_changed_object_is_noticed_and_overwrite_replaces_only_ours(bucket, tm
 
 
 def test_planning_pages_through_the_listing_and_asks_for_no_file(bucket, proxy):
-    keys = [f"in/{number:04}.txt" for number in range(PAGE + 10)] + ["in/x/a.txt", "in/y/a.txt"]
+    keys = [f"in/{number:04}.txt" for number in range(bucket.page_size + 10)] + ["in/x/a.txt", "in/y/a.txt"]
     for key in keys:
         bucket.put(key, key.encode())
     sources = resolve_inputs(f"{bucket.url}/in", ReadOptions()).inputs
@@ -192,7 +123,7 @@ def test_every_request_may_fail_once(bucket, proxy, tmp_path, fault):
 
 
 def test_a_large_upload_repeats_only_the_part_that_failed(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(remote, "PART_BYTES", 5 << 20)  # the least that S3 takes
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)  # the least that S3 takes
     data, faults = np.random.default_rng(0).bytes(11 << 20), iter(["503", "unanswered"])
     proxy.fault = lambda request: next(faults, None) if "partNumber=2" in request else None
     storage.write_bytes(f"{bucket.url}/out/a", data)
@@ -238,7 +169,7 @@ def test_lasting_faults_are_not_retried(bucket, proxy, tmp_path):
     proxy.fault = lambda request: "403"
     with pytest.raises(tl.TokenloomError, match=f"{bucket.url}/a.*credentials"):
         storage.read_bytes(f"{bucket.url}/a")
-    assert len(proxy.requests) == 1
+    assert len(proxy.requests) == 2  # the second with the credentials read afresh
 
 
 @pytest.fixture
@@ -265,8 +196,9 @@ def test_training_reads_ranges_side_by_side(large, proxy):
     assert proxy.bytes_returned - before < 100_000
 
 
-def test_reads_go_through_the_driver_where_signed_urls_are_refused(large, proxy):
+def test_reads_go_through_the_driver_where_signed_urls_are_refused(large, proxy, monkeypatch):
     local, url = large
+    monkeypatch.setattr(signed_reads, "FIRST_REST_SECONDS", 1000)
     proxy.fault = lambda request: "403" if "X-Amz-Signature" in request else None
     assert batches(url) == batches(local)
     assert sum("X-Amz-Signature" in each for each in proxy.requests) == 1
@@ -322,3 +254,48 @@ def test_plain_reads_give_the_same_batches_without_a_map(tmp_path, monkeypatch):
     mapped = batches(local, 20)
     monkeypatch.setattr("mmap.mmap", None)
     assert batches(local, 20, mmap=False) == mapped
+
+
+def test_a_cache_needs_no_locks(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    cache = PageCache(str(tmp_path), 20_000)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: cache.put(str(number), bytes([number]) * 1000), range(100)))
+    cache.put("last", b"page")
+    assert cache.get("last") == b"page" and 10_000 < sum(map(len, contents(tmp_path).values())) <= 20_100
+
+
+@pytest.mark.parametrize("way", ["signed", "through the driver", "cached"])
+@pytest.mark.parametrize("new", ["bbbb", "b"])
+def test_a_replaced_object_gives_the_old_data_or_an_error(bucket, proxy, tmp_path, way, new):
+    url = bucket.put("a.npy", b"aaaa")
+    dataset = tl.load(url, dtype="uint8", cache_dir=tmp_path if way == "cached" else None)
+    proxy.fault = lambda request: "403" if "X-Amz" in request and way == "through the driver" else None
+    tokens = node_of(dataset).shards[0].tokens
+    with storage.open_stream(url) as stream:
+        bucket.put("a.npy", new.encode())
+        for read in (lambda: tokens.slice(2, 4), stream.read):
+            with pytest.raises((tl.TokenloomError, OSError), match="replaced or changed after it was opened"):
+                read()
+    assert bytes(tl.load(url, dtype="uint8", cache_dir=tmp_path).document(0).tolist()) == new.encode()
+
+
+def test_no_key_is_lost_to_doubled_slashes_or_a_folder_of_its_name(bucket, tmp_path):
+    keys = ["in/a.txt", "in//a.txt", "in///b.txt", "in//x//c.txt", "in/d.txt", "in/d.txt/e.txt", "in/f/g.txt"]
+    for key in keys:
+        bucket.put(key, key.encode())
+    bucket.put("in/f", b"")  # Hadoop's stand-in for a folder
+    tl.prepare(f"{bucket.url}/in", tmp_path / "all", tokenizer="bytes")
+    assert sorted(texts_of(tmp_path / "all")) == sorted(keys)
+    tl.prepare(f"{bucket.url}/in/*a.txt", tmp_path / "some", tokenizer="bytes")
+    assert texts_of(tmp_path / "some") == ["in//a.txt", "in/a.txt"]
+
+
+def test_discover_names_a_shard_that_no_config_could(bucket, tmp_path):
+    bucket.upload(prepared(tmp_path / "web", TEXTS[:5]), "tree/web")
+    bucket.put("tree//b.npy", b"abcd")
+    with pytest.raises(tl.TokenloomError, match=r"tree//b\.npy.*doubled slash"):
+        tl.discover(f"{bucket.url}/tree", dtype="uint8")

@@ -1,50 +1,35 @@
-"""Fetch an http(s) URL into a file, within a time and a size."""
+"""Fetch an http(s) URL into a file by one request, which any server can answer."""
 
-import http.client
-import time
-import urllib.error
 import urllib.parse
-import urllib.request
 
-from tokenloom._version import __version__
+import aiohttp
+import fsspec
+import yarl
+
 from tokenloom.errors import TokenloomError
-
-# The default opener would also follow a redirect to FTP.
-_HANDLERS = (
-    urllib.request.ProxyHandler,
-    urllib.request.UnknownHandler,
-    urllib.request.HTTPHandler,
-    urllib.request.HTTPSHandler,
-    urllib.request.HTTPRedirectHandler,
-    urllib.request.HTTPDefaultErrorHandler,
-    urllib.request.HTTPErrorProcessor,
-)
+from tokenloom.storage.files import remote_store
 
 
 def download(url: str, path: str, timeout: float, max_size: int) -> None:
-    opener = urllib.request.OpenerDirector()
-    opener.addheaders = [("User-Agent", f"tokenloom/{__version__}")]
-    for handler in _HANDLERS:
-        opener.add_handler(handler())
-    deadline = time.monotonic() + timeout
+    """Fails if it takes more than `timeout` seconds, or has more than `max_size` bytes."""
+
+    def refuse_too_large(promised: int | None, received: int) -> None:
+        if max(promised or 0, received) > max_size:
+            raise TokenloomError(f"{url}: over the limit of {max_size:,} bytes. Raise --max-size.")
+
+    progress = fsspec.Callback(hooks={"limit": refuse_too_large})
     try:
-        address = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
-        with opener.open(address, timeout=timeout) as response, open(path, "wb") as file:
-            promised = response.length or 0
-            while max(promised, file.tell()) <= max_size and (buffer := response.read1(1 << 20)):
-                file.write(buffer)
-                if time.monotonic() > deadline:  # the socket's own time-out starts anew with every byte
-                    raise TimeoutError
-            size = file.tell()
-    except urllib.error.HTTPError as error:
-        error.close()
-        raise TokenloomError(f"{url}: the server answered {error.code} {error.reason}. Check the URL.") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = getattr(error, "reason", error)
-        if isinstance(cause, TimeoutError):
-            raise TokenloomError(f"{url}: not downloaded within {timeout:g} seconds. Raise --timeout.") from None
-        raise TokenloomError(f"{url}: cannot be downloaded ({cause}). Check the URL and the network.") from error
-    if max(promised, size) > max_size:
-        raise TokenloomError(f"{url}: over the limit of {max_size:,} bytes. Raise --max-size.")
-    if size < promised:
-        raise TokenloomError(f"{url}: the download broke off after {size:,} of {promised:,} bytes. Try again.")
+        # Marked as encoded, so that the driver leaves a signed address as it is.
+        address = yarl.URL(urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;="), encoded=True)
+        with open(path, "wb") as file:
+            remote_store(url).connection.driver.get_file(address, file, callback=progress, timeout=timeout)
+    except TimeoutError:
+        raise TokenloomError(f"{url}: not downloaded within {timeout:g} seconds. Raise --timeout.") from None
+    except FileNotFoundError:
+        raise TokenloomError(f"{url}: the server answered 404 Not Found. Check the URL.") from None
+    except aiohttp.ClientResponseError as error:
+        raise TokenloomError(f"{url}: the server answered {error.status} {error.message}. Check the URL.") from None
+    except aiohttp.ClientPayloadError:
+        raise TokenloomError(f"{url}: the download broke off after {progress.value:,} bytes. Try again.") from None
+    except (OSError, ValueError, aiohttp.ClientError) as error:
+        raise TokenloomError(f"{url}: cannot be downloaded ({error}). Check the URL and the network.") from error

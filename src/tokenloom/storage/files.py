@@ -17,8 +17,11 @@ from tokenloom.storage.lfs import refuse_lfs_pointer
 from tokenloom.storage.local import LocalStore
 from tokenloom.storage.paths import Edition, Entry
 from tokenloom.storage.remote import RemoteStore
+from tokenloom.storage.s3 import S3Store
+from tokenloom.storage.web import WebStore
 
 _LOCAL = LocalStore()
+_STORES: dict[str, type[RemoteStore]] = {"s3": S3Store, "s3a": S3Store, "http": WebStore, "https": WebStore}
 _PARTIAL = ".tokenloom-partial"
 _WRITEBACK_BYTES = 8 << 20
 _REMEDIES = {
@@ -31,12 +34,20 @@ _REMEDIES = {
 
 
 @functools.cache
-def _remote(scheme: str, process: int) -> RemoteStore:  # connections do not survive a fork
-    return RemoteStore(scheme)
+def _remote(scheme: str, host: str, process: int) -> RemoteStore:  # connections do not survive a fork
+    kind = _STORES.get(scheme, RemoteStore)
+    return kind(f"{scheme}://{host}")
 
 
 def store(path: str) -> LocalStore | RemoteStore:
-    return _remote(path.partition("://")[0], os.getpid()) if "://" in path else _LOCAL
+    return remote_store(path) if "://" in path else _LOCAL
+
+
+def remote_store(url: str) -> RemoteStore:
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    host = "" if _STORES.get(scheme) is S3Store else rest.partition("/")[0]  # one driver serves every bucket
+    return _remote(scheme, host, os.getpid())
 
 
 def failure(path: str, error: OSError) -> TokenloomError:

@@ -2,7 +2,10 @@
 
 import contextlib
 import fcntl
+import functools
 import os
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import xxhash
@@ -11,6 +14,12 @@ from tokenloom.storage.files import naming_failures
 
 _SUFFIX = ".tokenloom-page"
 _CHECKSUM_BYTES = 8
+_USAGE_DIGITS = 20  # always as many, so that one write replaces the count whole
+
+
+@functools.cache
+def _lock(process: int) -> threading.Lock:  # a fork would inherit it held
+    return threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -35,23 +44,37 @@ class PageCache:
             return
         with naming_failures(self.folder):
             os.makedirs(self.folder, exist_ok=True)
-            with open(f"{self.folder}/tokenloom.usage", "a+") as usage:
-                fcntl.flock(usage, fcntl.LOCK_EX)
-                usage.seek(0)
-                recorded = usage.read()
+            with _lock(os.getpid()), self._usage_file() as usage:
+                recorded = os.pread(usage, _USAGE_DIGITS, 0)
                 used = int(recorded) if recorded.isdigit() else self.max_bytes
                 if used + len(record) > self.max_bytes:
                     used = self._evict(down_to=self.max_bytes * 9 // 10 - len(record))
-                usage.truncate(0)
-                usage.write(str(used + len(record)))
-                usage.flush()
+                os.pwrite(usage, str(used + len(record)).zfill(_USAGE_DIGITS).encode(), 0)
                 with open(self._path(key), "wb") as file:
                     file.write(record)
 
+    @contextlib.contextmanager
+    def _usage_file(self) -> Iterator[int]:
+        """The descriptor of the count of bytes in use.
+
+        Some network file systems have no locks. Two ranks may then count only one of their two pages, which the next
+        eviction puts right, as it counts afresh.
+        """
+        descriptor = os.open(f"{self.folder}/tokenloom.usage", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
     def _evict(self, down_to: int) -> int:
         """Drop the pages read longest ago. Returns the bytes still in use."""
-        with os.scandir(self.folder) as entries:
-            found = [(entry.stat(), entry.path) for entry in entries if entry.name.endswith(_SUFFIX)]
+        found = []
+        for name in os.listdir(self.folder):
+            if name.endswith(_SUFFIX):
+                with contextlib.suppress(FileNotFoundError):
+                    found.append((os.stat(path := f"{self.folder}/{name}"), path))
         used = sum(status.st_size for status, _ in found)
         for status, path in sorted(found, key=lambda page: page[0].st_mtime_ns):
             if used <= down_to:

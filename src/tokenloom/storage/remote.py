@@ -1,47 +1,18 @@
-"""Object storage through fsspec. Each call is a whole request that is safe to repeat, and is retried with a bound."""
+"""Any store that fsspec has a driver for. `s3.py` and `web.py` refine it."""
 
-import contextlib
 import errno
 import io
+import math
 import os
 import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.paths import Edition, Entry, Replaced
-from tokenloom.storage.signed_reads import SignedReads
-from tokenloom.storage.thread_pool import CONCURRENT_READS
+from tokenloom.storage.retries import Connection
 
-T = TypeVar("T")
-
-RETRY_DELAYS = (0.1, 0.3, 1.0, 3.0, 8.0)
-PART_BYTES = 16 << 20
-_MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
-_TIMEOUT = 30  # seconds; s3fs's own are too short for a machine at full load
 _STREAM_BUFFER = 8 << 20
 _CONTENT_TAGS = ("ETag", "etag", "generation")  # unlike times, a listing and a look-up give these alike
-
-
-def _retry(request: Callable[[], T]) -> T:
-    delays = list(RETRY_DELAYS)
-    while True:
-        try:
-            return request()
-        except Exception as error:  # each driver has its own types for a dropped connection
-            reason = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
-            kind = type(error).__name__
-            if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
-                raise FileNotFoundError(errno.ENOENT, "No such bucket or object") from error
-            if isinstance(error, PermissionError) or "Credentials" in kind:
-                raise PermissionError(errno.EACCES, reason) from error
-            if isinstance(error, ValueError | NotImplementedError) or kind == "ParamValidationError":
-                raise OSError(errno.EINVAL, reason or kind) from error
-            if not delays:
-                raise OSError(errno.EIO, f"{reason or kind} (tried {len(RETRY_DELAYS) + 1} times)") from error
-        time.sleep(delays.pop(0))
 
 
 def _entry(path: str, info: dict[str, Any], version_keys: tuple[str, ...]) -> Entry:
@@ -50,37 +21,47 @@ def _entry(path: str, info: dict[str, Any], version_keys: tuple[str, ...]) -> En
 
 
 class RemoteStore:
-    def __init__(self, scheme: str) -> None:
+    def __init__(self, origin: str) -> None:
+        """`origin` is the start of a URL, with the host, account or port that the driver has to be told."""
+        self.origin = origin
+        self.connection = Connection(origin.removesuffix("://"), self.connect)
+
+    def driver_options(self) -> dict[str, Any]:
+        return {}
+
+    def connect(self) -> Any:
         import fsspec
 
-        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
-        self._is_s3 = scheme in ("s3", "s3a")
-        if self._is_s3:
-            import_extra("s3fs", "s3")
-            # Retries happen in one place, here, so that their bound is known.
-            ours = {"max_pool_connections": CONCURRENT_READS, "retries": {"total_max_attempts": 1}}
-            ours |= {"connect_timeout": _TIMEOUT, "read_timeout": _TIMEOUT, "signature_version": "s3v4"}
-            options["config_kwargs"] = ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options = {"use_listings_cache": False, "skip_instance_cache": True} | self.driver_options()
         try:
-            self._fs = fsspec.filesystem(scheme, **options)
+            return fsspec.url_to_fs(self.origin, **options)[0]
         except (ValueError, ImportError) as error:
-            raise TokenloomError(f"Cannot use {scheme}:// paths: {error}") from error
-        self._fs.retries = 1
-        self._signed = SignedReads(self._fs, CONCURRENT_READS, _TIMEOUT) if self._is_s3 else None
-        self._driver_only: set[str] = set()  # buckets that signed URLs do not reach
+            raise TokenloomError(f"Cannot use {self.origin.partition('://')[0]}:// paths: {error}") from error
+
+    def look_up(self, driver: Any, path: str) -> dict[str, Any]:
+        """One try at what the store knows of a path."""
+        return dict(driver.info(path))
+
+    def read_range(self, driver: Any, path: str, offset: int, length: int, edition: Edition | None) -> bytes:
+        """One try at some bytes. Drivers do not say which edition they read, so that takes a second request."""
+        data = bytes(driver.cat_file(path, start=offset, end=offset + length))
+        if edition and _edition(_described(path, self.look_up(driver, path))) != edition:
+            raise Replaced
+        return data
 
     def stat(self, path: str) -> Entry | None:
         try:
-            return _entry(path, _retry(lambda: self._fs.info(path)), (*_CONTENT_TAGS, "mtime", "created"))
+            return _described(path, self.connection.send(lambda driver: self.look_up(driver, path)))
         except FileNotFoundError:
             return None
 
+    def measure(self, path: str) -> Edition:
+        return _edition(self.stat(path))
+
     def scan(self, folder: str) -> dict[str, Entry]:
-        if self._is_s3:  # parsing the dates, which nothing here uses, would be most of a listing's cost
-            _retry(self._fs.connect)
-            self._fs.session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-        own = self._fs._strip_protocol(folder).rstrip("/")
-        listing = _retry(lambda: self._fs.ls(folder, detail=True))  # the driver follows the pages
+        own = self.connection.driver._strip_protocol(folder).rstrip("/")
+        # The driver follows the pages, of which there may be any number.
+        listing = self.connection.send(lambda driver: driver.ls(folder, detail=True), size=math.inf)
         named = ((info["name"].rstrip("/"), info) for info in listing)
         inside = {name.rpartition("/")[2]: info for name, info in named if name != own}
         return {name: _entry(f"{folder}/{name}", info, _CONTENT_TAGS) for name, info in inside.items()}
@@ -89,86 +70,53 @@ class RemoteStore:
         return {name: entry.is_folder for name, entry in self.scan(folder).items()}
 
     def open(self, path: str) -> BinaryIO:
-        return io.BufferedReader(_RangeReader(self, path, self.size(path)), _STREAM_BUFFER)
+        return io.BufferedReader(_RangeReader(self, path, self.measure(path)), _STREAM_BUFFER)
 
     def read(self, path: str, offset: int, length: int, edition: Edition | None = None) -> bytes:
-        def request() -> bytes:
-            bucket, data = path.split("/")[2], None
-            if self._signed and bucket not in self._driver_only:
-                data = self._signed.read(path, offset, length)
-            if data is None:
-                data = bytes(self._fs.cat_file(path, start=offset, end=offset + length))
-                self._driver_only.add(bucket)
-            if len(data) != length:
+        """With an `edition`, the bytes are of that one, or `Replaced` is raised."""
+
+        def request(driver: Any) -> bytes:
+            data = self.read_range(driver, path, offset, length, edition)
+            if len(data) > length:
+                raise NotImplementedError("its server does not answer requests for ranges. Download the file first")
+            if len(data) < length:
                 raise OSError(f"got {len(data)} of {length} bytes at offset {offset}")
             return data
 
-        data = _retry(request) if length else b""
-        if edition and self.measure(path) != edition:
-            raise Replaced
-        return data
+        return self.connection.send(request, length) if length else b""
 
     def read_ends(self, path: str, head: int, tail: int) -> tuple[int, bytes, bytes]:
-        size = self.size(path)
-        first, at = self.read(path, 0, min(head, size)), max(size - tail, 0)
-        return size, first, first[at:] if size <= head else self.read(path, at, size - at)
+        edition = self.measure(path)
+        size = edition.size
+        first, at = self.read(path, 0, min(head, size), edition), max(size - tail, 0)
+        return size, first, first[at:] if size <= head else self.read(path, at, size - at, edition)
 
     def staging_folder(self, path: str) -> str:
         return tempfile.gettempdir()
 
     def publish(self, staged: BinaryIO, path: str) -> None:
         # An object appears whole or not at all, so no rename is needed.
-        size = os.fstat(staged.fileno()).st_size
-        if self._is_s3 and size > PART_BYTES:
-            self._upload_in_parts(staged.fileno(), size, path)
-        else:
-            _retry(lambda: self._fs.put_file(staged.name, path))
-
-    def _upload_in_parts(self, descriptor: int, size: int, path: str) -> None:
-        """Unlike the driver's, it holds few parts in memory, and a fault costs one part and not the whole."""
-        bucket, key, _ = self._fs.split_path(path)
-        length = max(PART_BYTES, size // _MAX_PARTS + 1)
-
-        def call(method: str, **arguments: Any) -> Any:
-            return _retry(lambda: self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments))
-
-        def send(offset: int) -> dict[str, Any]:
-            number, body = offset // length + 1, os.pread(descriptor, length, offset)
-            tag = call("upload_part", UploadId=upload, PartNumber=number, Body=body)["ETag"]
-            return {"PartNumber": number, "ETag": tag}
-
-        upload = call("create_multipart_upload")["UploadId"]
-        try:
-            with ThreadPoolExecutor(_CONCURRENT_PARTS, "tokenloom-upload") as pool:
-                parts = list(pool.map(send, range(0, size, length)))
-            try:
-                call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
-            except FileNotFoundError:  # so some stores answer a repeat, when only the first answer was lost
-                if self.size(path) != size:
-                    raise
-        except BaseException:
-            with contextlib.suppress(OSError):  # parts that are left behind are charged for
-                call("abort_multipart_upload", UploadId=upload)
-            raise
+        self.connection.send(lambda driver: driver.put_file(staged.name, path), os.fstat(staged.fileno()).st_size)
 
     def remove(self, path: str) -> None:
-        _retry(lambda: self._fs.rm_file(path))
+        self.connection.send(lambda driver: driver.rm_file(path))
 
-    def size(self, path: str) -> int:
-        return self.measure(path).size
 
-    def measure(self, path: str) -> Edition:
-        entry = self.stat(path)
-        if entry is None or entry.is_folder:
-            raise FileNotFoundError(errno.ENOENT, "No such object")
-        return Edition(entry.size, entry.version)
+def _described(path: str, info: dict[str, Any]) -> Entry:
+    return _entry(path, info, (*_CONTENT_TAGS, "mtime", "created"))
+
+
+def _edition(entry: Entry | None) -> Edition:
+    if entry is None or entry.is_folder:
+        raise FileNotFoundError(errno.ENOENT, "No such object")
+    return Edition(entry.size, entry.version)
 
 
 class _RangeReader(io.RawIOBase):
     """A seekable file whose every read is a retried range request."""
 
-    def __init__(self, store: RemoteStore, path: str, size: int) -> None:
-        self._store, self._path, self._size, self._position = store, path, size, 0
+    def __init__(self, store: RemoteStore, path: str, edition: Edition) -> None:
+        self._store, self._path, self._edition, self._position = store, path, edition, 0
 
     def readable(self) -> bool:
         return True
@@ -177,14 +125,18 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + (0, self._position, self._edition.size)[whence]
         return self._position
 
     def readall(self) -> bytes:  # the inherited one would make a request for each 8 kB
-        return self.read(max(0, self._size - self._position)) or b""
+        return self.read(self._bytes_left) or b""
 
     def readinto(self, buffer: Any) -> int:
-        data = self._store.read(self._path, self._position, max(0, min(len(buffer), self._size - self._position)))
+        data = self._store.read(self._path, self._position, min(len(buffer), self._bytes_left), self._edition)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+    @property
+    def _bytes_left(self) -> int:
+        return max(0, self._edition.size - self._position)

@@ -1,0 +1,143 @@
+"""S3 through s3fs. Listings and uploads are cut into single requests here, so that a fault costs only one of them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+from tokenloom.errors import import_extra
+from tokenloom.storage import retries
+from tokenloom.storage.paths import Edition, Entry, Replaced
+from tokenloom.storage.remote import RemoteStore
+from tokenloom.storage.signed_reads import SignedReads
+from tokenloom.storage.thread_pool import CONCURRENT_READS, finish_within
+
+PART_BYTES = 16 << 20
+_MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
+_ABORT_SECONDS = 3
+_RANGE_NOT_SATISFIABLE = 416
+
+
+class S3Store(RemoteStore):
+    """One for all buckets."""
+
+    def driver_options(self) -> dict[str, Any]:
+        import fsspec
+
+        import_extra("s3fs", "s3")
+        # Retries happen in one place, the connection, so that their bound is known.
+        ours = {"max_pool_connections": CONCURRENT_READS, "retries": {"total_max_attempts": 1}}
+        ours |= {"connect_timeout": retries.TIMEOUT, "read_timeout": retries.TIMEOUT, "signature_version": "s3v4"}
+        return {"config_kwargs": ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})}
+
+    def connect(self) -> Any:
+        driver = super().connect()
+        driver.retries = 1
+        self._signed = SignedReads(driver, CONCURRENT_READS, retries.TIMEOUT)
+        return driver
+
+    def read_range(self, driver: Any, path: str, offset: int, length: int, edition: Edition | None) -> bytes:
+        wanted = f"bytes={offset}-{offset + length - 1}"
+        data, tag = self._signed.read(path, wanted) or _read_through_driver(driver, path, wanted)
+        if edition and tag and tag.strip('"') != edition.tag:
+            raise Replaced
+        return data
+
+    def scan(self, folder: str) -> dict[str, Entry]:
+        folder = folder.rstrip("/")
+        found: dict[str, Entry] = {}
+        for name, entry in self._entries(folder, ""):
+            if name in found:  # an object and a folder may share a name. An empty object only stands for the folder
+                file, inner = sorted([found[name], entry], key=lambda each: each.is_folder)
+                found |= {name: file, f"{name}/": inner} if file.size else {name: inner}
+            else:
+                found[name] = entry
+        return found
+
+    def _entries(self, folder: str, slashes: str) -> Iterator[tuple[str, Entry]]:
+        """A key such as `in//a` is what `in/` and `/a` add up to. It is listed in `in`, under the name `/a`."""
+        bucket, key = _bucket_and_key(folder + "/")
+        for page in self._pages(bucket, key + slashes):
+            for each in page.get("Contents", []):
+                if not each["Key"].endswith("/"):  # or else it is a console's stand-in for a folder
+                    name = each["Key"].removeprefix(key)
+                    yield name, Entry(f"{folder}/{name}", False, each["Size"], each.get("ETag", "").strip('"'))
+            for each in page.get("CommonPrefixes", []):
+                name = each["Prefix"].removeprefix(key).removesuffix("/")
+                if name == slashes:
+                    yield from self._entries(folder, slashes + "/")
+                else:
+                    yield name, Entry(f"{folder}/{name}", True)
+
+    def _pages(self, bucket: str, prefix: str) -> Iterator[dict[str, Any]]:
+        place = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
+
+        def request(driver: Any) -> Any:
+            driver.connect()
+            # Parsing the dates, which nothing here uses, would be most of a listing's cost.
+            driver.session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
+            return driver.call_s3("list_objects_v2", **place, **driver.req_kw)
+
+        while True:
+            yield (page := self.connection.send(request))
+            if not page.get("NextContinuationToken"):
+                return
+            place["ContinuationToken"] = page["NextContinuationToken"]
+
+    def publish(self, staged: BinaryIO, path: str) -> None:
+        size = os.fstat(staged.fileno()).st_size
+        if size > PART_BYTES:
+            self._upload_in_parts(staged.fileno(), size, path)
+        else:
+            super().publish(staged, path)
+
+    def _upload_in_parts(self, descriptor: int, size: int, path: str) -> None:
+        """Unlike the driver's, it holds few parts in memory, and a fault costs one part and not the whole."""
+        place = dict(zip(("Bucket", "Key"), _bucket_and_key(path), strict=True))
+        length = max(PART_BYTES, size // _MAX_PARTS + 1)
+
+        def call(method: str, moved: int = 0, **arguments: Any) -> Any:
+            return self.connection.send(lambda driver: driver.call_s3(method, **place, **arguments), moved)
+
+        def send(offset: int) -> dict[str, Any]:
+            number, body = offset // length + 1, os.pread(descriptor, length, offset)
+            return {"PartNumber": number, "ETag": call("upload_part", length, PartNumber=number, Body=body)["ETag"]}
+
+        place["UploadId"] = call("create_multipart_upload")["UploadId"]
+        try:
+            with ThreadPoolExecutor(_CONCURRENT_PARTS, "tokenloom-upload") as pool:
+                parts = list(pool.map(send, range(0, size, length)))
+            try:
+                call("complete_multipart_upload", size, MultipartUpload={"Parts": parts})
+            except FileNotFoundError:  # so some stores answer a repeat, when only the first answer was lost
+                if self.measure(path).size != size:
+                    raise
+        except BaseException:
+            # Parts that are left behind are charged for. One short try, as the store may be down or the user waiting.
+            with contextlib.suppress(Exception):
+                finish_within(_ABORT_SECONDS, lambda: self.connection.driver.call_s3("abort_multipart_upload", **place))
+            raise
+
+
+def _bucket_and_key(path: str) -> tuple[str, str]:
+    bucket, _, key = path.partition("://")[2].partition("/")
+    return bucket, key
+
+
+def _read_through_driver(driver: Any, path: str, wanted: str) -> tuple[bytes, str | None]:
+    """The bytes, and the ETag that the driver's `cat_file` would keep to itself."""
+    from fsspec.asyn import sync
+
+    async def drain(body: Any) -> Any:
+        with contextlib.closing(body):
+            return await body.read()
+
+    bucket, key = _bucket_and_key(path)
+    try:
+        response = driver.call_s3("get_object", Bucket=bucket, Key=key, Range=wanted, **driver.req_kw)
+    except OSError as error:
+        if retries.status_of(error) == _RANGE_NOT_SATISFIABLE:  # it has become shorter
+            raise Replaced from error
+        raise
+    return sync(driver.loop, drain, response["Body"]), response.get("ETag")
