@@ -1,6 +1,8 @@
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -10,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
+from tokenloom.datasets.dataset import node_of
+from tokenloom.tools import data_path
 from tokenloom.tools.temperature import reweight
 
 
@@ -142,3 +146,70 @@ def test_a_file_of_the_users_is_not_replaced(tree):
     for name in ("mine.yaml", "edited.yaml", "code/train.yaml"):
         with pytest.raises(tl.TokenloomError, match="did not write it"):
             tl.discover(tree, tree / name)
+
+
+@pytest.mark.parametrize("name", ["~", "~root", "null", "a: b #c", "1e3"])
+def test_a_folder_of_any_name_loads_from_the_blend(tmp_path, name):
+    prepared(tmp_path / "plain", ["a"])
+    (tmp_path / "plain").rename(tmp_path / name)
+    prepared(tmp_path / "~z", ["b"])
+    tl.discover(tmp_path, tmp_path / "blend.yaml")
+    assert texts_of(tmp_path / "blend.yaml") == ["a", "b"]
+    assert tl.discover(tmp_path, ignore=["~z/train*"])["num_shards"] == 1
+
+
+def test_neox_labels_are_not_tokens(tmp_path):
+    shard = prepared(tmp_path / "made", ["text"]) / "train-000000-00000"
+    (tmp_path / "neox").mkdir()
+    for name in ("chat_text_document", "chat_text_label_document", "chat_label_document", "chat_reward_document"):
+        for suffix in (".bin", ".idx"):
+            shutil.copy(shard.with_suffix(suffix), tmp_path / "neox" / (name + suffix))
+    found = tl.discover(tmp_path / "neox")
+    assert found["data_path"] == ["1", str(tmp_path / "neox/chat_text_document")]
+    assert ["GPT-NeoX" in why for why in found["left_out"].values()] == [True] * 3
+
+
+def test_a_selection_is_listed_as_left_out(tree):
+    tl.select(tree / "web/en", tree / "good", where="document < 3")
+    found = tl.discover(tree)
+    assert found["tree"][0]["tokens"] == 1000 and found["left_out"][str(tree / "good")].startswith("a selection")
+
+
+def test_megatrons_list_survives_the_shell(tmp_path):
+    prepared(tmp_path / "tree/données(v2)'s[1]$x", ["text"])
+    script = 'printf "%s\\n" $("$0" -m tokenloom discover "$1" --data-path)'
+    words = subprocess.check_output(["sh", "-c", script, sys.executable, tmp_path / "tree"], text=True).splitlines()
+    assert words == ["1", str(tmp_path / "tree/données(v2)'s[1]$x/train-000000-00000")]
+
+
+def test_a_path_that_the_shell_would_split_is_refused_and_a_link_mends_it(tmp_path, cli):
+    prepared(tmp_path / "my data/web", ["text"])
+    outcome = cli("discover", tmp_path / "my data", "--data-path")
+    assert outcome.code and not outcome.out and "through a link" in outcome.err
+    os.symlink(tmp_path / "my data", tmp_path / "plain")
+    assert texts_of(cli("discover", tmp_path / "plain", "--data-path").out.split()) == ["text"]
+
+
+def test_what_megatron_would_ignore_or_refuse_is_told(tree, cli, monkeypatch):
+    assert not cli("discover", tree, "--ignore", "v1.5", "--data-path").err
+    prepared(tree / "chat", [{"q": "a", "r": "b"}], prompt_field="q", completion_field="r")
+    monkeypatch.setattr(data_path, "_TOO_MANY_DATASETS", 4)
+    outcome = cli("discover", tree, "--ignore", "v1.5", "--data-path")
+    assert not outcome.code and f"ignore the loss mask of {tree}/chat/" in outcome.err
+    assert "refuses a blend of 4 datasets" in outcome.err and not cli("discover", tree).err
+
+
+def test_the_list_of_a_weighted_blend(tree):
+    code, web = (node_of(tl.load(tree / name)).stream for name in ("code", "web/en"))
+    words = data_path.data_path_of([(0.25, code), (0.75, web), (0, web.slice(0, 1))])
+    shares = [0.25, *(0.75 * tl.load(word).num_tokens / 600 for word in words[3::2])]
+    assert list(map(float, words[::2])) == pytest.approx(shares)
+    for part in (web.slice(0, 1), web.select([1, 0])):
+        with pytest.raises(tl.TokenloomError, match="tokenloom convert"):
+            data_path.data_path_of([(1, part)])
+
+
+def test_a_shard_that_is_gone_from_its_folder_is_listed(tree):
+    for path in (tree / "web/en").glob("train-000001-00000.*"):
+        path.unlink()
+    assert list(tl.discover(tree)["left_out"]) == [str(tree / "web/en/train-000001-00000")]

@@ -1,13 +1,13 @@
 """`tokenloom discover`."""
 
-import shlex
 from typing import Annotated
 
 from typer import Argument, Option
 
 import tokenloom as tl
 from tokenloom.cli import options
-from tokenloom.cli.output import list_left_out, percent, print_json, say, table
+from tokenloom.cli.data_path import print_data_path
+from tokenloom.cli.output import list_left_out, notice, percent, print_json, say, table
 
 
 def discover(
@@ -36,9 +36,11 @@ def discover(
         table(["folder", "shards", "tokens", "share"], rows)
         list_left_out(found["left_out"])
         say(f"Wrote {out}" if out else "Pass --out to write the blend.")
-    elif found["data_path"] is None:
-        raise tl.TokenloomError(
-            "Megatron cannot read all of these shards whole. Run `tokenloom convert` on them first."
-        )
     else:
-        say(shlex.join(found["data_path"]))
+        from tokenloom.tools.data_path import NEEDS_CONVERTING  # it loads NumPy, which --help does without
+
+        if found["data_path"] is None:
+            raise tl.TokenloomError(NEEDS_CONVERTING)
+        print_data_path(found["data_path"])
+        for caution in found["data_path_cautions"]:
+            notice("Warning", caution)

@@ -236,12 +236,15 @@ class Shard(PicklesLightly, ABC):
         return ShardIdentity(self.fingerprint, None if self.description else FileIdentity.of(self.tokens), mask)
 
 
-class Header:
+class Header(PicklesLightly):
     """Reads a file's few fixed fields, from the bytes already fetched where it can."""
 
     def __init__(self, path: str, access: Access, length: int = 4096) -> None:
-        self.file = StoredFile.open(path, access)
-        self.head = self.file.fetch(0, min(length, self.file.size))
+        self.file, self._length = StoredFile.open(path, access), length
+
+    @lazy
+    def head(self) -> bytes:
+        return self.file.fetch(0, min(self._length, self.file.size))
 
     def bytes_at(self, offset: int, length: int) -> bytes:
         if offset < 0 or offset + length > self.file.size:

@@ -13,6 +13,7 @@ import xxhash
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.datasets.node import check_one_tokenizer
+from tokenloom.datasets.selection_files import SELECTION
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
 from tokenloom.errors import TokenloomError, check_choice, warn
 from tokenloom.quantities import parse_count
@@ -20,9 +21,11 @@ from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.lookup import DTYPES, open_shard, shard_at
 from tokenloom.storage import overlapped
+from tokenloom.tools.data_path import cautions_of, entry_of
 from tokenloom.tools.temperature import reweight
 
 _INDEXED_NAME = re.compile(r"_(document|sentence)\.bin$|shard_\d+_\d+\.bin$")
+_NEOX_SIDE_DATASET = re.compile(r"_(label|reward)_(document|sentence)$")
 _ENDS = ("", ".bin", ".idx")  # a pattern may name a prefix or one of its files
 _SPLIT_WORD = re.compile(r"(?<![a-z])(validation|valid|val|test)(?![a-z])")
 
@@ -42,15 +45,19 @@ def discover(
     """Write to `out` a blend of the shards under `path`, weighted by their tokens.
 
     Args:
+        path: the top of the tree.
+        out: the config to write; without it, nothing is written.
         split: whose shards to take; "all" takes every one.
         ignore: glob patterns, matched against names and against paths from `path`.
+        dtype: the token width of files that do not record it, such as "uint16".
         on_error: "skip" leaves out what is unreadable or unfinished.
         temperature: weigh the top-level folders by `tokens ** (1 / temperature)`.
         max_epochs, tokens: cap each top-level folder at so many epochs in a run of so many tokens.
 
     Returns:
-        Plain data: "tree" (a row per folder), "num_shards", "left_out" (why, by path), and "data_path" (Megatron's
-        list, or None if Megatron cannot read every shard whole).
+        Plain data: "tree" (a row per folder), "num_shards", "left_out" (why, by path), "data_path" (Megatron's
+        list, or None if Megatron cannot read every shard whole), and "data_path_cautions" (what Megatron would do
+        otherwise with that list, such as ignore loss masks).
     """
     check_choice("on_error", on_error, ("fail", "skip"))
     if dtype is not None:
@@ -76,7 +83,7 @@ def discover(
     _describe(tree, 1.0, 0, rows, data_path)
     suits_megatron = not walk.has_slices and all(shard.suits_megatron for shard in walk.shards)
     result = {"tree": rows, "num_shards": len(walk.shards), "left_out": walk.left_out}
-    return result | {"data_path": data_path if suits_megatron else None}
+    return result | {"data_path": data_path if suits_megatron else None, "data_path_cautions": cautions_of(walk.shards)}
 
 
 def _write(tree: ShardTree, path: str) -> None:
@@ -102,7 +109,7 @@ def _describe(tree: ShardTree, share: float, depth: int, rows: list[dict[str, An
         if member.path is None:
             shards += _describe(member, weight * scale, depth + 1, rows, data_path)
         else:
-            data_path += (f"{weight * scale:.9g}", member.path)
+            data_path += entry_of(weight * scale, member.path)
             shards += 1
     row["shards"] = shards
     return shards
@@ -115,7 +122,7 @@ class _Walk:
         self.has_slices = False
         self._root, self._split, self._skips = root, split, on_error == "skip"
         self._options = OpenOptions(dtype=dtype)
-        patterns = [fnmatch.translate(storage.relative(storage.join(root, each), root)) for each in ignore]
+        patterns = [fnmatch.translate(self._from_top(storage.join(root, each))) for each in ignore]
         self._ignored = re.compile("|".join(patterns)) if patterns else None
         self._seen: set[object] = set()
         self._ranges: dict[object, list[tuple[int, int]]] = {}  # by shard: the wanted split's documents
@@ -136,8 +143,13 @@ class _Walk:
             return lambda: None
         try:
             names = storage.list_folder(path)
+            if SELECTION in names:
+                self.left_out[path] = "a selection; its tokens are in its parent's shards"
+                return lambda: None
             if folder.WORK in names:
                 folder.refuse_unfinished(path)
+            if folder.MANIFEST in names:
+                self._list_missing(path, names)
             self._read_split_configs(path, names)
         except TokenloomError as error:
             self._fail(path, error)
@@ -152,12 +164,18 @@ class _Walk:
             opened = overlapped(lambda each: self._open(each, files), paths, storage.is_url(path))
             own = [tree for shard in opened if shard for tree in self._parts(shard, split)]
             members = [tree for step in steps if (tree := step())]
-            name = storage.name(path) if path == self._root else storage.relative(path, self._root)
+            name = storage.name(path) if path == self._root else self._from_top(path)
             if members and own:
                 own = [ShardTree.blend(own, f"{name} (own shards)")]
             return ShardTree.blend(members + own, name) if members or own else None
 
         return build
+
+    def _list_missing(self, path: str, names: dict[str, bool]) -> None:
+        stems = {name.partition(".")[0] for name in names}
+        for name in (folder.read_manifest(path) or {}).get("shards", ()):
+            if name not in stems:
+                self.left_out[f"{path}/{name}"] = "it was prepared here, but its files are missing"
 
     def _split_of(self, path: str) -> str | None:
         """By the folder's name, or by that of what it links to."""
@@ -172,9 +190,14 @@ class _Walk:
         if path.endswith(".npy") and "mask" in storage.name(path).lower():
             self.left_out[path] = "named like a mask; give it as loss_mask_path of its tokens"
             return None
+        if side := _NEOX_SIDE_DATASET.search(path):
+            self.left_out[path] = f"GPT-NeoX's {side[1]}s and not tokens; the blend does not apply them"
+            return None
         # A .bin that has lost its index must not pass for bare tokens.
         lost_index = path.endswith(".bin") and (_INDEXED_NAME.search(path) or any(f.endswith(".idx") for f in files))
         try:
+            if "//" in path.partition("://")[2]:
+                raise TokenloomError(f"{path}: a config cannot name a key with a doubled slash. Rename it.")
             return open_shard(path, OpenOptions() if lost_index else self._options, files)
         except TokenloomError as error:
             self._fail(path, error)
@@ -211,7 +234,7 @@ class _Walk:
             if name.startswith("fast_llm_config_") and (match := FAST_LLM_CONFIG.fullmatch(name)):
                 from tokenloom.datasets.load import load_node  # slow to import, and seldom needed
 
-                for segment in load_node(f"{path}/{name}").stream.segments:
+                for segment in load_node(f"{path}/{name}").stream.stretches():
                     ranges = self._ranges.setdefault(storage.file_id(segment.shard.tokens.file.path), [])
                     documents = segment.first_document, segment.end_document
                     if canonical_split(match["split"]) == self._split and documents not in ranges:
@@ -220,10 +243,13 @@ class _Walk:
     def _ignores(self, path: str) -> bool:
         if self._ignored is None:
             return False
-        names = [name + suffix for name in (storage.name(path), storage.relative(path, self._root)) for suffix in _ENDS]
+        names = [name + suffix for name in (storage.name(path), self._from_top(path)) for suffix in _ENDS]
         if ignored := any(map(self._ignored.match, names)):
             self.left_out[path] = "ignored"
         return ignored
+
+    def _from_top(self, path: str) -> str:
+        return storage.relative(path, self._root).removeprefix("./")
 
     def _is_new(self, path: str, file_id: object) -> bool:
         if file_id in self._seen:
