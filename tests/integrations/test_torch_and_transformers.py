@@ -19,9 +19,9 @@ from tokenloom.integrations.torch import BatchDataset, SampleDataset
 from tokenloom.integrations.transformers import TrainerDataset
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_gpt.py"
-FIELDS = ("input_ids", "targets", "position_ids", "indices", "cu_seqlens", "max_seqlen")
+FIELDS = ("input_ids", "targets", "position_ids", "indices", "sources", "cu_seqlens", "max_seqlen")
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork|set_vital|pin_memory)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has loss masks|worker processes|fork|set_vital|pin_memory)")
 
 
 @pytest.fixture(scope="module")
@@ -192,14 +192,22 @@ def test_the_example_stopped_on_two_ranks_and_resumed_on_one_equals_an_unbroken_
     torchrun += ["--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path / 'rendezvous'}"]
 
     def losses(launcher, *options):
-        command = [sys.executable, *launcher, EXAMPLE, folder, "--steps=12", *options]
+        command = [sys.executable, *launcher, EXAMPLE, folder, "--steps=12", f"--validation={folder}", *options]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
-        return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", done.stdout)}
+        bits.append(float(done.stdout.partition("validation bits per byte")[2]))
+        steps = re.findall(r"step (\d+) loss (\S+) \(pairs (\S+)\)", done.stdout)
+        assert all(float(loss) == pytest.approx(float(of_source), abs=1e-3) for _, loss, of_source in steps)
+        return {int(step): float(loss) for step, loss, _ in steps}
 
+    bits = []
     checkpoint = f"--checkpoint={tmp_path / 'run.pt'}"
     before = losses(torchrun, checkpoint, "--stop-at=5", f"--init-method={(tmp_path / 'ranks').as_uri()}")
     after, unbroken = losses([], checkpoint), losses([])
     assert [*before, *after] == list(range(12)) and len(before) == 5
     assert before | after == pytest.approx(unbroken, abs=1e-4)
     assert unbroken[11] < unbroken[0] - 1
+    # One token is one byte here, so the score is near the last loss, in bits.
+    assert bits[0] > bits[1] == pytest.approx(bits[2], abs=1e-4) and bits[2] == pytest.approx(
+        unbroken[11] / np.log(2), rel=0.15
+    )

@@ -1,63 +1,111 @@
 """Datasets for `torch.utils.data.DataLoader` and torchdata's `StatefulDataLoader`. Both yield dicts of tensors."""
 
 import copy
+import inspect
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from tokenloom.errors import TokenloomError, check_version, import_extra
-from tokenloom.sampling.samples import Samples, checked_indices, order_of
+from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, LoaderPass
+from tokenloom.training.sample_reader import SampleReader, row_fields
 
 __all__ = ["BatchDataset", "SampleDataset"]
 
 torch = import_extra("torch", "torch")
 
-_ROW_FIELDS = ("input_ids", "targets", "position_ids", "indices")
 _STATE_VERSION = 1
+
+
+def tensors_of(batch: Batch, fields: Sequence[str]) -> dict[str, Any]:
+    """A whole batch as a dict: these fields of its rows, its document bounds and its step."""
+    tensors = {name: torch.from_numpy(getattr(batch, name)) for name in (*fields, "cu_seqlens")}
+    return tensors | {"max_seqlen": batch.max_seqlen, "step": batch.step}
+
+
+def bounds_of(position_ids: Any) -> tuple[Any, int]:
+    """`cu_seqlens` and `max_seqlen` of stacked rows."""
+    positions = position_ids.flatten()
+    bounds = torch.cat([(positions == 0).nonzero().flatten(), torch.tensor([len(positions)])])
+    return bounds.int(), int(bounds.diff().max())
 
 
 class _Row(dict[str, Any]):
     """A type of its own, so that default collation can add the fields that only a whole batch has."""
 
 
+class _Rows(list[_Row]):
+    """The items of one batch. They are views of its arrays, so collation need not stack them again."""
+
+    def __init__(self, columns: dict[str, Any]) -> None:
+        self._columns = columns
+        self._views = list(zip(*(column.unbind() for column in columns.values()), strict=True))
+        super().__init__(_Row(zip(columns, views, strict=True)) for views in self._views)
+
+    def stacked(self) -> dict[str, Any] | None:
+        """None if a collator has since added, moved or replaced anything."""
+        names = list(self._columns)
+        is_unchanged = len(self) == len(self._views) and all(
+            list(row) == names and all(map(operator.is_, row.values(), views))
+            for row, views in zip(self, self._views, strict=True)
+        )
+        return dict(self._columns) if is_unchanged else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
 def _collate(rows: Sequence[_Row], *, collate_fn_map: Any = None) -> dict[str, Any]:
-    batch: dict[str, Any] = torch.utils.data.default_collate([dict(row) for row in rows])
-    if "position_ids" not in batch:
-        return batch
-    positions = batch["position_ids"].flatten()
-    bounds = torch.cat([(positions == 0).nonzero().flatten(), torch.tensor([len(positions)])])
-    return batch | {"cu_seqlens": bounds.int(), "max_seqlen": int(bounds.diff().max())}
+    batch = rows.stacked() if isinstance(rows, _Rows) else None
+    if batch is None:
+        batch = torch.utils.data.default_collate([dict(row) for row in rows])
+        if "pair_ids" in batch:
+            batch["pair_ids"] = _numbered_afresh(batch["pair_ids"])
+    if "position_ids" in batch:
+        batch["cu_seqlens"], batch["max_seqlen"] = bounds_of(batch["position_ids"])
+    return batch
+
+
+def _numbered_afresh(pair_ids: Any) -> Any:
+    """Rows that were fetched apart have each numbered their pairs from 0."""
+    starts = (pair_ids >= 0) & (pair_ids.diff(prepend=torch.full_like(pair_ids[:, :1], -1)) != 0)
+    return torch.where(pair_ids >= 0, starts.flatten().cumsum(0).view_as(pair_ids) - 1, -1)
 
 
 torch.utils.data._utils.collate.default_collate_fn_map[_Row] = _collate  # the way that `default_collate` documents
 
 
 class SampleDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
-    """Map-style: item i is sample i's `input_ids`, `targets`, `position_ids` and `indices`, as in `Batch`.
+    """Map-style: item i is sample i's `input_ids`, `targets`, `position_ids`, `indices` and `sources`, as in `Batch`.
 
-    Default collation stacks them, and adds `cu_seqlens` and `max_seqlen`. `loss_across_documents` is as in `Loader`.
+    Preference data also has `pair_ids` and `is_chosen`. Default collation adds `cu_seqlens` and `max_seqlen`.
+
+    Args:
+        samples: from `Dataset.samples`.
+        loss_across_documents: as in `Loader`.
+        allow_shuffle: let a sampler shuffle a blend with stages. That undoes them, so it is otherwise an error.
     """
 
-    def __init__(self, samples: Samples, *, loss_across_documents: bool = True) -> None:
-        if not isinstance(samples, Samples):
-            name = type(self).__name__
-            raise TokenloomError(f"{name} takes `dataset.samples(seq_len=...)`; got a {type(samples).__name__}.")
-        self._samples, self._separate_documents = samples, not loss_across_documents
+    def __init__(self, samples: Samples, *, loss_across_documents: bool = True, allow_shuffle: bool = False) -> None:
+        self._reader = SampleReader(type(self).__name__, samples, loss_across_documents)
+        self._fields, self._allow_shuffle = row_fields(order_of(samples)), allow_shuffle
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self._reader)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.__getitems__([index])[0]
+        return self._items(self._reader.batch([index]))[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        checked = checked_indices(indices, len(self), "samples")
-        return self._items(Batch(order_of(self._samples).rows(checked, self._separate_documents), 0, checked, step=0))
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[dict[str, Any]]:
+        batch = self._reader.batch(indices)
+        if not self._allow_shuffle:
+            self._reader.refuse_shuffling(batch.indices)
+        return self._items(batch)
 
-    def _items(self, batch: Batch) -> list[dict[str, Any]]:
-        columns = (torch.from_numpy(getattr(batch, name)) for name in _ROW_FIELDS)
-        return [_Row(zip(_ROW_FIELDS, row, strict=True)) for row in zip(*columns, strict=True)]
+    def _items(self, batch: Batch) -> Sequence[dict[str, Any]]:
+        return _Rows({name: torch.from_numpy(getattr(batch, name)) for name in self._fields})
 
 
 class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defined,misc]
@@ -77,6 +125,16 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defin
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return _Share(LoaderPass(self._loader))
 
+    def set_epoch(self, epoch: int) -> None:
+        """The epoch changes nothing. But Accelerate calls this on a dataset that it is about to shard again."""
+        caller = inspect.stack(context=0)[1].frame.f_globals["__name__"]
+        if caller.startswith("accelerate.") and LoaderPass(self._loader).world_size > 1:
+            raise TokenloomError(
+                "These batches are this rank's share already, and `accelerator.prepare` would shard them again and "
+                "lose samples. Use tokenloom.integrations.accelerate.prepare_loader(accelerator, samples, "
+                "global_batch_size) in place of the DataLoader, or with Trainer, a TrainerDataset."
+            )
+
 
 class _Share:
     """One worker's steps. Its state is where the pass began and how many it has yielded, which no rank differs in."""
@@ -86,8 +144,7 @@ class _Share:
         self._worker: int = worker.id if worker else 0
         self._workers: int = worker.num_workers if worker else 1
         self._pass, self._loader, self._yielded = one_pass, one_pass.loader, 0
-        self._origin = self._loader.state_dict()
-        self._latest = self._loader.state_dict()
+        self._origin = self._latest = self._loader.state_dict()
         self._batches: Iterator[Batch] | None = None
 
     def __iter__(self) -> Self:
@@ -98,8 +155,7 @@ class _Share:
             self._batches = self._pass.batches(self._worker + self._yielded * self._workers, self._workers)
         batch = next(self._batches)
         self._yielded, self._latest = self._yielded + 1, self._loader.state_dict()
-        arrays = {name: torch.from_numpy(getattr(batch, name)) for name in (*_ROW_FIELDS, "cu_seqlens")}
-        return arrays | {"max_seqlen": batch.max_seqlen, "step": batch.step}
+        return tensors_of(batch, self._pass.row_fields)
 
     @property
     def _sharing(self) -> dict[str, Any]:
@@ -109,18 +165,21 @@ class _Share:
 
     def state_dict(self) -> dict[str, Any]:
         # The latest state serves only to refuse a change to a stage that was entered since the origin.
+        # They are copies, because `torch.distributed.checkpoint` loads into them in place.
         states = {"origin": copy.deepcopy(self._origin), "latest": copy.deepcopy(self._latest)}
         return {"version": _STATE_VERSION, "yielded": self._yielded, **self._sharing, **states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version("The BatchDataset state", state.get("version"), _STATE_VERSION)
-        for name, value in self._sharing.items():
-            if state[name] != value:
+        self._loader.load_state_dict(state["latest"])
+        latest = self._loader.state_dict()
+        saved = {**state, "seq_len": state["latest"]["seq_len"]}
+        for name, value in (self._sharing | {"seq_len": latest["seq_len"]}).items():
+            if saved[name] != value:
                 raise TokenloomError(
-                    f"The BatchDataset state has {name} {state[name]}, not {value}. Restore that. To be free to "
+                    f"The BatchDataset state has {name} {saved[name]}, not {value}. Restore that. To be free to "
                     "change it, iterate over the Loader itself and save its state."
                 )
-        self._loader.load_state_dict(state["latest"])
         self._loader.load_state_dict(state["origin"])
-        self._origin, self._latest = state["origin"], state["latest"]
+        self._origin, self._latest = self._loader.state_dict(), latest
         self._yielded, self._batches = state["yielded"], None

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tokenloom.arrays import Int64s, ranges
+from tokenloom.arrays import Bools, Int64s, ranges
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.lazy import lazy
 from tokenloom.sampling.rows import Rows
@@ -35,14 +35,15 @@ class Batch:
         return len(self.indices)
 
     @lazy
+    def sources(self) -> Int64s:
+        """Each row's source, as a place in `samples.source_names`; -1 for a row of padding."""
+        return self._rows.sources[self._first : self._first + len(self)].copy()
+
+    @lazy
     def cu_seqlens(self) -> npt.NDArray[np.int32]:
         """FlashAttention's layout: the bounds of the documents in the flattened rows. Padding is a sequence too."""
-        begin, size = self._first * self.input_ids.shape[1], self.input_ids.size
-        starts = self._rows.sequence_starts
-        low, high = np.searchsorted(starts, (begin, begin + size))
-        bounds = np.full(high - low + 1, size, np.int32)
-        bounds[:-1] = starts[low:high] - begin
-        return bounds
+        seq_len = self._shape[1]
+        return _bounds_within(self._rows.sequence_starts, self._first * seq_len, len(self) * seq_len)
 
     @property
     def max_seqlen(self) -> int:
@@ -52,20 +53,71 @@ class Batch:
     def position_ids(self) -> Int64s:
         """From 0 at the start of each row and of each document."""
         lengths = np.diff(self.cu_seqlens).astype(np.int64)
-        if len(lengths) * _LONG_SEQUENCE > self.input_ids.size:
-            return ranges(np.zeros_like(lengths), lengths).reshape(self.input_ids.shape)
-        counting = np.arange(self.input_ids.shape[1])  # a few large copies beat arithmetic on every token
-        return np.concatenate([counting[:length] for length in lengths.tolist()]).reshape(self.input_ids.shape)
+        if len(lengths) * _LONG_SEQUENCE > self.cu_seqlens[-1]:
+            return ranges(np.zeros_like(lengths), lengths).reshape(self._shape)
+        counting = np.arange(self._shape[1])  # a few large copies beat arithmetic on every token
+        return np.concatenate([counting[:length] for length in lengths.tolist()]).reshape(self._shape)
+
+    @lazy
+    def pair_ids(self) -> Int64s:
+        """The preference pair that each input token belongs to, counted from 0 in this batch; -1 outside any."""
+        starts, _, ends = self._pairs
+        ids = np.full(self._shape, -1, np.int64)
+        np.put(ids, ranges(starts, ends - starts), np.repeat(np.arange(len(starts)), ends - starts))
+        return ids
+
+    @lazy
+    def is_chosen(self) -> Bools:
+        """True on the chosen side of a pair, prompt included. The rest of the pair is its rejected side."""
+        starts, middles, _ = self._pairs
+        chosen = np.zeros(self._shape, np.bool_)
+        np.put(chosen, ranges(starts, middles - starts), True)
+        return chosen
 
     def micro_batches(self, size: int) -> list["Batch"]:
-        """Consecutive batches of `size` rows, for gradient accumulation."""
+        """Consecutive batches of `size` rows, for gradient accumulation. They have any edits made to the arrays."""
         if len(self) % check_integer("size", size, 1):
             raise TokenloomError(f"This rank's {len(self)} rows do not divide into micro-batches of {size}.")
-        starts = range(0, len(self), size)
-        return [Batch(self._rows, self._first + n, self.indices[n : n + size], self.step) for n in starts]
+        return [self._part(first, size) for first in range(0, len(self), size)]
+
+    def _part(self, first: int, size: int) -> "Batch":
+        part = Batch.__new__(Batch)
+        part._rows, part._first, part.step = self._rows, self._first + first, self.step
+        made = vars(self)  # what nobody has asked for yet has no edits, so the part works it out for itself
+        for name in made.keys() & {"input_ids", "targets", "indices", "sources", "position_ids", "is_chosen"}:
+            setattr(part, name, made[name][first : first + size].copy())
+        if "cu_seqlens" in made:
+            seq_len = self._shape[1]
+            bounds = _bounds_within(self.cu_seqlens, first * seq_len, size * seq_len)
+            vars(part)["cu_seqlens"] = np.union1d(np.zeros(1, np.int32), bounds)  # an edit may have joined rows
+        if "pair_ids" in made:
+            ids = self.pair_ids[first : first + size]
+            earlier_pairs = self.pair_ids[:first].max(initial=-1) + 1
+            vars(part)["pair_ids"] = np.where(ids < 0, ids, ids - earlier_pairs)
+        return part
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return len(self), self._rows.tokens.shape[1] - 1
+
+    @property
+    def _pairs(self) -> Int64s:
+        """Where each pair starts, where its rejected side does, and where it ends, in the flattened inputs."""
+        rows, *columns = self._rows.pairs
+        rows, seq_len = rows - self._first, self._shape[1]
+        places: Int64s = (rows * seq_len + np.minimum(columns, seq_len))[:, (rows >= 0) & (rows < len(self))]
+        return places
 
     def __getstate__(self) -> dict[str, Any]:
         raise TokenloomError("A Batch refers to open shards and cannot be pickled. Send its arrays instead.")
 
     def __repr__(self) -> str:
         return f"<Batch: step {self.step}, shape {self.input_ids.shape}>"
+
+
+def _bounds_within(starts: npt.NDArray[Any], begin: int, size: int) -> npt.NDArray[np.int32]:
+    """The ascending starts that lie in `size` places from `begin`, counted from there, and then `size`."""
+    low, high = np.searchsorted(starts, (begin, begin + size))
+    bounds = np.full(high - low + 1, size, np.int32)
+    bounds[:-1] = starts[low:high] - begin
+    return bounds

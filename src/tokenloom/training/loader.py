@@ -10,17 +10,19 @@ import numpy as np
 
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.samples import Samples, is_one_pass, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.prefetch import prefetched
 from tokenloom.training.ranks import ALONE, Ranks, find_ranks, warn_of_slurm_tasks
+from tokenloom.training.sample_reader import checked_samples, row_fields
 from tokenloom.training.state import RunIdentity, State
-from tokenloom.training.timeline import BatchSchedule, BatchSize, Timeline, batch_schedule
+from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 
 # Steps are planned and read in groups, so that NumPy's cost per call is shared by many rows.
 _GROUP_TOKENS = 1 << 23
-_GROUP_ROWS = 1 << 15  # planning a row takes some hundred bytes, however short it is
+_GROUP_ROWS = 1 << 14  # planning a row takes some hundred bytes, however short it is
 _REMOTE_GROUP_ROWS = 512
 
 
@@ -50,8 +52,7 @@ class Loader:
         evaluate: bool = False,
         prefetch: int = 2,
     ) -> None:
-        if not isinstance(samples, Samples):
-            raise TokenloomError(f"Loader takes `dataset.samples(seq_len=...)`; got a {type(samples).__name__}.")
+        checked_samples("Loader", samples)
         self._schedule = batch_schedule(global_batch_size)
         self._ranks = self._checked(find_ranks(rank, world_size))
         if self._ranks is None:
@@ -95,7 +96,8 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Small, plain JSON, and the same on every rank. It counts the batches yielded, not those read ahead."""
         position = min(self._timeline.samples_of(self._step).start, self._length)
-        return self._identity.state(position, self._step, self._length, self._timeline).as_dict()
+        num_samples = None if self._length == MAX_SAMPLES else self._length
+        return self._identity.state(position, self._step, num_samples, self._timeline).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state saved with any world size and batch size, and any `seq_len` that divides `max_seq_len`."""
@@ -198,20 +200,20 @@ class Loader:
                 count *= 4
 
 
+def endless(samples: Samples) -> Samples:
+    """The same samples, going on for as many epochs as a trainer asks for."""
+    return Samples(order_of(samples), MAX_SAMPLES)
+
+
 class LoaderPass:
     """One pass over a copy of a loader, for adapters that share its steps out among worker processes."""
 
     def __init__(self, loader: Loader) -> None:
         self.loader = copy.copy(loader)
         self.loader._begin_pass()
-
-    @property
-    def schedule(self) -> BatchSchedule:
-        return self.loader._schedule
-
-    @property
-    def steps_left(self) -> int:
-        return len(self.loader) - self.loader._step
+        self.steps_left = len(self.loader) - self.loader._step
+        self.schedule, self.row_fields = loader._schedule, row_fields(loader._order)
+        self.world_size = (loader._current_ranks() or ALONE).world_size
 
     def batches(self, first: int, stride: int) -> Iterator[Batch]:
         """Every `stride`-th of the steps to come, from the `first`."""

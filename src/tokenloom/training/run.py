@@ -10,6 +10,7 @@ from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.errors import TokenloomError, check_integer, warn
+from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.quantities import parse_count
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, order_of
@@ -48,7 +49,10 @@ class Run:
                 "out, and pass the run's --seed, --seq-len and --global-batch-size of that time."
             )
         leg = self._timeline.leg_of(step)
-        return self._order_at(leg.seq_len), leg.samples_of(step)
+        samples = leg.samples_of(step)
+        if samples.stop > MAX_SAMPLES:
+            raise TokenloomError(f"Step {step:,} ends at sample {samples.stop:,}; the limit is 2^52.")
+        return self._order_at(leg.seq_len), samples
 
     def steps_of(
         self, documents: Int64s, begins: Int64s | None = None, ends: Int64s | None = None

@@ -47,7 +47,7 @@ class State:
 
     position: int  # samples consumed
     step: int
-    num_samples: int | None  # version 1 does not record it, nor a timeline
+    num_samples: int | None  # None for an endless run, and in version 1, which has no timeline either
     settings: dict[str, Any]
     evaluate: bool | str  # False, or whether "all" tokens or "some" samples are covered
     stages: list[Stage]  # those entered; the others have decided no sample, so they may still change
@@ -126,13 +126,13 @@ class RunIdentity:
     """All that decides the samples. Paths, names, batch size and world size are not part of it."""
 
     def __init__(self, order: Order, evaluate: bool | str) -> None:
-        self._settings: dict[str, Any] = {name: getattr(order, name, None) for name in _SETTINGS}
+        self._settings: dict[str, Any] = {name: getattr(order, name) for name in _SETTINGS}
         self._evaluate = evaluate
         self._stages = []
         for start, weights in order.stages:
             drawn = [(source, weight) for source, weight in zip(order.sources, weights, strict=True) if weight]
             stage = Stage(
-                first_token=start * _window(self._settings),
+                first_token=start * order.window,
                 sources=len(drawn),
                 tokens=sum(source.stream.num_tokens for source, _ in drawn),
                 data=digest([source.stream.fingerprint for source, _ in drawn]),
@@ -141,13 +141,17 @@ class RunIdentity:
             )
             self._stages.append(stage)
         self._exclusions = sorted(
-            Exclusion(start, stream.num_documents, stream.fingerprint)
-            for start, stream in getattr(order, "exclusions", [])
+            Exclusion(start, stream.num_documents, stream.fingerprint) for start, stream in order.exclusions
         )
 
-    def state(self, position: int, step: int, num_samples: int, timeline: Timeline) -> State:
+    def state(self, position: int, step: int, num_samples: int | None, timeline: Timeline) -> State:
         stages, exclusions = self._entered(position * self._settings["seq_len"])
         return State(position, step, num_samples, self._settings, self._evaluate, stages, exclusions, timeline)
+
+    def describe(self) -> str:
+        """One line that is equal for runs of the same samples."""
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        return f"data={digest([self._stages, self._exclusions])!r}, {settings}"
 
     def position_of(self, saved: State) -> int:
         """The first of our samples of which the saved run has consumed nothing. Refuses the state of another run."""

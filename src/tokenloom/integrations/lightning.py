@@ -1,0 +1,140 @@
+"""A data module for Lightning's `Trainer`, for Fabric, and for litgpt's pretraining."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.integrations.converted_loader import ConvertedLoader
+from tokenloom.integrations.torch import tensors_of, torch
+from tokenloom.sampling.samples import Samples, order_of
+from tokenloom.training.batch import Batch
+from tokenloom.training.loader import Loader, endless
+from tokenloom.training.ranks import ALONE, Ranks, find_ranks
+from tokenloom.training.sample_reader import checked_samples, row_fields
+from tokenloom.training.timeline import BatchSize, batch_schedule
+
+__all__ = ["DataModule"]
+
+lightning = import_extra("lightning", "lightning")
+
+
+class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,misc]
+    """Gives each rank its batches as dicts of tensors, and puts the loader's state into the trainer's checkpoints.
+
+    Args:
+        train: from `Dataset.samples`. They are one of the trainer's epochs, and the next goes on with fresh samples.
+        global_batch_size: rows per forward pass over all ranks, as in `Loader`. litgpt sets it by `connect`.
+        validation: samples that each validation covers once, at the first batch size.
+        loss_across_documents: as in `Loader`.
+    """
+
+    def __init__(
+        self,
+        train: Samples,
+        global_batch_size: BatchSize | None = None,
+        *,
+        validation: Samples | None = None,
+        loss_across_documents: bool = True,
+    ) -> None:
+        super().__init__()
+        self._train = checked_samples("DataModule", train)
+        self._validation = None if validation is None else checked_samples("DataModule", validation)
+        self._global_batch_size, self._loss_across_documents = global_batch_size, loss_across_documents
+        self._is_for_litgpt = False
+
+    def connect(self, tokenizer: Any = None, batch_size: int = 1, max_seq_length: int | None = None) -> None:
+        """How litgpt gives its rows per rank and its length. Batches are then tensors of `seq_len + 1` ids a row.
+
+        The data is tokenized already, so `tokenizer` is not used.
+        """
+        if self._validation is None:
+            raise TokenloomError("litgpt always validates. Pass validation=... to the DataModule.")
+        for samples in (self._train, self._validation):
+            if max_seq_length not in (None, samples.seq_len):
+                raise TokenloomError(
+                    f"litgpt trains on {max_seq_length} tokens a row, and these samples have seq_len "
+                    f"{samples.seq_len}. Use samples(seq_len={max_seq_length}), or change train.max_seq_length."
+                )
+            order = order_of(samples)
+            if order.space.has_loss_mask or order.packing != "concat" or order.exclusions:
+                raise TokenloomError(
+                    "litgpt takes loss on every token, so it would train on what is masked, padded or excluded. Use "
+                    'plain text with packing="concat", and `select --without` in place of `exclude`.'
+                )
+        if not self._loss_across_documents:
+            raise TokenloomError("litgpt takes loss on every token. Leave loss_across_documents out.")
+        self._global_batch_size, self._is_for_litgpt = batch_size * self._ranks().world_size, True
+
+    def setup(self, stage: str = "") -> None:
+        """There is nothing to set up. litgpt calls this with no stage."""
+
+    def train_dataloader(self) -> Any:
+        steps_per_epoch = len(self._loader(self._train, self._batch_size()))
+        loader = self._loader(endless(self._train), self._batch_size())
+        return self._as_taken(_Epochs(loader, self._conversion(self._train), steps_per_epoch))
+
+    def val_dataloader(self) -> Any:
+        samples = self._validation
+        if samples is None:
+            return []
+        size = batch_schedule(self._batch_size())[0][1]
+        if self._is_for_litgpt:  # it would score padding, so it gets whole batches only
+            samples = Samples(order_of(samples), max(len(samples) // size, 1) * size)
+        return self._as_taken(ConvertedLoader(self._loader(samples, size, evaluate=True), self._conversion(samples)))
+
+    def _batch_size(self) -> BatchSize:
+        if self._global_batch_size is None:
+            raise TokenloomError("Pass global_batch_size to the DataModule: the rows per step over all ranks.")
+        return self._global_batch_size
+
+    def _ranks(self) -> Ranks:
+        if self.trainer is None:
+            return find_ranks(None, None) or ALONE
+        shared = self.trainer.distributed_sampler_kwargs  # the data-parallel ranks, under any strategy
+        return Ranks(shared["rank"], shared["num_replicas"]) if shared else ALONE
+
+    def _loader(self, samples: Samples, size: BatchSize, evaluate: bool = False) -> Loader:
+        rank, world_size = self._ranks()
+        across = self._loss_across_documents
+        return Loader(samples, size, rank=rank, world_size=world_size, loss_across_documents=across, evaluate=evaluate)
+
+    def _conversion(self, samples: Samples) -> Callable[[Batch], Any]:
+        if self._is_for_litgpt:
+            return lambda batch: torch.from_numpy(np.hstack([batch.input_ids, batch.targets[:, -1:]]))
+        return functools.partial(tensors_of, fields=row_fields(order_of(samples)))
+
+    def _as_taken(self, batches: ConvertedLoader) -> Any:
+        return batches if self.trainer else _ForFabric(batches)
+
+
+class _Epochs(ConvertedLoader):
+    """An endless run, of which each iteration gives the rest of the current epoch."""
+
+    def __init__(self, loader: Loader, convert: Callable[[Batch], Any], steps_per_epoch: int) -> None:
+        super().__init__(loader, convert)
+        self._steps_per_epoch = steps_per_epoch
+
+    def __len__(self) -> int:
+        return self._steps_per_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(super().__iter__(), len(self) - self.state_dict()["step"] % len(self))
+
+
+class _ForFabric(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc]
+    """Fabric takes only a `DataLoader`, and adds no sampler to one whose dataset is iterable."""
+
+    def __init__(self, batches: ConvertedLoader) -> None:
+        super().__init__(torch.utils.data.ChainDataset([]), batch_size=None)
+        self._batches = batches
+        self.state_dict, self.load_state_dict, self.skip = batches.state_dict, batches.load_state_dict, batches.skip
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
