@@ -5,15 +5,18 @@ from typing import Annotated, Any
 from typer import Option
 
 import tokenloom as tl
-from tokenloom.cli import options
+from tokenloom.cli import options, run_options
 from tokenloom.cli.output import notice, percent, print_json, say, table
 from tokenloom.quantities import short_count
+
+_LISTED_MEMBERS = 20
 
 
 def plan(
     path: options.DatasetPath,
     tokens: options.Tokens = None,
     seq_len: options.SeqLen = 2048,
+    seed: run_options.Seed = 0,
     packing: Annotated[
         str | None, Option(help="Plan for this packing, and report what both waste.", metavar="concat|best_fit")
     ] = None,
@@ -30,21 +33,13 @@ def plan(
         return
     sources = planned["sources"]
     say(f"{short_count(planned['tokens'])} tokens: {planned['samples']:,} samples of {seq_len:,}\n")
-    rows = [
-        [
-            each["name"],
-            short_count(each["tokens"]),
-            percent(each["share"]),
-            short_count(each["tokens_drawn"]),
-            f"{each['epochs']:,.2f}",
-        ]
-        for each in sources
-    ]
-    table(["source", "tokens", "share", "drawn", "epochs"], rows)
+    table(["source", "tokens", "share", "drawn", "epochs"], [row for each in sources for row in _source_rows(each)])
     if len(stages := planned["stages"]) > 1:
         say()
         rows = [[each["name"], *(percent(stage["shares"][n]) for stage in stages)] for n, each in enumerate(sources)]
         table(["stage", *(f"from {short_count(stage['from_tokens'])}" for stage in stages)], rows)
+    if planned["exclusions"]:
+        _print_exclusions(planned)
     if packing:
         say()
         rows = [
@@ -55,6 +50,34 @@ def plan(
         notice("Warning", warning)
     if plot:
         say(f"Wrote {plot}")
+
+
+def _source_rows(source: dict[str, Any]) -> list[list[str]]:
+    def row(name: str, part: dict[str, Any]) -> list[str]:
+        drawn = [percent(part["share"]), short_count(part["tokens_drawn"]), f"{part['epochs']:,.2f}"]
+        return [name, short_count(part["tokens"]), *drawn]
+
+    members, rows = source["members"], [row(source["name"], source)]
+    if len(members) > _LISTED_MEMBERS:
+        members = sorted(members, key=lambda member: -member["share"])
+    for member in members[:_LISTED_MEMBERS]:
+        copies = f" (listed {member['copies']:,} times)" if member["copies"] > 1 else ""
+        rows.append(row(f"  {member['name']}{copies}", member))
+    if len(members) > _LISTED_MEMBERS:
+        rows.append([f"  {len(members) - _LISTED_MEMBERS:,} more in --json", "", "", "", ""])
+    return rows
+
+
+def _print_exclusions(planned: dict[str, Any]) -> None:
+    say()
+    rows = [
+        [each["name"], short_count(each["from_tokens"]), each["documents"], short_count(each["tokens"])]
+        for each in planned["exclusions"]
+    ]
+    table(["excluded", "from", "documents", "tokens"], rows)
+    padding, about = planned["excluded_tokens"], "about " if planned["excluded_tokens_are_estimated"] else ""
+    share = percent(padding / planned["tokens"])
+    say(f"That turns {about}{short_count(padding)} tokens into padding: {share} of the run.")
 
 
 def _waste(source: str, packing: str, waste: dict[str, int], seq_len: int) -> list[Any]:

@@ -1,31 +1,42 @@
 """`tokenloom show`."""
 
 import sys
+from json import dumps
 from typing import Annotated, Any
 
 from typer import Option
 
 import tokenloom as tl
-from tokenloom.cli import options
+from tokenloom.cli import options, run_options
 from tokenloom.cli.output import print_json, say
+
+_TOKEN_BOUND = "│"
 
 
 def show(
     path: options.DatasetPath,
-    seq_len: options.SeqLen = 2048,
-    global_batch_size: Annotated[int, Option(help="Rows per step over all ranks.", metavar="N")] = 1,
+    document: Annotated[int | None, Option(help="Print this document, counted from 0.", metavar="N")] = None,
+    state: run_options.State = None,
     step: Annotated[int, Option(help="Counted from 0.", metavar="N")] = 0,
-    seed: Annotated[int, Option(help="Of the run.", metavar="N")] = 0,
-    shuffle: Annotated[bool, Option(help="As in the run.")] = True,
-    packing: Annotated[str, Option(help="As in the run.", metavar="concat|best_fit")] = "concat",
+    seq_len: options.SeqLen = 2048,
+    global_batch_size: run_options.GlobalBatchSize = 1,  # type: ignore[assignment]
+    seed: run_options.Seed = 0,
+    shuffle: run_options.Shuffle = True,
+    shuffle_documents: run_options.ShuffleDocuments = False,
+    packing: run_options.Packing = "concat",
     overlong: options.Overlong = "split",
+    max_seq_len: run_options.MaxSeqLen = None,
+    mark_tokens: Annotated[bool, Option("--mark-tokens", help="Put a bar after each token.")] = False,
     tokenizer: Annotated[str | None, Option(help="For shards that do not record theirs.", metavar="NAME")] = None,
     split: options.Split = None,
     dtype: options.Dtype = None,
     json: options.Json = False,
 ) -> None:
-    """Print a training step's text and where it came from."""
-    rows = tl.show(**options.passed_on(locals(), "json"))
+    """Print the text of a training step or a document, and where it came from."""
+    arguments = options.passed_on(locals(), "json", "shuffle_documents")
+    arguments["global_batch_size"] = run_options.batch_size_of(global_batch_size)
+    arguments["shuffle"] = run_options.shuffle_of(shuffle, shuffle_documents)
+    rows = tl.show(**arguments)
     if json:
         print_json(rows)
         return
@@ -35,7 +46,8 @@ def show(
             "Green text is trained on; dim text is not." if sys.stdout.isatty() else "⟦Text in brackets⟧ is trained on."
         )
     for row in rows:
-        say(f"━━ step {step:,}, row {row['row']:,}: sample {row['sample']:,}", "bold")
+        if row["sample"] is not None:
+            say(f"━━ step {step:,}, row {row['row']:,}: sample {row['sample']:,}", "bold")
         for piece in row["pieces"]:
             _print_piece(piece, masked)
 
@@ -46,9 +58,13 @@ def _print_piece(piece: dict[str, Any], masked: bool) -> None:
         origin += f":{piece['row']}"
     shard = piece["shard"].rpartition("/")[2]
     place = f"{shard} document {piece['document']:,}, tokens {piece['begin']:,}-{piece['end']:,}"
-    say(f"── {piece['dataset']}: {place}{origin}", "cyan")
+    say(f"── document {piece['index']:,} ({piece['dataset']}: {place}){origin}", "cyan")
+    for name, value in piece["columns"].items():
+        say(f"   {name}: {dumps(value, ensure_ascii=False)}", "cyan")
     for part in piece["text"]:
-        text = f"⟦{part['text']}⟧" if masked and part["trained"] and not sys.stdout.isatty() else part["text"]
+        text = "".join(token + _TOKEN_BOUND for token in part["tokens"]) if "tokens" in part else part["text"]
+        if masked and part["trained"] and not sys.stdout.isatty():
+            text = f"⟦{text}⟧"
         style = "green" if part["trained"] else "dim"
         say(text, style if masked else "", end="")
     say()
