@@ -231,3 +231,11 @@ def test_an_address_where_nothing_listens(cluster, tmp_path):
         arguments = [source, "--out", tmp_path / "out", "--tokenizer", "bytes", "--ray-address", address]
         done = command(cluster.environment, *arguments)
     assert done.returncode == 1 and f"Cannot join Ray at {address}" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["ray_constants.ENABLE_RAY_CLUSTER", "node.Node.start_api_server"])
+def test_a_ray_that_cannot_be_kept_on_loopback_is_not_started(name, tmp_path, monkeypatch):
+    monkeypatch.delattr(f"ray._private.{name}")
+    monkeypatch.setattr("ray.init", lambda *arguments, **options: pytest.fail("Ray was started"))
+    with pytest.raises(tl.TokenloomError, match=r"contacts no other host.*--ray-address"):
+        tl.prepare(TEXTS, tmp_path, tokenizer="bytes", engine="ray")

@@ -97,14 +97,18 @@ def on_loopback() -> Iterator[None]:
     """A Ray node that is started in here listens on loopback only, and contacts no other host."""
     from unittest import mock
 
-    from ray._private import node, ray_constants
-
-    with (
-        # Despite its name, this is how Ray is told not to look for a public address, on Linux too.
-        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Without a dashboard, the API server only gathers usage figures. It probes the clouds' metadata addresses
-        # even when those are turned off, and has no switch of its own.
-        mock.patch.object(node.Node, "start_api_server"),
-    ):
+    # Despite its name, this is how Ray is told not to look for a public address, on Linux too.
+    environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(os.environ, environment))
+        try:
+            patches.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            # Without a dashboard, the API server only gathers usage figures. It probes the clouds' metadata
+            # addresses even when those are turned off, and has no switch of its own.
+            patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        except (ImportError, AttributeError) as error:
+            raise TokenloomError(
+                f"This release of Ray cannot be started so that it contacts no other host ({error}). Start a cluster "
+                "yourself and pass --ray-address, or leave out --engine ray."
+            ) from error
         yield
