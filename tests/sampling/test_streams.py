@@ -91,7 +91,9 @@ def test_a_damaged_list_is_an_error_that_names_it(dataset, tmp_path):
     parent = node_of(dataset).stream
     right = offsets_of(parent.lengths_of(np.arange(3)))
     cases = [([0, 40, 2], right, "does not have"), ([0, -1, 2], right, "does not have")]
-    for number, (picks, bounds, fault) in enumerate([*cases, ([0, 1, 2], right + np.array([0, 1, 0, 0]), "token counts")]):
+    for number, (picks, bounds, fault) in enumerate(
+        [*cases, ([0, 1, 2], right + np.array([0, 1, 0, 0]), "token counts")]
+    ):
         with pytest.raises(tl.TokenloomError, match=f"list{number}: damaged.*{fault}"):
             stored(parent, tmp_path / f"list{number}", picks, bounds).in_shards(np.arange(3))
 

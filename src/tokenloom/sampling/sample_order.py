@@ -26,8 +26,6 @@ from tokenloom.sampling.provenance import Piece, Provenance
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.stream import Mix, Source
 
-MAX_TOKENS_AT_ONCE = checks.MAX_TOKENS_AT_ONCE
-
 _AT_ONCE = 1 << 16  # documents, each in one epoch, that are traced to their samples in one step
 _MAX_TRACED = 1 << 28
 

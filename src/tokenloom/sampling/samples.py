@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -98,6 +99,15 @@ class Samples:
             1
         ].tolist()
         return indices
+
+    def to_dataset(self) -> Any:
+        """These samples as a `datasets.Dataset` that TRL's `SFTTrainer` takes, with masks and document bounds.
+
+        Its columns are `input_ids`, `labels` and `seq_lengths`. The rows go to a mapped file, not into memory.
+        """
+        from tokenloom.sampling.hf_datasets import samples_as_dataset  # it loads `datasets`
+
+        return samples_as_dataset(self._order, self._length)
 
     def __repr__(self) -> str:
         return f"<Samples: {self._length:,} of seq_len {self.seq_len}, seed {self._order.seed}>"

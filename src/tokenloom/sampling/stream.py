@@ -39,13 +39,10 @@ class Segment(NamedTuple):
     end_token: int
     label: str = ""  # the name of the innermost named dataset round it
 
-    @classmethod
-    def whole(cls, shard: Shard) -> "Segment":
-        return cls(shard, 0, shard.num_documents, 0, shard.num_tokens)
-
     @property
     def shard(self) -> Shard:
-        assert isinstance(self.holder, Shard), "a selection has no one shard: see Stream.stretches"
+        """For the segments that `Stream.stretches` gives, whose holder is never a list."""
+        assert isinstance(self.holder, Shard)
         return self.holder
 
 
@@ -57,7 +54,7 @@ class Stream(PicklesLightly):
 
     @classmethod
     def of(cls, shard: Shard) -> "Stream":
-        return cls([Segment.whole(shard)])
+        return cls([Segment(shard, 0, shard.num_documents, 0, shard.num_tokens)])
 
     @classmethod
     def join(cls, streams: Iterable["Stream"]) -> "Stream":
