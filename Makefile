@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 ON_BOTH := tests/tokenization tests/recipes tests/test_promises.py tests/preparation/test_shard_bounds.py
 
-.PHONY: demo test test-slow bench check-flair check-server
+.PHONY: demo test test-slow bench reference check-flair check-server check-trainers
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -37,8 +37,12 @@ test-slow: .venv/test .venv/tokenizers-1
 	$(BIN)/pytest -q -m slow
 	$(BIN)/pytest -q -m slow -p on_tokenizers_1 tests/tokenization
 
+reference: .venv/test
+	$(BIN)/python tests/reference.py
+
 .venv/bench: .venv/test
 	$(BIN)/pip install --quiet -e '.[test,bench]'
+	$(BIN)/pip install --quiet --no-deps litdata tifffile obstore # litdata declares torchvision, and never imports it
 	touch $@
 
 bench: .venv/bench .venv/tokenizers-1 .venv-flair/ready .venv-seaweedfs/bin/weed
@@ -52,6 +56,16 @@ bench: .venv/bench .venv/tokenizers-1 .venv-flair/ready .venv-seaweedfs/bin/weed
 
 check-flair: .venv-flair/ready
 	.venv-flair/bin/pytest -q --noconftest tests/integrations/flair_trainer_check.py
+
+# torchtitan, litgpt and transformers 4.57 pin older libraries too.
+.venv-trainers/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-trainers
+	.venv-trainers/bin/pip install --quiet --no-compile -e . torch==2.13.0 torchtitan==0.3.0 litgpt==0.5.13 \
+		transformers==4.57.6 accelerate pytest
+	touch $@
+
+check-trainers: .venv-trainers/ready
+	.venv-trainers/bin/pytest -q --noconftest tests/integrations/pinned_trainers_check.py
 
 .venv/server: .venv/test
 	$(BIN)/pip install --quiet --no-compile fastapi openai uvicorn

@@ -1,4 +1,4 @@
-"""python -m benchmarks [SUITE ...]: run suites, keep their rows, and write the table and the chart."""
+"""python -m benchmarks [SUITE ...]: run suites, print their rows and targets, and write their tables and the chart."""
 
 import argparse
 import compileall
@@ -11,7 +11,10 @@ from pathlib import Path
 from benchmarks import corpus, report
 from benchmarks.harness import ROOT, Bench
 
-SUITES = ["preparing", "tokenizing", "blending", "loading", "packing", "chunking", "characters", "prompting", "scaling"]
+SUITES = [
+    *("preparing", "tokenizing", "finetuning", "selecting", "curating"),
+    *("blending", "loading", "reading", "packing", "chunking", "characters", "prompting", "scaling"),
+]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", default=SUITES, help=", ".join(SUITES))
@@ -30,6 +33,5 @@ for suite in arguments.suites:
     rows = importlib.import_module(f"benchmarks.{suite}").run(bench)
     shutil.rmtree(bench.scratch)
     (data / f"{suite}.json").write_text(json.dumps(list(map(asdict, rows)), indent=1))
-    print(report.table(list(map(asdict, rows))), flush=True)
-if all((data / f"{suite}.json").exists() for suite in SUITES):
-    report.write([row for suite in SUITES for row in json.loads((data / f"{suite}.json").read_text())])
+    print(report.for_the_terminal(rows), flush=True)
+    report.write(suite, rows)

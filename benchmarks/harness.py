@@ -25,7 +25,7 @@ class Run:
 
 @dataclass
 class Row:
-    """One line of the table. `speedup` is how many times faster than the peer; `target` is the least wanted."""
+    """One line of a table. `speedup` is how many times faster than the peer; `target` is the least wanted."""
 
     work: str
     ours: str
@@ -33,8 +33,9 @@ class Row:
     speedup: float | None = None
     target: float | None = None
     peak_mb: float | None = None
-    note: str = ""  # such as growth at 10 times the size
+    note: str = ""  # such as growth at 10 times the size. Like the target, it is only printed
     chart: str | None = None  # its label, if it belongs in the chart
+    is_published: bool = True  # False for a row that only checks a target, or whose peer is not the strongest
 
 
 def measure(*command: object, env: dict | None = None) -> Run:

@@ -34,12 +34,15 @@ def _members(name, kind):
         yield from _parameters(f"{name}.{key}", member) if is_method and key not in PROTOCOLS else [f"{name}.{key}"]
 
 
+def public_modules():
+    """By the prefix of their names. torchtitan's adapter imports only in the venv of `make check-trainers`."""
+    names = ("torch", "transformers", "accelerate", "lightning", "megatron", "grain", "flair")
+    modules = {name: importlib.import_module(f"tokenloom.integrations.{name}") for name in names}
+    return {"": tl} | {f"integrations.{name}.": module for name, module in modules.items()}
+
+
 def surface():
-    modules = {"": tl} | {
-        f"integrations.{name}.": importlib.import_module(f"tokenloom.integrations.{name}")
-        for name in ("flair", "torch", "transformers")
-    }
-    for prefix, module in modules.items():
+    for prefix, module in public_modules().items():
         for name in module.__all__:
             value = getattr(module, name)
             yield prefix + name

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+import reference
 from families import GPT2
 from helpers import write_jsonl
 
@@ -69,3 +70,10 @@ def test_the_demo(tmp_path, offline):
     )
     dataset = tl.load(tmp_path / "data/demo/shards")
     assert ("Falling back" in shown) == offline and dataset.decode(dataset.samples(128)[0]) in shown
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_is_current_and_explains_every_argument(name):
+    page = reference.PAGES[name]()
+    assert page.unexplained == []
+    assert page.text == (reference.DOCS / name).read_text("utf-8"), "run `make reference`"

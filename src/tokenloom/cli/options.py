@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 from tokenloom.errors import TokenloomError
 from tokenloom.settings import Settings, flag_of
+from tokenloom.settings.declare import in_order
 from tokenloom.storage import Paths
 
 DatasetPath = Annotated[str, Argument(help="A prepared folder, a config file or a shard.", metavar="PATH")]
@@ -27,11 +28,17 @@ Tokens = Annotated[str | None, Option(help="The length of the run, such as 1.4T.
 _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
-def _option(name: str) -> Any:
+def _option(name: str, heading: str | None = None) -> Any:
     """A setting of `prepare` as a flag. A switch that is off by default needs no `--no-` form."""
     field = _SETTINGS[name]
     spellings = [flag_of(name)] if field.default is False else []
-    return Option(*spellings, help=field.metadata["help"], metavar=field.metadata["metavar"])
+    return Option(*spellings, help=field.metadata["help"], metavar=field.metadata["metavar"], rich_help_panel=heading)
+
+
+def _purpose_of(name: str) -> str | None:
+    """The first sentence of the docstring of the setting's group."""
+    groups = (group for group in Settings.__bases__ if name in inspect.get_annotations(group))
+    return next(((group.__doc__ or "").partition(".")[0] for group in groups), None)
 
 
 OutFolder = Annotated[str, _option("out")]
@@ -47,9 +54,19 @@ UnknownAsText = Annotated[bool, _option("unknown_as_text")]
 
 
 class Command(TyperCommand):
-    """A command that refuses a field flag given twice. Only the last would count, and the other's text be lost."""
+    def format_options(self, context: Any, formatter: Any) -> None:
+        """Under a heading for each purpose, where the flags have one."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for each in self.get_params(context):
+            plain_heading = "Arguments" if each.param_type_name == "argument" else "Options"
+            if record := each.get_help_record(context):
+                sections.setdefault(getattr(each, "rich_help_panel", None) or plain_heading, []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
 
     def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        """A field flag given twice is refused. Only the last would count, and the other's text be lost."""
         given = Counter(self.make_parser(context).parse_args(list(arguments))[2])
         for flag, times in given.items():
             if times > 1 and str(flag.name).endswith("_field"):
@@ -62,7 +79,7 @@ class Command(TyperCommand):
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command that takes `**settings` a flag for each setting of `prepare`."""
-    fields = sorted(_SETTINGS.values(), key=lambda field: field.kw_only is True)
+    fields = in_order(Settings)
     flags = [_parameter(field) for field in fields if not field.metadata.get("python_only")]
     own = [each for each in inspect.signature(command).parameters.values() if each.kind is each.KEYWORD_ONLY]
 
@@ -84,7 +101,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         annotation = Annotated[list[str], Argument(help=field.metadata["help"])]
     else:
         kind = field.metadata.get("flag_type", type(default) if isinstance(default, int | float) else str | None)
-        annotation = Annotated[kind, _option(field.name)]
+        annotation = Annotated[kind, _option(field.name, _purpose_of(field.name))]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -45,7 +45,11 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
 
 
 def cache(*, clear: bool = False) -> list[dict[str, Any]]:
-    """The entries of the cache, as plain data. With `clear`, they are deleted, except for those being written."""
+    """The entries of the cache, as plain data.
+
+    Args:
+        clear: delete them, except for those being written.
+    """
     root, entries = storage.cache_folder(), []
     for name in filter(_ENTRY.fullmatch, storage.list_folder(root)):
         path = f"{root}/{name}"

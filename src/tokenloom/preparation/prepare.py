@@ -19,7 +19,6 @@ def prepare(settings: Settings) -> Summary:
     """Tokenize `inputs` into shards in the folder `out`, going on from where an earlier run of the same call stopped.
 
     `inputs` is files, folders, globs or `hf://` names; or a `datasets` dataset; or texts or records in memory.
-    Each other argument is the flag of the same name in `tokenloom prepare --help`.
     """
     found = resolve_inputs(settings.inputs, settings, settings, output=storage.absolute(settings.out))
     job = dataclasses.replace(Job.of(settings, recipe_for(settings)), command=command_line(settings))

@@ -11,22 +11,38 @@ from tokenloom.shards import folder
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """What `prepare` did. Always, `records == documents + skipped`."""
+    """What `prepare` or `convert` did. Always, `records == documents + skipped`.
+
+    Attributes:
+        out: the folder that was written.
+        finished: False after a part, while other parts are still to do. The counts are then this part's.
+        records: how many were read.
+        documents, tokens: how many were written, in all splits.
+        skipped: the empty records and the bad ones.
+        empty: records that have no tokens.
+        bad: records that could not be used. `skipped.jsonl` lists them.
+        quoting_special_tokens: documents whose text spells a special token.
+        unknown_characters: those that a character vocabulary turned into `<unk>`.
+        splits: for each, its `documents`, `tokens`, `trained_tokens` and `shards`.
+        encoder: which implementation tokenized, and why.
+        markers: the tokens put before (`bos`) and after (`eos`) each document.
+        left_out: files that were not taken for input, and why.
+    """
 
     out: str
-    finished: bool  # False after a part, while other parts are still to do; the counts are then this part's
+    finished: bool
     records: int
     documents: int
     tokens: int
-    skipped: int  # the empty and the bad
+    skipped: int
     empty: int
-    bad: int  # listed in `skipped.jsonl`
+    bad: int
     quoting_special_tokens: int
-    unknown_characters: int = 0  # those that a character vocabulary turned into <unk>
-    splits: dict[str, dict[str, int]]  # documents, tokens, trained_tokens, shards
-    encoder: str  # which implementation tokenized, and why
-    markers: dict[str, list[str]] = field(default_factory=dict)  # the tokens put before ("bos") and after ("eos") each
-    left_out: dict[str, str]  # files that were not taken for input, and why
+    unknown_characters: int = 0
+    splits: dict[str, dict[str, int]]
+    encoder: str
+    markers: dict[str, list[str]] = field(default_factory=dict)
+    left_out: dict[str, str]
 
 
 def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[str, str]) -> Summary:

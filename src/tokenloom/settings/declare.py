@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -41,6 +42,17 @@ def _differs(value: Any, default: Any) -> bool:
     return default is dataclasses.MISSING or (value is not None if default is None else bool(value != default))
 
 
+def in_order(settings_class: Any) -> list[dataclasses.Field[Any]]:
+    """As a call takes them: first those that need no name."""
+    return sorted(dataclasses.fields(settings_class), key=lambda field: field.kw_only is True)
+
+
+def _for_python(help: str) -> str:
+    """A flag's help, with other flags spelled as arguments."""
+    help = re.sub(r"--([a-z-]+)", lambda flag: f"`{flag[1].replace('-', '_')}`", help)
+    return re.sub(r"\s*\[default: (.*)\]", r" By default: \1.", help).strip()
+
+
 def takes_arguments_of(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
     """Turn a function of one settings object into one that takes each setting as an argument."""
 
@@ -51,6 +63,8 @@ def takes_arguments_of(settings_class: Callable[P, S]) -> Callable[[Callable[[S]
 
         returned = inspect.signature(function).return_annotation
         vars(call)["__signature__"] = inspect.signature(settings_class).replace(return_annotation=returned)
+        lines = (f"    {field.name}: {_for_python(field.metadata['help'])}" for field in in_order(settings_class))
+        call.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
         return call
 
     return decorate
