@@ -1,10 +1,13 @@
 """`tokenloom info`."""
 
 import itertools
+from typing import Annotated, Any
+
+from typer import Option
 
 import tokenloom as tl
 from tokenloom.cli import options
-from tokenloom.cli.output import print_json, say, table
+from tokenloom.cli.output import percent, print_json, say, table
 from tokenloom.errors import and_more
 
 _BAR_WIDTH = 40
@@ -12,10 +15,14 @@ _LISTED_RANGES = 50
 
 
 def info(
-    path: options.DatasetPath, split: options.Split = None, dtype: options.Dtype = None, json: options.Json = False
+    path: options.DatasetPath,
+    by: Annotated[str | None, Option(help="Documents and tokens per value or range.", metavar="COLUMN")] = None,
+    split: options.Split = None,
+    dtype: options.Dtype = None,
+    json: options.Json = False,
 ) -> None:
     """Show counts, tokenizer, markers and document lengths. Of an unfinished folder, show what it lacks."""
-    facts = tl.info(path, split=split, dtype=dtype)
+    facts = tl.info(path, by=by, split=split, dtype=dtype)
     if json:
         print_json(facts)
         return
@@ -41,6 +48,10 @@ def info(
         )
         or "not recorded, or mixed",
     }
+    if facts["columns"]:
+        lines["columns"] = ", ".join(facts["columns"])
+    if made_by := (facts["selection"] or {}).get("made_by"):
+        lines["made by"] = made_by
     for name, value in lines.items():
         say(f"{name:<12}{value}")
     if len(facts["splits"] or ()) > 1:
@@ -49,12 +60,72 @@ def info(
             ["split", "documents", "tokens"],
             [[name, s["documents"], s["tokens"]] for name, s in facts["splits"].items()],
         )
-    if lengths := facts["lengths"]:
+    if facts["selection"]:
+        say()
+        show_selection(facts["selection"])
+    if by is not None:
+        say()
+        _show_breakdown(by, facts["by"], facts["tokens"])
+    elif lengths := facts["lengths"]:
         say(f"\nTokens per document: least {lengths['min']:,}, median {lengths['median']:,}, most {lengths['max']:,}")
         tallest = max(each["documents"] for each in lengths["histogram"])
         for each in lengths["histogram"]:
             bar = "█" * -(-each["documents"] * _BAR_WIDTH // tallest)
             say(f"{each['from']:>9,} - {each['to']:<9,} {each['documents']:>11,} {bar}")
+
+
+def show_selection(facts: dict[str, Any]) -> None:
+    """From the parent to the selection, step by step where those are known."""
+    whole = max(facts["parent_tokens"], 1)
+    steps = [
+        [
+            f"  {step['cause']}",
+            _signed(step["documents"]),
+            _signed(step["tokens"]),
+            percent(abs(step["tokens"]) / whole),
+        ]
+        for step in facts.get("steps", [])
+    ]
+    parent = [facts["parent"], facts["parent_documents"], facts["parent_tokens"], ""]
+    kept = ["selected", facts["documents"], facts["tokens"], percent(facts["tokens"] / whole)]
+    table(["", "documents", "tokens", "of tokens"], [parent, *steps, kept])
+    if unmatched := facts.get("unmatched_documents"):
+        say(f"Documents that the joined file has no row for, so that its columns are null: {unmatched:,}")
+    if len(facts["sources"]) > 1:
+        say()
+        rows = [
+            [each["name"], each["documents"], each["tokens"], percent(each["tokens"] / max(each["parent_tokens"], 1))]
+            for each in facts["sources"]
+        ]
+        table(["source", "documents", "tokens", "of its tokens"], rows)
+
+
+def _signed(change: int) -> str:
+    return f"{change:+,}" if change else "0"
+
+
+def _show_breakdown(column: str, rows: list[dict[str, Any]], tokens: int) -> None:
+    """For numbers, the last column is what a threshold at that row would keep."""
+    is_number = ["from" in row or type(row.get("value")) in (int, float) for row in rows]
+    from_here_on = sum(row["tokens"] for row in itertools.compress(rows, is_number))
+    lines = []
+    for row, is_counted in zip(rows, is_number, strict=True):
+        lines.append([_label(row), row["documents"], row["tokens"], percent(row["tokens"] / max(tokens, 1))])
+        if any(is_number):
+            lines[-1].append(from_here_on if is_counted else "")
+            from_here_on -= row["tokens"]
+    table([column, "documents", "tokens", "share", *(["tokens from here up"] if any(is_number) else [])], lines)
+
+
+def _label(row: dict[str, Any]) -> str:
+    if "other_values" in row:
+        return f"({row['other_values']:,} other values)"
+    if "value" in row:
+        return "(null)" if row["value"] is None else str(row["value"])
+    low, high = row["from"], row["to"]
+    if low is None:
+        return "any" if high is None else f"under {high}"
+    return f"{low} and up" if high is None else f"{low} to under {high}"
 
 
 def _as_ranges(numbers: list[int]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, TypeAdapter, model_validator
 
 from tokenloom.config.base import Count, DatasetPath, DatasetPaths, Model, Share, Weight, Weights, Whole
-from tokenloom.config.text_settings import TextSettings
+from tokenloom.config.text_settings import RecordTextSettings
 
 Dtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 
@@ -134,7 +134,7 @@ class Random(Entry):
     num_tokens: Annotated[Count, Field(gt=0, le=1 << 60)] = 10**9
 
 
-class Text(TextSettings, Entry):
+class Text(RecordTextSettings, Entry):
     """Raw text or a hub dataset, tokenized into the cache when first loaded."""
 
     type: Literal["text"]

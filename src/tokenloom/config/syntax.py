@@ -122,5 +122,7 @@ def beside(value: Any, folder: str) -> Any:
         return storage.Paths(paths)
     if not isinstance(value, str) or value == "bytes" or storage.is_url(value) or len(value) > 4096:
         return value
+    if "{%" in value or "{{" in value:  # a chat template itself
+        return value
     path = storage.join(folder, value)
     return path if "*" in value or storage.exists(path) else value

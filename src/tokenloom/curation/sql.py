@@ -49,3 +49,21 @@ def identifier(name: str) -> str:
 def literal(text: str) -> str:
     """Text as SQL. A bound parameter would make DuckDB import pandas, which takes longer than most selections."""
     return "'" + text.replace("'", "''") + "'"
+
+
+class ArrowRows:
+    """Hands a table to DuckDB by Arrow's C interface. Given the table itself, DuckDB would import pandas."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+
+    def __arrow_c_schema__(self) -> Any:
+        return self._table.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self._table.__arrow_c_stream__(requested_schema)
+
+
+def reason_of(error: Exception) -> str:
+    """DuckDB's message without its kind and its advice, which is about settings that our users do not have."""
+    return str(error).splitlines()[0].partition("Error: ")[2].rstrip(".!") or str(error)

@@ -28,6 +28,7 @@ from tokenloom.storage import overlapped
 
 MAX_NODES = 1_000_000
 _MAX_LEVELS = 64
+_TEXT_PATHS = ("source", "tokenizer", "chat_template")  # each may also be something else, such as a hub name
 _FIRST_SHUFFLED_EPOCH = {None: None, "disabled": math.inf, "skip_first_epoch": 1}
 
 
@@ -136,7 +137,7 @@ class Builder:
         text = syntax.read_text(path)
         with already_placed():
             content = syntax.parse(text, path) if path.lower().endswith((".yaml", ".yml", ".json")) else text.split()
-        name = _name_of_file(path, split)
+        name = _name_of_file(path, is_a_split=split is not None)
         dataset = self.from_content(content, dataclasses.replace(place, within=name.full), name)
         if split and is_edited:
             self._manifests.warn_of_missing(path, split, dataset.shards)
@@ -219,7 +220,7 @@ class Builder:
                 f"{config.begin} to {config.end} of {whole.num_documents:,} documents is none. Widen it."
             )
         entry = {"type": "slice", "begin": config.begin, "end": config.end, "dataset": whole}
-        name, full_name = (f"{each}[{first}:{end}]" for each in whole.naming)
+        name, full_name, _ = whole.naming.with_suffix(f"[{first}:{end}]")
         stream = whole.stream.slice(first, end)
         return Node(name, stream, entry, exclusions=whole.exclusions, sliced=(whole, first), full_name=full_name)
 
@@ -250,13 +251,13 @@ class Builder:
         from tokenloom.preparation.cache import prepare_cached  # it loads Arrow, which nothing else here needs
 
         name = config.source if isinstance(config.source, str) else ", ".join(config.source)
-        source, tokenizer = syntax.beside(config.source, place.folder), syntax.beside(config.tokenizer, place.folder)
-        cached = prepare_cached(source, config.model_copy(update={"tokenizer": tokenizer}))
-        dataset = self.from_path(f"{cached}/train.yaml", place)
+        paths = {key: syntax.beside(getattr(config, key), place.folder) for key in _TEXT_PATHS if getattr(config, key)}
+        source = paths.get("source", config.source)
+        dataset = self.from_path(f"{prepare_cached(source, config.model_copy(update=paths))}/train.yaml", place)
         dataset = dataset.named(Name(name, source if isinstance(source, str) else name), replace=True)
-        if isinstance(tokenizer, str):  # then it can be prepared again, should the cache be cleared
-            settings = config.model_dump(exclude_unset=True, exclude={"name", "stages", "overlong"})
-            dataset.entry = settings | {"source": _located(source), "tokenizer": _located(tokenizer)}
+        if isinstance(config.tokenizer, str):  # then it can be prepared again, should the cache be cleared
+            settings = config.model_dump(mode="json", exclude_unset=True, exclude=set(models.Entry.model_fields))
+            dataset.entry = settings | {key: _located(value) for key, value in paths.items()}
         return dataset
 
     def _concatenated_memmap(self, config: models.ConcatenatedMemmap, place: Place) -> Node:
@@ -281,15 +282,12 @@ def _configs_of_other_folder(path: str) -> dict[str, str]:
     )
 
 
-def _name_of_file(path: str, split: str | None) -> Name:
-    """A file whose own name says nothing goes by its folder's. `split` is set for a config that `prepare` wrote."""
+def _name_of_file(path: str, is_a_split: bool) -> Name:
+    """A file whose own name says nothing, or only the split, goes by its folder's."""
     stem = os.path.splitext(path)[0]
-    if match := FAST_LLM_CONFIG.fullmatch(storage.name(path)):
-        split = match["split"] or "train"
-    if split is None and storage.name(stem) not in ("train", "index", "fast_llm_dataset"):
-        return Name(storage.name(stem), stem)
-    parent = storage.parent(path)
-    return Name(storage.name(parent), parent if is_training(split) else f"{parent} ({split})")
+    is_generic = storage.name(stem) in ("train", "index", "fast_llm_dataset")
+    named = storage.parent(path) if is_a_split or is_generic or FAST_LLM_CONFIG.fullmatch(storage.name(path)) else stem
+    return Name(storage.name(named), named)
 
 
 def _for_exclusion(place: Place) -> Place:

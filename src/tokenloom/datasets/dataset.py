@@ -1,7 +1,7 @@
 """`tl.Dataset`: the public face of a node of the tree."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -9,6 +9,7 @@ import numpy.typing as npt
 from tokenloom.arrays import Array, Bools, Int64s, true_spans
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.selected import selected_in_memory
+from tokenloom.errors import warn
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
 from tokenloom.shards.base import MASKED, Shard
@@ -106,6 +107,17 @@ class Dataset:
             max_seq_len: a multiple of `seq_len`. A run can go on at any `seq_len` that divides it.
         """
         return Samples(Order(self._node.mix(), seq_len, seed, shuffle, packing, overlong, max_seq_len), num_samples)
+
+    def to_dataset(self) -> Any:
+        """A `datasets.Dataset` with a row per document, as TRL's `SFTTrainer` or, for pairs, `DPOTrainer` takes it."""
+        from tokenloom.sampling.hf_datasets import documents_as_dataset  # it loads `datasets`
+
+        if len(self._node.sources()) > 1 or self._node.exclusions:
+            warn(
+                f'"{self.name}" has weights or exclusions, and to_dataset() gives each of its documents once. '
+                "samples(...).to_dataset() follows them."
+            )
+        return documents_as_dataset(self._node.stream, self.name)
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r}: {self.num_documents:,} documents, {self.num_tokens:,} tokens>"

@@ -1,7 +1,7 @@
 """Names that tell datasets apart: `en` while there is one, `web/en` and `code/en` once there are two."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tokenloom.errors import TokenloomError, suggest
@@ -10,26 +10,36 @@ from tokenloom.errors import TokenloomError, suggest
 class Name(NamedTuple):
     short: str
     full: str  # its path, or the path of its config followed by the names round it; the short name is its end
+    split: str = ""  # unless it is the training split
 
-    def ending(self, length: int) -> str:
-        return "/".join(self.full.split("/")[-length:])
+    def with_suffix(self, suffix: str) -> "Name":
+        return Name(self.short + suffix, self.full + suffix, self.split)
 
 
 def unique_names(names: Sequence[Name]) -> list[str]:
-    """Those that clash take in as much of their full names as parts them, or else get a number."""
-    chosen = [name.short for name in names]
-    places: dict[str, list[int]] = defaultdict(list)
-    for place, name in enumerate(names):
-        places[name.short].append(place)
-    for short, clashing in places.items():
-        distinct = {names[place] for place in clashing}
-        if len(distinct) > 1:
-            length = short.count("/") + 1
-            while len({name.ending(length) for name in distinct}) < len(distinct):
-                length += 1
-            for place in clashing:
-                chosen[place] = names[place].ending(length)
-    return _numbered(chosen)
+    """Those that clash take in as much of their full names as parts them, then their split, and then a number."""
+    clashing: dict[str, set[Name]] = defaultdict(set)
+    for name in names:
+        clashing[name.short].add(name)
+    chosen: dict[Name, str] = {}
+    for short, group in clashing.items():
+        fulls, length = Counter(name.full for name in group), short.count("/") + 1
+        while len({_ending(full, length) for full in fulls}) < len(fulls):
+            length += 1
+        for name in group:
+            start = _ending(name.full, length) if len(fulls) > 1 else short
+            chosen[name] = f"{start} ({name.split})" if name.split and fulls[name.full] > 1 else start
+    return _numbered([chosen[name] for name in names])
+
+
+def _ending(full: str, length: int) -> str:
+    return "/".join(full.split("/")[-length:])
+
+
+def longer_names(names: Iterable[Name]) -> dict[Name, str]:
+    """Those that have to change to be told apart. One that is listed twice stays one."""
+    distinct = list(dict.fromkeys(names))
+    return {name: new for name, new in zip(distinct, unique_names(distinct), strict=True) if new != name.short}
 
 
 def _numbered(names: list[str]) -> list[str]:

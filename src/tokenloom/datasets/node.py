@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from tokenloom.arrays import Int64s
 from tokenloom.datasets.evidence import Evidence
-from tokenloom.datasets.names import Name, unique_names
+from tokenloom.datasets.names import Name, longer_names, unique_names
 from tokenloom.datasets.recorded_tokenizers import (
     check_one_tokenizer,
     recorded_tokenizer,
     text_bytes_per_id,
     tokenizers_of,
 )
+from tokenloom.datasets.splits import is_training
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.sampling.document_list import ArrayInMemory
@@ -96,14 +97,9 @@ class Node(PicklesLightly):
 
     @property
     def naming(self) -> Name:
-        return Name(self.name, self.full_name or self.entry.get("path", self.name))
-
-    @property
-    def made_from(self) -> list["Node"]:
-        """The nodes that its documents are taken from."""
-        if self.selection:
-            return [self.selection.parent]
-        return [self.sliced[0]] if self.sliced else self.members
+        description = self.shards[0].description
+        split = description.split if description and not is_training(description.split) else ""
+        return Name(self.name, self.full_name or self.entry.get("path", self.name), split)
 
     @lazy
     def tokenizer(self) -> Tokenizer:
@@ -130,6 +126,14 @@ class Node(PicklesLightly):
         overlapped(lambda shard: shard.identity, [*self.shards, *other.shards], self.stream.is_remote)
         return not {shard.identity for shard in self.shards}.isdisjoint(shard.identity for shard in other.shards)
 
+    def selections(self) -> Iterator["Node"]:
+        """The selections that its documents come through: itself, its members, their parents, and so on."""
+        if self.selection:
+            yield self
+            yield from self.selection.parent.selections()
+        for inner in [self.sliced[0]] if self.sliced else self.members:
+            yield from inner.selections()
+
     def sources(self) -> list["Node"]:
         """The single streams under it, in order, and each as often as it is listed."""
         if not self.interleaved:
@@ -141,8 +145,7 @@ class Node(PicklesLightly):
         starts = sorted(set(self._stage_starts()))
         merged = self._merged_sources(starts)
         names = unique_names([node.naming for node, _, _ in merged])
-        parts = {node: _parts(node) for node, _, _ in merged if node.members}
-        labels = _changed_names([part for node, _, _ in merged for part in parts.get(node, [node]) if part.full_name])
+        labels = longer_names(part.naming for node, _, _ in merged for part in _parts(node) if part.full_name)
         sources = [
             dataclasses.replace(source, name=name, stream=_relabelled(node, labels) if labels else source.stream)
             for name, (node, source, _) in zip(names, merged, strict=True)
@@ -203,11 +206,6 @@ def _parts(node: Node, is_top: bool = True) -> list[Node]:
     ):
         return [node]
     return [part for member in node.members for part in _parts(member, is_top=False)]
-
-
-def _changed_names(nodes: list[Node]) -> dict[Name, str]:
-    names = list(dict.fromkeys(node.naming for node in nodes))
-    return {name: unique for name, unique in zip(names, unique_names(names), strict=True) if unique != name.short}
 
 
 def _relabelled(node: Node, labels: dict[Name, str]) -> Stream:

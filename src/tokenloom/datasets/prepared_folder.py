@@ -1,5 +1,6 @@
 """A prepared folder's manifest knows what was written. Its configs and descriptions are held against that."""
 
+import re
 from typing import Any
 
 import xxhash
@@ -33,7 +34,7 @@ class Manifests:
             return
         if manifest["shards"][name] != shard.fingerprint:
             raise TokenloomError(f"{shard.path} is not the shard that was prepared here. See `tokenloom verify`.")
-        if not _is_as_written(manifest, name + DESCRIPTION, storage.read_bytes(shard.stem + DESCRIPTION)):
+        if manifest["files"][name + DESCRIPTION]["xxh3"] != shard.description_checksum:
             raise TokenloomError(f"{shard.stem}{DESCRIPTION}: damaged (the manifest has another checksum). {_REMEDY}")
 
     def split_of(self, path: str) -> str | None:
@@ -45,19 +46,12 @@ class Manifests:
     def is_edited(self, path: str, split: str) -> bool:
         """Whether a split's config differs from what was written. One that only stops short is an error."""
         manifest, content = self.of(storage.parent(path)) or {}, storage.read_bytes(path)
-        if _is_as_written(manifest, storage.name(path), content):
+        if manifest["files"][storage.name(path)]["xxh3"] == xxhash.xxh3_64_hexdigest(content):
             return False
-        suffix = layout_of(manifest["settings"]["format"]).named_by
-        shards = [ShardTree(1, 1, f"{storage.parent(path)}/{name}{suffix}") for name in _shards_of(manifest, split)]
-        listing = config_bytes(ShardTree.blend(shards), path).partition(b"\nmetadata:")[0].partition(b"\n  weights:")[0]
-        content = content.rstrip()
-        is_cut_in_weights = content.startswith(listing + b"\n  w") and b"]" not in content and len(shards) > 1
-        if (listing.startswith(content) and listing != content) or (
-            is_cut_in_weights and b":\n" not in content[len(listing) :]
-        ):
-            raise TokenloomError(
-                f"{path}: cut off, as it ends before its list of {len(shards):,} shards does. {_REMEDY}"
-            )
+        suffix, names = layout_of(manifest["settings"]["format"]).named_by, _shards_of(manifest, split)
+        shards = [ShardTree(1, 1, f"{storage.parent(path)}/{name}{suffix}") for name in names]
+        if _stops_short(content.rstrip(), config_bytes(ShardTree.blend(shards), path)):
+            raise TokenloomError(f"{path}: cut off, as it ends inside its list of {len(names):,} shards. {_REMEDY}")
         return True
 
     def warn_of_missing(self, path: str, split: str, shards: list[Shard]) -> None:
@@ -74,5 +68,12 @@ def _shards_of(manifest: dict[str, Any], split: str) -> list[str]:
     return [name for name in manifest["shards"] if (match := OUR_NAME.fullmatch(name)) and match["split"] == split]
 
 
-def _is_as_written(manifest: dict[str, Any], name: str, content: bytes) -> bool:
-    return bool(manifest["files"][name]["xxh3"] == xxhash.xxh3_64_hexdigest(content))
+def _stops_short(content: bytes, written: bytes) -> bool:
+    """Whether it is a start of the written config that ends among the shards or their weights.
+
+    The numbers in `written` need not be right. What comes after the weights changes no data, so it may be missing.
+    """
+    shards = re.split(rb"\n  weights:|\nmetadata:", written)[0]
+    if not content.startswith(shards):
+        return shards.startswith(content)
+    return re.fullmatch(rb"\n  w[a-z]*(: \[[\d, ]*|:)?", content.removeprefix(shards)) is not None

@@ -59,7 +59,7 @@ def selected_in_memory(parent: Node, documents: Int64s, name: str | None = None,
     lists = [dealt.get(place, documents[:0]) for place in range(len(sorter.sources))]
     streams = [source.stream.select(chosen) for source, chosen in zip(sorter.sources, lists, strict=True)]
     selection = Selection(parent, list(map(ArrayInMemory, lists)), **known)
-    naming = Name(name, name) if name else Name(*(f"{each} (selection)" for each in parent.naming))
+    naming = Name(name, name) if name else parent.naming.with_suffix(" (selection)")
     return selected_node(selection, streams, naming)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +13,7 @@ from tokenloom.arrays import Int64s, offsets_of
 from tokenloom.datasets import selection_files as files
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.datasets.evidence import EvidenceInMemory, EvidenceWriter
-from tokenloom.datasets.names import unique_names
+from tokenloom.datasets.names import Name, longer_names
 from tokenloom.datasets.node import Location, Node
 from tokenloom.datasets.selected import SourceSorter, parent_documents, selected_in_memory
 from tokenloom.errors import TokenloomError
@@ -116,7 +115,7 @@ class _Folder:
         for file in self._files.values():
             file.commit()
         sources = self._sorter.sources
-        names = dict(zip(sources, unique_names([source.naming for source in sources]), strict=True))
+        names = longer_names(source.naming for source in sources)
         record = files.SelectionRecord(
             generation=self._generation,
             parent=self._entry(self._parent, names),
@@ -156,11 +155,11 @@ class _Folder:
             self._file(files.TOKENS).write(np.zeros(count - self._begun, INT64).data)
             self._begun, self._tokens = count, 0
 
-    def _entry(self, value: Any, names: dict[Node, str]) -> Any:
+    def _entry(self, value: Any, names: dict[Name, str]) -> Any:
         """A node's entry as plain data. Config files are spelled out in it, so they may be edited later."""
         if isinstance(value, Node):
             entry = value.entry or {"type": "file", "path": Location(self._store_parent(value))}
-            name = names.get(value, value.name)
+            name = names.get(value.naming, value.name)
             is_named = value.full_name and name != storage.name(entry.get("path", ""))
             return self._entry({**entry, "name": name} if is_named else entry, names)
         if isinstance(value, dict):
@@ -195,18 +194,12 @@ def _claim(parent: Node, out: str, overwrite: bool) -> list[str]:
     if others := [name for name in names if name not in earlier and name != files.SELECTION and name[0] != "."]:
         raise TokenloomError(f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another --out.")
     if files.SELECTION in names:
-        if storage.file_id(out) in map(storage.file_id, _selections_under(parent)):
+        stored = (node.selection.folder for node in parent.selections() if node.selection)
+        if storage.file_id(out) in map(storage.file_id, filter(None, stored)):
             raise TokenloomError(f"{out} is the selection that the new one would rest on. Pick another --out.")
         if not overwrite:
             raise TokenloomError(f"{out} holds a selection. Pass --overwrite to replace it, or pick another --out.")
     return earlier
-
-
-def _selections_under(node: Node) -> Iterator[str]:
-    if node.selection and node.selection.folder:
-        yield node.selection.folder
-    for inner in node.made_from:
-        yield from _selections_under(inner)
 
 
 def _remove(path: str) -> None:

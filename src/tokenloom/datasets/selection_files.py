@@ -20,6 +20,7 @@ SELECTION = "tokenloom.selection.json"  # written last
 DOCUMENTS, TOKENS, EVIDENCE = ".documents", ".tokens", ".parquet"
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.
 OWN_NAME = re.compile(r"selection-\d+\.(documents|tokens|parquet)|parent-\d+-\d+")
+_REMEDY = "Copy it again, or make the selection again with --overwrite."
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class SelectionRecord:
         path = f"{folder}/{SELECTION}"
         if not storage.exists(path):
             return None
-        content = storage.read_json(path, VERSION)
+        content = storage.read_json(path, VERSION, remedy=_REMEDY)
         if content.pop("checksum", None) != digest(content):
             raise _damaged(path, "its checksum differs")
         del content["version"]
@@ -93,11 +94,11 @@ def open_selection(folder: str, record: SelectionRecord, parent: Node, access: A
 
 def _open(folder: str, record: SelectionRecord, suffix: str, access: Access) -> StoredFile:
     path, expected = file_path(folder, record.generation, suffix), record.files[suffix]["size"]
-    entry = storage.stat(path)
-    if entry is None or entry.size != expected:
-        raise _damaged(path, f"it has {entry.size:,} bytes instead of {expected:,}" if entry else "it is missing")
-    return StoredFile(path, entry.size, access)
+    file = StoredFile.open(path, access)
+    if file.size != expected:
+        raise _damaged(path, f"it has {file.size:,} bytes instead of {expected:,}")
+    return file
 
 
 def _damaged(path: str, what: str) -> TokenloomError:
-    return TokenloomError(f"{path}: damaged ({what}). Copy it again, or make the selection again with --overwrite.")
+    return TokenloomError(f"{path}: damaged ({what}). {_REMEDY}")

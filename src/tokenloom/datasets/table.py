@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tokenloom.arrays import Int64s, groups, offsets_of
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrays import Array, Int64s, groups, offsets_of
+from tokenloom.arrow_buffers import as_arrow, strings_of
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.selected import parent_documents
 from tokenloom.errors import TokenloomError, suggest
-from tokenloom.sampling.provenance import origin_of
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import column_schema, read_columns
+from tokenloom.shards.origins import origins_of
 from tokenloom.storage import overlapped
 
 BLOCK_DOCUMENTS = 1 << 18
@@ -26,6 +27,24 @@ _PARENT_DOCUMENT = "parent_document"
 def table_of(node: Node, first: int, end: int, columns: Sequence[str] | None = None) -> pa.Table:
     """The rows of documents `[first, end)`."""
     return DocumentTable(node).rows(np.arange(first, end), columns)
+
+
+def nan_as_null(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """SQL ranks NaN above every number, so a document that could not be scored would pass for the best."""
+    if not pa.types.is_floating(values.type):
+        return values
+    values = values.cast(pa.float32()) if pa.types.is_float16(values.type) else values
+    return pc.if_else(pc.is_nan(values), pa.nulls(len(values), values.type), values)
+
+
+def as_numbers(values: pa.Array | pa.ChunkedArray) -> Array:
+    """A column of numbers for NumPy, without the import of pandas that `to_numpy` costs. A null is any number."""
+    array = (
+        pa.concat_arrays(values.chunks or [pa.nulls(0, values.type)]) if isinstance(values, pa.ChunkedArray) else values
+    )
+    letter = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
+    dtype = np.dtype(f"{letter}{array.type.byte_width}")
+    return np.frombuffer(array.buffers()[1] or b"", dtype)[array.offset :][: len(array)]
 
 
 class DocumentTable:
@@ -77,7 +96,7 @@ class DocumentTable:
         schemas = list(
             zip((s.path for s in shards), overlapped(column_schema, shards, self._node.stream.is_remote), strict=True)
         )
-        for node in _selections(self._node):
+        for node in self._node.selections():
             schemas.append((node.name, pa.schema({_PARENT_DOCUMENT: pa.int64()})))
             if node.selection and node.selection.evidence:
                 schemas.append((node.name, node.selection.evidence.schema))
@@ -112,7 +131,7 @@ class DocumentTable:
             return _cast(own, wanted) | (self._stored(node.selection.parent, numbers, rest) if rest else {})
         if node.sliced:
             return self._stored(node.sliced[0], documents + node.sliced[1], wanted)
-        if any(_selections(node)):
+        if any(node.selections()):
             bounds = offsets_of([member.num_documents for member in node.members])
             places = bounds.searchsorted(documents, "right") - 1
             members = node.members
@@ -125,26 +144,25 @@ class DocumentTable:
     def _of_shard(self, shard: Shard, documents: Int64s, wanted: pa.Schema) -> dict[str, pa.ChunkedArray]:
         kept = self._read_kept(shard, tuple(name for name in wanted.names if name not in _ORIGIN))
         found = {name: kept[name].take(as_arrow(documents)) for name in kept.column_names}
-        if not _ORIGIN.keys().isdisjoint(wanted.names):
-            found |= _origins(shard, documents)
+        found |= _origins(shard, documents, wanted.names)
         return _nulls(pa.schema([each for each in wanted if each.name not in found]), len(documents)) | _cast(
             found, wanted
         )
 
 
-def _selections(node: Node) -> Iterator[Node]:
-    if node.selection:
-        yield node
-    for inner in node.made_from:
-        yield from _selections(inner)
-
-
-def _origins(shard: Shard, documents: Int64s) -> dict[str, pa.Array]:
-    origins = [origin_of(shard, each) or (None, None, None) for each in documents.tolist()]
-    return {
-        "source_file": pa.array([each[0] for each in origins]),
-        "source_row": pa.array([each[2] for each in origins]),
-    }
+def _origins(shard: Shard, documents: Int64s, wanted: list[str]) -> dict[str, pa.Array]:
+    """Nothing for another tool's shard. A row is null where the folder's manifest, which places it, is missing."""
+    origins = None if _ORIGIN.keys().isdisjoint(wanted) else origins_of(shard)
+    if origins is None:
+        return {}
+    names, places, rows = origins.take(documents)
+    is_known = pa.py_buffer(np.packbits(rows >= 0, bitorder="little"))
+    columns = {"source_row": pa.Array.from_buffers(pa.int64(), len(rows), [is_known, as_arrow(rows).buffers()[1]])}
+    if "source_file" in wanted:
+        columns["source_file"] = strings_of([name.encode(errors="backslashreplace") for name in names]).take(
+            as_arrow(places)
+        )
+    return columns
 
 
 def _nulls(schema: pa.Schema, count: int) -> dict[str, pa.Array]:

@@ -5,18 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.arrays import Int64s, groups, offsets_of
 from tokenloom.datasets.load import Loadable, folder_of, load_node
+from tokenloom.datasets.names import unique_names
 from tokenloom.datasets.node import Node, tokenizers_of
-from tokenloom.sampling.stream import Segment
+from tokenloom.sampling.stream import Stream
 from tokenloom.shards import folder
+from tokenloom.shards.base import Shard
+from tokenloom.shards.columns import BUILT_IN_COLUMNS, has_columns
 
-_STEP = 1 << 24
+_STEP_DOCUMENTS, _STEP_TOKENS = 1 << 20, 1 << 22
 
 
-def info(path: Loadable, *, split: str | None = None, dtype: str | None = None) -> dict[str, Any]:
-    """Counts, tokenizer, markers and document lengths, as plain JSON data.
+def info(
+    path: Loadable, *, by: str | None = None, split: str | None = None, dtype: str | None = None
+) -> dict[str, Any]:
+    """Counts, tokenizer, markers, columns, document lengths and how a selection came about, as plain JSON data.
 
     For an unfinished folder: `{"finished": False, "units": ..., "missing_units": [...]}`.
+
+    Args:
+        path: anything that `tl.load` takes.
+        by: a column. "by" then lists the documents and tokens of each value, or of each range of its numbers.
+        split, dtype: as for `tl.load`.
     """
     root = folder_of(path)
     if root and (state := folder.progress(root)):
@@ -25,7 +36,6 @@ def info(path: Loadable, *, split: str | None = None, dtype: str | None = None) 
     if manifest and split is None and "train" not in manifest["splits"]:
         split = next(iter(manifest["splits"]))
     dataset = load_node(path, split=split, dtype=dtype)
-    segments = dataset.stream.segments
     shards = dataset.shards
     markers = [shard.description.markers if shard.description else None for shard in shards]
     return {
@@ -34,27 +44,76 @@ def info(path: Loadable, *, split: str | None = None, dtype: str | None = None) 
         "splits": manifest.get("splits"),
         "documents": dataset.num_documents,
         "tokens": dataset.num_tokens,
-        "trained_tokens": sum(map(_trained_tokens, segments)),
+        "trained_tokens": _trained_tokens(dataset.stream),
         "shards": len(shards),
         "formats": sorted({shard.format for shard in shards}),
         "dtypes": sorted({shard.tokens.dtype.name for shard in shards}),
         "tokenizer": next((facts for _, facts in tokenizers_of(shards)), None),
         "markers": markers[0] if all(each == markers[0] for each in markers) else None,
         "lengths": _lengths(dataset),
+        "columns": _columns(dataset),
+        "selection": selection_facts(dataset),
+        "by": None if by is None else _breakdown(dataset, by),
     }
 
 
-def _trained_tokens(segment: Segment) -> int:
-    shard, begin, end = segment.shard, segment.first_token, segment.end_token
+def selection_facts(node: Node) -> dict[str, Any] | None:
+    """A selection's counts beside its parent's, and the notes of the tool that made it."""
+    if node.selection is None:
+        return None
+    parent = node.selection.parent
+    names = unique_names([source.naming for source in parent.sources()])
+    sources = [
+        {"name": name, **_beside(*pair)} for name, *pair in zip(names, node.sources(), parent.sources(), strict=True)
+    ]
+    return {**node.selection.notes, "parent": parent.name, **_beside(node, parent), "sources": sources}
+
+
+def _beside(node: Node, parent: Node) -> dict[str, int]:
+    own = {"documents": node.num_documents, "tokens": node.num_tokens}
+    return own | {"parent_documents": parent.num_documents, "parent_tokens": parent.num_tokens}
+
+
+def _columns(node: Node) -> list[str]:
+    """Those beyond the built-in ones. Arrow is slow to import, so it is left alone where there can be none."""
+    if not any(map(has_columns, node.shards)) and not any(node.selections()):
+        return []
+    from tokenloom.datasets.table import DocumentTable
+
+    return [name for name in DocumentTable(node).names if name not in BUILT_IN_COLUMNS]
+
+
+def _breakdown(node: Node, column: str) -> list[dict[str, Any]]:
+    from tokenloom.tools.breakdown import breakdown
+
+    return breakdown(node, column)
+
+
+def _trained_tokens(stream: Stream) -> int:
+    if not any(shard.has_loss_mask for shard in stream.shards):
+        return stream.num_tokens
+    trained = 0
+    for first in range(0, stream.num_documents, _STEP_DOCUMENTS):
+        places, numbers = stream.locate(np.arange(first, min(first + _STEP_DOCUMENTS, stream.num_documents)))
+        trained += sum(_trained_in(stream.shards[place], numbers[at]) for place, at in groups(places))
+    return trained
+
+
+def _trained_in(shard: Shard, documents: Int64s) -> int:
+    begins, ends = shard.offsets(documents), shard.offsets(documents + 1)
     if not shard.has_loss_mask:
-        return end - begin
-    return sum(int(shard.loss_mask(start, min(start + _STEP, end)).sum()) for start in range(begin, end, _STEP))
+        return int((ends - begins).sum())
+    trained, last = 0, int(ends.max())
+    for start in range(begins.min(), last, _STEP_TOKENS):
+        before = offsets_of(shard.loss_mask(start, min(start + _STEP_TOKENS, last)))
+        trained += int((before.take(ends - start, mode="clip") - before.take(begins - start, mode="clip")).sum())
+    return trained
 
 
 def _lengths(dataset: Node) -> dict[str, Any] | None:
     counts: Counter[int] = Counter()
-    for segment in dataset.stream.segments:
-        lengths = np.diff(segment.shard.offset_range(segment.first_document, segment.end_document))
+    for first in range(0, dataset.num_documents, _STEP_DOCUMENTS):
+        lengths = dataset.stream.slice(first, first + _STEP_DOCUMENTS).document_lengths()
         counts.update(dict(zip(*(each.tolist() for each in np.unique(lengths, return_counts=True)), strict=True)))
     if not counts:
         return None

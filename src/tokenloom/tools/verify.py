@@ -2,32 +2,43 @@
 
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from tokenloom import storage
 from tokenloom.datasets.load import Loadable, folder_of, load_node
+from tokenloom.datasets.node import Node
+from tokenloom.datasets.selected import parent_documents
+from tokenloom.datasets.selection_files import SelectionRecord, file_path
 from tokenloom.errors import TokenloomError, and_more
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, Description
 
 _LISTED_FAULTS = 20
+_STEP_DOCUMENTS = 1 << 20
 
 
 def verify(path: Loadable, *, dtype: str | None = None) -> dict[str, int]:
     """Read everything, and raise an error that lists whatever is not as it was written.
 
     Other tools' shards have no checksums, so only their indexes are checked. Returns the counts "shards" and
-    "shards_with_checksums".
+    "shards_with_checksums", and "selections" if any are stored.
+
+    Args:
+        path: anything that `tl.load` takes. Of a prepared folder, every split is checked.
+        dtype: as for `tl.load`.
     """
     root = folder_of(path)
     manifest = folder.read_manifest(root) if root else None
     faults: list[str] = []
+    selections: dict[str, Node] = {}
     if manifest:
         checked = {name: _check(f"{root}/{name}", facts) for name, facts in manifest["files"].items()}
         faults += filter(None, checked.values())
         stems, others = [f"{root}/{name}" for name in manifest["shards"] if not checked[name + DESCRIPTION]], []
     else:
-        shards = load_node(path, dtype=dtype).shards
+        node = load_node(path, dtype=dtype)
+        shards, selections = node.shards, _stored_selections(node)
         stems = [shard.stem for shard in shards if shard.description]
         others = [shard for shard in shards if not shard.description]
     for stem in stems:
@@ -40,12 +51,38 @@ def verify(path: Loadable, *, dtype: str | None = None) -> dict[str, int]:
             shard.check_index()
         except TokenloomError as error:
             faults.append(str(error))
+    _refuse(faults, "delete them and run the same `tokenloom prepare` again")
+    faults = [fault for place, node in selections.items() for fault in _faults_of_selection(place, node)]
+    _refuse(faults, "make the selection again with --overwrite")
+    counts = {"shards": len(stems) + len(others), "shards_with_checksums": len(stems)}
+    return counts | {"selections": len(selections)} if selections else counts
+
+
+def _refuse(faults: list[str], remedy: str) -> None:
     if faults:
         listed = "".join(f"\n  {fault}" for fault in faults[:_LISTED_FAULTS]) + and_more(_LISTED_FAULTS, len(faults))
-        raise TokenloomError(
-            f"Not as written:{listed}\nRestore these, or delete them and run the same `tokenloom prepare` again."
-        )
-    return {"shards": len(stems) + len(others), "shards_with_checksums": len(stems)}
+        raise TokenloomError(f"Not as written:{listed}\nRestore these, or {remedy}.")
+
+
+def _stored_selections(node: Node) -> dict[str, Node]:
+    """By folder, those that it draws on or excludes."""
+    found = (each for top in [node, *(excluded for _, excluded in node.exclusions)] for each in top.selections())
+    return {each.selection.folder: each for each in found if each.selection and each.selection.folder}
+
+
+def _faults_of_selection(place: str, node: Node) -> list[str]:
+    record, selection = SelectionRecord.read(place), node.selection
+    assert record and selection
+    checked = (_check(file_path(place, record.generation, suffix), facts) for suffix, facts in record.files.items())
+    if faults := list(filter(None, checked)):
+        return faults
+    # The fingerprint of another tool's shard does not cover its index.
+    for first in range(0, node.num_documents, _STEP_DOCUMENTS):
+        documents = np.arange(first, min(first + _STEP_DOCUMENTS, node.num_documents))
+        in_parent = selection.parent.stream.lengths_of(parent_documents(selection, documents))
+        if len(differing := documents[in_parent != node.stream.lengths_of(documents)]):
+            return [f"{place}: its document {differing[0]:,} has another length in the parent, which has changed"]
+    return []
 
 
 def _check(path: str, facts: dict[str, Any]) -> str | None:

@@ -1,0 +1,45 @@
+"""`tokenloom select`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import tokenloom as tl
+from tokenloom.cli import options
+from tokenloom.cli.info import show_selection
+from tokenloom.cli.output import print_json, say
+
+
+def select(
+    data: options.DatasetPath,
+    out: Annotated[str, Option(help="The folder to store the selection in.", metavar="DIR")],
+    where: Annotated[
+        str | None, Option(help='Keep documents for which this holds: "score >= 3".', metavar="SQL")
+    ] = None,
+    repeat: Annotated[str | None, Option(help="How often to list each; may be fractional.", metavar="SQL")] = None,
+    without: Annotated[
+        list[str] | None, Option(help="Leave out its documents; repeatable.", metavar="SELECTION")
+    ] = None,
+    join: Annotated[str | None, Option(help="More columns, from Parquet, CSV or JSON Lines.", metavar="FILE")] = None,
+    on: Annotated[str | None, Option(help="What matches --join's rows to documents.", metavar="COLUMN,...")] = None,
+    tokens: Annotated[
+        str | None, Option(help="Keep a random subset of this size, such as 10B.", metavar="COUNT")
+    ] = None,
+    seed: Annotated[int, Option(help="For --tokens and a fractional --repeat.", metavar="N")] = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a selection that is in --out.")] = False,
+    split: options.Split = None,
+    dtype: options.Dtype = None,
+    json: options.Json = False,
+) -> None:
+    """Choose, repeat and subsample documents by their columns, without copying tokens."""
+    arguments = options.passed_on(locals(), "json")
+    from tokenloom.datasets.dataset import node_of
+    from tokenloom.tools.info import selection_facts
+
+    facts = selection_facts(node_of(tl.select(**arguments)))
+    assert facts is not None
+    if json:
+        print_json(facts)
+    else:
+        show_selection(facts)
+        say(f"Wrote {out}")

@@ -1,0 +1,236 @@
+"""`tl.select`: one pass over the table of documents, a block at a time. No token is read."""
+
+import contextlib
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom import storage
+from tokenloom.arrays import Bools, Int64s
+from tokenloom.arrow_buffers import as_arrow, as_flags
+from tokenloom.curation import sql
+from tokenloom.curation.select_copies import Chosen, Spool, spread, subset, whole_copies
+from tokenloom.curation.select_summary import Tally
+from tokenloom.curation.sql_expression import Expression
+from tokenloom.curation.table_join import JoinedColumns, local_copies
+from tokenloom.datasets.dataset import Dataset
+from tokenloom.datasets.load import Loadable, load, load_node
+from tokenloom.datasets.node import Node
+from tokenloom.datasets.selected import parent_documents
+from tokenloom.datasets.selection import SelectionWriter
+from tokenloom.datasets.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.order.permutation import key_of, subkeys
+from tokenloom.quantities import parse_count
+
+MAX_REPEAT = 10_000
+
+
+def select(
+    data: Loadable,
+    out: storage.PathLike | None = None,
+    *,
+    where: str | None = None,
+    repeat: str | float | None = None,
+    without: Loadable | Sequence[Loadable] | None = None,
+    join: storage.PathLike | None = None,
+    on: str | Sequence[str] | None = None,
+    tokens: int | float | str | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    split: str | None = None,
+    dtype: str | None = None,
+) -> Dataset:
+    """Choose, repeat and subsample documents, without a copy of their tokens. `tl.info` tells what each step dropped.
+
+    The steps are `where`, `without`, `repeat` and `tokens`, in this order. A weighted blend keeps its weights.
+
+    Args:
+        data: anything that `tl.load` takes.
+        out: the folder to store the selection in. Without one it stays in memory.
+        where: an SQL expression over the columns of `Dataset.table`, such as "score >= 3".
+        repeat: how often to list each document: a number or an SQL expression. 1.5 lists half of them twice.
+        without: a selection whose documents are left out, or a list of them.
+        join: a Parquet, CSV or JSON Lines file with further columns, or a folder or glob of them.
+        on: the column, or the columns, by which the rows of `join` are matched to documents.
+        tokens: keep a random subset of this size, such as "10B".
+        seed: picks the subset, and the documents that a fractional `repeat` rounds up.
+        overwrite: replace a selection that is in `out`.
+        split, dtype: as for `tl.load`.
+    """
+    if (join is None) != (on is None):
+        raise TokenloomError("--join and --on go together: --on names the column that the file and the dataset share.")
+    seed, budget = check_integer("seed", seed), None if tokens is None else parse_count("--tokens", tokens)
+    if budget == 0:
+        raise TokenloomError("--tokens must be above 0.")
+    # A pass over a mapped index would leave all of it in this process's memory.
+    node = load_node(data, split=split, dtype=dtype, mmap=out is None)
+    others = [] if without is None else without if isinstance(without, list | tuple) else [without]
+    keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
+    with contextlib.ExitStack() as stack:
+        writer = stack.enter_context(SelectionWriter(node, out, overwrite=overwrite))
+        run = _Run(node, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
+        blocks = run.all_documents(seed)
+        if where is not None:
+            blocks = run.where(blocks, str(where))
+        for other in others:
+            blocks = run.without(blocks, load_node(other, mmap=False))
+        if repeat is not None:
+            blocks = run.repeat(blocks, str(repeat))
+        if budget is not None:
+            blocks = run.subset(blocks, budget)
+        run.write(blocks, writer, may_repeat=repeat is not None)
+        given = {"where": where, "repeat": repeat, "join": join and os.fspath(join), "on": ",".join(keys) or None}
+        given |= {"tokens": tokens, "seed": seed or None}
+        flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
+        selection = writer.finish(
+            {"made_by": shlex.join(["select", *flags, *run.without_flags]), **run.tally.summary()}
+        )
+    run.tally.warn_of_surprises(budget)
+    return selection if out is None or isinstance(data, Dataset) else load(out)
+
+
+class _Run:
+    """Each step takes blocks of chosen documents, and passes on what it leaves of them."""
+
+    def __init__(
+        self, node: Node, stack: contextlib.ExitStack, uses_sql: bool, join: storage.PathLike | None, keys: list[str]
+    ) -> None:
+        self._node, self._stack, self._table = node, stack, DocumentTable(node)
+        self.tally = Tally(node)
+        self.without_flags: list[str] = []
+        self._connection: Any = None
+        self._joined: JoinedColumns | None = None
+        if join is not None:
+            with local_copies(join) as files:
+                self._connect([file.copy for file in files])
+                self._joined = JoinedColumns(self._connection, files, keys, self._table)
+            self.tally.unmatched = self._joined.unmatched
+        elif uses_sql:
+            self._connect([])
+
+    def all_documents(self, seed: int) -> Iterator[Chosen]:
+        before = 0
+        for number, source in enumerate(self._node.sources()):
+            key = key_of("select", seed, source.stream.fingerprint)
+            for first in range(0, source.num_documents, BLOCK_DOCUMENTS):
+                end = min(first + BLOCK_DOCUMENTS, source.num_documents)
+                numbers, lengths = np.arange(first, end), source.stream.slice(first, end).document_lengths()
+                yield Chosen(number, before + numbers, lengths, np.ones_like(numbers), subkeys(key, numbers))
+            before += source.num_documents
+
+    def where(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
+        expression = self._expression("--where", text, pa.bool_())
+        false, null = self.tally.cause("--where"), self.tally.cause("--where is null", always_shown=False)
+
+        def step(block: Chosen) -> Chosen:
+            values = expression.evaluate(self._rows(block, expression.columns))
+            is_true, is_known = as_flags(values), as_flags(values.is_valid())
+            return false.apply(null.apply(block, is_known), is_true[is_known])
+
+        return _stepped(step, blocks)
+
+    def without(self, blocks: Iterable[Chosen], other: Node) -> Iterator[Chosen]:
+        holds, cause = _holder(self._node, other), self.tally.cause(f"--without {other.name}")
+        self.without_flags += ["--without", other.name]
+        return _stepped(lambda block: cause.apply(block, ~holds(block.documents)), blocks)
+
+    def repeat(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
+        expression = self._expression("--repeat", text, pa.float64())
+        dropped, added = self.tally.cause("--repeat below 1", always_shown=False), self.tally.cause("--repeat")
+
+        def step(block: Chosen) -> Chosen:
+            values = expression.evaluate(self._rows(block, expression.columns))
+            repeats = as_numbers(values)
+            is_fit = as_flags(values.is_valid()) & (repeats >= 0) & (repeats <= MAX_REPEAT)
+            if not is_fit.all():
+                place = int(np.argmin(is_fit))
+                value = values[place].as_py()
+                remedy = f"coalesce({text}, 1)" if value is None else f"least(greatest({text}, 0), {MAX_REPEAT})"
+                raise TokenloomError(
+                    f"--repeat gives {'null' if value is None else value} for document {block.documents[place]:,}, "
+                    f"and must give 0 to {MAX_REPEAT:,}. Say what such documents get, as in: {remedy}"
+                )
+            copies = whole_copies(repeats, block.keys)
+            return added.apply(dropped.apply(block, copies > 0), copies[copies > 0])
+
+        return _stepped(step, blocks)
+
+    def subset(self, blocks: Iterable[Chosen], tokens: int) -> Iterator[Chosen]:
+        cause = self.tally.cause("--tokens")
+        return (cause.apply(block, copies) for block, copies in subset(self._spool(blocks), tokens))
+
+    def write(self, blocks: Iterable[Chosen], writer: SelectionWriter, may_repeat: bool) -> None:
+        def add(documents: Int64s) -> None:
+            writer.add(documents, self._joined and self._joined.rows(documents))
+
+        if self._joined:
+            self._joined.refuse_ambiguous([])
+        add(np.zeros(0, np.int64))  # so that an empty selection has its columns too
+        blocks = map(self.tally.keep, blocks)
+        if may_repeat:
+            blocks = spool = self._spool(blocks)
+            if spool.has_copies:
+                for rows in spread(spool, self._connection, is_joined=self._joined is not None):
+                    writer.add(as_numbers(rows["document"]), self._joined and rows.drop_columns("document"))
+                return
+        for block in blocks:
+            add(block.documents)
+
+    def _connect(self, readable: list[str]) -> None:
+        self._connection = self._stack.enter_context(sql.connect(readable=readable))
+
+    def _spool(self, blocks: Iterable[Chosen]) -> Spool:
+        return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
+
+    def _expression(self, flag: str, text: str, result: pa.DataType) -> Expression:
+        joined = self._joined.names if self._joined else []
+        names = [*self._table.names, *joined]
+        expression = Expression(
+            self._connection, flag, text, result, names, lambda name: self._table.no_such_column(name, joined)
+        )
+        if self._joined:
+            self._joined.refuse_ambiguous(expression.columns)
+        no_documents = np.zeros(0, np.int64)  # a slip is reported at once, and also where no document gets this far
+        expression.evaluate(
+            self._rows(
+                Chosen(0, no_documents, no_documents, no_documents, subkeys(0, no_documents)), expression.columns
+            )
+        )
+        return expression
+
+    def _rows(self, block: Chosen, columns: list[str]) -> pa.Table:
+        joined = [name for name in columns if self._joined and name in self._joined.names]
+        rows = self._table.rows(block.documents, [name for name in columns if name not in ("num_tokens", *joined)])
+        rows = rows.append_column("num_tokens", as_arrow(block.lengths))
+        if self._joined and joined:
+            found = self._joined.rows(block.documents)
+            for name in joined:
+                rows = rows.append_column(name, found[name])
+        return rows
+
+
+def _stepped(step: Callable[[Chosen], Chosen], blocks: Iterable[Chosen]) -> Iterator[Chosen]:
+    return (step(block) for block in blocks if len(block.documents))
+
+
+def _holder(node: Node, other: Node) -> Callable[[Int64s], Bools]:
+    """A test of whether documents of `node` are in `other`."""
+    selection = other.selection
+    if selection is None or selection.parent.stream.identity != node.stream.identity:
+        if not node.shares_shards_with(other):
+            raise TokenloomError(
+                f'--without: "{other.name}" has no shard in common with "{node.name}", so it would remove nothing. '
+                "Find the documents again in this dataset."
+            )
+        return node.stream.matches(other.stream)
+    # It was found in this very list of documents. So of two copies of one, it may hold the later and not the first.
+    is_held = np.zeros(node.num_documents, np.bool_)
+    for first in range(0, other.num_documents, BLOCK_DOCUMENTS):
+        is_held[parent_documents(selection, np.arange(first, min(first + BLOCK_DOCUMENTS, other.num_documents)))] = True
+    return lambda documents: is_held[documents]
