@@ -9,7 +9,7 @@ import datasets
 import huggingface_hub
 import numpy as np
 import pytest
-from families import BERT, GPT2, ROBERTA, reference_ids, tokenizer_of
+from families import BERT, GPT2, ROBERTA, reference_ids, reference_of, tokenizer_of
 from helpers import EOS, prepared, some_texts, stream_of, texts_of, write_jsonl
 
 import tokenloom as tl
@@ -225,3 +225,87 @@ def test_several_processes_ask_at_once(tmp_path):
     processes = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(3)]
     assert len({process.communicate()[0] for process in processes}) == 1
     assert [process.returncode for process in processes] == [0, 0, 0] and len(tl.cache()) == 1
+
+
+@pytest.mark.parametrize("name", [GPT2, ROBERTA])
+def test_every_row_can_start_with_bos(name):
+    tokenizer = tokenizer_of(name)
+    stream = [token for ids in reference_ids(name, TEXTS) for token in (*ids, tokenizer.marker("eos"))]
+    chunks = tl.load_chunks(TEXTS, tokenizer=tokenizer, n_ctx=16, bos="row")
+    starts = range(0, len(stream) - 15, 15)
+    assert chunks.input_ids.tolist() == [[tokenizer.marker("bos"), *stream[n : n + 15]] for n in starts]
+    assert chunks.targets.tolist() == [stream[n : n + 16] for n in starts]
+    assert chunks.locate(1, 0).document is None and chunks.locate(1)[0].position == 1
+    assert [chunks.locate(1, n).id for n in range(16)] == chunks.input_ids[1].tolist()
+
+
+@pytest.mark.parametrize("name", [GPT2, "llama2"])
+def test_a_tokens_characters_are_the_references_offsets(tmp_path, name):
+    texts = ["A naïve café 語 😀 at last.", "Second one,\nof two lines", "and more to fill"]
+    file, tokenizer = write_jsonl(tmp_path / "a.jsonl", texts), tokenizer_of(name)
+    chunks = tl.load_chunks(file, tokenizer=tokenizer, n_ctx=4, bos=True)
+    places = [chunks.locate(index, position, context=5) for index in range(len(chunks)) for position in range(4)]
+    assert [place.id for place in places] == chunks.input_ids.ravel().tolist()
+    for number, text in enumerate(texts[:2]):
+        bos, *own, eos = [place for place in places if place.document == number]
+        offsets = reference_of(name).encode(text, add_special_tokens=False).offsets
+        assert [place.characters[1] for place in own[1:]] == [end for _, end in offsets[1:]]
+        assert (bos.characters, eos.characters, eos.row) == ((0, 0), (len(text), len(text)), number + 1)
+        for place in own:
+            begin, end = place.characters
+            assert place.text == text[begin:end] and place.context == text[max(begin - 5, 0) : end + 5]
+    assert {place.text for place in places if place.characters[0] == texts[0].index("😀") and not place.document} == {
+        "😀"
+    }
+
+
+def test_decoding_ids():
+    import torch
+
+    chunks = tl.load_chunks(["hello world"], tokenizer="bytes", n_ctx=5)
+    for ids in (0, -2, chunks.input_ids[0], list(b"hello"), torch.tensor([*b"hello", -100]), torch.tensor(0)):
+        assert chunks.decode(ids) == "hello"
+    for wrong, message in [(104, r"pass \[104\]"), ([9999], "not an id of bytes"), ("a", "a list of ids")]:
+        with pytest.raises(tl.TokenloomError, match=message):
+            chunks.decode(wrong)
+    with pytest.raises(tl.TokenloomError, match="5 positions"):
+        chunks.locate(0, 5)
+
+
+def test_prepared_folders_and_selections(tmp_path):
+    folder = prepared(tmp_path / "data", TEXTS, shard_size=1000)
+    for settings in (
+        {},
+        {"n_documents": 7},
+        {"fraction": 0.2, "portion": "random"},
+        {"fraction": 0.1, "portion": "last"},
+    ):
+        assert texts_in(folder, tokenizer=None, **settings) == texts_in(TEXTS, **settings)
+    selection = tl.load(folder).select([9, 3])
+    assert texts_in(selection) == [TEXTS[9], TEXTS[3]]
+    chunks = tl.load_chunks(selection, n_ctx=4, bos="row")
+    assert chunks.input_ids[0, 0] == EOS and (chunks.locate(0, 1).document, chunks.locate(0, 1).row) == (0, 10)
+    for settings, message in [({"tokenizer": GPT2}, "was tokenized with bytes"), ({"eos": False}, "eos says how")]:
+        with pytest.raises(tl.TokenloomError, match=message):
+            texts_in(folder, **settings)
+
+
+@pytest.mark.parametrize("part", ["[:10%]", "[25%:-25%]", "[3:9]", "[-4:]", "[0:50%]"])
+def test_split_slices_are_those_of_datasets(tmp_path, repository, part):
+    (instruction,) = datasets.ReadInstruction.from_spec("dev" + part).to_absolute({"dev": len(OTHER)})
+    expected, file = OTHER[instruction.from_ : instruction.to], repository / "en/dev.jsonl"
+    assert texts_in(repository, split="dev" + part) == expected
+    for source in (file, OTHER, prepared(tmp_path / "data", OTHER)):
+        assert texts_in(source, split="train" + part) == expected
+    assert texts_in(file, split=part, n_documents=2, portion="last") == expected[-2:]
+
+
+def test_a_slice_counts_every_row_and_reads_no_further(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": None}, "", "a", "b", {"text": None}])
+    assert texts_in(file, split="train[1:4]") == ["a", "b"]
+    with pytest.raises(tl.TokenloomError, match=r"a.jsonl, line 5"):
+        texts_in(file, split="train[2:]")
+    assert texts_in(({"text": str(n)} for n in itertools.count()), split="[2:4]") == ["2", "3"]
+    for split in ("train[:1.5%]", "train[5:10%]", "train[:200%]", "train[:5]+test"):
+        with pytest.raises(tl.TokenloomError, match="Write one slice"):
+            texts_in(file, split=split)

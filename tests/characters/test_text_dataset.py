@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -81,6 +82,7 @@ def test_ids_equal_those_that_flair_recorded(name):
     size=st.sampled_from([4, 17, 1000]),
 )
 @pytest.mark.parametrize("split_on_char", [True, False])
+@pytest.mark.filterwarnings("ignore:.*became <unk>")
 def test_any_text_in_blocks_of_any_size(tmp_path_factory, split_on_char, text, delimiter, case, flags, size):
     forward, expand_vocab, repeated = flags
     path = saved(tmp_path_factory.mktemp("any") / "text", (text + delimiter) * 2 * repeated + text)
@@ -262,3 +264,25 @@ def test_reading_loads_neither_torch_nor_pandas(corpus):
     code = "import sys, tokenloom as tl; tl.TextDataset(sys.argv[1], tl.vocab(sys.argv[1]))[0]; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code, corpus], capture_output=True, text=True, check=True).stdout
     assert {"pyarrow", "torch", "pandas"} & set(loaded.split()) == {"pyarrow"}
+
+
+def test_a_text_can_be_read_whole(tmp_path, cli):
+    text = "First Citizen:\nSpeak.\n\n\nAll:\n \nNo end"
+    path = saved(tmp_path / "play.txt", text)
+    vocabulary = tl.vocab(path, document_delimiter=None)
+    assert vocabulary.counts == Counter(text)
+    dataset = tl.TextDataset(path, vocabulary, document_delimiter=None, upper_rate=0.99)
+    assert vocabulary.decode(dataset[0]) == text
+    assert json.loads(cli("vocab", path, "--whole", "--json").out)["total"] == len(text)
+
+
+@pytest.mark.parametrize("of_characters", [True, False])
+def test_a_vocabulary_of_the_other_kind_is_warned_of(tmp_path, of_characters):
+    path = saved(tmp_path / "a.txt", "the cat sat on a mat\n" * 3)
+    vocabulary = tl.vocab(path, split_on_char=of_characters)
+    with pytest.warns(tl.TokenloomWarning, match=rf"a.txt: \d+% .* <unk>.* pass split_on_char={of_characters}"):
+        tl.TextDataset(path, vocabulary, split_on_char=not of_characters, **PLAIN)[0]
+    with warnings.catch_warnings(action="error"):
+        assert 0 not in tl.TextDataset(path, vocabulary, split_on_char=of_characters, **PLAIN)[0]
+    with pytest.warns(tl.TokenloomWarning, match="Build the vocabulary from this text"):
+        tl.TextDataset(saved(path, "где же ты был весь день"), vocabulary, split_on_char=of_characters)[0]

@@ -117,8 +117,8 @@ def test_whole_records_and_images_that_are_only_counted(tmp_path):
     pyarrow.parquet.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "a.parquet")
     ((_, block),) = blocks_of(tmp_path / "a.parquet", fields=(Field.whole_record(),))
     assert block.columns["record"].values == RECORDS
-    table = pa.table({"text": ["a"], "images": [[{"bytes": b"no picture", "path": None}]]})
+    table = pa.table({"text": ["a"], "images": [[{"bytes": b"no picture", "path": "a.png"}]]})
     features = datasets.Features(text=datasets.Value("string"), images=datasets.List(datasets.Image()))
     streamed = datasets.Dataset(table, datasets.DatasetInfo(features=features)).to_iterable_dataset()
     ((_, block),) = blocks_of(streamed, fields=(Field.text("text"), Field("images", "images", False, True, True)))
-    assert block.columns["images"].values == [[{"bytes": b"no picture"}]]
+    assert block.columns["images"].values == [[{"bytes": b"no picture", "path": "a.png"}]]

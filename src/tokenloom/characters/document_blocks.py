@@ -35,15 +35,18 @@ def find_files(paths: PathOrPaths, options: ReadOptions) -> list[Input]:
 
 
 def check_delimiter(delimiter: object) -> str:
+    """None reads each text whole. From here on that is the empty delimiter."""
+    if delimiter is None:
+        return ""
     if not isinstance(delimiter, str) or not delimiter or re.search("[\ud800-\udfff]", delimiter):
-        raise TokenloomError(f"document_delimiter must be text of at least one character; got {delimiter!r}.")
+        raise TokenloomError(f"document_delimiter must be text of at least one character, or None; got {delimiter!r}.")
     return delimiter
 
 
 def document_blocks(input: Input, options: ReadOptions, delimiter: str) -> Iterator[Block]:
     """Plain text is divided at the delimiter. In the other formats each record is one document."""
     if isinstance(input, FileInput) and input.format == "text":
-        yield from _divided(input, dataclasses.replace(options, separator=delimiter), delimiter.encode())
+        yield from _divided(input, dataclasses.replace(options, separator=delimiter or None), delimiter.encode())
         return
     nothing, ending = strings_of(["", delimiter])
     for _, block in read_blocks([input], options):

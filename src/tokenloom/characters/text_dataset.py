@@ -21,14 +21,27 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.quantities import exact
 from tokenloom.settings import Settings
 from tokenloom.tokenization.vocabulary.units import first_unknown
+from tokenloom.tokenization.vocabulary.unknown_rate import warn_of_many_unknowns
 from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary, lookup_of, set_table, table_of
 
 
 class TextDataset:
     """Item i is the ids of file i under `path`, in the narrowest type that holds the vocabulary.
 
-    `dictionary` is a `Vocabulary`, its path, or a live flair `Dictionary`. The arguments up to `shuffle` are flair's.
-    Case flips and order depend only on `seed`, the epoch and the file's text.
+    The arguments up to `shuffle` are flair's. Flips and order depend only on `seed`, the epoch and the file's text.
+
+    Args:
+        path: files, folders or globs. An unknown suffix means plain text.
+        dictionary: a `Vocabulary`, its path, or a live flair `Dictionary`.
+        expand_vocab: add unknown items to it, in order of appearance.
+        forward: False reverses the whole stream.
+        split_on_char: False gives words.
+        random_case_flip: lower or raise some documents.
+        document_delimiter: what ends a document. None reads each text whole, blank lines included, and flips nothing.
+        shuffle: shuffle whole documents.
+        seed: of the flips and the order.
+        lower_rate, upper_rate: the shares of documents that go through `str.lower` and `str.upper`.
+        text_field, input_format, encoding, delimiter, quoting, records_field: as for `prepare`.
     """
 
     def __init__(
@@ -39,7 +52,7 @@ class TextDataset:
         forward: bool = True,
         split_on_char: bool = True,
         random_case_flip: bool = True,
-        document_delimiter: str = "\n",
+        document_delimiter: str | None = "\n",
         shuffle: bool = True,
         *,
         seed: int = 0,
@@ -48,15 +61,26 @@ class TextDataset:
         text_field: str = Settings.text_field,
         input_format: str | None = None,
         encoding: str | None = None,
+        delimiter: str | None = None,
+        quoting: str | None = None,
+        records_field: str | None = None,
     ) -> None:
         self.path, self.expand_vocab, self.forward, self.split_on_char = path, expand_vocab, forward, split_on_char
-        self.random_case_flip, self.shuffle = random_case_flip, shuffle
-        self.document_delimiter, self.seed = check_delimiter(document_delimiter), check_integer("seed", seed)
+        # A text that is read whole is one document, and a flip would change the case of all of it.
+        self.random_case_flip, self.shuffle = random_case_flip and document_delimiter is not None, shuffle
+        self.document_delimiter, self.seed = check_delimiter(document_delimiter) or None, check_integer("seed", seed)
         self.vocabulary = dictionary if isinstance(dictionary, Vocabulary) else Vocabulary.load(dictionary)
         self.dictionary: Any = dictionary if hasattr(dictionary, "item2idx") else self.vocabulary
         self._followed = dict(getattr(dictionary, "item2idx", {}))
         self._rates = _checked_rates(lower_rate, upper_rate)
-        self._options = ReadOptions(fields=(Field.text(text_field),), input_format=input_format, encoding=encoding)
+        self._options = ReadOptions(
+            fields=(Field.text(text_field),),
+            input_format=input_format,
+            encoding=encoding,
+            delimiter=delimiter,
+            quoting=quoting,
+            records_field=records_field,
+        )
         self._inputs = find_files(path, self._options)
         self.files = [input.name for input in self._inputs]
         self._epochs, self._process = Epochs([0] * len(self)), os.getpid()
@@ -77,9 +101,10 @@ class TextDataset:
                 "expand_vocab=True cannot run in a worker process, where the new items would be lost. "
                 "Use num_workers=0, or build the vocabulary first with tl.vocab."
             )
-        text = FileDocuments(document_blocks(input, self._options, self.document_delimiter), self.seed, epoch)
+        ending = self.document_delimiter or ""
+        text = FileDocuments(document_blocks(input, self._options, ending), self.seed, epoch)
         if self.random_case_flip:
-            text.flip(*self._rates, self.document_delimiter)
+            text.flip(*self._rates, ending)
         runs = text.runs(text.shuffled() if self.shuffle else np.arange(len(text)))
         self._follow_dictionary()
         if self.expand_vocab:
@@ -92,7 +117,9 @@ class TextDataset:
             ids += np.ascontiguousarray(found[::step]).data
             unknowns.update(missing)
         self.vocabulary.unknowns.update(unknowns)
-        return np.frombuffer(ids, self.vocabulary.dtype)
+        array = np.frombuffer(ids, self.vocabulary.dtype)
+        warn_of_many_unknowns(input.name, unknowns, len(array), table_of(self.vocabulary).ids, self.split_on_char)
+        return array
 
     def __repr__(self) -> str:
         files = "1 file" if len(self) == 1 else f"{len(self):,} files"

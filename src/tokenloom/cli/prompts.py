@@ -25,7 +25,7 @@ def prompts(
     tokenizer: Annotated[str, Option(help=f"The server's. {TOKENIZER_HELP}", metavar="NAME")],
     inputs: Annotated[
         list[str] | None,
-        Argument(help="What prepare reads, http(s) URLs, or one prepared dataset or blend.", metavar="INPUT..."),
+        Argument(help="What prepare reads, http(s) URLs, or one dataset, selection or blend.", metavar="INPUT..."),
     ] = None,
     input: Annotated[list[str] | None, Option(help="An INPUT, as vLLM spells it.", metavar="INPUT")] = None,
     num_prompts: Annotated[int | None, _number("[default: 1000, or all of --trace]")] = None,
@@ -36,7 +36,11 @@ def prompts(
     ] = "0",
     input_std: Annotated[float, _number("Spread input lengths normally, with this deviation.")] = 0,
     output_std: Annotated[float, _number("The same for output lengths.")] = 0,
-    trace: Annotated[str | None, Option(help="Replay these input and output lengths.", metavar="FILE")] = None,
+    trace: Annotated[str | None, Option(help="Replay its lengths, shared prefixes and times.", metavar="FILE")] = None,
+    trace_block_size: Annotated[int | None, _number("Tokens for each of the trace's hash_ids.  [default: 512]")] = None,
+    trace_time_unit: Annotated[
+        str | None, Option(help="Of its times, if its layout does not say.", metavar="s|ms")
+    ] = None,
     prefix_len: Annotated[int, _number("So many of a prompt's tokens are a shared prefix.")] = 0,
     num_prefixes: Annotated[int, _number("How many different prefixes there are.")] = 1,
     allow_repeats: Annotated[bool, Option("--allow-repeats", help="Let prompts start with the same tokens.")] = False,
@@ -49,9 +53,14 @@ def prompts(
         str, Option(help="Whose file to write.", metavar="vllm|aiperf|guidellm|sglang|openai|ids")
     ] = "vllm",
     model: Annotated[str | None, Option(help="The served model.  [default: the tokenizer]", metavar="NAME")] = None,
+    url: Annotated[str | None, Option(help="The server's address, for the printed command.", metavar="ADDRESS")] = None,
     text_field: options.TextField = Settings.text_field,
     input_format: options.InputFormat = None,
     encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    quoting: options.Quoting = None,
+    records_field: options.RecordsField = None,
+    unknown_as_text: options.UnknownAsText = False,
     config: Annotated[str | None, _hub()] = None,
     split: Annotated[str | None, _hub(" or a prepared folder")] = None,
     revision: Annotated[str | None, _hub()] = None,
@@ -64,14 +73,18 @@ def prompts(
     given = [*(inputs or []), *(input or [])]
     if not given:
         raise tl.TokenloomError("No input was given. Name a text file, a URL or a prepared dataset.")
-    summary = tl.prompts(Paths(given), **arguments).summary()
+    arguments["delimiter"] = options.unescape(delimiter)
+    made = tl.prompts(Paths(given), **arguments)
     if json:
-        print_json(summary)
-    else:
-        _report(summary, out)
+        print_json(made.summary())
+        return
+    notes = [f"A server caches prefixes, so a second run against a warm one needs a --seed other than {seed}."]
+    if made.arrivals and format not in ("aiperf", "guidellm"):
+        notes.append("This format has no arrival times. To replay the trace's, pass --format aiperf or guidellm.")
+    _report(made.summary(), out, notes)
 
 
-def _report(summary: dict[str, Any], out: str) -> None:
+def _report(summary: dict[str, Any], out: str, notes: list[str]) -> None:
     count, sides = summary["num_prompts"], {side: summary[f"{side}_len"] for side in ("input", "output")}
     rows = [
         [side, *(f"{value:,.1f}" if isinstance(value, float) else value for value in figures.values())]
@@ -84,5 +97,7 @@ def _report(summary: dict[str, Any], out: str) -> None:
     say(f"\nTokens that the server adds to each prompt, counted above: {summary['overhead']:,}")
     say(f"Shared-prefix rate: {summary['shared_prefix_rate']:.1%} of the input tokens could come from a prefix cache")
     say(f"Wrote {count:,} {'prompts' if count > 1 else 'prompt'} to {out}")
+    for note in notes:
+        say(note)
     if summary["command"]:
         say(f"\nTo use the file as it is:\n  {summary['command']}")

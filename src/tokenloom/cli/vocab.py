@@ -22,17 +22,22 @@ def vocab(
     unk: Annotated[bool, Option(help="Give id 0 to <unk>; without it unknowns are errors.")] = True,
     split_on_char: Annotated[bool, Option(help="Count characters, or else words.")] = True,
     document_delimiter: Annotated[str, Option(help=r"What ends a document; \n and \t work.", metavar="TEXT")] = r"\n",
+    whole: Annotated[bool, Option("--whole", help="Read each text whole, with no document delimiter.")] = False,
     format: Annotated[
         str | None, Option(help="[default: flair for .pkl and .pickle, or else json]", metavar="json|flair")
     ] = None,
     text_field: options.TextField = Settings.text_field,
     input_format: options.InputFormat = None,
     encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    quoting: options.Quoting = None,
+    records_field: options.RecordsField = None,
     json: options.Json = False,
 ) -> None:
     """Build a vocabulary of characters or words. Show how much of the text it covers."""
-    arguments = options.passed_on(locals(), "json")
-    arguments["document_delimiter"] = options.unescape(document_delimiter)
+    arguments = options.passed_on(locals(), "json", "whole")
+    arguments["document_delimiter"] = None if whole else options.unescape(document_delimiter)
+    arguments["delimiter"] = options.unescape(delimiter)
     vocabulary = tl.vocab(**arguments)
     counts = vocabulary.counts
     kept = [item for item in vocabulary.items if counts[item]]

@@ -97,14 +97,16 @@ def first_records(input: Input, options: ReadOptions) -> list[Any]:
     whole = Field.whole_record()
     with contextlib.suppress(TokenloomError):
         for raw in input.read(dataclasses.replace(options, fields=(whole,), enough_records=_FIRST_RECORDS)):
-            return raw.parse().column(whole.key, ValueColumn).values[:_FIRST_RECORDS]
+            block = raw.parse()  # a pinned input has only the fields that it was first read for
+            return block.column(whole.key, ValueColumn).values[:_FIRST_RECORDS] if whole.key in block.columns else []
     return []
 
 
 def read_blocks(inputs: Iterable[Input], options: ReadOptions) -> Iterator[tuple[Input, Block]]:
     """Every block in order. The first bad record is an error."""
     for input in inputs:
-        for _, block in numbered_blocks(input, options):
+        for raw, block in numbered_blocks(input, options):
+            origin = raw.origin or input
             if block.bad:
-                raise input.error(min(block.bad))
-            yield input, block
+                raise origin.error(min(block.bad))
+            yield origin, block

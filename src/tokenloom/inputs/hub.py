@@ -1,5 +1,6 @@
 """Hugging Face datasets: on the hub, in a local repository, or written by `save_to_disk`."""
 
+import contextlib
 import json
 import os
 import re
@@ -34,6 +35,13 @@ def pinned_files(name: str, choice: HubSettings) -> str | None:
         raise TokenloomError(f"{name} names the files themselves. Leave out --config and --split.")
     revision = choice.revision or unquote(found["revision"] or "main")
     return f"{SCHEME}datasets/{found['repository']}@{_resolve(found['repository'], revision)}/{found['path']}"
+
+
+def is_one_saved_split(folder: str) -> bool:
+    """Whether `save_to_disk` wrote it from a dataset whose split has no name."""
+    with contextlib.suppress(TokenloomError, ValueError, KeyError, TypeError):
+        return json.loads(storage.read_bytes(f"{folder}/state.json"))["_split"] is None
+    return False
 
 
 def saved_files(folder: str, choice: HubSettings) -> list[str] | None:

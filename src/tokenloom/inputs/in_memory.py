@@ -173,7 +173,7 @@ def _hashed_parts(block: Block, options: ReadOptions) -> Iterator[Any]:
         records = zip(*columns, strict=True)
         yield ascii([[each.tolist() if hasattr(each, "tolist") else each for each in row] for row in records]).encode()
     for field in options.fields:
-        if field.is_extra:
+        if field.is_extra and not field.is_only_watched:
             values = block.stored(field).to_pylist() if field.stored_as else block.column(field.key, ValueColumn).values
             if any(value is not None for value in values):
                 yield ascii([field.key, values]).encode()

@@ -24,6 +24,7 @@ class Field(NamedTuple):
     is_optional: bool = False  # if so, a record without it reads as if it were null
     is_extra: bool = False  # if so, reading it moves no shard's end, and plans do not list it
     stored_as: Literal["found", "text"] | None = None  # if set, it comes in an `ArrowColumn` of that type
+    is_only_watched: bool = False  # if so, it decides a warning and nothing that is stored
 
     @classmethod
     def text(cls, name: str) -> Self:

@@ -1,20 +1,26 @@
-"""Some of the documents of other inputs: the first, the last, or a random choice. Empty records do not count."""
+"""Some of the documents of other inputs: the first, the last, a random choice, or a slice of a split."""
 
 import dataclasses
+import itertools
 import math
 import operator
+import sys
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tokenloom.arrays import digest
+from tokenloom.arrays import Int64s, digest
 from tokenloom.errors import TokenloomError, and_more
 from tokenloom.inputs.base import Input, RawBlock, numbered_blocks
-from tokenloom.inputs.blocks import Block
+from tokenloom.inputs.blocks import BadRecord, Block
 from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.split_slices import SplitSlice
 from tokenloom.order.permutation import key_of, permute
 from tokenloom.quantities import exact
+
+_RANKED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,59 +35,128 @@ class Portion:
         """How many documents must be read, if not all."""
         return self.n_documents if self.portion == "first" else None
 
+    def count(self, name: str, total: int) -> int:
+        """How many of so many documents are wanted."""
+        count = self.n_documents or math.floor(exact(self.fraction or 0) * total)
+        if 0 < count <= total:
+            return count
+        if self.n_documents:
+            asked = f"n_documents is {self.n_documents:,}. Ask for at most {total:,}"
+        else:
+            asked = f"a fraction of {self.fraction} is less than one. Raise it"
+        raise TokenloomError(f"{name} has {total:,} documents, and {asked}.")
 
-class PortionInput(Input):
+    def ranks(self, documents: Int64s, total: int) -> Int64s:
+        """The documents whose rank is below `count` are the wanted ones."""
+        if self.portion == "random":
+            return permute(documents, total, key_of(self.seed))
+        return documents if self.portion == "first" else total - 1 - documents
+
+    def documents(self, name: str, total: int) -> Int64s:
+        """The numbers of the wanted documents, ascending."""
+        count = self.count(name, total)
+        if self.portion != "random":
+            return np.arange(count) if self.portion == "first" else np.arange(total - count, total)
+        steps = (np.arange(first, min(first + _RANKED_AT_ONCE, total)) for first in range(0, total, _RANKED_AT_ONCE))
+        return np.concatenate([step[self.ranks(step, total) < count] for step in steps])
+
+
+class _SomeRecords(Input):
+    """Passes on some of the records of other inputs, under those inputs' names."""
+
     row_word = "row"
 
-    def __init__(self, inputs: list[Input], wanted: Portion) -> None:
-        self._inputs, self._wanted = inputs, wanted
+    def __init__(self, inputs: list[Input], choice: list[object]) -> None:
+        self._inputs = inputs
         self.name = inputs[0].name + and_more(1, len(inputs))
         self.size = 0
-        seed = wanted.seed if wanted.portion == "random" else 0
-        choice = [wanted.n_documents, wanted.fraction, wanted.portion, seed]
         self.version = digest([choice, [[input.name, input.size, input.version] for input in inputs]])
+
+    @abstractmethod
+    def _of(self, inputs: list[Input]) -> Input:
+        """The same choice among other inputs."""
+
+    @property
+    def has_types(self) -> bool:
+        return all(input.has_types for input in self._inputs)
 
     def has_changed(self) -> bool:
         return any(input.has_changed() for input in self._inputs)
 
     def up_to_damage(self) -> Input:
         sound = [input.up_to_damage() for input in self._inputs]
-        return self if all(map(operator.is_, sound, self._inputs)) else PortionInput(sound, self._wanted)
+        return self if all(map(operator.is_, sound, self._inputs)) else self._of(sound)
+
+    def _blocks(self, options: ReadOptions) -> Iterator[tuple[Input, int, Block]]:
+        for input in self._inputs:
+            for raw, block in numbered_blocks(input, options):
+                origin = raw.origin or input
+                if fatal := [bad for bad in block.bad if not bad.skippable]:
+                    raise origin.error(fatal[0])
+                yield origin, raw.size, block
+
+
+def _passed_on(origin: Input, size: int, block: Block, chosen: Int64s, bad: list[BadRecord]) -> RawBlock:
+    taken = block.take(chosen)
+    taken.bad, taken.advance = bad, 0  # its rows already count from the top of their file
+    return RawBlock.parsed(taken, size * len(taken) // max(len(block), 1), 0, origin)
+
+
+class PortionInput(_SomeRecords):
+    """Empty and bad records do not count."""
+
+    def __init__(self, inputs: list[Input], wanted: Portion) -> None:
+        seed = wanted.seed if wanted.portion == "random" else 0
+        super().__init__(inputs, [wanted.n_documents, wanted.fraction, wanted.portion, seed])
+        self._wanted = wanted
+
+    def _of(self, inputs: list[Input]) -> Input:
+        return PortionInput(inputs, self._wanted)
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
         wanted = self._wanted
         options = dataclasses.replace(options, enough_records=wanted.prefix_length)
         total = wanted.prefix_length or sum(int(block.is_filled().sum()) for *_, block in self._blocks(options))
-        count = wanted.n_documents or math.floor(exact(wanted.fraction or 0) * total)
-        if not 0 < count <= total:
-            raise self._too_few(total)
-        seen = 0
+        count, seen = wanted.count(self.name, total), 0
         for input, size, block in self._blocks(options):
             documents = np.flatnonzero(block.is_filled())
-            ranks = np.arange(seen, seen + len(documents))
-            if wanted.portion != "first":
-                ranks = total - 1 - ranks if wanted.portion == "last" else permute(ranks, total, key_of(wanted.seed))
+            ranks = wanted.ranks(np.arange(seen, seen + len(documents)), total)
             seen += len(documents)
             chosen, is_last = documents[ranks < count], wanted.portion == "first" and seen >= count
-            taken = block.take(chosen)
-            taken.bad = [each for each in block.bad if not is_last or each.row < taken.rows[-1]]
-            taken.advance = 0  # its rows already count from the top of their file
-            yield RawBlock.parsed(taken, size * len(taken) // max(len(block), 1), 0, input)
+            bad = [each for each in block.bad if not is_last or each.row < block.rows[chosen[-1]]]
+            yield _passed_on(input, size, block, chosen, bad)
             if is_last:
                 return
-        if seen < total:
-            raise self._too_few(seen)
+        wanted.count(self.name, seen)  # the first ones were not counted beforehand, and may be too few
 
-    def _blocks(self, options: ReadOptions) -> Iterator[tuple[Input, int, Block]]:
-        for input in self._inputs:
-            for raw, block in numbered_blocks(input, options):
-                if fatal := [bad for bad in block.bad if not bad.skippable]:
-                    raise input.error(fatal[0])
-                yield input, raw.size, block
 
-    def _too_few(self, total: int) -> TokenloomError:
-        if self._wanted.n_documents:
-            asked = f"n_documents is {self._wanted.n_documents:,}. Ask for at most {total:,}"
-        else:
-            asked = f"a fraction of {self._wanted.fraction} is less than one. Raise it"
-        return TokenloomError(f"{self.name} has {total:,} documents, and {asked}.")
+class SliceInput(_SomeRecords):
+    """Every record counts, as in `datasets`."""
+
+    def __init__(self, inputs: list[Input], wanted: SplitSlice) -> None:
+        super().__init__(inputs, ["slice", *wanted])
+        self._wanted = wanted
+
+    def _of(self, inputs: list[Input]) -> Input:
+        return SliceInput(inputs, self._wanted)
+
+    def pinned(self, options: ReadOptions) -> Input:
+        return self._of([input.pinned(self._as_far_as_needed(options)) for input in self._inputs])
+
+    def _as_far_as_needed(self, options: ReadOptions) -> ReadOptions:
+        return dataclasses.replace(options, enough_records=None if self._wanted.needs_total else self._wanted.end)
+
+    def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        options, total, seen = self._as_far_as_needed(options), sys.maxsize, 0
+        if self._wanted.needs_total:
+            total = sum(len(block) + len(block.bad) for *_, block in self._blocks(options))
+        wanted = self._wanted.of(total)
+        for input, size, block in self._blocks(options) if wanted else ():
+            rows = np.concatenate([block.rows, np.array([each.row for each in block.bad], np.int64)])
+            numbers = seen + rows.argsort(kind="stable").argsort()
+            is_wanted, seen = (wanted.start <= numbers) & (numbers < wanted.stop), seen + len(rows)
+            bad = list(itertools.compress(block.bad, is_wanted[len(block) :]))
+            if is_wanted.any():
+                yield _passed_on(input, size, block, np.flatnonzero(is_wanted[: len(block)]), bad)
+            if seen >= wanted.stop:
+                return

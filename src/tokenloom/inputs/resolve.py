@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable
+from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
@@ -10,6 +12,8 @@ from tokenloom.inputs.file_search import FoundInputs, find_inputs
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.in_memory import InMemoryInput
 from tokenloom.inputs.path_rule import as_paths_or_records
+from tokenloom.inputs.portion import SliceInput
+from tokenloom.inputs.split_slices import parse_split
 from tokenloom.settings import HubSettings, InputLike, ReadSettings
 from tokenloom.settings.declare import changed_values
 
@@ -31,6 +35,24 @@ def resolve_inputs(
     if lenient and isinstance(given, str) and _is_hub_name(given):
         given = hub.SCHEME + given
     items = as_paths_or_records(given, words_are_texts=lenient)
+    split, part = parse_split(choice.split)
+    if part is None:
+        return _resolved(items, options, choice, output)
+    if split == "train" and not (isinstance(items, storage.Paths) and any(map(_may_have_splits, items))):
+        split = None  # as in `datasets`, what has no splits is all "train"
+    found = _resolved(items, options, HubSettings(config=choice.config, split=split, revision=choice.revision), output)
+    found.inputs = [SliceInput(found.inputs, part)]
+    return found
+
+
+def _may_have_splits(name: str) -> bool:
+    if name.startswith(hub.SCHEME):
+        return not format_of(name)
+    path = storage.absolute(name)
+    return storage.is_folder(path) and not hub.is_one_saved_split(path)
+
+
+def _resolved(items: Iterable[Any], options: ReadSettings, choice: HubSettings, output: str | None) -> FoundInputs:
     if not isinstance(items, storage.Paths):
         _refuse_unused(choice)
         return FoundInputs([InMemoryInput(items)])

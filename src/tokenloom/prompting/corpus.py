@@ -75,15 +75,22 @@ class TokenCorpus(Corpus):
     places_per_token = 1
 
     def __init__(self, name: str, stream: Stream, decoder: Tokenizer) -> None:
-        self._segments, self._bounds, self._decoder = stream.segments, stream.token_bounds.tolist(), decoder
+        self._stream, self._decoder = stream, decoder
         self.name, self.size = name, stream.num_tokens
 
     def read(self, begin: int, end: int) -> str:
-        parts: list[str] = []
-        for number, low, high in _overlaps(self._bounds, begin, end):
-            segment = self._segments[number]
+        end, parts = min(end, self.size), list[str]()
+        if begin >= end:
+            return ""
+        first, last = self._stream.document_at(np.array([begin, end - 1])).tolist()
+        place = int(self._stream.offsets(np.array([first]))[0])  # in the stream, of the next stretch
+        for stretch in self._stream.slice(first, last + 1).stretches():
+            shift = stretch.first_token - place
+            low, high = max(begin + shift, stretch.first_token), min(end + shift, stretch.end_token)
             if low < high:
-                parts += self._documents(segment.shard, segment.first_token + low, segment.first_token + high)
+                assert isinstance(stretch.holder, Shard)
+                parts += self._documents(stretch.holder, low, high)
+            place += stretch.end_token - stretch.first_token
         return "".join(parts).strip("\ufffd")  # a token may hold only a part of a character
 
     def _documents(self, shard: Shard, begin: int, end: int) -> Iterator[str]:

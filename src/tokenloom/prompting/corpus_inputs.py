@@ -6,18 +6,18 @@ scratch file. So is a small plain file: then its prompts do not depend on its li
 
 import contextlib
 import dataclasses
-import json
+import os
 import re
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from fractions import Fraction
 from typing import Any, BinaryIO
 
 from tokenloom import storage
 from tokenloom.arrays import offsets_of
-from tokenloom.datasets.dataset import Dataset
-from tokenloom.datasets.node import tokenizers_of
-from tokenloom.datasets.splits import FAST_LLM_CONFIG
+from tokenloom.datasets.recognize import is_tokenized
+from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.errors import TokenloomError, and_more, warn
+from tokenloom.inputs import content
 from tokenloom.inputs.base import Input, RawBlock, read_blocks
 from tokenloom.inputs.file_input import FileInput
 from tokenloom.inputs.formats import format_of
@@ -27,15 +27,12 @@ from tokenloom.inputs.path_rule import as_paths_or_records, is_web_address
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.prompting.corpus import DOCUMENT_GAP, Corpus, Extent, FileCorpus, TokenCorpus
 from tokenloom.settings import HubSettings
-from tokenloom.shards import folder
-from tokenloom.shards.lookup import shard_at
 from tokenloom.storage import compression, text
 from tokenloom.storage.files import naming_failures
 from tokenloom.storage.random_access import Access, StoredFile
 from tokenloom.tokenization.base import Tokenizer
 
 IN_PLACE_BYTES = 8_000_000
-_LARGEST_JSON_CONFIG = 1 << 20
 _UNMAPPED = Access(mmap=False)  # a map would hold a descriptor, and count as memory
 
 Weighted = list[tuple[Corpus, Fraction]]
@@ -52,7 +49,7 @@ class Reading:
 
 def open_corpora(inputs: Any, reading: Reading, tokenizer: Tokenizer, scratch: str) -> Weighted:
     """The corpora can be read for as long as the folder `scratch` is there."""
-    if isinstance(inputs, Dataset) or (isinstance(inputs, Mapping) and "type" in inputs):
+    if not isinstance(inputs, str | os.PathLike) and _is_prepared(inputs, reading):
         return _of_dataset(inputs, reading, tokenizer)
     given = as_paths_or_records(inputs)
     names = given if isinstance(given, storage.Paths) else []
@@ -102,19 +99,9 @@ def _path_of(name: str) -> str | None:
     return None if is_web_address(name) or name.startswith(SCHEME) else storage.absolute(name)
 
 
-def _is_prepared(name: str, reading: Reading) -> bool:
-    path = _path_of(name)
-    if path is None or reading.options.input_format:
-        return False
-    entry = storage.stat(path)
-    if entry and entry.is_folder:
-        names = storage.list_folder(path)
-        return folder.MANIFEST in names or folder.WORK in names or any(map(FAST_LLM_CONFIG.fullmatch, names))
-    if entry and path.lower().endswith(".json") and entry.size <= _LARGEST_JSON_CONFIG:
-        with contextlib.suppress(ValueError, AttributeError, RecursionError):
-            keys = json.loads(storage.read_bytes(path)).keys()
-            return bool(keys & {"type", "config"}) and reading.options.fields[0].name.partition(".")[0] not in keys
-    return path.lower().endswith((".yaml", ".yml")) or (not format_of(path) and shard_at(path) is not None)
+def _is_prepared(given: object, reading: Reading) -> bool:
+    is_said_to_be_raw = isinstance(given, str) and reading.options.input_format
+    return not is_said_to_be_raw and is_tokenized(given, reading.options.fields[0].name)
 
 
 def _of_dataset(given: Any, reading: Reading, tokenizer: Tokenizer) -> Weighted:
@@ -154,10 +141,11 @@ def _in_place(input: Input, options: ReadOptions) -> Extent | None:
         input = input.file
     if not isinstance(input, FileInput) or input.format != "text" or input.size <= IN_PLACE_BYTES:
         return None
-    head = storage.read_ends(input.name, 16)[1]
+    head = storage.read_ends(input.name, content.HEAD_BYTES)[1]
     mark = text.utf8_start(text.encoding_of(head, options.encoding))
     if mark is None or compression.decompressor_for(head):
         return None
+    content.refuse_all_but_text(input.name, head, options)
     return Extent(StoredFile(input.name, input.size, _UNMAPPED), mark, input.size - mark, is_raw=True)
 
 

@@ -6,7 +6,7 @@ in order, so the result does not depend on how the work is batched.
 
 import enum
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,8 @@ class Request:
     corpus: Corpus
     length: int  # by the server's count
     prefix: Fitted | None = None  # its ids are the first that the server must see
+    is_prefix: bool = False  # if so, other text will follow it
+    siblings: Hashable = None  # its opening must differ from those of the requests that have the same
     overruns: int = 0
     wraps: bool = False
     disputes: int = 0
@@ -54,7 +56,7 @@ class PlacePicker:
 
     def draw(self, requests: list[Request]) -> Iterator[tuple[int, Fitted]]:
         """Every request's number and text, in no particular order."""
-        openings: set[bytes] = set()
+        openings: set[tuple[Hashable, bytes]] = set()
         failures: Counter[_Failure] = Counter()  # since the last success
         pending, attempt = np.arange(len(requests)), 0
         while len(pending):
@@ -62,7 +64,7 @@ class PlacePicker:
             for number, outcome in self._round(requests, pending, attempt):
                 request = requests[number]
                 if isinstance(outcome, Fitted):
-                    opening = self._opening(request, outcome)
+                    opening = request.siblings, self._opening(request, outcome)
                     if not self.distinct or opening not in openings:
                         openings.add(opening)
                         failures.clear()
@@ -75,11 +77,6 @@ class PlacePicker:
                 if failures.total() >= _PATIENCE:
                     raise self._error(request, failures, len(openings), len(requests))
             pending, attempt = np.array(again), attempt + 1
-        if wrapped := [request for request in requests if request.wraps]:
-            warn(
-                f"{wrapped[0].corpus.name} is too short for {len(wrapped):,} of the {len(requests):,} {self._plural}: "
-                "they wrap round from its end to its start, and may repeat themselves. Give a longer text."
-            )
 
     def _round(self, requests: list[Request], pending: Int64s, attempt: int) -> Iterator[tuple[int, Fitted | _Failure]]:
         draws = subkeys(subkeys(self.key, pending), attempt)
@@ -108,7 +105,7 @@ class PlacePicker:
             return _Failure.INEXACT
         if not fitted.text.strip():
             return _Failure.BARREN
-        if self.what == "prefix" and fitted.text[-1].isspace():  # it would join the blank that follows
+        if request.is_prefix and fitted.text[-1].isspace():  # it would join the blank that follows
             return _Failure.INEXACT
         end = len(fitted.text) - len(head)
         request.wraps = passage.wraps(end)
@@ -124,15 +121,11 @@ class PlacePicker:
     def _opening(self, request: Request, fitted: Fitted) -> bytes:
         return fitted.ids[self._start(request) :][:OPENING_TOKENS].astype(np.uint32).tobytes()
 
-    @property
-    def _plural(self) -> str:
-        return self.what + ("es" if self.what == "prefix" else "s")
-
     def _error(self, request: Request, failures: Counter[_Failure], found: int, count: int) -> TokenloomError:
         name = request.corpus.name
         if failures[_Failure.REPEATED]:
             return TokenloomError(
-                f"{name} is too small or too repetitive for {count:,} {self._plural} that differ in their first "
+                f"{name} is too small or too repetitive for {count:,} {_plural(self.what)} that differ in their first "
                 f"{OPENING_TOKENS} tokens: {found:,} were found. A server's prefix cache would inflate the result. "
                 "Give more text, ask for fewer, or pass --allow-repeats."
             )
@@ -142,6 +135,19 @@ class PlacePicker:
             f"{name}: found no {self.what} of exactly {request.length:,} tokens ({self.server.overhead:,} of them the "
             "server's), as each cut between characters gave more or fewer. Change the length, or give other text."
         )
+
+
+def warn_of_wrapping(requests: list[Request], what: str) -> None:
+    """Once they have all been drawn."""
+    if wrapped := [request for request in requests if request.wraps]:
+        warn(
+            f"{wrapped[0].corpus.name} is too short for {len(wrapped):,} of the {len(requests):,} {_plural(what)}: "
+            "they wrap round from its end to its start, and may repeat themselves. Give a longer text."
+        )
+
+
+def _plural(what: str) -> str:
+    return "prefixes" if what == "prefix" else f"{what}s"
 
 
 def _disputed(rival: Server, requests: list[Request], outcomes: dict[int, Fitted | _Failure]) -> list[int]:

@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Int64s, scramble
 from tokenloom.errors import TokenloomError, check_choice, check_integer, warn
 from tokenloom.inputs.options import Field, ReadOptions
-from tokenloom.order.interleaving import Interleaving
-from tokenloom.order.permutation import key_of, permute
-from tokenloom.prompting import formats, lengths
-from tokenloom.prompting.corpus import Corpus
-from tokenloom.prompting.corpus_inputs import Reading, Weighted, open_corpora
-from tokenloom.prompting.exact_length import Fitted
-from tokenloom.prompting.places import OPENING_TOKENS, PlacePicker, Request
+from tokenloom.order.permutation import key_of
+from tokenloom.prompting import caveats, formats, lengths
+from tokenloom.prompting.corpus_inputs import Reading, open_corpora
+from tokenloom.prompting.cutter import Cutter
+from tokenloom.prompting.prefix_tree import Branch, prefix_tree
 from tokenloom.prompting.server import Server
+from tokenloom.prompting.traces import BLOCK_TOKENS, MILLISECONDS_PER, Trace, read_trace
 from tokenloom.quantities import parse_size
 from tokenloom.settings import HubSettings, Settings
 from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
@@ -41,6 +39,7 @@ class Prompts:
     overhead: int  # the tokens that the server adds to each
     shared_prefix_rate: float  # the share of all input tokens that a prefix cache of 16-token blocks could reuse
     command: str | None  # runs the benchmark on the file
+    arrivals: list[float] | None = field(default=None, repr=False)  # a trace's, in milliseconds from its first
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -76,6 +75,8 @@ def prompts(
     input_std: float = 0.0,
     output_std: float = 0.0,
     trace: storage.PathLike | None = None,
+    trace_block_size: int | None = None,
+    trace_time_unit: str | None = None,
     prefix_len: int = 0,
     num_prefixes: int = 1,
     allow_repeats: bool = False,
@@ -84,9 +85,14 @@ def prompts(
     seed: int = 0,
     format: str = "vllm",
     model: str | None = None,
+    url: str | None = None,
     text_field: str = Settings.text_field,
     input_format: str | None = None,
     encoding: str | None = None,
+    delimiter: str | None = None,
+    quoting: str | None = None,
+    records_field: str | None = None,
+    unknown_as_text: bool = False,
     config: str | None = None,
     split: str | None = None,
     revision: str | None = None,
@@ -95,10 +101,39 @@ def prompts(
 ) -> Prompts:
     """Cut prompts from real text, each of exactly the length that a server will count, and write them to `out`.
 
-    `inputs` is what `prepare` reads, http(s) URLs, or one prepared dataset or blend. `tokenizer` is the server's.
-    Without a `trace`, there are 1,000 prompts of 1,024 tokens that ask for 128. `input_len` includes special tokens,
-    the chat template and `prefix_len`. `docs/prompts.md` describes every argument.
+    Args:
+        inputs: what `prepare` reads, http(s) URLs, or one prepared dataset, selection or blend.
+        out: the file to write; none by default.
+        tokenizer: the server's.
+        num_prompts: 1,000 by default, or all of the `trace`.
+        input_len: tokens in a prompt, with special tokens, the chat template and `prefix_len`; 1,024 by default.
+        output_len: tokens to ask for; 128 by default.
+        range_ratio: spread the lengths evenly by this share, or by `{"input": share, "output": share}`.
+        input_std, output_std: spread them normally, with this deviation.
+        trace: a file of requests to replay: their lengths, and their `hash_ids` and arrival times if it has those.
+        trace_block_size: the tokens that each of the `hash_ids` stands for; 512 by default.
+        trace_time_unit: "s" or "ms", for a trace whose layout does not say.
+        prefix_len: so many of a prompt's tokens are a shared prefix.
+        num_prefixes: how many different prefixes there are.
+        allow_repeats: let prompts start with the same tokens.
+        chat: count the chat template round one user message.
+        chat_template: a file to use in place of the tokenizer's template; it implies `chat`.
+        seed: of the lengths and the places. A second run against a warm server needs another.
+        format: whose file to write: "vllm", "aiperf", "guidellm", "sglang", "openai" or "ids".
+        model: the served model, if that is not the tokenizer's name.
+        url: the server's address, for the command that runs the benchmark.
+        text_field, input_format, encoding, delimiter, quoting, records_field, unknown_as_text: as for `prepare`.
+        config, split, revision: as for `prepare`; `split` also picks one of a prepared folder.
+        timeout: seconds for each download.
+        max_size: the most text that is downloaded or unpacked.
     """
+    url = None if url is None else formats.base_url(url)
+    if trace is None and (trace_block_size is not None or trace_time_unit is not None):
+        raise TokenloomError("--trace-block-size and --trace-time-unit say how to read a --trace. Pass one.")
+    if trace_block_size is not None:
+        trace_block_size = check_integer("--trace-block-size", trace_block_size, 1)
+    if trace_time_unit is not None:
+        check_choice("--trace-time-unit", trace_time_unit, MILLISECONDS_PER)
     check_choice("format", format, formats.FORMATS)
     seed, path = check_integer("seed", seed), None if out is None else storage.absolute(out)
     count = None if num_prompts is None else lengths.check_limit("--num-prompts", num_prompts, 1, lengths.MAX_PROMPTS)
@@ -114,7 +149,15 @@ def prompts(
     if path and trace is not None and storage.file_id(path) == storage.file_id(storage.absolute(trace)):
         raise TokenloomError(f"{path} is both --trace and --out. Write the prompts somewhere else.")
     reading = Reading(
-        ReadOptions(fields=(Field.text(text_field),), input_format=input_format, encoding=encoding),
+        ReadOptions(
+            fields=(Field.text(text_field),),
+            input_format=input_format,
+            encoding=encoding,
+            delimiter=delimiter,
+            quoting=quoting,
+            records_field=records_field,
+            unknown_as_text=unknown_as_text,
+        ),
         HubSettings(config=config, split=split, revision=revision),
         lengths.check_number("--timeout", timeout, 10**6),
         parse_size("--max-size", max_size),
@@ -130,8 +173,12 @@ def prompts(
     rival = None if served is loaded else Server(loaded, encoder_for(loaded, parse_special_tokens=True), template)
     answering = Server(served, encoder, None) if format == "sglang" and path else None
     floors = _floors(server, prefix_len, answering)
+    tree, arrivals, replays = None, None, format in formats.REPLAYING and path is not None
     if trace is not None:
-        input_lens, output_lens = lengths.read_trace(trace, count, floors)
+        requests = read_trace(trace, count, floors)
+        input_lens, output_lens = requests.lengths
+        tree = _tree(requests, trace_block_size, prefix_len, server)
+        arrivals = _arrivals(requests, trace_time_unit, replays)
     else:
         means = 1024 if input_len is None else input_len, 128 if output_len is None else output_len
         sides = zip(("input", "output"), means, ratios, (input_std, output_std), floors, strict=True)
@@ -141,23 +188,29 @@ def prompts(
 
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:
         texts = open_corpora(inputs, reading, loaded, scratch)
-        cutter = _Cutter(server, rival, texts, seed, not allow_repeats, prefix_len, num_prefixes)
+        cutter = Cutter(server, rival, texts, seed, not allow_repeats, prefix_len, num_prefixes, tree)
         made = None
         while made is None:
             with contextlib.suppress(AuditMismatch):  # the encoder has gone over to the reference, so start again
                 made = cutter.cut(input_lens, output_lens, format == "ids", answering)
-    records, sources, rate = made
+    records, sources, rate, disputed = made
+    if rival:
+        caveats.warn_of_two_counts(loaded, served, format, disputed, len(records))
+    if template:
+        caveats.warn_of_bypassed_template(served)
 
     command = None
     if out is not None and path:
         name = _name_for_tools(loaded.name)
-        layout = formats.PromptFile(format, model or name, name, template is not None)
+        layout = formats.PromptFile(
+            format, model or name, name, template is not None, url, arrivals if replays else None
+        )
         layout.write(path, records)
         command = layout.command(os.fspath(out), len(records))
-        if not path.endswith(suffixes := formats.SUFFIXES.get(format, ("",))):
-            warn(f"{path}: the benchmark tool reads only a file whose name ends in {suffixes[0]}. Rename it.")
     all_texts = [record.prompt for record in records]
-    return Prompts(all_texts, input_lens.tolist(), output_lens.tolist(), sources, server.overhead, rate, command)
+    return Prompts(
+        all_texts, input_lens.tolist(), output_lens.tolist(), sources, server.overhead, rate, command, arrivals
+    )
 
 
 def _name_for_tools(tokenizer: str) -> str:
@@ -179,64 +232,27 @@ def _floors(server: Server, prefix_len: int, answering: Server | None) -> tuple[
     return inputs if inputs.tokens else dropped, outputs if outputs.tokens else dropped
 
 
-@dataclass(frozen=True)
-class _Cutter:
-    server: Server
-    rival: Server | None
-    corpora: Weighted
-    seed: int
-    distinct: bool
-    prefix_len: int
-    num_prefixes: int
-
-    def cut(
-        self, input_lens: Int64s, output_lens: Int64s, keep_ids: bool, answering: Server | None
-    ) -> tuple[list[formats.PromptRecord], list[str], float]:
-        """The records, their sources, and the shared-prefix rate."""
-        count = len(input_lens)
-        texts = self._corpora_for(count)
-        requests = list(map(Request, texts, input_lens.tolist(), self._prefixes(count)))
-        cut, blocks = {}, []
-        for number, (text, ids) in self._picker("prompt").draw(requests):
-            cut[number] = text, ids if keep_ids else None
-            blocks.append(_block_hashes(ids))
-        if disputed := sum(request.is_disputed for request in requests):
-            warn(
-                f"transformers 5 does not run this tokenizer as its tokenizer.json says, and the two count "
-                f"{disputed:,} of the {count:,} prompts differently. The lengths are those of transformers, which vLLM "
-                "and SGLang use. For a server that follows the file, pass its path as --tokenizer."
-            )
-        answers = {}
-        if answering:
-            picker = PlacePicker(answering, key_of(self.seed, "answer"), "answer", distinct=False)
-            answers = {n: each.text for n, each in picker.draw(list(map(Request, texts, output_lens.tolist())))}
-        pairs = enumerate(zip(input_lens.tolist(), output_lens.tolist(), strict=True))
-        records = [formats.PromptRecord(cut[n][0], *pair, cut[n][1], answers.get(n)) for n, pair in pairs]
-        hashes = np.sort(np.concatenate(blocks))
-        reused = OPENING_TOKENS * int(np.count_nonzero(hashes[1:] == hashes[:-1]))
-        return records, [text.name for text in texts], reused / int(input_lens.sum())
-
-    def _picker(self, what: str) -> PlacePicker:
-        return PlacePicker(self.server, key_of(self.seed, what), what, self.distinct, self.rival)
-
-    def _corpora_for(self, count: int) -> list[Corpus]:
-        chosen, _ = Interleaving([weight for _, weight in self.corpora]).locate(np.arange(count))
-        return [self.corpora[number][0] for number in chosen]
-
-    def _prefixes(self, count: int) -> list[Fitted | None]:
-        """The prefix of each prompt. They are dealt out evenly, in shuffled order."""
-        if not self.prefix_len:
-            return [None] * count
-        requests = [
-            Request(text, self.server.overhead + self.prefix_len) for text in self._corpora_for(self.num_prefixes)
-        ]
-        shared = self.server.lead + self.prefix_len
-        prefixes = {n: Fitted(text, ids[:shared]) for n, (text, ids) in self._picker("prefix").draw(requests)}
-        dealt = permute(np.arange(count), count, key_of(self.seed, "dealing")) % self.num_prefixes
-        return [prefixes[number] for number in dealt.tolist()]
+def _tree(trace: Trace, block_size: int | None, prefix_len: int, server: Server) -> Branch | None:
+    """The prefixes that the trace's requests share, if it says."""
+    if not trace.has_hash_ids:
+        return None
+    if prefix_len:
+        warn(f"{trace.name}: --prefix-len takes the place of its hash_ids. Leave it out to share prefixes as they say.")
+        return None
+    try:
+        blocks = trace.blocks(block_size or BLOCK_TOKENS)
+    except ValueError as error:
+        if block_size:
+            raise TokenloomError(f"{trace.name}: {error}") from None
+        warn(f"{trace.name}: its hash_ids were left out, and the prompts share no prefixes, because {error}")
+        return None
+    return prefix_tree(blocks, trace.lengths[0].tolist(), block_size or BLOCK_TOKENS, server)
 
 
-def _block_hashes(ids: Array) -> Array:
-    """For each whole block, a hash of all the ids up to its end: equal where a cache could reuse the block."""
-    placed = (np.arange(1, len(ids) + 1, dtype=np.uint64) << 32) | ids.astype(np.uint64)
-    return np.cumsum(scramble(placed))[OPENING_TOKENS - 1 :: OPENING_TOKENS].copy()
+def _arrivals(trace: Trace, unit: str | None, are_needed: bool) -> list[float] | None:
+    try:
+        return trace.arrivals(unit) if trace.has_times else None
+    except ValueError as error:
+        if are_needed:
+            warn(f"{trace.name}: its arrival times were left out, because {error}")
+        return None

@@ -44,5 +44,7 @@ class HubSettings:
     """Which part of a Hugging Face dataset is read."""
 
     config: str | None = setting(None, help="Of a Hugging Face dataset.", metavar="NAME")
-    split: str | None = setting(None, help="Of a Hugging Face dataset.  [default: train]", metavar="NAME")
+    split: str | None = setting(
+        None, help="Of a Hugging Face dataset; or a part, such as train[:10%].  [default: train]", metavar="NAME"
+    )
     revision: str | None = setting(None, help="Of a Hugging Face dataset.", metavar="NAME")

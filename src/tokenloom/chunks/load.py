@@ -1,0 +1,95 @@
+"""`tl.load_chunks`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tokenloom.chunks.chunk_config import ChunkConfig
+from tokenloom.chunks.result import Chunks
+from tokenloom.config.text_settings import TextSettings
+from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.datasets.load import load
+from tokenloom.datasets.recognize import is_tokenized
+from tokenloom.datasets.recorded_tokenizers import tokenizers_of
+from tokenloom.errors import TokenloomError
+from tokenloom.inputs.portion import Portion
+from tokenloom.inputs.split_slices import parse_split
+from tokenloom.preparation.cache import prepare_cached
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.tokenizer_files import load_tokenizer
+
+# The settings of `TextSettings` that still mean something once the text is tokenized.
+_FOR_TOKENS_TOO = ("tokenizer", "split", "n_documents", "fraction", "portion", "portion_seed")
+
+
+def load_chunks(source: Any, **settings: Any) -> Chunks:
+    """Join documents with an EOS after each, cut them into chunks of `n_ctx` tokens, and draw `n_samples` by `seed`.
+
+        load_chunks("org/dataset", tokenizer="openai-community/gpt2", n_ctx=256, n_documents=10_000, n_samples=5_000)
+
+    Args:
+        source: raw text, as a hub name, files, a `datasets` dataset or a list of texts. Its tokens are cached, so only
+            the first call waits. Or a prepared folder, a selection or a `Dataset`. Or a `ChunkConfig`.
+        settings: the fields of `ChunkConfig`, of which `n_ctx` is required. They override those of `source`.
+    """
+    config = ChunkConfig(**(dict(source) if isinstance(source, ChunkConfig) else {"source": source}) | settings)
+    starts_rows = config.bos == "row"
+    if starts_rows:
+        config = config.model_copy(update={"bos": False})
+    if config.input_format is None and is_tokenized(config.source, config.text_field):
+        dataset = _part_of_tokenized(config)
+        tokenizer = None if config.tokenizer is None else _matching_tokenizer(config.tokenizer, dataset)
+    else:
+        dataset, tokenizer = load(prepare_cached(config.source, config)), None
+    row_bos = _row_bos(config.tokenizer, dataset) if starts_rows else None
+    seq_len = config.n_ctx - 1 if starts_rows else config.n_ctx
+    available, wanted = max(dataset.num_tokens - 1, 0) // seq_len, config.n_samples or 1
+    if wanted > available:
+        enough = math.ceil((wanted * seq_len + 1) * dataset.num_documents / max(dataset.num_tokens, 1))
+        raise TokenloomError(
+            f"{dataset.num_documents:,} documents ({dataset.num_tokens:,} tokens) make {available:,} chunks of "
+            f"{config.n_ctx:,} tokens, too few for {wanted:,}. About {max(enough, 1):,} documents would be enough."
+        )
+    samples = dataset.samples(seq_len, seed=config.seed, shuffle=bool(config.n_samples), num_samples=config.n_samples)
+    return Chunks(dataset, samples, row_bos, tokenizer)
+
+
+def _part_of_tokenized(config: ChunkConfig) -> Dataset:
+    for name in TextSettings.model_fields:
+        if name not in _FOR_TOKENS_TOO and getattr(config, name) != ChunkConfig.model_fields[name].default:
+            raise TokenloomError(f"{name} says how text is read or tokenized, and the source is tokens. Leave it out.")
+    split, part = parse_split(config.split)
+    dataset = load(config.source, split=split)
+    if part:
+        documents = part.of(dataset.num_documents)
+        dataset = dataset.select(np.arange(documents.start, documents.stop))
+    if config.n_documents or config.fraction:
+        wanted = Portion(config.n_documents, config.fraction, config.portion, config.portion_seed)
+        dataset = dataset.select(wanted.documents(dataset.name, dataset.num_documents))
+    return dataset
+
+
+def _matching_tokenizer(given: Any, dataset: Dataset) -> Tokenizer:
+    tokenizer = load_tokenizer(given)
+    for _, facts in tokenizers_of(node_of(dataset).shards):
+        if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
+            raise TokenloomError(
+                f'"{dataset.name}" was tokenized with {facts["name"]}, whose ids are not those of {tokenizer.name}. '
+                "Leave tokenizer out, or name the raw text."
+            )
+    return tokenizer
+
+
+def _row_bos(given: Any, dataset: Dataset) -> int:
+    """As in TransformerLens, a tokenizer that has no BOS lends its EOS."""
+    if given is None:  # the copy beside the shards does not say which token is the BOS, so ask the original
+        names = [facts["name"] for _, facts in tokenizers_of(node_of(dataset).shards) if facts["name"][:1] != "<"]
+        if not names:
+            raise TokenloomError('bos="row" needs to know the BOS token. Pass tokenizer.')
+        given = names[0]
+    tokenizer = _matching_tokenizer(given, dataset)
+    for marker in (tokenizer.marker("bos"), *tokenizer.frame[0], tokenizer.marker("eos")):
+        if marker is not None:
+            return marker
+    raise TokenloomError(f'{tokenizer.name} has neither a BOS nor an EOS token. Leave out bos="row".')
