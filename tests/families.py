@@ -3,10 +3,12 @@
 import functools
 import itertools
 import json
+import random
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from tokenloom.arrow_buffers import strings_of
 from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
 DATA = Path(__file__).parent / "data"
@@ -130,3 +132,27 @@ def reference_of(name, parse_special_tokens=False):
 def reference_ids(name, texts, parse_special_tokens=False):
     encodings = reference_of(name, parse_special_tokens).encode_batch(list(texts), add_special_tokens=False)
     return [encoding.ids for encoding in encodings]
+
+
+PIECES = [
+    *" \n\t\r'.,/_-!<>|0129aAsStzé▁ſßİ中文の한ไ٣²\0\x85\xa0\u0301\u0323\u200d\u3000\u212a\u0295\U0001f600",
+    *"\uffff\u07fb\u07fc",  # the fast path has its own uses for these
+    *["  ", "    ", " " * 21, "\n\n", "\r\n", "'s", "'LL", " the", "The", "123", " zyzzyva", "<0x41>"],
+    *["<s>", "</s>", "<think>", "<|endoftext|>", "<mask>", "<|im_end|>", "[SEP]"],
+]
+
+
+def random_texts(count, seed=0, pieces=PIECES):
+    rng = random.Random(seed)
+
+    def piece():
+        if rng.random() < 0.95:
+            return rng.choice(pieces)
+        return chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x20000)]))
+
+    return ["".join(piece() for _ in range(rng.randrange(25))) for _ in range(count)]
+
+
+def encode(encoder, texts):
+    documents = encoder.encode(strings_of(texts)).documents
+    return [documents[index].tolist() for index in range(len(documents))]

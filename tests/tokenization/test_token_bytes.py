@@ -74,7 +74,8 @@ def test_decoders_that_do_more_than_join_are_told_apart(name, change):
     tokenizer, texts = changed(name, change), ["a café 0000"]
     documents = tokenizer.encode_exactly(texts, False)
     assert tokenizer.token_bytes.decoding is Decoding.OTHER
-    assert tokenizer.token_bytes.spell(documents)[0].as_py().decode() != tokenizer.decode(documents.tokens)
+    decoded = Tokenizer.from_str(tokenizer.definition).decode(documents.tokens.tolist())
+    assert tokenizer.token_bytes.spell(documents)[0].as_py().decode() != decoded
     assert tokenizer.token_bytes.is_lossless(documents, strings_of(texts)).all() == (name == "qwen2")
 
 

@@ -1,8 +1,10 @@
 import json
 import pickle
 import random
+import sys
 import unicodedata
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from families import (
@@ -16,40 +18,21 @@ from families import (
     SMOLLM,
     T5,
     XLMR,
+    encode,
+    random_texts,
     reference_ids,
     tokenizer_of,
 )
+from helpers import documents_of
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import tokenloom as tl
-from tokenloom.tokenization import code_points
+from tokenloom.arrow_buffers import strings_of
+from tokenloom.tokenization import code_points, reference
+from tokenloom.tokenization.base import Frame
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.fast_path import engine
-from tokenloom.tokenization.reference import long_texts
 from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
-
-PIECES = [
-    *" \n\t\r'.,/_-!<>|0129aAsStzé▁ſßİ中文の한ไ٣²\0\x85\xa0\u0301\u0323\u200d\u3000\u212a\u0295\U0001f600",
-    *"\uffff\u07fb\u07fc",  # the fast path has its own uses for these
-    *["  ", "    ", " " * 21, "\n\n", "\r\n", "'s", "'LL", " the", "The", "123", " zyzzyva", "<0x41>"],
-    *["<s>", "</s>", "<think>", "<|endoftext|>", "<mask>", "<|im_end|>", "[SEP]"],
-]
-
-
-def random_texts(count, seed=0, pieces=PIECES):
-    rng = random.Random(seed)
-
-    def piece():
-        if rng.random() < 0.95:
-            return rng.choice(pieces)
-        return chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x20000)]))
-
-    return ["".join(piece() for _ in range(rng.randrange(25))) for _ in range(count)]
-
-
-def encode(encoder, texts):
-    documents = encoder.encode(pa.array(texts, pa.large_string())).documents
-    return [documents[index].tolist() for index in range(len(documents))]
 
 
 @pytest.mark.parametrize("parse", [False, True])
@@ -60,6 +43,7 @@ def test_ids_equal_the_reference_on_hard_and_random_text(name, parse):
     for text, ours, expected in zip(texts, encode(encoder, texts), reference_ids(name, texts, parse), strict=True):
         assert ours == expected, repr(text)
     assert encoder.description.startswith("gigatoken" if name in FAST else "tokenizers")
+    assert not tokenizer_of(name).recorded_library
 
 
 @pytest.mark.parametrize("name", FAST)
@@ -137,10 +121,13 @@ def test_odd_pipelines_keep_the_reference_ids(kind):
     odd = Tokenizer.from_str(tokenizer_of("qwen2").definition)
     odd.normalizer = None
     ODD_PIPELINES[kind](odd)
-    encoder = encoder_for(from_definition(kind, odd.to_str()), parse_special_tokens=True)
+    tokenizer, texts = from_definition(kind, odd.to_str()), random_texts(3000)
+    encoder = encoder_for(tokenizer, parse_special_tokens=True)
     odd.no_truncation()
     odd.no_padding()
-    texts = random_texts(3000)
+    assert bool(tokenizer.recorded_library) == (reference.is_version_1() and kind in ("single_word", "rstrip"))
+    if tokenizer.recorded_library:
+        odd = reference.library().Tokenizer.from_str(odd.to_str()).compile()
     assert encode(encoder, texts) == [each.ids for each in odd.encode_batch(texts)]
 
 
@@ -154,12 +141,59 @@ def test_a_merge_that_is_listed_twice():
     assert encoder.description.startswith("gigatoken")
 
 
-@pytest.mark.parametrize("name", [GPT2, "llama2", "mistral", "llama3", T5, BERT])
-def test_a_long_text_in_pieces_equals_the_whole(name, monkeypatch):
-    monkeypatch.setattr(long_texts, "LONG_TEXT", 2000)
-    monkeypatch.setattr(long_texts, "_STRETCH", 700)
-    text = PROSE + "".join(random_texts(1500)) + PROSE
-    assert tokenizer_of(name).encode_exactly([text], False).tokens.tolist() == reference_ids(name, [text])[0]
+FRAMES = [Frame((), (7,), np.uint16), Frame((5,), (7,), np.int32), Frame((5, 6), (), np.uint16), Frame(dtype=np.int32)]
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+@pytest.mark.parametrize("name", [SMOLLM, "llama2", "phrases", BERT])
+def test_markers_stand_round_each_document_that_has_tokens(name, frame):
+    texts = ["", "\x04", *random_texts(300), PROSE * 30, "", "a\x04"]  # SmolLM2 and BERT drop that character
+    encoder = encoder_for(tokenizer_of(name), frame=frame)
+    for block in (texts, [text for text in texts if "\uffff" not in text], []):
+        expected = [ids and [*frame.before, *ids, *frame.after] for ids in reference_ids(name, block)]
+        assert encode(encoder, block) == expected
+    assert encoder.encode(strings_of(texts)).documents.tokens.dtype == frame.dtype
+    assert encoder.description.startswith("tokenizers" if name == BERT else "gigatoken")
+
+
+def test_built_in_tokenizers_take_a_frame_too():
+    encoder = encoder_for(load_tokenizer("bytes"), frame=Frame((1,), (256,), np.uint16))
+    assert encode(encoder, ["a", "", "bc"]) == [[1, 97, 256], [], [1, 98, 99, 256]]
+
+
+@pytest.mark.parametrize("strips", [False, True])
+@pytest.mark.parametrize("name", ["llama2", "mistral", "llama2-phrases", "gemma", "qwen2"])
+def test_conversations_stay_on_the_fast_path(name, strips):
+    oracle = Tokenizer.from_str(tokenizer_of(name).definition)
+    rules = {"normalized": False, "special": True}
+    strips &= name != "gemma"  # it has added tokens of white space, whose matches the stripping would overlap
+    oracle.add_tokens([AddedToken("<|user|>", rstrip=strips, **rules), AddedToken("<|end|>", lstrip=strips, **rules)])
+    encoder = encoder_for(from_definition(name, oracle.to_str()), True, Frame((), (7,), np.uint16))
+    rng, pieces = random.Random(0), ["<|user|>", "<|end|>", "<s>", "</s>", *" \n\x1c\u3000<", "the", " a", "é"]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(9))) for _ in range(2000)]
+    expected = [each.ids and [*each.ids, 7] for each in oracle.encode_batch(texts, add_special_tokens=False)]
+    assert encode(encoder, texts) == expected
+    assert encoder.description.startswith("gigatoken") and not encoder.encode(strings_of(texts)).counts
+
+
+@pytest.mark.parametrize("fault", ["raise ImportError('undefined symbol')", "raise OSError('wrong ELF class')", ""])
+def test_without_gigatoken_the_reference_does_the_work_and_says_so(tmp_path, monkeypatch, fault):
+    (tmp_path / "gigatoken.py").write_text(fault)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "gigatoken", None)  # so that the real one is put back
+    del sys.modules["gigatoken"]
+    with pytest.warns(tl.TokenloomWarning, match="gigatoken cannot be used"):
+        summary = tl.prepare([PROSE], out=tmp_path / "out", tokenizer=tokenizer_of("qwen2"), eos=False)
+    assert "gigatoken is missing" in summary.encoder
+    assert documents_of(tl.load(tmp_path / "out")) == reference_ids("qwen2", [PROSE])
+
+
+def test_dropout_is_switched_off():
+    definition = json.loads(tokenizer_of("qwen2").definition)
+    definition["model"]["dropout"] = 0.5
+    with pytest.warns(tl.TokenloomWarning, match="dropout"):
+        encoder = encoder_for(from_definition("dropout", json.dumps(definition)))
+    assert encode(encoder, [PROSE]) == reference_ids("qwen2", [PROSE]) and encoder.description.startswith("gigatoken")
 
 
 def test_markers_come_from_the_configuration():
@@ -207,7 +241,7 @@ EVERY_CHARACTER = (*range(0xD800), *range(0xE000, 0x110000))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [GPT2, SMOLLM, "qwen2", "o200k", "deepseek", "llama2", "phrases"])
+@pytest.mark.parametrize("name", [GPT2, SMOLLM, "qwen2", "o200k", "deepseek", "llama2", "phrases", "gemma"])
 def test_no_code_point_outside_the_lists_is_encoded_differently(name):
     # A vocabulary that joins any byte to its neighbour, so that a cut in another place changes the ids.
     definition = json.loads(tokenizer_of(name).definition)

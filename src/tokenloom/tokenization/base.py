@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, Int64s, digest, offsets_of
+from tokenloom.arrays import Array, digest, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.token_bytes import TokenBytes
@@ -103,6 +103,9 @@ class Tokenizer(ABC):
             return agrees and self._configured_opening(config) == self._configured_opening(self.config)
 
         return frozenset(map(self._digest_with, filter(has_our_markers, self.background.former_configs)))
+
+    def start_building(self) -> None:  # noqa: B027
+        """Gets ready to encode on another thread, where a library can do that without the GIL."""
 
     @property
     def recorded_library(self) -> dict[str, str]:

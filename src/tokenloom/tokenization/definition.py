@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import collector_paused
-from tokenloom.tokenization.pipeline_steps import Json
+from tokenloom.tokenization.pipeline_steps import Json, markers_of, steps_of
 
 PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _STAGES = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
@@ -32,9 +32,20 @@ class Definition:
             )
             self.pipeline: Json = _STAGES | rest | {"model": model}
             self.pipeline["added_tokens"] = self.numbered(rest.get("added_tokens") or [])
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            self._check()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise not_a_tokenizer(name, reason) from error
+
+    def _check(self) -> None:
+        """Touches all that is read later without the library's help, so that a fault shows here."""
+        if not set(map(type, self.vocab.values())) <= {int}:
+            raise TypeError("its ids are not all whole numbers")
+        if self.pipeline["model"]["type"] == "BPE" and not isinstance(self.pipeline["model"]["merges"], list):
+            raise TypeError("its merges are not a list")
+        for stage in _STAGES:
+            steps_of(self.pipeline, stage)
+        markers_of(self.pipeline)
 
     @property
     def is_format_2(self) -> bool:

@@ -69,7 +69,8 @@ class Folder:
             named = self._named_tokens()
             declared = self._declared_tokens({token["content"] for token in named})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            path = self._paths.get(SETTINGS if self._lists_tokens else _ADDED_TOKENS) or self._paths.get(SETTINGS)
+            suspects = (SETTINGS,) if self._lists_tokens else (_ADDED_TOKENS, _TOKEN_MAP, SETTINGS)
+            path = " or ".join(self._paths[name] for name in suspects if name in self._paths)
             raise TokenloomError(f"{path}: its tokens cannot be read ({error!r}). Mend or remove it.") from error
         return Background(eos_ids, declared, named, self._former_configs())
 

@@ -1,12 +1,12 @@
 """A tokenizer that a tokenizer.json defines."""
 
+import bisect
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, digest
+from tokenloom.arrays import Array, digest
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.tokenization import reference
@@ -37,6 +37,10 @@ class HuggingFaceTokenizer(Tokenizer):
     def _reference(self) -> Reference:
         return reference.reference_for(self.name, self.parsed)
 
+    def start_building(self) -> None:
+        if reference.is_version_1():
+            self._reference.start_building()
+
     @property
     def recorded_library(self) -> dict[str, str]:
         if reference.is_version_1() and not self.parsed.is_format_2 and why_versions_may_differ(self.pipeline):
@@ -54,8 +58,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _fingerprint_below(self, vocab_size: int) -> str:
         ids = self.ids_by_token
-        tokens = sorted((token for token, number in ids.items() if number < vocab_size), key=ids.__getitem__)
-        return digest([tokens, [ids[token] for token in tokens]])
+        numbers = sorted(ids.values())
+        count = bisect.bisect_left(numbers, vocab_size)
+        return digest([sorted(ids, key=ids.__getitem__)[:count], numbers[:count]])
 
     @cached_property
     def vocab_size(self) -> int:

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from tokenloom.arrays import Array, Int64s, text_buffers
+from tokenloom.arrays import Array, text_buffers
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Encoded, Encoder, Tokenizer
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes

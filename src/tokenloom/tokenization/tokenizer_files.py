@@ -1,7 +1,9 @@
 """Find a tokenizer's files, given a hub name, a folder, a file or `bytes`."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from tokenloom import storage
@@ -20,6 +22,23 @@ _MAX_FILE_BYTES = 512 << 20
 
 TokenizerLike = storage.PathLike | Any
 
+_loaded_early: dict[str, Tokenizer] = {}
+
+
+@contextlib.contextmanager
+def loading_early(name: str | None) -> Iterator[None]:
+    """Within it, `load_tokenizer(name)` gives a tokenizer that has been building since it was entered.
+
+    A command enters it before it imports Arrow, so that the two take place side by side.
+    """
+    if name is not None:
+        _loaded_early[name] = tokenizer = load_tokenizer(name)
+        tokenizer.start_building()
+    try:
+        yield
+    finally:
+        _loaded_early.clear()
+
 
 def load_tokenizer(given: TokenizerLike) -> Tokenizer:
     if isinstance(given, Tokenizer):
@@ -27,6 +46,8 @@ def load_tokenizer(given: TokenizerLike) -> Tokenizer:
     if not isinstance(given, str | os.PathLike):
         return _from_object(given)
     name = os.fspath(given)
+    if name in _loaded_early:
+        return _loaded_early[name]
     if name == "bytes":
         return from_definition(name, ByteTokenizer.DEFINITION)
     path = storage.absolute(name)

@@ -83,8 +83,12 @@ class FastEncoder:
 
     def encode(self, texts: Any) -> tuple[Documents, Int64s]:
         """Also returns which documents got a stand-in id with no expansion. No text may hold the separator."""
+        return self.encode_pieces(texts, np.zeros(len(texts), np.bool_))
+
+    def encode_pieces(self, texts: Any, follows_token: Bools) -> tuple[Documents, Int64s]:
+        """The same, where some of the texts stand after an added token."""
         plan = self._plan
-        ids = self._encode_text(self._joined(texts)).astype(self._dtype, copy=False)
+        ids = self._encode_text(self._joined(texts, follows_token)).astype(self._dtype, copy=False)
         if plan.respelled:
             plan.respelled.rejoin_spaces(ids)
         ours = np.flatnonzero(ids >= plan.vocab_size)
@@ -120,10 +124,11 @@ class FastEncoder:
         data, offsets = text_buffers(stretches)
         return Documents(data.view(ids.dtype), offsets[np.append(True, is_separator)] // ids.itemsize)
 
-    def _joined(self, texts: Any) -> bytes:
+    def _joined(self, texts: Any, follows_token: Bools) -> bytes:
         before, after, nothing = self._separators
         if self._plan.needs_space:
-            before = strings_over(b" " * len(texts), offsets_of(holds(texts, self._plan.needs_space)))
+            spaced = holds(texts, self._plan.needs_space) & ~(follows_token & self._plan.only_first_needs_space)
+            before = strings_over(b" " * len(texts), offsets_of(spaced))
         joined = text_buffers(pc.binary_join_element_wise(before, texts, after, nothing))[0]
         data: bytes = pa.BufferReader(joined).read()  # gigatoken takes only bytes, and this copy releases the GIL
         for old, new in self._plan.replaced.items():

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, offsets_of, text_buffers
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_arrow, holds, strings_of
 from tokenloom.documents import Documents
 from tokenloom.errors import warn
 from tokenloom.lazy import collector_paused
 from tokenloom.tokenization import reference
-from tokenloom.tokenization.base import AuditMismatch, Encoded, Encoder, Frame
+from tokenloom.tokenization.base import NO_FRAME, AuditMismatch, Encoded, Encoder, Frame
 from tokenloom.tokenization.fast_path.engine import FastEncoder
 from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, Unsupported, check_model, plan_fast_path
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
@@ -86,7 +86,7 @@ class GuardedEncoder(Encoder):
         self._plan = plan = plan_fast_path(tokenizer, self._parse_special)
         self._screen = Screen(plan.literals, plan.ranges)
         try:
-            fast = FastEncoder(plan, self._frame)
+            fast = FastEncoder(plan, NO_FRAME if plan.cutter else self._frame)
         except (ValueError, RuntimeError) as error:
             raise Unsupported(f"gigatoken does not load it: {error}") from error
         except (ImportError, OSError, AttributeError) as error:
@@ -133,20 +133,37 @@ class GuardedEncoder(Encoder):
 
     def _encode_fast(self, fast: FastEncoder, texts: Any) -> tuple[Documents, Int64s]:
         """The documents, and which of them the reference had to encode."""
-        risky = self._screen.catches(texts)
-        # To encode a few risky documents in vain is cheaper than to copy all the others.
-        caught = _taken(texts, np.flatnonzero(risky))
-        is_few = caught.nbytes < texts.nbytes // 32 and not holds(caught, any_of([SEPARATOR])).any()
-        tried = np.arange(len(texts)) if is_few else np.flatnonzero(~risky)
-        encoded, with_stand_ins = fast.encode(_taken(texts, tried))
-        risky[tried[with_stand_ins]] = True
-        lengths = np.zeros(len(texts), np.int64)
-        lengths[tried] = encoded.lengths
-        documents = Documents(encoded.tokens, offsets_of(lengths))
+        cutter = self._plan.cutter
+        if cutter and cutter.is_needed(texts):
+            pieces = cutter.cut(texts)
+            documents, risky = self._try_fast(fast, pieces.texts, pieces.follows_token)
+            documents, risky = pieces.joined(documents), pieces.any_per_text(risky)
+        else:
+            documents, risky = self._try_fast(fast, texts, None)
+        if cutter:
+            documents = self._frame.around(documents)
         redone = np.flatnonzero(risky)
         if len(redone):
             documents = documents.replace(redone, self._exactly(_taken(texts, redone).to_pylist()))
         return documents, redone
+
+    def _try_fast(self, fast: FastEncoder, texts: Any, follows_token: Bools | None) -> tuple[Documents, Bools]:
+        """A document for each text, and which of them cannot be trusted."""
+        risky = self._screen.catches(texts)
+        tried = np.arange(len(texts))
+        if risky.any():
+            # To encode a few risky documents in vain is cheaper than to copy all the others.
+            caught = _taken(texts, np.flatnonzero(risky))
+            if caught.nbytes > texts.nbytes // 32 or holds(caught, any_of([SEPARATOR])).any():
+                tried = np.flatnonzero(~risky)
+        if follows_token is None:
+            encoded, with_stand_ins = fast.encode(_taken(texts, tried))
+        else:
+            encoded, with_stand_ins = fast.encode_pieces(_taken(texts, tried), follows_token[tried])
+        risky[tried[with_stand_ins]] = True
+        lengths = np.zeros(len(texts), np.int64)
+        lengths[tried] = encoded.lengths
+        return Documents(encoded.tokens, offsets_of(lengths)), risky
 
     def _audit(self, fast: FastEncoder, texts: Any, documents: Documents) -> None:
         """Compare a short document of the block with the reference; failing one, a stretch of its text."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tokenloom.tokenization import code_points
 from tokenloom.tokenization.definition import PLAIN_TOKEN
 from tokenloom.tokenization.fast_path import sentencepiece
+from tokenloom.tokenization.fast_path.pieces import TokenCutter
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.pipeline_steps import BYTE_LEVEL_ALPHABET, Json, steps_of
 from tokenloom.tokenization.split_patterns import SPLIT_PATTERNS
@@ -37,6 +38,8 @@ class FastPlan:
     replaced: dict[str, str] = field(default_factory=dict)  # in the text, before gigatoken sees it
     respelled: sentencepiece.Respelled | None = None
     needs_space: str = ""  # a text whose start matches this gets a space before it
+    only_first_needs_space: bool = False  # and none comes after an added token
+    cutter: TokenCutter | None = None  # for added tokens among the literals
 
 
 def check_model(tokenizer: HuggingFaceTokenizer) -> None:
@@ -51,6 +54,14 @@ def check_model(tokenizer: HuggingFaceTokenizer) -> None:
 
 
 def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
+    plan = _plan(tokenizer, parse_special_tokens)
+    can_leave_space_out = plan.respelled or not plan.only_first_needs_space
+    if parse_special_tokens and can_leave_space_out:
+        plan.cutter = TokenCutter.of(tokenizer.pipeline["added_tokens"], plan.literals)
+    return plan
+
+
+def _plan(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
     pipeline = tokenizer.pipeline
     check_model(tokenizer)
     model = tokenizer.parsed.plain_model
@@ -68,7 +79,7 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
         if plan.family == "Gemma":
             given["pre_tokenizer"] = None  # it cuts at spaces, and the normalizer has left none
         elif respelled := sentencepiece.respell(tokenizer):
-            return _respelled(tokenizer, respelled, always_prefixed=bool(normalizers))
+            return _respelled(tokenizer, respelled, splitters)
     else:
         plan = _byte_level(normalizers, splitters)
         given["model"] = _with_every_byte(model, tokenizer.vocab_size)
@@ -76,7 +87,8 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
     if splitters[:1] == [_DIGITS]:
         given["pre_tokenizer"] = splitters[1]
         given["added_tokens"] = _with_digits(given["added_tokens"], given["model"]["vocab"], plan)
-    if splitters and splitters[0].get("prepend_scheme") == "first":
+    if _prefixes_first_only(splitters):
+        plan.only_first_needs_space = True
         # After a separator comes a first word. After any other added token none does, so those go to the reference.
         plan.literals += [token["content"] for token in given["added_tokens"]]
         given |= {"added_tokens": [], "pre_tokenizer": splitters[0] | {"prepend_scheme": "always"}}
@@ -85,15 +97,20 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
     return _completed(plan, given, tokenizer, tokenizer.vocab_size + stand_ins)
 
 
+def _prefixes_first_only(splitters: list[Json]) -> bool:
+    return any(step.get("prepend_scheme") == "first" for step in splitters)
+
+
 def _stage(steps: list[Json], key: str) -> Json | None:
     return {"type": "Sequence", key: steps} if len(steps) > 1 else next(iter(steps), None)
 
 
-def _respelled(tokenizer: HuggingFaceTokenizer, respelled: sentencepiece.Respelled, always_prefixed: bool) -> FastPlan:
+def _respelled(tokenizer: HuggingFaceTokenizer, respelled: sentencepiece.Respelled, splitters: list[Json]) -> FastPlan:
     taken = [(ord(each), ord(each)) for each in (sentencepiece.SPACE, *sentencepiece.REPLACED.values())]
     plan = FastPlan("Llama 2", literals=respelled.literals, ranges=code_points.CLASSED_DIFFERENTLY + taken)
     plan.replaced, plan.respelled = sentencepiece.REPLACED, respelled
-    plan.needs_space = "(?s)^." if always_prefixed else "^[^ ]"
+    plan.needs_space = "^[^ ]" if splitters else "(?s)^."
+    plan.only_first_needs_space = _prefixes_first_only(splitters)
     splitter = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
     given = {"pre_tokenizer": splitter, "added_tokens": [], "model": respelled.model}
     return _completed(plan, given, tokenizer, respelled.end)

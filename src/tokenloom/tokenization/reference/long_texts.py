@@ -53,7 +53,7 @@ class Cutter:
         while found := self._word_end.search(text, position):
             cut = found.start()
             before, across = encode([text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
-            touches_added = any(token in text[cut - len(token) : cut + len(token) - 1] for token in self._added)
+            touches_added = any(each in text[max(cut - len(each), 0) : cut + len(each) - 1] for each in self._added)
             is_clean = across[: len(before)] == before and not touches_added
             if is_clean:
                 yield cut, len(before)

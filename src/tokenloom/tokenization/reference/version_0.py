@@ -10,8 +10,6 @@ from tokenloom.tokenization.definition import not_a_tokenizer
 from tokenloom.tokenization.reference import long_texts
 from tokenloom.tokenization.reference.base import Reference
 
-_FEW_CHARACTERS = 1024
-
 
 class Version0(Reference):
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
@@ -55,6 +53,4 @@ class Version0(Reference):
 
 
 def _ids(backend: Any, texts: list[str]) -> list[list[int]]:
-    if len(texts) == 1 and len(texts[0]) < _FEW_CHARACTERS:  # an audit: not worth waking the library's threads
-        return [backend.encode(texts[0], add_special_tokens=False).ids]
     return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
