@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from tokenloom.characters.text_dataset import TextDataset
     from tokenloom.characters.vocab import vocab
     from tokenloom.chunks import ChunkConfig, Chunks, load_chunks
+    from tokenloom.curation.duplicates import duplicates
+    from tokenloom.curation.find import find
+    from tokenloom.curation.findings import Findings
+    from tokenloom.curation.leaks import leaks
+    from tokenloom.curation.select import select
     from tokenloom.datasets.dataset import Dataset
     from tokenloom.datasets.load import load
     from tokenloom.preparation.cache import cache
@@ -44,6 +49,7 @@ _HOMES = {
     "ChunkConfig": "chunks",
     "Chunks": "chunks",
     "Dataset": "datasets.dataset",
+    "Findings": "curation.findings",
     "Loader": "training.loader",
     "Piece": "sampling.provenance",
     "Prompts": "prompting.prompts",
@@ -54,12 +60,16 @@ _HOMES = {
     "cache": "preparation.cache",
     "convert": "tools.convert",
     "discover": "tools.discover",
+    "duplicates": "curation.duplicates",
+    "find": "curation.find",
     "info": "tools.info",
+    "leaks": "curation.leaks",
     "load": "datasets.load",
     "load_chunks": "chunks",
     "plan": "tools.plan",
     "prepare": "preparation.prepare",
     "prompts": "prompting.prompts",
+    "select": "curation.select",
     "show": "tools.show",
     "verify": "tools.verify",
     "vocab": "characters.vocab",
@@ -70,6 +80,7 @@ __all__ = [
     "ChunkConfig",
     "Chunks",
     "Dataset",
+    "Findings",
     "Loader",
     "Piece",
     "Prompts",
@@ -83,12 +94,16 @@ __all__ = [
     "cache",
     "convert",
     "discover",
+    "duplicates",
+    "find",
     "info",
+    "leaks",
     "load",
     "load_chunks",
     "plan",
     "prepare",
     "prompts",
+    "select",
     "show",
     "verify",
     "vocab",

@@ -10,7 +10,24 @@ from typing import Annotated
 import typer
 
 from tokenloom import __version__
-from tokenloom.cli import cache, convert, discover, info, plan, prepare, prompts, schema, show, verify, vocab
+from tokenloom.cli import (
+    cache,
+    convert,
+    discover,
+    duplicates,
+    find,
+    info,
+    leaks,
+    options,
+    plan,
+    prepare,
+    prompts,
+    schema,
+    select,
+    show,
+    verify,
+    vocab,
+)
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
@@ -19,6 +36,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (
     prepare.prepare,
     discover.discover,
+    select.select,
+    find.find,
+    duplicates.duplicates,
+    leaks.leaks,
     plan.plan,
     info.info,
     show.show,
@@ -29,7 +50,7 @@ for command in (
     cache.cache,
     schema.schema,
 ):
-    app.command()(command)
+    app.command(cls=options.Command)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,214 @@
+"""What `leaks` is given to look for: files, hub datasets, records in memory, or datasets of tokens."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.arrays import text_buffers
+from tokenloom.arrow_buffers import strings_of
+from tokenloom.curation.findings import place_of
+from tokenloom.curation.overlap import Items
+from tokenloom.curation.reading import batches_of, known_tokenizer, tokens_of
+from tokenloom.curation.words import Speller, Words
+from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.datasets.load import load
+from tokenloom.datasets.node import Node
+from tokenloom.datasets.selection_files import SELECTION
+from tokenloom.documents import Documents
+from tokenloom.errors import TokenloomError, suggest, warn
+from tokenloom.inputs import hub
+from tokenloom.inputs.base import Input, first_records, read_blocks
+from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.formats import format_of
+from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.inputs.path_rule import as_paths_or_records
+from tokenloom.inputs.resolve import resolve_inputs
+from tokenloom.settings import HubSettings, ReadSettings
+from tokenloom.shards import folder
+from tokenloom.shards.lookup import shard_at
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.raw_bytes import ByteTokenizer
+
+MAX_LETTERS = 100_000_000
+_DEFAULT_FIELD = "text"
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    items: Items
+    describe: Callable[[int], tuple[str, str]]  # where an item is, and its text
+    node: Node | None = None  # if it is a dataset
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How benchmarks are read."""
+
+    fields: list[str] | None
+    files: ReadSettings
+    part: HubSettings  # its split is also that of a prepared folder
+    dtype: str | None
+    tokenizer: Tokenizer  # for a dataset that does not record its own
+
+
+def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
+    benchmarks, found_fields, all_inputs = [], set[str](), list[Input]()
+    sources = _sources(against)
+    if reading.part != HubSettings() and not any(map(_has_parts, sources)):
+        raise TokenloomError(
+            "--against-split and --against-config pick a part of a prepared folder or a Hugging Face dataset, "
+            "and --against names neither. Leave them out."
+        )
+    for source in sources:
+        part = reading.part if _has_parts(source) else HubSettings()
+        if _is_dataset(source):
+            benchmarks.append(_from_dataset(source, part.split, reading))
+        else:
+            if isinstance(source, str) and source.startswith(hub.SCHEME) and part.split is None:
+                warn(f'{source}: its "train" split is read. For another, pass --against-split test.')
+            inputs = resolve_inputs(source, reading.files, part).inputs
+            benchmarks.append(_from_inputs(_name_of(source) or inputs[0].name, inputs, reading, found_fields))
+            all_inputs += inputs
+        if not benchmarks[-1].items.count:
+            raise TokenloomError(f"{benchmarks[-1].name} has no items. Check --against.")
+        _check_size(sum(len(each.items.words.letters) for each in benchmarks))
+    if all_inputs and (missing := [name for name in reading.fields or [] if name not in found_fields]):
+        raise _no_such_field(all_inputs[0], missing[0], reading)
+    return benchmarks
+
+
+def speller_of(node: Node, tokenizer: Tokenizer) -> Speller:
+    described = (shard.description for shard in node.shards if shard.description)
+    return Speller(tokenizer, {marker for each in described for ids in each.markers.values() for marker in ids})
+
+
+def _sources(against: Any) -> list[Any]:
+    """One for each benchmark. A list of texts or records is one benchmark, and a list of anything else is several."""
+    if isinstance(against, Dataset | Mapping):
+        return [against]
+    if isinstance(against, list | tuple) and any(isinstance(each, Dataset | list | tuple) for each in against):
+        return [source for each in against for source in _sources(each)]
+    given = as_paths_or_records(against)
+    if isinstance(given, storage.Paths) and not given:
+        raise TokenloomError("There is nothing to look for. Pass --against FILE.")
+    if isinstance(given, storage.Paths):
+        return list(dict.fromkeys(given))
+    return [list(given) if isinstance(given, Iterator) else given]  # records are read more than once
+
+
+def _name_of(source: Any) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+
+
+def _is_dataset(source: Any) -> bool:
+    if not isinstance(source, str):
+        return isinstance(source, Dataset | Mapping)
+    if source.startswith(hub.SCHEME) or format_of(source):
+        return False
+    path = storage.absolute(source)
+    if storage.is_folder(path):
+        return not {folder.MANIFEST, folder.WORK, SELECTION}.isdisjoint(storage.list_folder(path))
+    return path.endswith((".yaml", ".yml")) or shard_at(path) is not None
+
+
+def _has_parts(source: Any) -> bool:
+    return isinstance(source, str) and (source.startswith(hub.SCHEME) or storage.is_folder(storage.absolute(source)))
+
+
+def _check_size(letters: int) -> None:
+    if letters > MAX_LETTERS:
+        raise TokenloomError(
+            f"--against holds over {MAX_LETTERS // 10**6} MB of letters, which is the limit, as its index is kept in "
+            "memory. Give a part of it at a time, each with an --out of its own; `select --without` takes several."
+        )
+
+
+def _words_of(speller: Speller, batches: Iterator[Documents]) -> Words:
+    pieces, size = [np.frombuffer(b" ", np.uint8)], 0
+    for piece in (piece for batch in batches for piece in speller.pieces(batch)):
+        pieces.append(piece)
+        _check_size(size := size + int(np.count_nonzero(piece > ord(" "))))
+    return Words.of(np.concatenate(pieces))
+
+
+def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark:
+    node = node_of(load(source, split=split, dtype=reading.dtype))
+    stream, tokenizer = node.stream, known_tokenizer(node, None) or reading.tokenizer
+    documents = np.arange(stream.num_documents)
+    batches = (tokens_of(stream, documents[batch]) for batch in batches_of(stream.document_lengths()))
+    items = Items(_words_of(speller_of(node, tokenizer), batches), documents, len(documents))
+
+    def describe(item: int) -> tuple[str, str]:
+        return place_of(stream, item), tokenizer.decode(tokens_of(stream, np.array([item]))[0][:1000])
+
+    return Benchmark((_name_of(source) or node.name) + (f" ({split})" if split else ""), items, describe, node)
+
+
+def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields: set[str]) -> Benchmark:
+    records: list[tuple[Input, int, list[str]]] = []
+    size = 0
+    for input in inputs:
+        for row, texts in _records_of(input, reading, found_fields):
+            records.append((input, row, texts))
+            _check_size((size := size + sum(map(len, texts))) // 2)  # a first look, to stop early on a huge file
+    fields = [text.encode(errors="replace") for _, _, texts in records for text in texts]
+    as_tokens = Documents(*text_buffers(strings_of(fields)))
+    words = _words_of(Speller(ByteTokenizer("bytes", ByteTokenizer.DEFINITION)), iter([as_tokens]))
+    item_of_field = np.repeat(np.arange(len(records)), [len(texts) for _, _, texts in records])
+
+    def describe(item: int) -> tuple[str, str]:
+        input, row, texts = records[item]
+        return f"{input.name}, {input.row_word} {row}", "\n".join(texts)
+
+    return Benchmark(name, Items(words, item_of_field, len(records)), describe)
+
+
+def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[str]]]:
+    """Each record's row and texts. Benchmarks name their fields differently, so an input need only have one of them."""
+    options = ReadOptions.of(reading.files)
+    if not first_records(input, options):  # it is plain text, or has a fault that this read will name
+        for _, block in read_blocks([input], options):
+            yield from zip(block.rows.tolist(), ([text] for text in block.texts().to_pylist()), strict=True)
+        return
+    names = reading.fields or [_DEFAULT_FIELD]
+    fields = tuple(Field(f"field {name}", name, is_optional=True) for name in names)
+    has_fields = False
+    for _, block in read_blocks([input], dataclasses.replace(options, fields=fields)):
+        columns = [block.column(field.key, ValueColumn).values for field in fields]
+        filled = {name for name, values in zip(names, columns, strict=True) if any(v is not None for v in values)}
+        found_fields |= filled
+        has_fields |= bool(filled)
+        for row, *values in zip(block.rows.tolist(), *columns, strict=True):
+            yield row, list(_texts_in(values))
+    if not has_fields:
+        raise _no_such_field(input, names[0], reading)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Every text and number in a field, however deep: a list of choices, say, or a conversation."""
+    if isinstance(value, Mapping):
+        yield from _texts_in(list(value.values()))
+    elif isinstance(value, bytes):
+        yield value.decode(errors="replace")
+    elif isinstance(value, str | int | float):
+        yield str(value)
+    elif isinstance(value, Sequence | np.ndarray):
+        for each in value:
+            yield from _texts_in(each)
+
+
+def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
+    sizes: dict[str, int] = {}
+    for record in first_records(input, ReadOptions.of(reading.files)):
+        for key, value in record.items() if isinstance(record, Mapping) else []:
+            sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in _texts_in(value))
+    longest = max(sizes, key=sizes.__getitem__, default="question")
+    advice = suggest(name, sizes) or f" Name those that hold the items, as in --fields {shlex.quote(longest)}."
+    return TokenloomError(f'{input.name}: no field "{name}" (found: {", ".join(sizes) or "none"}).{advice}')

@@ -1,0 +1,166 @@
+"""`tl.leaks`: the documents that hold a benchmark's items."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom import storage
+from tokenloom.arrays import Array
+from tokenloom.curation.benchmarks import Benchmark, Reading, read_benchmarks, speller_of
+from tokenloom.curation.findings import Findings, check_share, described, evidence_of, named
+from tokenloom.curation.overlap import OVERLAP, Items, OverlapFinder, Rules
+from tokenloom.curation.reading import decoded_between, known_tokenizer, tokens_of
+from tokenloom.curation.scan import Scan, Scanned
+from tokenloom.curation.sorted_rows import firsts_in
+from tokenloom.datasets.dataset import node_of
+from tokenloom.datasets.load import Loadable, load
+from tokenloom.errors import TokenloomError, check_integer, warn
+from tokenloom.sampling.stream import Stream
+from tokenloom.settings import HubSettings, ReadSettings, RunSettings
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.tokenizer_files import TokenizerLike
+
+_EXAMPLES_PER_BENCHMARK = 2
+_SHOWN_CHARACTERS = 500
+_REACH_TOKENS = 512  # an example is placed on the assumption that a run is no longer
+
+
+def leaks(
+    data: Loadable,
+    against: Any,
+    *,
+    fields: str | Sequence[str] | None = None,
+    out: storage.PathLike | None = None,
+    threshold: float = 0.5,
+    words: int = 13,
+    min_words: int = 8,
+    common: int = 5,
+    against_split: str | None = None,
+    against_config: str | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    document_per: str = "file",
+    separator: str | None = None,
+    tokenizer: TokenizerLike | None = None,
+    split: str | None = None,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    engine: str = "local",
+    ray_address: str | None = None,
+    part: str | None = None,
+    progress: bool = False,
+) -> Findings | None:
+    """Select the documents that hold a benchmark's items, whatever their case, punctuation, spacing and tokens.
+
+    The evidence is the `benchmark` and the `item` (from 0) that a document holds most of, and that `overlap`.
+    The result is None for a part that others have yet to follow.
+
+    Args:
+        data: a dataset, or anything that `load` takes.
+        against: a benchmark, or a list of them. Each is any input that `prepare` reads, or a dataset.
+        fields: those of a record that make up its item, as a list or with commas; "text" by default.
+            A benchmark need not have them all.
+        out: a folder to store the selection in. A search with one resumes after a kill.
+        threshold: the share of an item's words that a document must hold.
+        words: how many in a row make a match. In scripts without spaces, each character is a word.
+        min_words: a shorter item is matched whole, if it has at least so many. The others are counted, not judged.
+        common: text that so many different items of a benchmark have, such as an instruction, does not count.
+        against_split: which split of a prepared folder or a Hugging Face dataset in `against`.
+        against_config: which config of a Hugging Face dataset in `against`.
+        input_format, encoding, document_per, separator: how files in `against` are read, as for `prepare`.
+        tokenizer: for shards that do not record theirs.
+        split, dtype: as for `load`.
+        overwrite: replace a selection that is in `out`.
+        workers, engine, ray_address, part, progress: as for `prepare`. None of them changes the result.
+    """
+    words, min_words = check_integer("words", words, 1), check_integer("min_words", min_words, 1)
+    rules = Rules(words, min(min_words, words), check_integer("common", common, 2), check_share("threshold", threshold))
+    dataset = load(data, split=split, dtype=dtype)
+    settings = RunSettings(workers=workers, engine=engine, ray_address=ray_address, part=part, progress=progress)
+    scan, node = Scan.of(dataset, out, overwrite, settings), node_of(dataset)
+    decoder = known_tokenizer(node, tokenizer) or node.tokenizer
+
+    files = ReadSettings(input_format=input_format, encoding=encoding, document_per=document_per, separator=separator)
+    reading = Reading(_names(fields), files, HubSettings(split=against_split, config=against_config), dtype, decoder)
+    benchmarks = read_benchmarks(against, reading)
+    for benchmark in benchmarks:
+        if benchmark.node and benchmark.node.stream.identity == node.stream.identity:
+            warn(f"{benchmark.name} is the data that is searched. For another of its splits, pass --against-split.")
+    finder = OverlapFinder([benchmark.items for benchmark in benchmarks], rules, speller_of(node, decoder))
+    for benchmark, is_judged in zip(benchmarks, np.split(finder.is_judged, finder.item_bounds[1:-1]), strict=True):
+        if not is_judged.any():
+            warn(
+                f"{benchmark.name}: no item has {rules.min_words} words of its own, so none can be found. "
+                "Check --fields, or lower --min-words."
+            )
+    question = [rules, decoder.digest, [[benchmark.name, _digest(benchmark.items)] for benchmark in benchmarks]]
+    return scan.run("leaks", question, finder, functools.partial(_conclude, node.stream, decoder, benchmarks, finder))
+
+
+def _names(fields: str | Sequence[str] | None) -> list[str] | None:
+    if fields is None:
+        return None
+    names = [name.strip() for name in fields.split(",")] if isinstance(fields, str) else list(fields)
+    if not names or not all(name and isinstance(name, str) for name in names):
+        raise TokenloomError(f"--fields takes names with commas between them, such as question,answer; got {fields!r}.")
+    return list(dict.fromkeys(names))
+
+
+def _digest(items: Items) -> list[object]:
+    arrays = items.words.letters, items.words.bounds, items.words.document_ends, items.item_of_field
+    return [items.count, *(xxhash.xxh3_64_hexdigest(array.data) for array in arrays)]
+
+
+def _conclude(
+    stream: Stream, tokenizer: Tokenizer, benchmarks: list[Benchmark], finder: OverlapFinder, scanned: Scanned
+) -> dict[str, Any]:
+    names, bounds = [benchmark.name for benchmark in benchmarks], finder.item_bounds
+    is_leaked, documents = np.zeros(bounds[-1], np.bool_), np.zeros(len(names), np.int64)
+    examples: list[list[dict[str, Any]]] = [[] for _ in names]
+    # The first rows are none, so that an empty selection has the columns too.
+    for rows in itertools.chain([np.zeros(0, OVERLAP)], scanned.rows):
+        is_leaked[rows["item"]] = True
+        numbers = bounds.searchsorted(rows["item"], "right") - 1
+        is_new = firsts_in(rows["document"], numbers)
+        documents += np.bincount(numbers[is_new], minlength=len(names))
+        for number, shown in enumerate(examples):
+            for row in rows[is_new & (numbers == number)][: _EXAMPLES_PER_BENCHMARK - len(shown)]:
+                item = int(row["item"] - bounds[number])
+                place, text = benchmarks[number].describe(item)
+                described_item = {"benchmark": names[number], "item": item, "place": place}
+                example = _example(stream, tokenizer, finder, row)
+                shown.append(example | {"item": described_item | {"text": text[:_SHOWN_CHARACTERS]}})
+        best = np.lexsort((-rows["overlap"], rows["document"]))[firsts_in(rows["document"])]
+        items = {"benchmark": named(names, numbers[best]), "item": rows["item"][best] - bounds[numbers[best]]}
+        scanned.writer.add(rows["document"][best], evidence_of(items | {"overlap": rows["overlap"][best]}))
+
+    summaries = []
+    for name, first, end, count in zip(names, bounds.tolist(), bounds[1:].tolist(), documents.tolist(), strict=False):
+        leaked, judged = int(is_leaked[finder.same_as[first:end]].sum()), int(finder.is_judged[first:end].sum())
+        counts = {"items": end - first, "too_short": end - first - judged, "leaked": leaked}
+        summaries.append({"name": name, **counts, "share": leaked / (end - first), "documents": count})
+    return {"benchmarks": summaries, "examples": list(itertools.chain(*examples))}
+
+
+def _example(stream: Stream, tokenizer: Tokenizer, finder: OverlapFinder, row: Array) -> dict[str, Any]:
+    """The document from about where its first match with the item begins, which is found by halving."""
+    document, item = int(row["document"]), int(row["item"])
+    tokens = tokens_of(stream, np.array([document]))[0]
+    low, end = 0, len(tokens)
+    while end - low > 1:
+        middle = (low + end) // 2
+        if finder.holds_run_of(tokens[max(low - _REACH_TOKENS, 0) : middle], item):
+            end = middle
+        else:
+            low = middle
+    starts = range(max(end - _REACH_TOKENS, 0), end)
+    past = bisect.bisect_left(starts, True, key=lambda start: not finder.holds_run_of(tokens[start:end], item))
+    begin = starts.start + max(past - 1, 0)
+    text = decoded_between(tokenizer, tokens, begin, begin + _SHOWN_CHARACTERS)[:_SHOWN_CHARACTERS]
+    return described(stream, document) | {"overlap": float(row["overlap"]), "text": text}

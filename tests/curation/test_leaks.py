@@ -1,0 +1,186 @@
+"""`leaks`, against a naive search of the decoded text."""
+
+import csv
+import json
+import random
+import re
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from families import BERT, GPT2, T5, tokenizer_of
+from helpers import prepared, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tokenloom as tl
+from tokenloom.curation import benchmarks, words
+from tokenloom.documents import Documents
+
+CHINESE = "天地玄黄宇宙洪荒日月盈昃辰宿列张寒来暑往秋收冬藏闰余成岁律吕调阳"
+
+
+def words_of(text):
+    text = "".join(each if each.isalnum() or unicodedata.category(each)[0] == "M" else " " for each in text)
+    text = "".join(each for each in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(each))
+    return re.sub("([\u4e00-\u9fff])", r" \1 ", text).split()
+
+
+def naive_overlap(item, document, size):
+    item, document = words_of(item), words_of(document)
+    spans = {"".join(document[low:high]) for high in range(len(document) + 1) for low in range(high)}
+    size = min(size, len(item))
+    found = [first for first in range(len(item) - size + 1) if "".join(item[first : first + size]) in spans]
+    return len({word for first in found for word in range(first, first + size)}) / len(item)
+
+
+def sentence(rng, count, letters="abcdefghijklmnopqrstuvwxyz"):
+    return " ".join("".join(rng.choices(letters, k=rng.randrange(1, 8))) for _ in range(count))
+
+
+def evidence_of(found):
+    return {row["parent_document"]: (row["item"], row["overlap"]) for row in found.table().to_pylist()}
+
+
+@given(st.lists(st.text("aB1 ,\n_é\u0301ßЖ天’😀", max_size=12), min_size=1, max_size=4), st.integers(1, 9))
+def test_words_are_the_same_wherever_pieces_and_characters_are_cut(texts, piece):
+    documents = Documents.from_lists([list(text.encode()) for text in texts])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(words, "_PIECE_TOKENS", piece)
+        found = benchmarks._words_of(words.Speller(tokenizer_of("bytes")), iter([documents]))
+    spelled = [found.letters[low:high].tobytes().decode() for low, high in zip(found.bounds, found.bounds[1:])]  # noqa: B905
+    assert spelled == [word for text in texts for word in words_of(text)]
+    sizes = [len("".join(words_of(text)).encode()) for text in texts]
+    assert found.document_ends.tolist() == [sum(sizes[: count + 1]) for count in range(len(texts))]
+
+
+@pytest.mark.parametrize(
+    ("size", "letters", "piece"), [(13, "abcdeéЖ天地", 50), (3, "abcdefg", 7), (13, "01", 1 << 18)]
+)
+def test_overlaps_are_those_of_a_naive_search(size, letters, piece, tmp_path, monkeypatch):
+    monkeypatch.setattr(words, "_PIECE_TOKENS", piece)
+    rng = random.Random(size)
+    items = [sentence(rng, rng.randrange(8, 35), letters) for _ in range(12)]
+    parts = [item[rng.randrange(-9, 40) :][: rng.randrange(20, 200)] for item in items * 2]
+    # An item that is cut in two by the end of a document is in neither.
+    texts = [*items[:3], items[3][:20], items[3][20:], *(f"{sentence(rng, 3)} {part}" for part in parts)]
+    found = tl.leaks(prepared(tmp_path / "data", texts), [items], words=size, threshold=0.1, common=99)
+    overlaps = [[naive_overlap(item, text, size) for item in items] for text in texts]
+    expected = {n: (each.index(max(each)), max(each)) for n, each in enumerate(overlaps) if max(each) >= 0.1}
+    assert evidence_of(found) == expected and any(overlap < 1 for _, overlap in expected.values())
+    assert found.report["benchmarks"][0]["leaked"] == sum(max(each) >= 0.1 for each in zip(*overlaps, strict=True))
+
+
+@pytest.mark.parametrize("name", [GPT2, "llama2", T5, BERT])
+def test_case_punctuation_spacing_and_tokens_do_not_matter(name, tmp_path):
+    item = "Janet's well-known café sells 1,200 eggs per day; she eats three for breakfast and bakes with four more."
+    disguised = [
+        item.upper(),
+        re.sub(r"[^\w ]", "", item),
+        re.sub(r"\W", " \n ", item),
+        unicodedata.normalize("NFD", item.replace("'", "’")),
+        f"Q: “{item.replace(' ', ', ')}”",
+    ]
+    others = [" ".join(reversed(item.split())), item.replace("eggs", "hens"), CHINESE[:12] + "。" + CHINESE[14:26]]
+    texts = [*disguised, *others, "，".join(CHINESE)]
+    markers = {"eos_token": "[SEP]"} if name == BERT else {}
+    data = prepared(tmp_path / "data", texts, tokenizer=tokenizer_of(name), **markers)
+    expected = dict.fromkeys(range(5), (0, 1)) | ({} if name in (T5, BERT) else {8: (1, 1)})  # they lack the characters
+    assert evidence_of(tl.leaks(data, [[item, CHINESE]])) == expected
+
+
+def test_an_instruction_that_items_share_does_not_count(tmp_path):
+    rng = random.Random(0)
+    instruction, questions = sentence(rng, 40), [sentence(rng, 9) for _ in range(10)]
+    items = [f"{instruction} {question}" for question in questions] + [instruction + " why"]
+    data = prepared(tmp_path / "data", [instruction, questions[3], items[4], f"{instruction} {questions[5][:12]}"])
+    found = tl.leaks(data, [items])
+    assert evidence_of(found) == {1: (3, 1), 2: (4, 1)} and found.report["benchmarks"][0]["too_short"] == 1
+    assert 0 in evidence_of(tl.leaks(data, [items], common=20))
+
+
+def test_short_items_are_matched_whole_and_repeated_ones_are_not_common(tmp_path):
+    short, rng = "who wrote the novel about the great white whale", random.Random(0)
+    long = sentence(rng, 30)
+    data = prepared(tmp_path / "data", [f"So, {short}?", short[:-6], f"{short}s", "yes it is", long])
+    found = tl.leaks(data, [[short, "yes it is", "", *[long] * 9]])
+    assert evidence_of(found) == {0: (0, 1), 4: (3, 1)}
+    assert [found.report["benchmarks"][0][key] for key in ("items", "leaked", "too_short")] == [12, 10, 2]
+    assert 3 in evidence_of(tl.leaks(data, [[short, "yes it is"]], min_words=3))
+
+
+def test_fields_are_matched_apart_and_together(tmp_path):
+    rng = random.Random(0)
+    records = [
+        {"question": sentence(rng, 10), "answer": sentence(rng, 30)},
+        {"question": sentence(rng, 5), "answer": {"choices": [sentence(rng, 2), sentence(rng, 2), 42]}},
+    ]
+    one, other = records
+    texts = [f"Q: {one['question']} Answer: {one['answer']}", one["answer"], one["question"]]
+    texts.append(f"{other['question']}? {other['answer']['choices']}")
+    found = tl.leaks(prepared(tmp_path / "data", texts), iter(records), fields=["question", "answer"])
+    assert evidence_of(found) == {0: (0, 1), 1: (0, 0.75), 3: (1, 1)}
+
+
+def test_several_benchmarks_in_any_format_and_the_report(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = random.Random(0)
+    items = [sentence(rng, 20) for _ in range(8)]
+    write_jsonl(tmp_path / "a.jsonl", [{"question": items[0]}, {"question": items[1]}])
+    pq.write_table(pa.table({"prompt": items[2:4]}), "b.parquet")
+    with open("c.csv", "w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["id", "question"], [1, items[4]], [2, items[5]]])
+    (tmp_path / "d.txt").write_text("\r\n".join(items[6:]))
+    prepared(tmp_path / "data", [f"{sentence(rng, 300)} {item}" for item in [*items[1::2], items[0]]])
+    against = [word for name in ("a.jsonl", "b.parquet", "c.csv", "d.txt") for word in ("--against", name)]
+    command = ["leaks", "data", *against, "--fields", "question,prompt", "--document-per", "line"]
+    report = json.loads(cli(*command, "--json").out)
+    assert [each["share"] for each in report["benchmarks"]] == [1, 0.5, 0.5, 0.5]
+    assert all(each["text"].startswith(each["item"]["text"]) for each in report["examples"])
+    shown = cli(*command, "--out", "leaked").out
+    assert re.search(r"b.parquet +2 +1 +50.00% +1 +0", shown) and re.search(
+        f"{items[1][:20]}.* │ {items[1][:20]}", shown
+    )
+    assert tl.load("leaked").table()["benchmark"].to_pylist() == ["a.jsonl", "b.parquet", "c.csv", "d.txt", "a.jsonl"]
+
+
+def test_against_a_dataset_with_another_tokenizer_and_against_a_split(tmp_path):
+    rng = random.Random(0)
+    texts = [sentence(rng, 30) for _ in range(40)]
+    data, held_out = prepared(tmp_path / "data", texts), prepared(tmp_path / "held", texts[5:7], tokenizer=GPT2)
+    for against in (held_out, tl.load(held_out), held_out / "train.yaml", [tl.load(held_out)]):
+        assert evidence_of(tl.leaks(data, against)) == {5: (0, 1), 6: (1, 1)}
+    both = prepared(tmp_path / "both", texts + [text.upper() for text in texts], splits="train=0.8,validation=0.2")
+    train, validation = (
+        {data.decode(data.document(n)).lower() for n in range(data.num_documents)}
+        for data in (tl.load(both), tl.load(both, split="validation"))
+    )
+    assert tl.leaks(both, both, against_split="validation").num_documents == len(train & validation) > 0
+    with pytest.warns(tl.TokenloomWarning, match="--against-split"):
+        tl.leaks(both, both)
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        ('{"id": 1, "question": "a b c"}', [], 'no field "text" (found: id, question). Name those'),
+        ('{"question": "a"}', ["--fields", "question,questoin"], 'Did you mean "question"?'),
+        ('{"text": "a"}\n{"text": \n', [], "test.jsonl, line 2"),
+        ("", [], "test.jsonl"),
+        ('{"text": "a"}', ["--against-split", "test"], "Leave them out"),
+        ('{"text": "a"}', ["--fields", "text,"], "commas between them"),
+        ('{"text": "a"}', ["--words", "0"], "at least 1"),
+        (json.dumps({"text": "a" * 2000}), [], "the limit"),
+    ],
+)
+def test_bad_benchmarks(content, arguments, message, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(benchmarks, "MAX_LETTERS", 1500)
+    (tmp_path / "test.jsonl").write_text(content)
+    outcome = cli("leaks", prepared(tmp_path / "data", ["a"]), "--against", tmp_path / "test.jsonl", *arguments)
+    assert outcome.code == 1 and message in outcome.err
+
+
+def test_a_benchmark_that_cannot_be_judged_is_not_called_clean_in_silence(tmp_path):
+    with pytest.warns(tl.TokenloomWarning, match="--min-words"):
+        assert tl.leaks(prepared(tmp_path / "data", ["a b"]), [["a b", "c d"]]).num_documents == 0
