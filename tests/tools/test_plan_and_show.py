@@ -92,3 +92,17 @@ def test_a_file_that_is_no_state_is_named(root, tmp_path, cli, content, message)
     (tmp_path / "run.pt").write_text(content)
     error = cli("show", root / "web", "--state", tmp_path / "run.pt").err
     assert "run.pt" in error and message in error
+
+
+def test_the_data_path_gives_megatron_the_blends_weights(root, tmp_path, cli):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import get_blend_from_list
+
+    config = {"type": "blended", "datasets": entries(root, "web", "code"), "weights": [1, 3]}
+    (tmp_path / "mix.json").write_text(json.dumps(config))
+    prefixes, weights = get_blend_from_list(cli("plan", tmp_path / "mix.json", "--data-path").out.split())
+    sizes = [sum(map(len, IndexedDataset(prefix)[:])) for prefix in prefixes]
+    assert len(prefixes) > 2 and weights == pytest.approx([*(size / sum(sizes[:-1]) / 4 for size in sizes[:-1]), 0.75])
+    for refused in (config | {"stages": [{"from_tokens": 99, "weights": [1, 1]}]}, tl.load(root / "web").select([3])):
+        with pytest.raises(tl.TokenloomError, match="tokenloom convert"):
+            tl.plan(refused, data_path=True)

@@ -6,6 +6,7 @@ from typer import Option
 
 import tokenloom as tl
 from tokenloom.cli import options, run_options
+from tokenloom.cli.data_path import print_data_path
 from tokenloom.cli.output import notice, percent, print_json, say, table
 from tokenloom.quantities import short_count
 
@@ -22,6 +23,7 @@ def plan(
     ] = None,
     overlong: options.Overlong = "split",
     plot: Annotated[str | None, Option(help="Draw shares and epochs over the run.", metavar="FILE.png")] = None,
+    data_path: Annotated[bool, Option("--data-path", help="Print only Megatron's --data-path list.")] = False,
     split: options.Split = None,
     dtype: options.Dtype = None,
     json: options.Json = False,
@@ -30,6 +32,9 @@ def plan(
     planned = tl.plan(**options.passed_on(locals(), "json"))
     if json:
         print_json(planned)
+        return
+    if data_path:
+        print_data_path(planned["data_path"])
         return
     sources = planned["sources"]
     say(f"{short_count(planned['tokens'])} tokens: {planned['samples']:,} samples of {seq_len:,}\n")

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from tokenloom.errors import TokenloomError, check_version, import_extra
 from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.batch import Batch
@@ -27,9 +29,9 @@ def tensors_of(batch: Batch, fields: Sequence[str]) -> dict[str, Any]:
 
 def bounds_of(position_ids: Any) -> tuple[Any, int]:
     """`cu_seqlens` and `max_seqlen` of stacked rows."""
-    positions = position_ids.flatten()
-    bounds = torch.cat([(positions == 0).nonzero().flatten(), torch.tensor([len(positions)])])
-    return bounds.int(), int(bounds.diff().max())
+    positions = position_ids.numpy()  # NumPy finds the zeros several times faster
+    bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
+    return torch.from_numpy(bounds), int(np.diff(bounds).max())
 
 
 class _Row(dict[str, Any]):

@@ -14,7 +14,8 @@ from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.quantities import parse_count, short_count
 from tokenloom.sampling.layouts import BestFit, Concat
 from tokenloom.sampling.sample_order import Order
-from tokenloom.sampling.stream import Source
+from tokenloom.sampling.stream import Mix, Source
+from tokenloom.tools.data_path import data_path_of
 from tokenloom.tools.plan_plot import draw_plan
 
 _MANY_EPOCHS = 4  # repeated data is worth much less past this (Muennighoff et al., 2023)
@@ -32,6 +33,7 @@ def plan(
     packing: str | None = None,
     overlong: str = "split",
     plot: storage.PathLike | None = None,
+    data_path: bool = False,
     split: str | None = None,
     dtype: str | None = None,
 ) -> dict[str, Any]:
@@ -43,9 +45,12 @@ def plan(
         seq_len, seed, overlong: as in the run. The seed changes only how many excluded tokens are drawn.
         packing: plan for this packing, and report padding and cut documents for both. It reads all document lengths.
         plot: an image file in which to draw shares and epochs over the run.
+        data_path: return only "data_path": the blend as the words of Megatron's `--data-path`.
     """
     node = load_node(path, split=split, dtype=dtype)
     mix = node.mix()
+    if data_path:
+        return {"data_path": _data_path(mix)}
     order = Order(mix, seq_len, seed, True, packing or "concat", overlong)
     num_samples = order.one_pass if tokens is None else -(-parse_count("tokens", tokens) // seq_len)
     if not 0 < num_samples <= MAX_SAMPLES:
@@ -144,3 +149,13 @@ def _expected_excluded_tokens(order: Order, num_samples: int) -> Int64s:
                 totals[number] += drawn[number] * stream.lengths_of(documents[found]).sum() / stream.num_tokens
                 documents = documents[~found]
     return totals.round().astype(np.int64)
+
+
+def _data_path(mix: Mix) -> list[str]:
+    if len(mix.stages) > 1 or mix.exclusions:
+        raise TokenloomError(
+            "Megatron's --data-path has one set of weights, and this blend has stages. Write the run out in its order "
+            "with `tokenloom convert --tokens`, or give Megatron a tokenloom.integrations.megatron.MegatronDataset."
+        )
+    weighted = zip(mix.stages[0][1], mix.sources, strict=True)
+    return data_path_of([(weight, source.stream) for weight, source in weighted if weight])
