@@ -116,6 +116,22 @@ def test_lightnings_epochs_go_on_and_each_validation_is_whole(folder):
     assert model.validated == [0, 1, *list(range(len(tl.Loader(validation, 4, evaluate=True)))) * 3]
 
 
+@pytest.mark.parametrize("every", [{"every_n_train_steps": 2}, {"every_n_epochs": 1}])
+def test_lightning_resumes_from_its_own_checkpoints_within_and_between_epochs(folder, tmp_path, every):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    def train(path, *callbacks):
+        trainer, model = runs.lightning_trainer(tmp_path, 0, 1, max_epochs=3)
+        trainer.callbacks += callbacks
+        samples = tl.load(folder / "a").samples(16, num_samples=9)
+        trainer.fit(model, DataModule(samples, 2, validation=samples), ckpt_path=path)
+        return model.trained
+
+    unbroken = train(None, ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **every))
+    for step in (4, 6, 8) if "every_n_train_steps" in every else (4, 8):
+        assert train(tmp_path / f"step={step}.ckpt") == unbroken[step:] and len(unbroken) == 12
+
+
 def test_what_litgpt_would_train_wrongly_is_refused(folder, masked):
     plain = tl.load(folder / "a").samples(16)
     for train, validation, message in [
@@ -209,6 +225,8 @@ def test_a_collator_may_change_the_items_before_default_collation(tmp_path):
     folder = prepared(tmp_path / "pairs", records, prompt_field="p", chosen_field="c", rejected_field="r")
     samples = tl.load(folder).samples(32, packing="best_fit")
     dataset = SampleDataset(samples)
+    with pytest.warns(tl.TokenloomWarning, match="same loss on the rejected answers"):
+        MegatronDataset(samples)
     apart, whole = default_collate([dataset[n] for n in range(4)]), next(iter(DataLoader(dataset, 4)))
     torch.testing.assert_close(apart, whole)
     assert (

@@ -30,6 +30,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         global_batch_size: rows per forward pass over all ranks, as in `Loader`. litgpt sets it by `connect`.
         validation: samples that each validation covers once, at the first batch size.
         loss_across_documents: as in `Loader`.
+        rank, world_size: the data-parallel ones. By default the `Trainer`'s, and under Fabric as in `Loader`.
     """
 
     def __init__(
@@ -39,17 +40,22 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         *,
         validation: Samples | None = None,
         loss_across_documents: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         super().__init__()
         self._train = checked_samples("DataModule", train)
         self._validation = None if validation is None else checked_samples("DataModule", validation)
         self._global_batch_size, self._loss_across_documents = global_batch_size, loss_across_documents
-        self._is_for_litgpt = False
+        self._given_ranks, self._is_for_litgpt = (rank, world_size), False
 
     def connect(self, tokenizer: Any = None, batch_size: int = 1, max_seq_length: int | None = None) -> None:
-        """How litgpt gives its rows per rank and its length. Batches are then tensors of `seq_len + 1` ids a row.
+        """How litgpt gives its sizes. Batches are then tensors of `seq_len + 1` ids a row.
 
-        The data is tokenized already, so `tokenizer` is not used.
+        Args:
+            tokenizer: not used, as the data is tokenized already.
+            batch_size: rows per rank.
+            max_seq_length: must be the samples' `seq_len`.
         """
         if self._validation is None:
             raise TokenloomError("litgpt always validates. Pass validation=... to the DataModule.")
@@ -73,11 +79,13 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         """There is nothing to set up. litgpt calls this with no stage."""
 
     def train_dataloader(self) -> Any:
+        """This rank's training batches. It has `state_dict`, `load_state_dict` and `skip`, as `Loader` does."""
         steps_per_epoch = len(self._loader(self._train, self._batch_size()))
         loader = self._loader(endless(self._train), self._batch_size())
         return self._as_taken(_Epochs(loader, self._conversion(self._train), steps_per_epoch))
 
     def val_dataloader(self) -> Any:
+        """This rank's validation batches; none without `validation`."""
         samples = self._validation
         if samples is None:
             return []
@@ -92,8 +100,8 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         return self._global_batch_size
 
     def _ranks(self) -> Ranks:
-        if self.trainer is None:
-            return find_ranks(None, None) or ALONE
+        if self.trainer is None or self._given_ranks != (None, None):
+            return find_ranks(*self._given_ranks) or ALONE
         shared = self.trainer.distributed_sampler_kwargs  # the data-parallel ranks, under any strategy
         return Ranks(shared["rank"], shared["num_replicas"]) if shared else ALONE
 

@@ -25,6 +25,8 @@ class MegatronDataset(SampleDataset):
         allow_shuffle: as in `SampleDataset`.
     """
 
+    _tells_pairs_apart = False
+
     def __init__(
         self,
         samples: Samples,

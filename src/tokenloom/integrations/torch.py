@@ -12,7 +12,7 @@ from tokenloom.errors import TokenloomError, check_version, import_extra
 from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, LoaderPass
-from tokenloom.training.sample_reader import SampleReader, row_fields
+from tokenloom.training.sample_reader import SampleReader, row_fields, warn_of_pairs
 
 __all__ = ["BatchDataset", "SampleDataset"]
 
@@ -90,9 +90,13 @@ class SampleDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc
         allow_shuffle: let a sampler shuffle a blend with stages. That undoes them, so it is otherwise an error.
     """
 
+    _tells_pairs_apart = True
+
     def __init__(self, samples: Samples, *, loss_across_documents: bool = True, allow_shuffle: bool = False) -> None:
         self._reader = SampleReader(type(self).__name__, samples, loss_across_documents)
         self._fields, self._allow_shuffle = row_fields(order_of(samples)), allow_shuffle
+        if not self._tells_pairs_apart:
+            warn_of_pairs(type(self).__name__, samples)
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -114,6 +118,9 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defin
     """Iterable: the loader's batches in their order, with any number of workers. Pass `batch_size=None`.
 
     Each pass starts where `loader` stands and does not move it. `StatefulDataLoader` saves the progress.
+
+    Args:
+        loader: a `tl.Loader`, which knows this rank's share.
     """
 
     def __init__(self, loader: Loader) -> None:
@@ -128,7 +135,11 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         return _Share(LoaderPass(self._loader))
 
     def set_epoch(self, epoch: int) -> None:
-        """The epoch changes nothing. But Accelerate calls this on a dataset that it is about to shard again."""
+        """Accelerate calls this on a dataset that it is about to shard again, which is refused.
+
+        Args:
+            epoch: changes nothing.
+        """
         caller = inspect.stack(context=0)[1].frame.f_globals["__name__"]
         if caller.startswith("accelerate.") and LoaderPass(self._loader).world_size > 1:
             raise TokenloomError(

@@ -20,6 +20,8 @@ class TrainerDataset(SampleDataset):
     is such a target only where a document was split. The arguments are those of `SampleDataset`.
     """
 
+    _tells_pairs_apart = False
+
     def _items(self, batch: Batch) -> list[dict[str, Any]]:
         labels = np.full_like(batch.targets, IGNORED)
         labels[:, 1:] = batch.targets[:, :-1]
@@ -28,10 +30,13 @@ class TrainerDataset(SampleDataset):
 
 
 def collate_documents(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A `data_collator` under which no token attends to another document. `items` come from a `TrainerDataset`.
+    """A `data_collator` under which no token attends to another document.
 
     Models find the documents from `position_ids`, but only with no attention mask and no cache, and under
     FlashAttention only in a batch of one row. So this switches the cache off, and gives FlashAttention the bounds.
+
+    Args:
+        items: of a `TrainerDataset`.
     """
     batch = {name: torch.stack([item[name] for item in items]) for name in items[0]}
     bounds, longest = bounds_of(batch["position_ids"])

@@ -15,11 +15,18 @@ _LONG_SEQUENCE = 128
 
 
 class Batch:
-    """NumPy arrays of shape (rows, seq_len), unless said otherwise. Made by `Loader`."""
+    """One rank's rows of a step, as NumPy arrays of shape (rows, seq_len) unless said otherwise. Made by `Loader`.
+
+    Attributes:
+        input_ids: the tokens that the model reads.
+        targets: the token after each input; -100 where no loss is taken.
+        indices: each row's sample, for `samples.locate`; -1 for a row of padding.
+        step: counted from 0.
+    """
 
     input_ids: Int64s
-    targets: Int64s  # already shifted; -100 where no loss is taken
-    indices: Int64s  # each row's sample, for `samples.locate`; -1 for a row of padding
+    targets: Int64s
+    indices: Int64s
     step: int
 
     def __init__(self, rows: Rows, first: int, indices: Int64s, step: int) -> None:
@@ -47,6 +54,7 @@ class Batch:
 
     @property
     def max_seqlen(self) -> int:
+        """The length of the longest sequence in `cu_seqlens`."""
         return int(np.diff(self.cu_seqlens).max())
 
     @lazy
@@ -75,7 +83,11 @@ class Batch:
         return chosen
 
     def micro_batches(self, size: int) -> list["Batch"]:
-        """Consecutive batches of `size` rows, for gradient accumulation. They have any edits made to the arrays."""
+        """Consecutive smaller batches, for gradient accumulation. They have any edits made to the arrays.
+
+        Args:
+            size: the rows of each. It must divide this batch's rows.
+        """
         if len(self) % check_integer("size", size, 1):
             raise TokenloomError(f"This rank's {len(self)} rows do not divide into micro-batches of {size}.")
         return [self._part(first, size) for first in range(0, len(self), size)]

@@ -83,9 +83,10 @@ class Loader:
         return self._start(first=0, stride=1)
 
     def skip(self, steps: int) -> None:
-        """Pass over the next `steps` steps without reading them. Call it on every rank.
+        """Pass over the next steps without reading them. Call it on every rank.
 
-        They count as taken, and a running loop goes on after them.
+        Args:
+            steps: how many. They count as taken, and a running loop goes on after them.
         """
         left = len(self) - self._step
         if check_integer("steps", steps, 0) > left:
@@ -100,7 +101,11 @@ class Loader:
         return self._identity.state(position, self._step, num_samples, self._timeline).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state saved with any world size and batch size, and any `seq_len` that divides `max_seq_len`."""
+        """Go on from where another loader of the same run stood.
+
+        Args:
+            state: from `state_dict`, at any world size and batch size, and any `seq_len` that divides `max_seq_len`.
+        """
         saved, seq_len = State.from_dict(state), self._order.seq_len
         position = self._identity.position_of(saved)
         if position > self._length:

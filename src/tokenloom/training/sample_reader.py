@@ -3,7 +3,7 @@
 import numpy.typing as npt
 
 from tokenloom.arrays import Int64s
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, warn
 from tokenloom.sampling.read_ahead import ReadAhead
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices, order_of
@@ -24,6 +24,15 @@ def row_fields(order: Order) -> tuple[str, ...]:
     """The arrays of a `Batch` that have an entry for each row, and that say something about this data."""
     fields = ("input_ids", "targets", "position_ids", "indices", "sources")
     return (*fields, "pair_ids", "is_chosen") if order.space.holds_pairs else fields
+
+
+def warn_of_pairs(taker: str, samples: Samples) -> None:
+    """For an adapter whose batches cannot say which side of a preference pair a token is on."""
+    if order_of(samples).space.holds_pairs:
+        warn(
+            f"These samples hold preference pairs, and {taker} takes the same loss on the rejected answers as on the "
+            "chosen ones. Use tl.Loader, whose batches tell them apart, or dataset.to_dataset() with DPOTrainer."
+        )
 
 
 class SampleReader:
