@@ -75,6 +75,7 @@ def run(bench: Bench) -> list[Row]:
             1 / 3,
             found.peak_mb,
             f"10× the size: {found.seconds / tenth.seconds:.1f}× the time",
+            is_published=False,
         ),
         Row(
             "First sample of a blend: 100 shards, 10^8 documents, 10^11 tokens",

@@ -95,6 +95,7 @@ def run(bench: Bench) -> list[Row]:
     for row, one, many in zip(rows[2:4], runs[:2], runs[2:4], strict=True):
         row.note = f"{many.seconds / one.seconds:.2f}× the time of one source"
     rows[0].chart = "training batches vs Megatron"
+    rows[3].is_published = False
     first, far = bench.medians(*(lambda n=n: measure_function(resume, single, n) for n in (0, 10**9)), repeats=9)
     figures = f"{1000 * far.seconds:.0f} ms", f"at step 0: {1000 * first.seconds:.0f} ms", first.seconds / far.seconds
-    return [*rows, Row("Load, resume at step 10^9, first batch", *figures)]
+    return [*rows, Row("Load, resume at step 10^9, first batch", *figures, is_published=False)]

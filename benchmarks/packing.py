@@ -104,5 +104,6 @@ def run(bench: Bench) -> list[Row]:
             f"{packed['padding_tokens'] / (packed['rows'] * SEQ_LEN):.4%} padding in {real.seconds:.2f} s",
             "",
             note=f"target: under 1%; {packed['cut_documents']:,} documents cut, {joined['cut_documents']:,} by concat",
+            is_published=False,
         ),
     ]

@@ -180,16 +180,12 @@ def run(bench: Bench) -> list[Row]:
         lambda: measure_function(nanogpt_loop, tokens),
     )
     our_cpu = ours.extra["cpu"]
-    rows = [
-        Row(
-            "`Loader`, per CPU second",
-            _rate(our_cpu),
-            f"{name}: {_rate(peer.extra['cpu'])}",
-            peer.extra["cpu"] / our_cpu,
-        )
-        for name, peer in zip(["litdata", "Grain over a memmap", "a nanoGPT loop"], peers, strict=True)
-    ]
-    min(rows, key=lambda row: row.speedup).chart = "training batches vs the fastest other loader"
+    rows = []
+    for name, peer in zip(["litdata", "Grain over a memmap", "a nanoGPT loop"], peers, strict=True):
+        figures = _rate(our_cpu), f"{name}: {_rate(peer.extra['cpu'])}", peer.extra["cpu"] / our_cpu
+        rows.append(Row("`Loader`, per CPU second", *figures, is_published=False))
+    strongest = min(rows, key=lambda row: row.speedup)
+    strongest.is_published, strongest.chart = True, "training batches vs the fastest other loader"
     return [
         *rows,
         Row(

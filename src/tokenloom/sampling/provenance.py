@@ -17,19 +17,29 @@ from tokenloom.shards.origins import origins_of
 
 @dataclass(frozen=True)
 class Piece:
-    """The part of a sample that comes from one document."""
+    """The part of a sample that comes from one document. Made by `Samples.locate`.
+
+    Attributes:
+        dataset: the name of the innermost named dataset round the document.
+        shard, document: the path of its shard, and its number within that shard.
+        begin, end: the piece is tokens `[begin, end)` of the document.
+        position: where the piece starts in the sample.
+        source, row: the input file, and the line or row in it from 1. None for other tools' shards.
+        index: the document's number in the dataset that was sampled, as `Dataset.document` takes it.
+        columns: the fields that `prepare --keep` stored for the document.
+    """
 
     dataset: str
     shard: str
-    document: int  # its number in the shard
-    begin: int  # the piece is tokens `[begin, end)` of that document,
+    document: int
+    begin: int
     end: int
-    position: int  # and starts here in the sample
-    source: str | None  # the input file, for shards that tokenloom wrote,
-    row: int | None  # and the line or row in it, from 1
+    position: int
+    source: str | None
+    row: int | None
     # These two follow from the rest and from the dataset that was sampled, so comparisons leave them out.
-    index: int = field(default=-1, compare=False)  # the document's number in that dataset, for `dataset.document`
-    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the fields that `prepare --keep` stored
+    index: int = field(default=-1, compare=False)
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 _SHARDS_WITH_COLUMNS_HELD = 8

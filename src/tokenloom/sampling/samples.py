@@ -49,6 +49,7 @@ class Samples:
 
     @property
     def seq_len(self) -> int:
+        """The inputs in a sample, which has one more token for the last target."""
         return self._order.seq_len
 
     @property
@@ -74,7 +75,11 @@ class Samples:
             yield from self[first : first + step]
 
     def take(self, indices: npt.ArrayLike) -> Int64s:
-        """A row for each index. Far quicker per row than asking for scattered samples one at a time."""
+        """A row for each index. Far quicker per row than asking for scattered samples one at a time.
+
+        Args:
+            indices: of samples, in any order. Negative ones count from the end.
+        """
         checked = checked_indices(indices, self._length, "samples")
         rows = np.empty((len(checked), self.seq_len + 1), np.int64)
         for first in range(0, len(checked), _ROWS_AT_ONCE):
@@ -82,7 +87,11 @@ class Samples:
         return rows
 
     def locate(self, index: int) -> list[Piece]:
-        """The pieces of a sample, in order: for each, its dataset, document, source file and row."""
+        """The pieces of a sample, in order: for each, its dataset, document, source file and row.
+
+        Args:
+            index: of the sample, such as one of `Batch.indices`.
+        """
         return self._order.pieces(checked_indices([index], self._length, "samples"))[0]
 
     def indices_of(self, document: int, begin: int = 0, end: int | None = None) -> list[int]:
