@@ -63,6 +63,10 @@ class Recipe(PicklesLightly, ABC):
     def tokenize(self, block: Block) -> Tokenized:
         """May be called from any thread."""
 
+    def tokenize_first(self, block: Block) -> Tokenized:
+        """The same for the first block of a unit, with any checks that are too slow for all."""
+        return self.tokenize(block)
+
     def notices(self, counts: Counter[str]) -> Iterator[str]:
         """What the user should be warned of, given the sum of all that `tokenize` counted."""
         return iter(())

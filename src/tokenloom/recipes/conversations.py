@@ -1,6 +1,7 @@
 """From a record's messages to the text of a chat template, with a count of all that is lost on the way."""
 
 import contextlib
+import datetime
 import functools
 import itertools
 import json
@@ -19,7 +20,7 @@ from tokenloom.recipes.values import checked_text, from_json_text
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.chat import tracers
 from tokenloom.tokenization.chat.quotes import ControlTokens
-from tokenloom.tokenization.chat.template import ChatTemplate, Message
+from tokenloom.tokenization.chat.template import ChatTemplate, Message, Span
 from tokenloom.tokenization.chat.tool_forms import ToolForms, function_of
 from tokenloom.tokenization.chat.tracers import is_trained
 from tokenloom.tokenization.chat.turns import TurnFinder
@@ -58,7 +59,7 @@ class _Variant:
         self.prints_today = False
         if options.date is None and "strftime_now" in template.names_read:
             with contextlib.suppress(RecordError):
-                long_ago = template.at(options.moment.min.replace(year=2001))
+                long_ago = template.at(datetime.datetime(2001, 1, 1))
                 self.prints_today = long_ago.render(tracers.PROBE) != template.render(tracers.PROBE)
 
     @lazy
@@ -97,7 +98,7 @@ class Conversations:
         traced = tracers.trace(conversation.messages)
         turns = conversation.variant.finder.find(conversation.messages, traced, conversation.tools)
         rendered = Rendered(turns.text, list(itertools.chain.from_iterable(turns.trained)), is_chat=True)
-        self._note_calls(conversation, conversation.messages, turns.text, turns.spans)
+        _note_calls(conversation, turns.text, turns.spans)
         return self._finish(conversation, rendered, traced.lost_in(turns.traced_text))
 
     def render_completion(self, prompt: list[Message], completion: list[Message], values: Values) -> Rendered:
@@ -106,20 +107,16 @@ class Conversations:
         conversation = self._prepare(untrained + completion, values)
         messages, tools, template = conversation.messages, conversation.tools, conversation.variant.template
         traced = tracers.trace(messages)
-        text, asked = template.render(messages, tools=tools), None
-        if prompt and len(completion) == 1:
-            with contextlib.suppress(RecordError):
-                asked = template.render(messages[:-1], add_generation_prompt=True, tools=tools)
-        if asked is not None and text.startswith(asked):
-            traced_text = template.render(traced.messages, tools=tools)
-            rendered = Rendered(text, (0, len(text)), is_chat=True, prompt_length=len(asked))
-            self._note_calls(conversation, messages, text, [(0, len(text))])
-        else:  # the template writes the prompt otherwise when an answer follows, or there are several turns
-            turns = conversation.variant.finder.find(messages, traced, tools)
-            edges, traced_text = list(itertools.chain.from_iterable(turns.trained)), turns.traced_text
+        text = template.render(messages, tools=tools)
+        if len(completion) == 1 and (asked := _generation_prompt(template, messages[:-1], tools, text)):
+            rendered = Rendered(text, (0, len(text)), is_chat=True, prompt=asked)
+            spoken, traced_text = [(0, len(text))], template.render(traced.messages, tools=tools)
+        else:
+            _, spoken, trained, traced_text = conversation.variant.finder.find(messages, traced, tools)
+            edges = list(itertools.chain.from_iterable(trained))
             edges[-1] = len(text) if is_trained(messages[-1]) else edges[-1]
             rendered = Rendered(text, edges, is_chat=True)
-            self._note_calls(conversation, messages, text, turns.spans)
+        _note_calls(conversation, text, spoken)
         return self._finish(conversation, rendered, traced.lost_in(traced_text))
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
@@ -194,14 +191,6 @@ class Conversations:
             raise RecordError("the conversation has no assistant turn to train on.")
         return messages
 
-    def _note_calls(self, conversation: _Conversation, messages: list[Message], text: str, spans: list[Any]) -> None:
-        calls = [call for each in messages if each["role"] == "assistant" for call in each.get("tool_calls", ())]
-        if calls:
-            spoken = "".join(text[begin:end] for begin, end in spans)
-            names = Counter(str(function_of(call).get("name", "")) for call in calls)
-            if any(spoken.count(name) < count for name, count in names.items()):
-                conversation.notes.add("partly_rendered")
-
     def _finish(self, conversation: _Conversation, rendered: Rendered, lost_tracers: set[str]) -> Rendered:
         messages, tools, variables, variant, notes, may_quote = conversation
         notes.update(_NOTES_BY_TRACER[tracer] for tracer in lost_tracers)
@@ -218,7 +207,26 @@ class Conversations:
             if spoiled != rendered.text:
                 quoting = self._controls.with_aliases(rendered.text, spoiled), self._controls
                 notes.add("quoting_special_tokens")
-        return Rendered(rendered.text, rendered.edges, True, rendered.prompt_length, notes, quoting)
+        return Rendered(rendered.text, rendered.edges, True, rendered.prompt, notes, quoting)
+
+
+def _generation_prompt(template: ChatTemplate, prompt: list[Message], tools: Any, whole: str) -> str | None:
+    """What the model is given to answer. None if the template rewrites these messages once an answer follows."""
+    with contextlib.suppress(RecordError):
+        asked = template.render(prompt, add_generation_prompt=True, tools=tools)
+        is_kept = whole.startswith(asked)
+        if prompt and (is_kept or whole.startswith(template.render(prompt, tools=tools))):
+            return asked
+    return None
+
+
+def _note_calls(conversation: _Conversation, text: str, spoken: list[Span]) -> None:
+    """Note it if a tool call's name is missing from the assistant's part of the text."""
+    turns = (each for each in conversation.messages if "tool_calls" in each and each["role"] == "assistant")
+    if names := [str(function_of(call).get("name", "")) for each in turns for call in each["tool_calls"]]:
+        said = "".join(text[begin:end] for begin, end in spoken)
+        if any(said.count(name) < count for name, count in Counter(names).items()):
+            conversation.notes.add("partly_rendered")
 
 
 def _tools_of(value: Any) -> list[Any] | None:

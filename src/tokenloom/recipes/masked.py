@@ -23,16 +23,18 @@ from tokenloom.recipes.base import Tokenized, TokenizerRecipe, Values, each_reco
 from tokenloom.recipes.side_fields import split_off_unused
 from tokenloom.recipes.values import checked_text, from_json_text
 from tokenloom.settings import Settings
-from tokenloom.tokenization.as_transformers import Departures
+from tokenloom.tokenization.as_transformers import Departures, rebuilt_by_transformers
 from tokenloom.tokenization.base import Encoder
 from tokenloom.tokenization.placing import Edges, common_length, tokens_within
+
+_COMPARED_CHARACTERS = 1 << 16  # of each text
 
 
 class Rendered(NamedTuple):
     text: str
     edges: Edges  # of the spans of characters that are trained on
     is_chat: bool = False  # if so, a template wrote its special tokens and its markers
-    prompt_length: int | None = None  # if given, no loss is taken while the ids are those of so many characters alone
+    prompt: str = ""  # no loss is taken for as long as the ids are those of this text alone
     notes: Collection[str] = ()  # the counts of the summary that its record adds to
     quoting: tuple[str, Encoder] | None = None  # for a chat that quotes a special token: what to encode, and with what
 
@@ -54,10 +56,18 @@ class MaskedRecipe(TokenizerRecipe):
         return texts
 
     def tokenize(self, block: Block) -> Tokenized:
+        return self._tokenize(block, compares=False)
+
+    def tokenize_first(self, block: Block) -> Tokenized:
+        return self._tokenize(block, compares=not self._is_as_transformers)
+
+    def _tokenize(self, block: Block, compares: bool) -> Tokenized:
         block, counts = split_off_unused(block)
         with collector_paused():
             by_record, records, refused = each_record(block, self._render)
         rendered = list(itertools.chain.from_iterable(by_record))
+        if compares:
+            counts.update(self._compare_with_transformers(rendered))
         counts.update(note for each in rendered for note in each.notes)
         texts, faults = self._encode_all(rendered, counts)
         size = self.texts_per_record
@@ -77,9 +87,18 @@ class MaskedRecipe(TokenizerRecipe):
         if differing := counts["unlike_transformers"]:
             yield (
                 f"AutoTokenizer gives other ids than this tokenizer.json for {differing:,} of "
-                f"{counts['records'] * self.texts_per_record:,} texts. If the model will be served through "
-                "transformers, pass --as-transformers."
+                f"{counts['compared_with_transformers']:,} texts that were compared. If the model will be served "
+                "through transformers, pass --as-transformers."
             )
+
+    def _compare_with_transformers(self, rendered: list[Rendered]) -> Counter[str]:
+        if not rendered or rebuilt_by_transformers(self.tokenizer) is None:
+            return Counter()
+        parses = rendered[0].is_chat or self._parse_special
+        departures = self._build_once((Departures, parses), lambda: Departures(self.tokenizer, parses))
+        texts = strings_of([each.text[:_COMPARED_CHARACTERS] for each in rendered])
+        differing = departures.count(texts, self._encoder(parses).encode(texts).documents)
+        return +Counter(compared_with_transformers=len(texts), unlike_transformers=differing)
 
     def _encode_all(self, rendered: list[Rendered], counts: Counter[str]) -> tuple[Documents, dict[int, RecordError]]:
         """A document with its markers and its mask for each text. That of a refused text is empty."""
@@ -100,8 +119,7 @@ class MaskedRecipe(TokenizerRecipe):
     def _encode_alike(self, rendered: list[Rendered], counts: Counter[str]) -> tuple[Documents, dict[int, RecordError]]:
         """The same, for texts that one encoder serves."""
         first = rendered[0]
-        parses = first.is_chat or self._parse_special
-        encoder = first.quoting[1] if first.quoting else self._encoder(parses)
+        encoder = first.quoting[1] if first.quoting else self._encoder(first.is_chat or self._parse_special)
         texts = [each.quoting[0] if each.quoting else each.text for each in rendered]
         strings = strings_of(texts)
         encoded = encoder.encode(strings)
@@ -111,12 +129,9 @@ class MaskedRecipe(TokenizerRecipe):
             others = [blank if index in encoded.refused else each for index, each in enumerate(rendered)]
             return self._encode_alike(others, Counter())[0], encoded.refused
         documents = encoded.documents
-        if not first.quoting and not self._is_as_transformers:
-            departures = self._build_once((Departures, parses), lambda: Departures(self.tokenizer, parses))
-            counts["unlike_transformers"] += departures.count(strings, documents)
         edges = [each.edges for each in rendered]
         mask = tokens_within(edges, texts, strings, documents, encoder, self.tokenizer)
-        prompts = [text[: each.prompt_length or 0] for text, each in zip(texts, rendered, strict=True)]
+        prompts = [_prompt_to_encode(each) for each in rendered]
         if any(prompts):
             mask &= _after_shared_start(documents, encoder.encode(strings_of(prompts)).documents)
         return self._with_markers(Documents(documents.tokens, documents.offsets, mask), first.is_chat), {}
@@ -139,14 +154,17 @@ class MaskedRecipe(TokenizerRecipe):
         )
 
 
+def _prompt_to_encode(rendered: Rendered) -> str:
+    if rendered.quoting:
+        return rendered.quoting[0][: common_length(rendered.prompt, rendered.text)]
+    return rendered.prompt
+
+
 def _after_shared_start(documents: Documents, prompts: Documents) -> Bools:
     """Which tokens follow those that each document shares with its prompt's own ids. So TRL finds a completion."""
-    shared = np.array(
-        [
-            common_length(prompts[k].astype("<u4").tobytes(), documents[k].astype("<u4").tobytes()) // 4
-            for k in range(len(prompts))
-        ]
-    )
+    wide, prompt_ids = (Documents(each.tokens.astype(np.uint32), each.offsets) for each in (documents, prompts))
+    shared_bytes = [common_length(prompt_ids[k].tobytes(), wide[k].tobytes()) for k in range(len(prompts))]
+    shared = np.array(shared_bytes) // wide.tokens.itemsize
     return from_place_on(shared, documents.lengths)
 
 

@@ -25,10 +25,14 @@ def messages_of(value: Any, name: str) -> list[Message]:
     messages: list[Message] = []
     for given in listed:
         message = given if _is_plain(given) else _message(from_json_text(given), len(messages) + 1)
-        if message["role"] == "function" and messages and "tool_calls" in messages[-1]:  # OpenAI's former name
+        if message["role"] == "function" and messages and _awaits_results(messages[-1]):  # OpenAI's former name
             message = message | {"role": "tool"}
         messages.append(message)
     return messages
+
+
+def _awaits_results(message: Message) -> bool:
+    return "tool_calls" in message or message["role"] == "tool"
 
 
 def _is_plain(given: Any) -> bool:

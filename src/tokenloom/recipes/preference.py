@@ -54,12 +54,11 @@ class PreferenceRecipe(PromptedRecipe):
         notes += {*chosen.notes, *rejected.notes}
         notes += ["same_answers"] if chosen.text and chosen.text == rejected.text else []
         notes += ["messages_as_text"] if is_plain and is_messages_as_text(values["chosen"]) else []
-        # Both must have the same ids up to their answers.
-        starts = [each.edges[0] if each.prompt_length is None else each.prompt_length for each in (chosen, rejected)]
-        shared = min(*starts, common_length(chosen.text, rejected.text))
+        # Both must have the same ids up to their answers, so the earlier start counts.
+        shared = min((each.prompt or each.text[: each.edges[0]] for each in (chosen, rejected)), key=len)
         return [
-            chosen._replace(edges=(0, len(chosen.text)), prompt_length=shared, notes=notes),
-            rejected._replace(edges=(0, len(rejected.text)), prompt_length=shared, notes=()),
+            chosen._replace(edges=(0, len(chosen.text)), prompt=shared, notes=notes),
+            rejected._replace(edges=(0, len(rejected.text)), prompt=shared, notes=()),
         ]
 
     def _render_texts(self, prompt: Any, values: Values) -> list[Rendered]:

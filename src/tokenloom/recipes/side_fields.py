@@ -66,7 +66,11 @@ _KNOWN = {
 def watched(names: Iterable[str], used: Iterable[Field]) -> tuple[Field, ...]:
     """Fields for those of these names that are not used."""
     taken = {field.name for field in used}
-    return tuple(Field(_UNUSED + name, name, is_optional=True, is_extra=True) for name in names if name not in taken)
+    return tuple(
+        Field(_UNUSED + name, name, is_optional=True, is_extra=True, is_only_watched=True)
+        for name in names
+        if name not in taken
+    )
 
 
 def split_off_unused(block: Block) -> tuple[Block, Counter[str]]:

@@ -1,13 +1,13 @@
 """Which tokens hold given characters of a text, told from the tokens' own bytes.
 
 Most documents spell their text byte for byte, so running sums of the tokens' lengths say where each lies. In the others
-(a space put in front, NFC, lower case) the text up to each edge is encoded again, to see how much it spells.
+(a space put in front, NFC, lower case) the text between the edges is encoded again, to see how much it spells.
 """
 
 import bisect
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, AnyStr
 
 import numpy as np
@@ -24,6 +24,7 @@ from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 Edges = Sequence[int]  # ascending places in a text at which a span begins, ends, begins, and so on
 
 _CONTEXT = 128  # characters before a stretch that may change its spelling, such as a special token
+_TAIL_BYTES = 8  # before an edge, that may change with what follows it
 _CUTTING_STEPS = ("ByteLevel", "Split", "Digits")
 _LONGEST_CHARACTER = 4
 _REST_OF_CHARACTER = re.compile(b"[\x80-\xbf]{0,3}")
@@ -55,9 +56,10 @@ def tokens_within(
     placed, spelled = list(map(_in_bytes, texts, edges)), encoded
     if len(lossy := np.flatnonzero(~is_lossless)):
         wholes = token_bytes.spell(documents.take(lossy))
-        stretches = _respell([(texts[index], edges[index]) for index in lossy.tolist()], encoder, token_bytes)
-        for index, whole, found in zip(lossy.tolist(), wholes.to_pylist(), stretches, strict=True):
-            placed[index] = _placed_in(whole, found) + [len(whole)] * (len(edges[index]) - len(found))
+        lossy_texts, lossy_edges = [texts[index] for index in lossy], [edges[index] for index in lossy]
+        moved = _in_spellings(lossy_texts, lossy_edges, wholes.to_pylist(), encoder, token_bytes)
+        for index, found in zip(lossy, moved, strict=True):
+            placed[index] = found
         sources = np.arange(len(texts))
         sources[lossy] = len(texts) + np.arange(len(lossy))
         spelled = pa.concat_arrays([encoded.view("large_binary"), wholes]).take(as_arrow(sources))
@@ -87,30 +89,43 @@ def _in_bytes(text: str, edges: Edges) -> Edges:
     return list(itertools.accumulate(len(text[a:b].encode()) for a, b in itertools.pairwise([0, *edges])))
 
 
-def _respell(texts: list[tuple[str, Edges]], encoder: Encoder, token_bytes: TokenBytes) -> list[list[bytes]]:
-    """For each text, what each stretch up to an edge spells. Edges at the very end need no such work."""
-    stretches = [
-        [(begin, end) for begin, end in itertools.pairwise([0, *edges]) if end < len(text)] for text, edges in texts
-    ]
-    windows = [
-        text[max(begin - _CONTEXT, 0) : stop]
-        for (text, _), each in zip(texts, stretches, strict=True)
-        for begin, end in each
-        for stop in (begin, end)
-    ]
-    spelled = token_bytes.spell(encoder.encode(strings_of(windows)).documents).to_pylist() if windows else []
-    pairs = zip(spelled[::2], spelled[1::2], strict=True)
-    added = (longer[common_length(context, longer) :] for context, longer in pairs)
-    return [list(itertools.islice(added, len(each))) for each in stretches]
+def _in_spellings(
+    texts: list[str], edges: list[Edges], spellings: list[bytes], encoder: Encoder, token_bytes: TokenBytes
+) -> list[Edges]:
+    """The edges as places in what each text's tokens spell.
+
+    A stretch between edges spells as much as it adds to the spelling of its context. The longest one is not encoded
+    again: it spells what the others leave.
+    """
+    bounds = [[0, *each, len(text)] for text, each in zip(texts, edges, strict=True)]
+    longest = [int(np.diff(each).argmax()) for each in bounds]
+    windows = []
+    for text, each, skipped in zip(texts, bounds, longest, strict=True):
+        for number, (begin, end) in enumerate(itertools.pairwise(each)):
+            start = max(begin - _CONTEXT, 0)
+            windows += [text[start:begin], "" if number == skipped else text[start:end]]
+    spelled = iter(token_bytes.spell(encoder.encode(strings_of(windows)).documents).to_pylist())
+    placed: list[Edges] = []
+    for whole, each, skipped in zip(spellings, bounds, longest, strict=True):
+        pairs = [(next(spelled), next(spelled)) for _ in each[1:]]
+        sizes = [len(with_stretch) - len(context) for context, with_stretch in pairs]
+        sizes[skipped] += len(whole) - sum(sizes)
+        # Nothing follows an edge at the very end, so its context cannot have changed.
+        contexts = [
+            context if edge < each[-1] else b"" for edge, (context, _) in zip(each[1:-1], pairs[1:], strict=True)
+        ]
+        placed.append(_settled(whole, itertools.accumulate(sizes[:-1]), contexts))
+    return placed
 
 
-def _placed_in(whole: bytes, stretches: list[bytes]) -> list[int]:
-    """Where each stretch ends. If a character is made of both sides of an edge, the stretch ends before it."""
-    ends, place = [], 0
-    for stretch in stretches:
-        place += common_length(stretch, whole[place : place + len(stretch)])
-        ends.append(place)
-    return ends
+def _settled(whole: bytes, places: Iterable[int], contexts: list[bytes]) -> list[int]:
+    """Where both sides of an edge went into one character, the edge moves to before it."""
+    settled = [0]
+    for place, context in zip(places, contexts, strict=True):
+        tail = context[-_TAIL_BYTES:]
+        start = max(place - len(tail), 0)
+        settled.append(min(max(start + common_length(tail, whole[start:place]), settled[-1]), len(whole)))
+    return settled[1:]
 
 
 def _flag_tokens(edges: Int64s, token_starts: Int64s, spelling: memoryview) -> Bools:

@@ -104,7 +104,7 @@ class ChatTemplate:
         self._marked, tree = _compile(source, _MarkedGenerationTag, marks_loops=not self.has_tags)
         self.names_read = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         self.can_see_marks = _can_see_marks(tree)
-        self.variables = dict(self._plain.environment.globals)
+        self.variables: dict[str, Any] = dict(self._plain.environment.globals)
         self.variables |= {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
         for kind in ("bos", "eos"):
             if (marker := tokenizer.marker(kind)) is not None:
