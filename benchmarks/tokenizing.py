@@ -1,4 +1,4 @@
-"""`tokenloom prepare` with other tokenizers, beside `tokenizers` alone on text that is already in memory."""
+"""`tokenloom prepare` with other tokenizers, beside tokenizers 1.0 alone on text that is already in memory."""
 
 import functools
 import json
@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import ROOT, Bench, Row, measure_function
-from benchmarks.preparing import prepare, tokenizer_file
+from benchmarks.preparing import on_version_1, prepare, tokenizer_file
 
-_REFERENCE_BYTES = 20_000_000
+_TRAINING_BYTES = 10_000_000
+_BATCH = 2000
 
 
 def _texts(path: str) -> list[str]:
@@ -17,13 +18,14 @@ def _texts(path: str) -> list[str]:
 
 
 def bare_tokenizers(definition: str, source: str) -> dict:
+    import numpy as np
     from tokenizers import Tokenizer
 
-    tokenizer, texts = Tokenizer.from_file(definition), _texts(source)
+    tokenizer, texts = Tokenizer.from_file(definition).compile(), _texts(source)
     start = time.perf_counter()
-    for first in range(0, len(texts), 1000):
-        for encoding in tokenizer.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False):
-            _ = encoding.ids
+    for first in range(0, len(texts), _BATCH):
+        for encoding in tokenizer.encode_batch(texts[first : first + _BATCH], add_special_tokens=False):
+            np.from_dlpack(encoding.ids_dlpack)
     return {"seconds": time.perf_counter() - start}
 
 
@@ -38,26 +40,24 @@ def train(family: str, source: str, out: str) -> None:
 
 
 def run(bench: Bench) -> list[Row]:
-    whole, sample = bench.corpus / "mixed.jsonl", bench.head("mixed.jsonl", _REFERENCE_BYTES)
-    cases = [("Pythia", "EleutherAI/pythia-70m", whole, 30)]
-    for name, family in [("Llama 3", "llama3"), ("Qwen", "qwen2"), ("Llama 2", "llama2")]:
+    whole, tenth = bench.corpus / "mixed.jsonl", bench.corpus / "small.jsonl"
+    sample = bench.head("mixed.jsonl", _TRAINING_BYTES)
+    cases: list[tuple[str, object, Path]] = [("SmolLM2", "HuggingFaceTB/SmolLM2-135M-Instruct", whole)]
+    for name, family in [("Llama 3", "llama3"), ("Qwen", "qwen2"), ("Llama 2", "llama2"), ("Gemma", "gemma")]:
         measure_function(train, family, sample, bench.scratch / family)
-        cases.append((f"a {name} style pipeline", bench.scratch / family, whole, 30))
-    cases.append(("SmolLM2", "HuggingFaceTB/SmolLM2-135M-Instruct", whole, 15))
+        cases.append((f"a {name} style pipeline", bench.scratch / family, whole))
     (bench.scratch / "bert").mkdir()
     (bench.scratch / "bert/tokenizer.json").symlink_to(tokenizer_file("google-bert/bert-base-uncased"))
     (bench.scratch / "bert/tokenizer_config.json").write_text('{"eos_token": "[SEP]"}')
-    cases.append(("WordPiece (BERT)", bench.scratch / "bert", bench.corpus / "small.jsonl", 0.9))
-    cases.append(("Unigram (T5)", "google-t5/t5-small", bench.corpus / "small.jsonl", 0.9))
+    cases += [("WordPiece (BERT)", bench.scratch / "bert", tenth), ("Unigram (T5)", "google-t5/t5-small", tenth)]
     rows = []
-    for name, tokenizer, source, target in cases:
+    for name, tokenizer, source in cases:
         definition = tokenizer / "tokenizer.json" if isinstance(tokenizer, Path) else tokenizer_file(tokenizer)
-        peers_source = sample if source == whole else source  # runs of equal length meet the same noise
         peer, ours = bench.medians(
-            functools.partial(measure_function, bare_tokenizers, definition, peers_source),
-            functools.partial(prepare, bench, source, tokenizer),
+            functools.partial(measure_function, bare_tokenizers, definition, tenth, env=on_version_1()),
+            functools.partial(prepare, bench, source, tokenizer, on_version_1()),
         )
-        rate, peer_rate = source.stat().st_size / ours.seconds / 1e6, peers_source.stat().st_size / peer.seconds / 1e6
-        figures = f"{rate:.3g} MB/s", f"tokenizers: {peer_rate:.1f} MB/s", rate / peer_rate, target, ours.peak_mb
+        rate, peer_rate = source.stat().st_size / ours.seconds / 1e6, tenth.stat().st_size / peer.seconds / 1e6
+        figures = f"{rate:.3g} MB/s", f"tokenizers 1.0 alone: {peer_rate:.3g} MB/s", rate / peer_rate, 0.9, ours.peak_mb
         rows.append(Row(f"`prepare` with {name}", *figures))
     return rows

@@ -22,8 +22,9 @@ from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, FastPlan, Unsu
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
 _GROWTH_BYTES = 192 << 20
 _CHECK_EVERY_BYTES = 8 << 20
-# Building an instance holds the GIL for as long as this much text takes, so a short job makes do with fewer.
-_BYTES_PER_INSTANCE = 40 << 20
+# Building an instance stops every thread, as it holds the GIL, for as long as this much text takes to encode. With n
+# instances, one more saves 1 / (n * (n + 1)) of the work's time. It is built once that would have paid for it.
+_BYTES_PER_BUILD = 20 << 20
 
 
 def _resident_bytes(text_bytes: int) -> int:
@@ -138,7 +139,8 @@ class FastEncoder:
     def _encode_text(self, data: bytes) -> Array:
         with self._lock:
             self._text_bytes += len(data)
-            wants_another = self._idle.empty() and self._text_bytes > self._count * _BYTES_PER_INSTANCE
+            would_have_paid = self._text_bytes > self._count * (self._count + 1) * _BYTES_PER_BUILD
+            wants_another = self._idle.empty() and would_have_paid
             if wants_another:
                 self._count += 1
         instance = _Instance(self._plan.definition) if wants_another else self._idle.get()

@@ -15,12 +15,18 @@ from tokenloom.tokenization.vocabulary import stored
 from tokenloom.tokenization.vocabulary.lookup import Lookup
 from tokenloom.tokenization.vocabulary.stored import UNKNOWN, IdTable
 from tokenloom.tokenization.vocabulary.units import first_unknown
+from tokenloom.tokenization.vocabulary.unknown_rate import warn_of_many_unknowns
 
 
 class Vocabulary:
-    """The `items` get the ids 0, 1, ...; if `<unk>` is one of them, it stands for all that is missing.
+    """Characters or words, and their ids. `tl.vocab` builds one from a corpus, and `Vocabulary.load` reads one.
 
-    `tl.vocab` builds one from a corpus, and `Vocabulary.load` reads one.
+    Args:
+        items: They get the ids 0, 1, ... If `<unk>` is one of them, it stands for all that is missing.
+
+    Attributes:
+        unknowns: What this process has encoded as `<unk>`, and how often.
+        counts: How often each item stands in the corpus, kept or not, if `tl.vocab` built it. It is never saved.
     """
 
     def __init__(self, items: Iterable[str] = (UNKNOWN,)) -> None:
@@ -30,18 +36,27 @@ class Vocabulary:
                 raise TokenloomError(f"The items of a vocabulary must be strings, each given once; got {item!r:.40}.")
             ids[item] = len(ids)
         self._lookup = Lookup(stored.checked("Vocabulary", ids, ids.get(UNKNOWN)))
-        self.unknowns = Counter[str]()  # what this process has encoded as `<unk>`, and how often
-        self.counts = Counter[str]()  # of the corpus, kept or not, if `tl.vocab` built it; never saved
+        self.unknowns = Counter[str]()
+        self.counts = Counter[str]()
 
     @classmethod
     def load(cls, source: storage.PathLike | Any) -> Self:
-        """From our JSON, flair's pickle or a live flair `Dictionary`. A pickle that names any global is refused."""
+        """Read a vocabulary.
+
+        Args:
+            source: Our JSON, flair's pickle or a live flair `Dictionary`. A pickle that names any global is refused.
+        """
         vocabulary = cls()
         set_table(vocabulary, table_of(source))
         return vocabulary
 
     def save(self, path: storage.PathLike, format: str | None = None) -> None:
-        """`format` is "json" or "flair". By default a name that ends in `.pkl` or `.pickle` gets flair's pickle."""
+        """Write the items and their ids.
+
+        Args:
+            path: A file or a URL.
+            format: "json" or "flair". By default a name that ends in `.pkl` or `.pickle` gets flair's pickle.
+        """
         file = storage.absolute(path)
         format = format or ("flair" if file.lower().endswith(stored.PICKLE_SUFFIXES) else "json")
         check_choice("format", format, ("json", "flair"))
@@ -55,6 +70,7 @@ class Vocabulary:
 
     @property
     def unknown_id(self) -> int | None:
+        """The id of `<unk>`. Without one, text that the vocabulary lacks is an error."""
         return self._lookup.table.unknown_id
 
     @property
@@ -69,7 +85,12 @@ class Vocabulary:
         return kept / self.counts.total() if self.counts else None
 
     def encode(self, text: str, split_on_char: bool = True) -> Array:
-        """The ids of the characters, or of the words between white space."""
+        """The ids of a text.
+
+        Args:
+            text: One string.
+            split_on_char: Whether each character gets an id, or each word between white space.
+        """
         try:
             texts = strings_of([str.encode(text)])
         except (TypeError, UnicodeEncodeError) as error:
@@ -77,11 +98,17 @@ class Vocabulary:
         ids, unknowns = self._lookup.ids_of(texts, split_on_char)
         if unknowns and self.unknown_id is None and (found := first_unknown(text, unknowns, split_on_char)):
             raise TokenloomError(f"line {found.lines_before + 1}: {found}")
+        warn_of_many_unknowns("encode", unknowns, len(ids), self._lookup.table.ids, split_on_char)
         self.unknowns.update(unknowns)
         return ids
 
     def decode(self, ids: Sequence[int] | Array, split_on_char: bool = True) -> str:
-        """Words are joined by spaces."""
+        """The text of some ids.
+
+        Args:
+            ids: A list or an array.
+            split_on_char: Whether the items are characters, or words, which are joined by spaces.
+        """
         return self._lookup.decode(ids, split_on_char)
 
     def __len__(self) -> int:
