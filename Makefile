@@ -13,7 +13,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e .
+	$(BIN)/pip install --quiet -e '.[curate]'
 	touch $@
 
 .venv/test: pyproject.toml | $(BIN)/pip

@@ -68,7 +68,9 @@ def test_the_demo(tmp_path, offline):
     shown = subprocess.check_output(
         [sys.executable, ROOT / "examples/demo.py"], cwd=tmp_path, env=environment, text=True
     )
-    dataset = tl.load(tmp_path / "data/demo/shards")
+    dataset = tl.load(tmp_path / "data/demo/good")
+    found, masked = (re.findall(r"\d+", line.partition("steps")[2]) for line in shown.splitlines()[-2:])
+    assert masked == [step for step in found if int(step) >= 40] != []
     assert ("Falling back" in shown) == offline and dataset.decode(dataset.samples(128)[0]) in shown
 
 

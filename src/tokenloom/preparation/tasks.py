@@ -77,7 +77,9 @@ def run_task(job: Job, task: Task) -> TaskResult:
     blocks = [placed.raw.parse() for placed in task.blocks]
     if job.split_by:
         blocks = [_with_a_value_of(job.split_by, block) for block in blocks]
-    tokenized = job.recipe.tokenize(Block.join([block.without_stored() for block in blocks]))
+    opens_unit = (task.blocks[0].range_number, task.blocks[0].block_number) == (0, 0)
+    tokenize = job.recipe.tokenize_first if opens_unit else job.recipe.tokenize
+    tokenized = tokenize(Block.join([block.without_stored() for block in blocks]))
     chosen = _by_split(job, blocks, tokenized)
     records = {split: tokenized.records[indices] for split, indices in chosen.items()}
     results, first = [], 0  # `first` is the index of a block's first record among those of all blocks
