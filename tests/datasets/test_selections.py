@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pytest
-from families import INTEROP
-from helpers import contents, documents_of, prepared, some_texts, texts_of
+import xxhash
+from families import DATA, INTEROP
+from helpers import EOS, contents, documents_of, prepared, some_texts, texts_of
 
 import tokenloom as tl
 from tokenloom.datasets import evidence
@@ -192,3 +193,42 @@ def test_a_selection_does_not_pass_for_another_split(tmp_path):
     assert texts_of(tmp_path / "held", split="test") == texts_of(tmp_path / "held") == texts_of(data, split="test")[:1]
     with pytest.raises(tl.TokenloomError, match="has no splits"):
         tl.load(tmp_path / "trained", split="test")
+
+
+def test_version_1_opens_whole():
+    """It rests on a weighted blend with a stage, an exclusion, and a member that was only in memory."""
+    formats = DATA / "formats"
+    selection = tl.load(formats / "selection-v1")
+    first, second = texts_of(formats / "v1/megatron"), texts_of(formats / "v1/fast-llm")
+    assert texts_of(selection) == [first[3], first[0], first[3], second[4], second[9]]
+    assert selection.table()["why"].to_pylist() == list("abcde") and tl.verify(selection)["selections"] == 3
+    rows = selection.samples(16, seed=1, num_samples=60, packing="best_fit")[:]
+    assert xxhash.xxh3_64_hexdigest(rows.astype("<i8").tobytes()) == "e700e09002f56ae9"
+
+
+def test_a_run_on_masked_documents_goes_on_with_another_world_size(tmp_path):
+    records = [{"q": f"{n}?", "a": "!" * (1 + n % 5)} for n in range(40)]
+    store(
+        prepared(tmp_path / "data", records, prompt_field="q", completion_field="a"), tmp_path / "odd", range(1, 40, 2)
+    )
+
+    def loader(**ranks):
+        return tl.Loader(tl.load(tmp_path / "odd").samples(12, packing="best_fit", num_samples=40), 4, **ranks)
+
+    unbroken, stopped, resumed = [batch.targets for batch in loader()], loader(rank=0, world_size=2), loader()
+    next(iter(stopped))
+    resumed.load_state_dict(stopped.state_dict())
+    assert np.array_equal([batch.targets for batch in resumed], unbroken[1:])
+    assert set(np.unique(unbroken)) == {-100, ord("!"), EOS}
+
+
+def test_columns_of_members_share_a_type_or_are_named_as_clashing(tmp_path):
+    values = {"whole": 1, "fraction": 0.5, "text": "high"}
+    whole, fraction, text = (
+        tl.load(prepared(tmp_path / name, [{"text": name, "score": value}], keep="score"))
+        for name, value in values.items()
+    )
+    assert tl.load([whole, fraction]).table()["score"].to_pylist() == [1.0, 0.5]
+    with pytest.raises(tl.TokenloomError, match=r'"score" is int64 in .*whole.* and string in .*text'):
+        tl.load([whole, text]).table()
+    assert tl.load([whole, text]).table(["num_tokens"]).to_pydict() == {"num_tokens": [6, 5]}

@@ -111,7 +111,7 @@ class Builder:
             self._shards[path, options] = opened
         shard = self._shards[path, options]
         entry: dict[str, Any] = {"type": "memmap", "path": Location(path)}
-        if shard.needs_dtype:
+        if options.dtype:
             entry["dtype"] = options.dtype
         if options.loss_mask_path:
             entry["loss_mask_path"] = Location(options.loss_mask_path)

@@ -19,7 +19,11 @@ if TYPE_CHECKING:  # training does not need Arrow
 
 
 class Dataset:
-    """Tokenized documents, and the way to sample them. Made by `tl.load`."""
+    """Tokenized documents, and the way to sample them. Made by `tl.load`.
+
+    Attributes:
+        name: what its config calls it, or else the name of its folder or file.
+    """
 
     def __init__(self, node: Node) -> None:
         self.name = node.name
@@ -27,24 +31,38 @@ class Dataset:
 
     @property
     def num_documents(self) -> int:
+        """How many documents it has. One that is listed twice counts twice."""
         return self._node.stream.num_documents
 
     @property
     def num_tokens(self) -> int:
+        """The tokens of all its documents, markers included."""
         return self._node.stream.num_tokens
 
     def document(self, index: int) -> Int64s:
-        """A document's token ids, markers included. A blend's documents follow the config's order."""
+        """A document's token ids, markers included.
+
+        Args:
+            index: its number, from 0. A blend's documents follow the config's order.
+        """
         shard, _, begin, end = self._find(index)
         return shard.tokens.slice(begin, end).astype(np.int64)
 
     def loss_mask(self, index: int) -> Bools:
-        """For each token of a document: True where loss is taken."""
+        """For each token of a document: True where loss is taken.
+
+        Args:
+            index: as for `document`.
+        """
         shard, _, begin, end = self._find(index)
         return shard.loss_mask(begin, end)
 
     def spans(self, index: int) -> dict[str, list[tuple[int, int]]]:
-        """A document's stored `[begin, end)` token ranges: loss_masking_spans, chosen_spans, rejected_spans."""
+        """A document's stored `[begin, end)` token ranges: loss_masking_spans, chosen_spans, rejected_spans.
+
+        Args:
+            index: as for `document`.
+        """
         shard, document, begin, end = self._find(index)
         spans = {name: shard.spans(name, document) for name in shard.span_names}
         if shard.has_loss_mask and MASKED not in spans:
@@ -52,7 +70,11 @@ class Dataset:
         return {name: list(map(tuple, pairs.tolist())) for name, pairs in spans.items()}
 
     def decode(self, ids: Sequence[int] | Array) -> str:
-        """Text, by the tokenizer that the data was prepared with. Negative ids (masked targets) are left out."""
+        """Text, by the tokenizer that the data was prepared with.
+
+        Args:
+            ids: a row of token ids. Negative ones, such as masked targets, are left out.
+        """
         array = np.asarray(ids, np.int64)
         return self._node.tokenizer.decode(array[array >= 0])
 

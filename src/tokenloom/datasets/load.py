@@ -32,7 +32,7 @@ def load(
     cache_dir: storage.PathLike | None = None,
     cache_size: int | str = "10GB",
 ) -> Dataset:
-    """Open tokenized data. Nothing is indexed or written.
+    """Open tokenized data. No index is built, and only a config's `text` entries are tokenized, into the cache.
 
     Args:
         path: a prepared folder, a stored selection, a shard, a config file, Megatron's `weight prefix ...` list, or a

@@ -12,6 +12,7 @@ from tokenloom.arrow_buffers import as_arrow, strings_of
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.selected import parent_documents
 from tokenloom.errors import TokenloomError, suggest
+from tokenloom.inputs.stored_values import common_type
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import column_schema, read_columns
 from tokenloom.shards.origins import origins_of
@@ -110,15 +111,13 @@ class DocumentTable:
             return _BUILT_IN[name]
         if name not in self._types:
             raise self.no_such_column(name)
-        try:
-            return pa.unify_schemas(
-                [pa.schema({name: kind}) for kind in self._types[name]], promote_options="permissive"
-            )[0].type
-        except pa.ArrowException:
-            found = " and ".join(f"{kind} in {place}" for kind, place in self._types[name].items())
+        kind = common_type(list(self._types[name]))
+        if kind is None:
+            found = " and ".join(f"{each} in {place}" for each, place in self._types[name].items())
             raise TokenloomError(
-                f'The column "{name}" is {found}. Name the other columns, or take one member at a time.'
-            ) from None
+                f'The column "{name}" is {found}. Name only other columns, or take one member at a time.'
+            )
+        return kind
 
     def _stored(self, node: Node, documents: Int64s, wanted: pa.Schema) -> dict[str, pa.ChunkedArray]:
         """A selection's own columns hide those of its parent that have the same name."""

@@ -1,0 +1,130 @@
+"""`tokenloom select` as a whole process: beside filtering and tokenizing again, and on 100 million documents."""
+
+import json
+import shutil
+import struct
+import time
+from pathlib import Path
+
+from benchmarks.harness import GPT2, TOKENLOOM, Bench, Row, Run, measure, measure_function
+from benchmarks.preparing import tokenizer_file
+
+DOCUMENTS = 100_000_000
+_DOCUMENTS_PER_SHARD = 1_000_000
+_HALF = "score >= 3"
+
+
+def write_scored(source: str, folder: str) -> None:
+    """The corpus with a score from 0 to 5 in each record, in two files, so that datatrove can use two cores."""
+    import random
+
+    rng = random.Random(0)
+    Path(folder).mkdir()
+    with open(source, "rb") as lines, open(f"{folder}/0.jsonl", "wb") as even, open(f"{folder}/1.jsonl", "wb") as odd:
+        for number, line in enumerate(lines):
+            (odd if number % 2 else even).write(b'{"score": %d, ' % rng.randrange(6) + line[1:])
+
+
+def datatrove(definition: str, folder: str, out: str) -> dict:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.filters import LambdaFilter
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    steps = [
+        JsonlReader(folder),
+        LambdaFilter(lambda document: document.metadata["score"] >= 3),
+        DocumentTokenizer(out, definition, eos_token="<|endoftext|>", shuffle_documents=False),
+    ]
+    LocalPipelineExecutor(steps, tasks=2, logging_dir=f"{out}/logs", start_method="fork").run()
+    return {"documents": sum(index.stat().st_size // 8 for index in Path(out).glob("*.ds.index"))}
+
+
+def write_sparse(folder: str, documents: int) -> None:
+    """Megatron shards with real indexes, and holes for tokens. `all.json` lists them, and `tenth.json` a tenth."""
+    import numpy as np
+
+    Path(folder).mkdir()
+    rng, count = np.random.default_rng(0), min(_DOCUMENTS_PER_SHARD, documents // 10)
+    shards = [{"type": "memmap", "path": f"{number:03d}"} for number in range(documents // count)]
+    for shard in shards:
+        lengths = rng.integers(1, 1000, count, dtype=np.int32)
+        ends = 2 * np.cumsum(lengths, dtype=np.int64)
+        with (
+            open(f"{folder}/{shard['path']}.idx", "wb") as index,
+            open(f"{folder}/{shard['path']}.bin", "wb") as tokens,
+        ):
+            index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1))
+            index.writelines(array.tobytes() for array in (lengths, ends - 2 * lengths, np.arange(count + 1)))
+            tokens.truncate(int(ends[-1]))
+    for name, listed in [("all", shards), ("tenth", shards[: len(shards) // 10])]:
+        Path(f"{folder}/{name}.json").write_text(json.dumps({"type": "concatenated", "datasets": listed}))
+
+
+def first_sample(path: str) -> dict:
+    """From `load` to the sample. The imports, which are the same for both, are left out."""
+    import tokenloom as tl
+
+    tl.load({"type": "random", "vocab_size": 9}).samples(8)[0]
+    start = time.perf_counter()
+    tl.load(path).samples(2048)[0]
+    return {"seconds": time.perf_counter() - start}
+
+
+def count_documents(path: str) -> dict:
+    import tokenloom as tl
+
+    return {"documents": tl.load(path).num_documents}
+
+
+def _select(data: Path, out: Path, *flags: str) -> Run:
+    shutil.rmtree(out, ignore_errors=True)
+    return measure(TOKENLOOM, "select", data, "--out", out, *flags)
+
+
+def _beside_datatrove(bench: Bench, corpus: Path) -> Row:
+    scored, data, half = (bench.scratch / name for name in ("scored", "data", "half"))
+    measure_function(write_scored, corpus, scored)
+    measure(TOKENLOOM, "prepare", scored, "--out", data, "--tokenizer", GPT2, "--keep", "score")
+    (ours,) = bench.medians(lambda: _select(data, half, "--where", _HALF))
+    peer = measure_function(datatrove, tokenizer_file(GPT2), scored, bench.scratch / "datatrove")
+    assert measure_function(count_documents, half).extra == peer.extra, "the two kept different documents"
+    for folder in (scored, data, bench.scratch / "datatrove"):
+        shutil.rmtree(folder)
+    figures = f"{ours.seconds:.2f} s", f"datatrove, which tokenizes again: {peer.seconds:.0f} s"
+    work = "`select` half of 1 GB of text by a score"
+    return Row(work, *figures, peer.seconds / ours.seconds, 100, ours.peak_mb, chart="select vs datatrove")
+
+
+def _at_scale(bench: Bench, documents: int) -> list[Row]:
+    sparse, out = bench.scratch / "sparse", bench.scratch / "long"
+    measure_function(write_sparse, sparse, documents)
+    where, size = ("--where", "num_tokens >= 500"), f"{documents / 1e6:g} million documents"
+    drawn = _select(sparse / "all.json", out, *where, "--repeat", "1.5", "--tokens", str(200 * documents))
+    tenth, whole = (_select(sparse / name, out, *where) for name in ("tenth.json", "all.json"))
+    per_document = (
+        sum(file.stat().st_size for file in out.iterdir()) / measure_function(count_documents, out).extra["documents"]
+    )
+    selected, parent = bench.medians(
+        *(lambda path=path: measure_function(first_sample, path) for path in (out, sparse / "all.json")), repeats=5
+    )
+    ours = f"{whole.seconds:.1f} s, and {per_document:.0f} bytes for each that is kept"
+    starts = f"{1000 * selected.seconds:.0f} ms", f"its parent: {1000 * parent.seconds:.0f} ms"
+    return [
+        Row(f"`select` half of {size}", ours, f"a tenth of them: {tenth.seconds:.1f} s", peak_mb=whole.peak_mb),
+        Row("The same with `--repeat 1.5` and `--tokens`", f"{drawn.seconds:.1f} s", "", peak_mb=drawn.peak_mb),
+        Row(f"First sample of half of {size}", *starts, parent.seconds / selected.seconds, 1 / 3),
+        Row(
+            "Memory",
+            f"{max(whole.peak_mb, drawn.peak_mb):,.0f} MB",
+            "the limit: 2,000 MB",
+            2000 / max(whole.peak_mb, drawn.peak_mb),
+            1,
+            is_published=False,
+        ),
+        Row("Bytes per document", f"{per_document:.1f}", "the limit: 24", 24 / per_document, 1, is_published=False),
+    ]
+
+
+def run(bench: Bench) -> list[Row]:
+    return [_beside_datatrove(bench, bench.corpus / "mixed.jsonl"), *_at_scale(bench, DOCUMENTS)]
