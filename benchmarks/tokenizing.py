@@ -49,7 +49,8 @@ def run(bench: Bench) -> list[Row]:
     (bench.scratch / "bert").mkdir()
     (bench.scratch / "bert/tokenizer.json").symlink_to(tokenizer_file("google-bert/bert-base-uncased"))
     (bench.scratch / "bert/tokenizer_config.json").write_text('{"eos_token": "[SEP]"}')
-    cases += [("WordPiece (BERT)", bench.scratch / "bert", tenth), ("Unigram (T5)", "google-t5/t5-small", tenth)]
+    third = bench.head("mixed.jsonl", whole.stat().st_size // 3)
+    cases += [("WordPiece (BERT)", bench.scratch / "bert", third), ("Unigram (T5)", "google-t5/t5-small", tenth)]
     rows = []
     for name, tokenizer, source in cases:
         definition = tokenizer / "tokenizer.json" if isinstance(tokenizer, Path) else tokenizer_file(tokenizer)

@@ -54,9 +54,13 @@ def with_step(step):
 
 
 def around(points):
-    decomposed = (unicodedata.normalize("NFD", chr(point)) for point in points)
-    pairs = zip(map(chr, points), decomposed, strict=True)
-    return [f"a{c}a 1{c} !{c}{c} a\u0345{c}\u0334 {parts}" for c, parts in pairs]
+    """Each in several contexts. In the planes where nothing is assigned, one is enough."""
+    return [
+        f"a{c}"
+        if 0x40000 <= ord(c) < 0xE0000 or ord(c) >= 0xF0000
+        else f"a{c}a 1{c} !{c}{c} a\u0345{c}\u0334 {unicodedata.normalize('NFD', c)}"
+        for c in map(chr, points)
+    ]
 
 
 def ids_of(oracle, texts):
