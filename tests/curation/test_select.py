@@ -187,15 +187,17 @@ def test_a_score_that_is_not_a_number_passes_no_threshold(data, tmp_path):
     [
         ("url,quality\n01,1\n01,2\n", "rows that differ for \"url\" = '01'"),
         ("url,quality\n1,1\n", "No row .* first is '00', and the file's is '1'"),
-        ("urls,quality\n01,1\n", 'Did you mean "urls"'),
+        ("urls,quality\n01,1\n", r'line 1: no field "url" \(found: urls, quality\)'),
+        ("url,quality\n01,1\n02,1,5\n", "line 3: the row has 3 cells"),
+        ("url;quality\n01;1\n02;1,5\n", "quality is text, as it holds '1,5'"),
         ("url,score,quality\n01,1,1\n", 'Both .* have a column "score"'),
-        ("", 'no column "url"'),
+        ("", "no rows to join"),
     ],
 )
 def test_faults_in_a_joined_file_are_named(data, tmp_path, content, message):
     (tmp_path / "scores.csv").write_text(content)
     with pytest.raises(tl.TokenloomError, match=message):
-        tl.select(data, tmp_path / "out", where="score > 1", join=tmp_path / "scores.csv", on="url")
+        tl.select(data, tmp_path / "out", where="score > 1 and quality > 1", join=tmp_path / "scores.csv", on="url")
     assert not (tmp_path / "out").exists()
 
 

@@ -12,12 +12,13 @@ import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s
-from tokenloom.arrow_buffers import as_arrow, as_flags
+from tokenloom.arrow_buffers import as_flags
 from tokenloom.curation import sql
 from tokenloom.curation.select_copies import Chosen, Spool, spread, subset, whole_copies
 from tokenloom.curation.select_summary import Tally
 from tokenloom.curation.sql_expression import Expression
-from tokenloom.curation.table_join import JoinedColumns, local_copies
+from tokenloom.curation.table_files import local_copies
+from tokenloom.curation.table_join import JoinedColumns
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.datasets.load import Loadable, load, load_node
 from tokenloom.datasets.node import Node
@@ -107,7 +108,7 @@ class _Run:
         self._connection: Any = None
         self._joined: JoinedColumns | None = None
         if join is not None:
-            with local_copies(join) as files:
+            with local_copies(join, keys) as files:
                 self._connect([file.copy for file in files])
                 self._joined = JoinedColumns(self._connection, files, keys, self._table)
             self.tally.unmatched = self._joined.unmatched
@@ -129,7 +130,7 @@ class _Run:
         false, null = self.tally.cause("--where"), self.tally.cause("--where is null", always_shown=False)
 
         def step(block: Chosen) -> Chosen:
-            values = expression.evaluate(self._rows(block, expression.columns))
+            values = expression.evaluate(block.documents, block.lengths)
             is_true, is_known = as_flags(values), as_flags(values.is_valid())
             return false.apply(null.apply(block, is_known), is_true[is_known])
 
@@ -145,7 +146,7 @@ class _Run:
         dropped, added = self.tally.cause("--repeat below 1", always_shown=False), self.tally.cause("--repeat")
 
         def step(block: Chosen) -> Chosen:
-            values = expression.evaluate(self._rows(block, expression.columns))
+            values = expression.evaluate(block.documents, block.lengths)
             repeats = as_numbers(values)
             is_fit = as_flags(values.is_valid()) & (repeats >= 0) & (repeats <= MAX_REPEAT)
             if not is_fit.all():
@@ -169,8 +170,6 @@ class _Run:
         def add(documents: Int64s) -> None:
             writer.add(documents, self._joined and self._joined.rows(documents))
 
-        if self._joined:
-            self._joined.refuse_ambiguous([])
         add(np.zeros(0, np.int64))  # so that an empty selection has its columns too
         blocks = map(self.tally.keep, blocks)
         if may_repeat:
@@ -189,30 +188,7 @@ class _Run:
         return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
 
     def _expression(self, flag: str, text: str, result: pa.DataType) -> Expression:
-        joined = self._joined.names if self._joined else []
-        names = [*self._table.names, *joined]
-        expression = Expression(
-            self._connection, flag, text, result, names, lambda name: self._table.no_such_column(name, joined)
-        )
-        if self._joined:
-            self._joined.refuse_ambiguous(expression.columns)
-        no_documents = np.zeros(0, np.int64)  # a slip is reported at once, and also where no document gets this far
-        expression.evaluate(
-            self._rows(
-                Chosen(0, no_documents, no_documents, no_documents, subkeys(0, no_documents)), expression.columns
-            )
-        )
-        return expression
-
-    def _rows(self, block: Chosen, columns: list[str]) -> pa.Table:
-        joined = [name for name in columns if self._joined and name in self._joined.names]
-        rows = self._table.rows(block.documents, [name for name in columns if name not in ("num_tokens", *joined)])
-        rows = rows.append_column("num_tokens", as_arrow(block.lengths))
-        if self._joined and joined:
-            found = self._joined.rows(block.documents)
-            for name in joined:
-                rows = rows.append_column(name, found[name])
-        return rows
+        return Expression(self._connection, self._table, self._joined, flag, text, result)
 
 
 def _stepped(step: Callable[[Chosen], Chosen], blocks: Iterable[Chosen]) -> Iterator[Chosen]:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tokenloom.errors import import_extra
+from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.storage.files import naming_failures
 
 
@@ -38,7 +38,13 @@ def connect(
         connection.execute("SET enable_progress_bar = false")
         connection.execute("SET enable_external_access = false")
         connection.execute("SET lock_configuration = true")
-        yield connection
+        try:
+            yield connection
+        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+            remedy = "Free some space there" if spill_folder else "Set $TMPDIR to a folder with more space"
+            raise TokenloomError(
+                f"No room to work in {os.path.dirname(spill.name)} ({reason_of(error)}). {remedy}."
+            ) from error
 
 
 def identifier(name: str) -> str:

@@ -1,50 +1,49 @@
 """An SQL expression that gives a value for each document, a block of the table at a time."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from tokenloom.arrays import Int64s
+from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.sql import ArrowRows, identifier, reason_of
-from tokenloom.datasets.table import nan_as_null
+from tokenloom.curation.table_join import JoinedColumns
+from tokenloom.datasets.table import DocumentTable, nan_as_null
 from tokenloom.errors import TokenloomError, import_extra
 
 _UNKNOWN_NAME = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
-_TEXT = re.compile(r"""('[^']*')|"[^"]*\"""")
-
-
-def mentions(text: str, columns: Sequence[str]) -> list[str]:
-    """The columns that an expression may use, and seldom one more. Only those are read."""
-    code = _TEXT.sub(lambda found: " " if found[1] else found[0], text).replace('""', '"')
-    if re.search(r"\bcolumns\s*\(", code, re.IGNORECASE):
-        return list(columns)
-    return [name for name in columns if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code, re.IGNORECASE)]
+_QUOTED = re.compile("""(?P<text>'[^']*')|"[^"]*" """, re.VERBOSE)
+_WANTED = {pa.bool_(): "true or false, as in: score >= 3", pa.float64(): "one number, as in: 1 + score / 2"}
 
 
 class Expression:
-    """`flag` is the one that gave the `text`, and `result` is Arrow's boolean or float type.
-
-    `no_such_column` makes the error for a name that is none of `columns`.
-    """
+    """Over the columns of `table` and of `joined`. `flag` gave the `text`, and `result` is boolean or float64."""
 
     def __init__(
         self,
         connection: Any,
+        table: DocumentTable,
+        joined: JoinedColumns | None,
         flag: str,
         text: str,
         result: pa.DataType,
-        columns: Sequence[str],
-        no_such_column: Callable[[str], TokenloomError],
     ) -> None:
-        self._connection, self._flag, self._text, self._result = connection, flag, text, result
-        self._no_such_column = no_such_column
+        self._connection, self._table, self._joined = connection, table, joined
+        self._flag, self._text, self._result = flag, text, result
         self._duckdb = import_extra("duckdb", "curate")
-        self.columns = list(dict.fromkeys(["document", *mentions(text, columns)]))
+        self._own_columns = _mentioned(text, table.names)
+        self._joined_columns = _mentioned(text, joined.names) if joined else []
+        if joined:
+            joined.refuse_ambiguous(self._own_columns)
+        no_documents = np.zeros(0, np.int64)
+        self.evaluate(no_documents, no_documents)  # so that a slip is reported even if no document gets this far
 
-    def evaluate(self, rows: pa.Table) -> pa.Array:
-        rows = pa.Table.from_arrays([nan_as_null(rows[name]) for name in self.columns], self.columns)
+    def evaluate(self, documents: Int64s, lengths: Int64s) -> pa.Array:
+        """For ascending documents. The caller has their lengths at hand."""
+        rows = self._rows(documents, lengths)
         try:
             expression = self._duckdb.SQLExpression(self._text)
             relation = self._connection.from_arrow(ArrowRows(rows))
@@ -55,28 +54,49 @@ class Expression:
             raise self._explained(error, rows.schema) from None
         kind = values.schema[0].type
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-        if values.num_columns > 1 or not (is_number if self._result == pa.float64() else kind == self._result):
-            wanted = (
-                "one number, as in: 1 + score / 2"
-                if self._result == pa.float64()
-                else "true or false, as in: score >= 3"
-            )
+        if values.num_columns > 1 or (pa.float64() if is_number else kind) != self._result:
             found = " and ".join(map(str, values.schema.types))
-            raise TokenloomError(f"{self._flag} {self._text}: it gives {found}, and must give {wanted}")
-        return pc.cast(pa.concat_arrays(values[0].chunks or [pa.nulls(0, kind)]), self._result, safe=False)
+            raise TokenloomError(f"{self._flag} {self._text}: it gives {found}, and must give {_WANTED[self._result]}")
+        return pa.concat_arrays(values[0].chunks or [pa.nulls(0, kind)]).cast(self._result, safe=False)
+
+    def _rows(self, documents: Int64s, lengths: Int64s) -> pa.Table:
+        own = self._table.rows(documents, [name for name in self._own_columns if name != "num_tokens"])
+        columns = {name: own[name] for name in own.column_names} | {"num_tokens": as_arrow(lengths)}
+        if self._joined and self._joined_columns:
+            joined = self._joined.rows(documents)
+            columns |= {name: joined[name] for name in self._joined_columns}
+        return pa.Table.from_arrays(list(map(nan_as_null, columns.values())), list(columns))
 
     def _explained(self, error: Exception, schema: pa.Schema) -> TokenloomError:
         reason = reason_of(error)
         if unknown := _UNKNOWN_NAME.search(reason):
-            if dotted := [name for name in self.columns if name.lower().startswith(unknown[1].lower() + ".")]:
-                return TokenloomError(f"{self._flag}: a name with a dot needs quotes. Write {identifier(dotted[0])}.")
-            is_compared_to = re.search(rf'(=|<>|like|in \()\s*"?{re.escape(unknown[1])}', self._text, re.IGNORECASE)
-            quotes = f" If it is text, put it in single quotes: '{unknown[1]}'." if is_compared_to else ""
-            return TokenloomError(f"{self._flag}: {self._no_such_column(unknown[1])}{quotes}")
+            return TokenloomError(f"{self._flag}: {self._about_unknown(unknown[1])}")
         if "cannot contain" in reason:
             reason = "it may look at one document only. `tokenloom info --by COLUMN` helps to choose a threshold"
-        types = ", ".join(f"{field.name} is {field.type}" for field in schema if field.name != "document")
-        is_about_types = isinstance(error, self._duckdb.BinderException | self._duckdb.ConversionException)
-        return TokenloomError(
-            f"{self._flag} {self._text}: {reason}." + (f" ({types})" if types and is_about_types else "")
-        )
+        elif isinstance(error, self._duckdb.BinderException | self._duckdb.ConversionException):
+            used = [*self._own_columns, *self._joined_columns]
+            reason += "".join(f". {self._about_type(name, schema.field(name).type)}" for name in used)
+        return TokenloomError(f"{self._flag} {self._text}: {reason}.")
+
+    def _about_unknown(self, name: str) -> str:
+        used = [*self._own_columns, *self._joined_columns]
+        if dotted := [each for each in used if each.lower().startswith(name.lower() + ".")]:
+            return f"a name with a dot needs quotes. Write {identifier(dotted[0])}."
+        message = str(self._table.no_such_column(name, self._joined.names if self._joined else []))
+        is_compared_to = re.search(rf'(=|<>|like|in \()\s*"?{re.escape(name)}', self._text, re.IGNORECASE)
+        return f"{message} If it is text, put it in single quotes: '{name}'." if is_compared_to else message
+
+    def _about_type(self, name: str, kind: pa.DataType) -> str:
+        if kind not in (pa.string(), pa.large_string()):
+            return f"{name} is {kind}"
+        text = self._joined.first_text(name) if self._joined and name in self._joined_columns else None
+        because = "" if text is None else f", as it holds {text!r:.40}"
+        return f"{name} is text{because}; try_cast({identifier(name)} as double) gives null for what is no number"
+
+
+def _mentioned(text: str, columns: Sequence[str]) -> list[str]:
+    """The columns that an expression may use, and seldom one more. Only those are read."""
+    code = _QUOTED.sub(lambda found: " " if found["text"] else found[0], text).replace('""', '"')
+    if re.search(r"\bcolumns\s*\(", code, re.IGNORECASE):
+        return list(columns)
+    return [name for name in columns if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code, re.IGNORECASE)]

@@ -1,77 +1,27 @@
 """`--join`: columns that were computed later, lined up with a dataset's documents by a key."""
 
 import contextlib
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
-from tokenloom.curation.sql import ArrowRows, identifier, literal, reason_of
+from tokenloom.curation.sql import ArrowRows, identifier, reason_of
+from tokenloom.curation.table_files import TableFile
 from tokenloom.datasets.table import DocumentTable
 from tokenloom.errors import TokenloomError, import_extra, suggest
-from tokenloom.inputs.file_search import find_inputs
-from tokenloom.inputs.formats import format_of
-from tokenloom.settings import ReadSettings
 from tokenloom.shards.columns import BUILT_IN_COLUMNS
-from tokenloom.storage import text
-from tokenloom.storage.compression import BrokenArchive, unpacked
-from tokenloom.storage.files import naming_failures
 
 TABLE = "joined"  # a row per document, in order
-
-_BUFFER_BYTES = 1 << 20
-# Each file is read whole before its types are settled.
-_READERS = {
-    "parquet": "read_parquet({}, hive_partitioning = false",
-    "json": "read_json({}, hive_partitioning = false, sample_size = -1, records = true",
-    "csv": "read_csv({}, hive_partitioning = false, sample_size = -1, header = true",
-}
-_READERS["tsv"] = _READERS["csv"]
-
-
-class JoinFile(NamedTuple):
-    name: str
-    format: str
-    copy: str
-
-
-@contextlib.contextmanager
-def local_copies(path: storage.PathLike) -> Iterator[list[JoinFile]]:
-    """The files that a path stands for, unpacked and in UTF-8. DuckDB may open these copies and nothing else."""
-    with tempfile.TemporaryDirectory(prefix="tokenloom-join-") as folder:
-        files = []
-        for number, found in enumerate(find_inputs(path, ReadSettings()).inputs):
-            kind = format_of(found.name) or ""
-            if kind not in _READERS:
-                raise TokenloomError(f"{found.name}: --join reads files that end in .parquet, .csv, .tsv or .jsonl.")
-            files.append(JoinFile(found.name, kind, f"{folder}/{number}.{kind}"))
-            _copy(files[-1])
-        yield files
-
-
-def _copy(file: JoinFile) -> None:
-    with storage.open_stream(file.name) as stream, naming_failures(file.copy), open(file.copy, "wb") as copy:
-        if file.format == "parquet":
-            shutil.copyfileobj(stream, copy, _BUFFER_BYTES)
-            return
-        try:
-            buffers = unpacked(stream, _BUFFER_BYTES)
-            head = next(buffers, b"")
-            whole = (buffer for part in ([head], buffers) for buffer in part)
-            copy.writelines(text.unix_newlines(text.to_utf8(whole, text.encoding_of(head, None))))
-        except BrokenArchive as error:
-            raise TokenloomError(f"{file.name}: {error}") from None
 
 
 class JoinedColumns:
     """The columns of the files, for each document of `table`. Where no row has a document's key, they are null."""
 
-    def __init__(self, connection: Any, files: list[JoinFile], keys: Sequence[str], table: DocumentTable) -> None:
+    def __init__(self, connection: Any, files: list[TableFile], keys: Sequence[str], table: DocumentTable) -> None:
         self._connection, self._name = connection, files[0].name if len(files) == 1 else storage.parent(files[0].name)
         self._error = import_extra("duckdb", "curate").Error
         key_types = self._store_keys(table, keys)
@@ -79,7 +29,11 @@ class JoinedColumns:
         theirs = connection.sql(readings).columns
         taken = {name.lower() for name in (*table.names, *BUILT_IN_COLUMNS)}
         self.names = [name for name in theirs if name.lower() not in taken]
-        self.clashing = [name for name in table.names if name not in keys and name.lower() in map(str.lower, theirs)]
+        self._clashing = [name for name in table.names if name not in keys and name.lower() in map(str.lower, theirs)]
+        if not self.names:
+            raise TokenloomError(
+                f"{self._name} has no column that the dataset lacks. Rename those that should come in."
+            )
         with self._naming(files):
             columns = ", ".join(map(identifier, [*keys, *self.names]))
             connection.execute(f"CREATE TABLE scores AS SELECT {columns} FROM ({readings})")
@@ -89,19 +43,20 @@ class JoinedColumns:
         """For ascending documents, each once. It reads all rows from the first to the last."""
         first, last = (int(documents[0]), int(documents[-1])) if len(documents) else (0, -1)
         query = f"SELECT * EXCLUDE document FROM {TABLE} WHERE document BETWEEN {first} AND {last} ORDER BY document"
-        return (
-            pa.RecordBatchReader.from_stream(self._connection.sql(query)).read_all().take(as_arrow(documents - first))
-        )
+        between = pa.RecordBatchReader.from_stream(self._connection.sql(query)).read_all()
+        return between.take(as_arrow(documents - first))
 
     def refuse_ambiguous(self, used: Sequence[str]) -> None:
-        if ambiguous := [name for name in self.clashing if name in used]:
+        if ambiguous := [name for name in self._clashing if name in used]:
             raise TokenloomError(
                 f'Both the dataset and {self._name} have a column "{ambiguous[0]}". Rename the file\'s.'
             )
-        if not self.names:
-            raise TokenloomError(
-                f"{self._name} has no column that the dataset lacks. Rename those that should come in."
-            )
+
+    def first_text(self, name: str) -> str | None:
+        """The first value of a column that is no number."""
+        value = f"CAST({identifier(name)} AS VARCHAR)"
+        query = f"SELECT {value} FROM {TABLE} WHERE {value} IS NOT NULL AND TRY_CAST({value} AS DOUBLE) IS NULL LIMIT 1"
+        return next((str(text) for (text,) in self._connection.execute(query).fetchall()), None)
 
     def _store_keys(self, table: DocumentTable, keys: Sequence[str]) -> dict[str, str]:
         """Returns the SQL type of each."""
@@ -112,11 +67,10 @@ class JoinedColumns:
         stored = self._connection.table("keys")
         return {name: str(kind) for name, kind in zip(stored.columns, stored.types, strict=True) if name in keys}
 
-    def _reading(self, file: JoinFile, key_types: dict[str, str]) -> str:
+    def _reading(self, file: TableFile, key_types: dict[str, str]) -> str:
         """A query for a file's rows. Keys are read as they are spelled, and then take the dataset's type."""
-        call = _READERS[file.format].format(literal(file.copy))
         with self._naming([file]):
-            found = self._connection.sql(f"FROM {call})")
+            found = self._connection.sql(f"FROM {file.reader()}")
             types = {name: str(kind) for name, kind in zip(found.columns, found.types, strict=True)}
         spelled = {name.lower(): name for name in types}
         for key in key_types:
@@ -124,14 +78,11 @@ class JoinedColumns:
                 listed = ", ".join(types)[:200]
                 raise TokenloomError(
                     f'{file.name} has no column "{key}" (it has: {listed}).{suggest(key, types)} --on names a column '
-                    "that both it and the dataset have, and each row needs a field for every column."
+                    "that both it and the dataset have."
                 )
             types[spelled[key.lower()]] = "VARCHAR"
-        if file.format != "parquet":
-            pairs = ", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in types.items())
-            call += f", {'columns' if file.format == 'json' else 'types'} = {{{pairs}}}"
         casts = ", ".join(f"CAST({identifier(key)} AS {kind}) AS {identifier(key)}" for key, kind in key_types.items())
-        return f"SELECT * REPLACE ({casts}) FROM {call})"
+        return f"SELECT * REPLACE ({casts}) FROM {file.reader(types)}"
 
     def _line_up(self, keys: list[str]) -> None:
         run, listed = self._connection.execute, ", ".join(keys)
@@ -160,7 +111,7 @@ class JoinedColumns:
         run("DROP TABLE keys; DROP TABLE scores")
 
     @contextlib.contextmanager
-    def _naming(self, files: list[JoinFile]) -> Iterator[None]:
+    def _naming(self, files: list[TableFile]) -> Iterator[None]:
         try:
             yield
         except self._error as error:

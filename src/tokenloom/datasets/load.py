@@ -10,8 +10,9 @@ from tokenloom.config.base import Loaded
 from tokenloom.datasets.builder import Builder
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.names import Name
-from tokenloom.datasets.node import Node, check_one_tokenizer
+from tokenloom.datasets.node import Node
 from tokenloom.datasets.place import Place
+from tokenloom.datasets.recorded_tokenizers import check_one_tokenizer
 from tokenloom.datasets.splits import refuse_split
 from tokenloom.errors import check_choice
 from tokenloom.quantities import parse_size

@@ -8,7 +8,8 @@ import numpy as np
 from tokenloom.arrays import Int64s, groups, offsets_of
 from tokenloom.datasets.load import Loadable, folder_of, load_node
 from tokenloom.datasets.names import unique_names
-from tokenloom.datasets.node import Node, tokenizers_of
+from tokenloom.datasets.node import Node
+from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard

@@ -1,0 +1,94 @@
+"""The files of `--join`, as clean local copies. DuckDB may open those, and nothing else."""
+
+import contextlib
+import csv
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tokenloom import storage
+from tokenloom.curation.sql import literal
+from tokenloom.errors import TokenloomError
+from tokenloom.inputs.base import Input, numbered_blocks
+from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.file_search import find_inputs
+from tokenloom.inputs.formats import format_of
+from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.settings import ReadSettings
+from tokenloom.storage import text
+from tokenloom.storage.compression import BrokenArchive, unpacked
+from tokenloom.storage.files import naming_failures
+
+_BUFFER_BYTES = 1 << 20
+# With `sample_size = -1`, a file is read whole before its types are settled.
+_READ_OPTIONS = {
+    "parquet": [],
+    "json": ["sample_size = -1", "records = true"],
+    "csv": ["sample_size = -1", "header = true", "skip = 0", "delim = ','", "quote = '\"'", "escape = '\"'"],
+}
+
+
+class TableFile(NamedTuple):
+    name: str
+    format: str
+    copy: str
+
+    def reader(self, types: dict[str, str] | None = None) -> str:
+        """SQL that reads it. `types` gives every column its SQL type, in a format that records none."""
+        options = [literal(self.copy), "hive_partitioning = false", *_READ_OPTIONS[self.format]]
+        if types and self.format != "parquet":
+            pairs = ", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in types.items())
+            options.append(f"columns = {{{pairs}}}")
+        return f"read_{self.format}({', '.join(options)})"
+
+
+@contextlib.contextmanager
+def local_copies(path: storage.PathLike, keys: Sequence[str]) -> Iterator[list[TableFile]]:
+    """One for each file that `path` stands for. The names of the `keys` show which line of a CSV is its header."""
+    with tempfile.TemporaryDirectory(prefix="tokenloom-join-") as folder:
+        files = []
+        for number, input in enumerate(find_inputs(path, ReadSettings()).inputs):
+            kind = "csv" if format_of(input.name) == "tsv" else format_of(input.name)
+            if kind not in _READ_OPTIONS:
+                raise TokenloomError(f"{input.name}: --join reads files that end in .parquet, .csv, .tsv or .jsonl.")
+            file = TableFile(input.name, kind, f"{folder}/{number}.{kind}")
+            with naming_failures(file.copy):
+                if kind == "csv":
+                    _copy_cells(input, keys, file.copy)
+                else:
+                    _copy_bytes(file)
+            files.append(file)
+        yield files
+
+
+def _copy_bytes(file: TableFile) -> None:
+    with storage.open_stream(file.name) as stream, open(file.copy, "wb") as copy:
+        if file.format == "parquet":
+            shutil.copyfileobj(stream, copy, _BUFFER_BYTES)
+            return
+        try:
+            buffers = unpacked(stream, _BUFFER_BYTES)
+            head = next(buffers, b"")
+            copy.writelines(text.to_utf8(itertools.chain([head], buffers), text.encoding_of(head, None)))
+        except BrokenArchive as error:
+            raise TokenloomError(f"{file.name}: {error}") from None
+
+
+def _copy_cells(input: Input, keys: Sequence[str], path: str) -> None:
+    """Through the reader that `prepare` uses, so that both understand the same files in the same way."""
+    whole = Field.whole_record()
+    options = ReadOptions(fields=(*(Field(f"key {key}", key) for key in keys), whole))
+    with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as copy:
+        writer, is_empty = csv.writer(copy, quoting=csv.QUOTE_ALL), True
+        for _, block in numbered_blocks(input, options):
+            if block.bad:  # its own advice names flags of `prepare`
+                raise input.error(min(block.bad)._replace(flag_advice="Mend the file, or check --on."))
+            records = block.column(whole.key, ValueColumn).values
+            if is_empty and records:
+                writer.writerow(records[0])
+                is_empty = False
+            writer.writerows(record.values() for record in records)
+    if is_empty:
+        raise TokenloomError(f"{input.name} has no rows to join. Check the path.")
