@@ -1,6 +1,8 @@
 """The adapters on the real libraries. Those that need other versions of them are in `pinned_trainers_check.py`."""
 
+import copy
 import json
+import pickle
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -109,7 +111,7 @@ def test_a_distributed_checkpoint_of_version_1_loads_partially(tmp_path):
 
 def test_lightnings_epochs_go_on_and_each_validation_is_whole(folder):
     samples, validation = tl.load(folder / "a").samples(64), tl.load(folder / "b").samples(64)
-    trainer, model = runs.lightning_trainer(folder, 0, 1, max_epochs=3)
+    trainer, model = runs.lightning_trainer(folder, 0, 1, max_epochs=3, reload_dataloaders_every_n_epochs=1)
     trainer.fit(model, DataModule(samples, 4, validation=validation))
     rows = tl.load(folder / "a").samples(64, num_samples=3 * (len(samples) // 4) * 4)[:][:, :-1]
     assert model.trained == rows.reshape(-1, 4, 64).tolist()
@@ -232,9 +234,12 @@ def test_a_collator_may_change_the_items_before_default_collation(tmp_path):
     assert (
         np.array_equal(whole["pair_ids"], next(iter(tl.Loader(samples, 4))).pair_ids) and whole["pair_ids"].max() == 7
     )
-    items = dataset.__getitems__([0, 1])
-    items[1]["indices"] = torch.tensor(9)
-    assert default_collate(items)["indices"].tolist() == [0, 9]
+    for place, expected in enumerate([[9, 1], [0, 9]]):
+        items = dataset.__getitems__([0, 1])
+        items[place]["indices"] = torch.tensor(9)
+        assert default_collate(items)["indices"].tolist() == expected and isinstance(items, list)
+    for same in (items + [], [] + items, items[:], items.copy(), copy.copy(items), pickle.loads(pickle.dumps(items))):  # noqa: RUF005
+        assert type(same) is list and default_collate(same)["indices"].tolist() == [0, 9]
     items = dataset.__getitems__([0, 1])
     items.reverse()
     assert default_collate(items)["indices"].tolist() == [1, 0]

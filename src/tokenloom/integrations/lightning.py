@@ -48,6 +48,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         self._validation = None if validation is None else checked_samples("DataModule", validation)
         self._global_batch_size, self._loss_across_documents = global_batch_size, loss_across_documents
         self._given_ranks, self._is_for_litgpt = (rank, world_size), False
+        self._fitting: ConvertedLoader | None = None  # one for all epochs, however often a `Trainer` asks
 
     def connect(self, tokenizer: Any = None, batch_size: int = 1, max_seq_length: int | None = None) -> None:
         """How litgpt gives its sizes. Batches are then tensors of `seq_len + 1` ids a row.
@@ -76,13 +77,30 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         self._global_batch_size, self._is_for_litgpt = batch_size * self._ranks().world_size, True
 
     def setup(self, stage: str = "") -> None:
-        """There is nothing to set up. litgpt calls this with no stage."""
+        """Start the run, or go on with it if this trainer has fitted before.
+
+        Args:
+            stage: Lightning's, of which only "fit" matters. litgpt gives none.
+        """
+        if stage == "fit" and self.trainer and not (self._fitting and self.trainer.global_step):
+            self._fitting = self._training_batches()
 
     def train_dataloader(self) -> Any:
         """This rank's training batches. It has `state_dict`, `load_state_dict` and `skip`, as `Loader` does."""
-        steps_per_epoch = len(self._loader(self._train, self._batch_size()))
-        loader = self._loader(endless(self._train), self._batch_size())
-        return self._as_taken(_Epochs(loader, self._conversion(self._train), steps_per_epoch))
+        return self._fitting or self._as_taken(self._training_batches())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's state. Lightning saves that itself too, but does not restore it at the end of an epoch."""
+        return self._fitting.state_dict() if self._fitting else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Lightning calls this when it resumes.
+
+        Args:
+            state_dict: from `state_dict`.
+        """
+        if self._fitting:
+            self._fitting.load_state_dict(state_dict)
 
     def val_dataloader(self) -> Any:
         """This rank's validation batches; none without `validation`."""
@@ -93,6 +111,11 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         if self._is_for_litgpt:  # it would score padding, so it gets whole batches only
             samples = Samples(order_of(samples), max(len(samples) // size, 1) * size)
         return self._as_taken(ConvertedLoader(self._loader(samples, size, evaluate=True), self._conversion(samples)))
+
+    def _training_batches(self) -> ConvertedLoader:
+        steps_per_epoch = len(self._loader(self._train, self._batch_size()))
+        loader = self._loader(endless(self._train), self._batch_size())
+        return _Epochs(loader, self._conversion(self._train), steps_per_epoch)
 
     def _batch_size(self) -> BatchSize:
         if self._global_batch_size is None:

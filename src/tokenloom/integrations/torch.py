@@ -2,13 +2,14 @@
 
 import copy
 import inspect
-import operator
+from collections import UserList
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from tokenloom.errors import TokenloomError, check_version, import_extra
+from tokenloom.lazy import lazy
 from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, LoaderPass
@@ -38,22 +39,39 @@ class _Row(dict[str, Any]):
     """A type of its own, so that default collation can add the fields that only a whole batch has."""
 
 
-class _Rows(list[_Row]):
-    """The items of one batch. They are views of its arrays, so collation need not stack them again."""
+class _Rows(UserList[_Row]):
+    """The items of one batch, as views of its arrays.
+
+    Default collation looks only at the first item's type and then takes the arrays whole. So the items are made only
+    for a collator that asks for them, and are then stacked as any others are.
+    """
 
     def __init__(self, columns: dict[str, Any]) -> None:
         self._columns = columns
-        self._views = list(zip(*(column.unbind() for column in columns.values()), strict=True))
-        super().__init__(_Row(zip(columns, views, strict=True)) for views in self._views)
+        self._first_views = {name: column[0] for name, column in columns.items()}
+        self._first = _Row(self._first_views)
+
+    @lazy
+    def data(self) -> list[_Row]:  # type: ignore[override]
+        rest = zip(*(column[1:] for column in self._columns.values()), strict=True)
+        return [self._first, *(_Row(zip(self._columns, views, strict=True)) for views in rest)]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._first if index == 0 and "data" not in vars(self) else self.data[index]
 
     def stacked(self) -> dict[str, Any] | None:
-        """None if a collator has since added, moved or replaced anything."""
-        names = list(self._columns)
-        is_unchanged = len(self) == len(self._views) and all(
-            list(row) == names and all(map(operator.is_, row.values(), views))
-            for row, views in zip(self, self._views, strict=True)
-        )
-        return dict(self._columns) if is_unchanged else None
+        """None if a collator may have added, moved or replaced anything."""
+        first, views = self._first, self._first_views
+        is_unchanged = first.keys() == views.keys() and all(first[name] is view for name, view in views.items())
+        return dict(self._columns) if is_unchanged and "data" not in vars(self) else None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Collators check for a list. Sums, copies and pickles are plain lists too."""
+        return list
+
+    def __copy__(self) -> Any:
+        return list(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

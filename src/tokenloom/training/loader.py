@@ -21,7 +21,7 @@ from tokenloom.training.state import RunIdentity, State
 from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 
 # Steps are planned and read in groups, so that NumPy's cost per call is shared by many rows.
-_GROUP_TOKENS = 1 << 23
+_GROUP_TOKENS = 1 << 22  # more would fall out of the cache
 _GROUP_ROWS = 1 << 14  # planning a row takes some hundred bytes, however short it is
 _REMOTE_GROUP_ROWS = 512
 
