@@ -65,7 +65,7 @@ class _Rows(UserList[_Row]):
         is_unchanged = first.keys() == views.keys() and all(first[name] is view for name, view in views.items())
         return dict(self._columns) if is_unchanged and "data" not in vars(self) else None
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> Any:
         """Collators check for a list. Sums, copies and pickles are plain lists too."""
         return list

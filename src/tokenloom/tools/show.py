@@ -64,7 +64,7 @@ def show(
         return [_row_of_documents(dataset, [document], speller)]
     is_cut_into_rows = state is None and seq_len is not None and packing == "concat"
     if is_cut_into_rows and dataset.num_tokens <= checked_length("seq_len", seq_len):
-        warn(f'"{dataset.name}" has {dataset.num_tokens:,} tokens, too few for a row of {seq_len:,}. Here it is whole.')
+        warn(f'"{dataset.name}" has {dataset.num_tokens:,} tokens, too few for a row of {seq_len:,}. Showing them all.')
         return [_row_of_documents(dataset, list(range(dataset.num_documents)), speller)]
     run = run_of(
         dataset,
