@@ -228,3 +228,17 @@ def test_slips_get_advice_and_write_nothing(data, tmp_path, cli, flags, message)
 def test_an_expression_cannot_read_files(data):
     with pytest.raises(tl.TokenloomError, match="disabled"):
         tl.select(data, where=f"(select count(*) from read_text('{data}.jsonl')) > 0")
+
+
+def test_a_bad_line_of_a_joined_json_file_is_named(data, tmp_path):
+    (tmp_path / "scores.jsonl").write_text('{"id": 1, "quality": 2}\n{"id": two}\n')
+    with pytest.raises(tl.TokenloomError, match="line 2: malformed JSON"):
+        tl.select(data, join=tmp_path / "scores.jsonl", on="id")
+
+
+@pytest.mark.parametrize("name", ["group", "meta.lang"])
+def test_a_name_that_needs_quotes_is_given_in_quotes(tmp_path, name):
+    odd = prepared(tmp_path / "odd", [{"text": "a", "group": 1, "meta": {"lang": 1}}, {"text": "b"}], keep=name)
+    with pytest.raises(tl.TokenloomError, match=f'needs quotes.* "{name}"'):
+        tl.select(odd, where=f"{name} = 1")
+    assert texts_of(tl.select(odd, where=f'"{name}" = 1')) == ["a"]

@@ -29,6 +29,9 @@ class Loaded:
 
     node: Any
 
+    def __repr__(self) -> str:
+        return 'a Dataset, which only a "file" entry can hold'
+
 
 def _path_or_loaded(value: Any, as_path: Callable[[Any], str]) -> Any:
     return value if isinstance(value, Loaded) else as_path(value)

@@ -68,18 +68,23 @@ class Expression:
         return pa.Table.from_arrays(list(map(nan_as_null, columns.values())), list(columns))
 
     def _explained(self, error: Exception, schema: pa.Schema) -> TokenloomError:
-        reason = reason_of(error)
+        reason, used = reason_of(error), [*self._own_columns, *self._joined_columns]
         if unknown := _UNKNOWN_NAME.search(reason):
-            return TokenloomError(f"{self._flag}: {self._about_unknown(unknown[1])}")
+            return TokenloomError(f"{self._flag}: {self._about_unknown(unknown[1], used)}")
         if "cannot contain" in reason:
             reason = "it may look at one document only. `tokenloom info --by COLUMN` helps to choose a threshold"
+        elif isinstance(error, self._duckdb.ParserException):
+            query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
+            reserved = {word for (word,) in self._connection.execute(query).fetchall()}
+            words = [name for name in used if name.lower() in reserved]
+            reason += "".join(
+                f". {name} is a word of SQL, so the column needs quotes: {identifier(name)}" for name in words
+            )
         elif isinstance(error, self._duckdb.BinderException | self._duckdb.ConversionException):
-            used = [*self._own_columns, *self._joined_columns]
             reason += "".join(f". {self._about_type(name, schema.field(name).type)}" for name in used)
         return TokenloomError(f"{self._flag} {self._text}: {reason}.")
 
-    def _about_unknown(self, name: str) -> str:
-        used = [*self._own_columns, *self._joined_columns]
+    def _about_unknown(self, name: str, used: list[str]) -> str:
         if dotted := [each for each in used if each.lower().startswith(name.lower() + ".")]:
             return f"a name with a dot needs quotes. Write {identifier(dotted[0])}."
         message = str(self._table.no_such_column(name, self._joined.names if self._joined else []))

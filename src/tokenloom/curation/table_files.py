@@ -6,7 +6,7 @@ import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenloom import storage
 from tokenloom.curation.sql import literal
@@ -31,9 +31,18 @@ _READ_OPTIONS = {
 
 
 class TableFile(NamedTuple):
-    name: str
+    input: Input
     format: str
     copy: str
+
+    @property
+    def name(self) -> str:
+        return self.input.name
+
+    def raise_first_fault(self) -> None:
+        """For JSON that DuckDB refused, whose own line numbers are off. `prepare`'s reader finds the right one."""
+        if self.format == "json" and not sum(map(len, _records(self.input, ()))):
+            raise _no_rows(self.input)
 
     def reader(self, types: dict[str, str] | None = None) -> str:
         """SQL that reads it. `types` gives every column its SQL type, in a format that records none."""
@@ -53,7 +62,7 @@ def local_copies(path: storage.PathLike, keys: Sequence[str]) -> Iterator[list[T
             kind = "csv" if format_of(input.name) == "tsv" else format_of(input.name)
             if kind not in _READ_OPTIONS:
                 raise TokenloomError(f"{input.name}: --join reads files that end in .parquet, .csv, .tsv or .jsonl.")
-            file = TableFile(input.name, kind, f"{folder}/{number}.{kind}")
+            file = TableFile(input, kind, f"{folder}/{number}.{kind}")
             with naming_failures(file.copy):
                 if kind == "csv":
                     _copy_cells(input, keys, file.copy)
@@ -78,17 +87,24 @@ def _copy_bytes(file: TableFile) -> None:
 
 def _copy_cells(input: Input, keys: Sequence[str], path: str) -> None:
     """Through the reader that `prepare` uses, so that both understand the same files in the same way."""
-    whole = Field.whole_record()
-    options = ReadOptions(fields=(*(Field(f"key {key}", key) for key in keys), whole))
+    rows = itertools.chain.from_iterable(_records(input, keys))
+    first = next(rows, None)
+    if first is None:
+        raise _no_rows(input)
     with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as copy:
-        writer, is_empty = csv.writer(copy, quoting=csv.QUOTE_ALL), True
-        for _, block in numbered_blocks(input, options):
-            if block.bad:  # its own advice names flags of `prepare`
-                raise input.error(min(block.bad)._replace(flag_advice="Mend the file, or check --on."))
-            records = block.column(whole.key, ValueColumn).values
-            if is_empty and records:
-                writer.writerow(records[0])
-                is_empty = False
-            writer.writerows(record.values() for record in records)
-    if is_empty:
-        raise TokenloomError(f"{input.name} has no rows to join. Check the path.")
+        writer = csv.writer(copy, quoting=csv.QUOTE_ALL)
+        writer.writerows([first.keys(), first.values()])
+        writer.writerows(row.values() for row in rows)
+
+
+def _records(input: Input, keys: Sequence[str]) -> Iterator[list[Any]]:
+    """Whole records, a block at a time. Each must have the keys."""
+    whole = Field.whole_record()
+    for _, block in numbered_blocks(input, ReadOptions(fields=(*(Field(f"key {key}", key) for key in keys), whole))):
+        if block.bad:  # its own advice names flags of `prepare`
+            raise input.error(min(block.bad)._replace(flag_advice="Mend the file, or check --on."))
+        yield block.column(whole.key, ValueColumn).values
+
+
+def _no_rows(input: Input) -> TokenloomError:
+    return TokenloomError(f"{input.name} has no rows to join. Check the path.")

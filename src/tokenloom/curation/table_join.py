@@ -117,6 +117,7 @@ class JoinedColumns:
         except self._error as error:
             reason = reason_of(error)
             for file in files:
+                file.raise_first_fault()
                 reason = reason.replace(file.copy, file.name)
             name = files[0].name if len(files) == 1 else self._name
             raise TokenloomError(f"{name} cannot be joined: {reason}. Mend the file, or check --on.") from None
