@@ -52,7 +52,7 @@ class _Rows(UserList[_Row]):
         self._first = _Row(self._first_views)
 
     @lazy
-    def data(self) -> list[_Row]:  # type: ignore[override]
+    def data(self) -> list[_Row]:
         rest = zip(*(column[1:] for column in self._columns.values()), strict=True)
         return [self._first, *(_Row(zip(self._columns, views, strict=True)) for views in rest)]
 
@@ -65,7 +65,7 @@ class _Rows(UserList[_Row]):
         is_unchanged = first.keys() == views.keys() and all(first[name] is view for name, view in views.items())
         return dict(self._columns) if is_unchanged and "data" not in vars(self) else None
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """Collators check for a list. Sums, copies and pickles are plain lists too."""
         return list

@@ -17,7 +17,10 @@ class TrainerDataset(SampleDataset):
     """Item i is sample i's `input_ids`, `position_ids` and unshifted `labels`, -100 where no loss is taken.
 
     A row's last target has no place among `seq_len` labels, so it is not trained on. With `packing="best_fit"` there
-    is such a target only where a document was split. The arguments are those of `SampleDataset`.
+    is such a target only where a document was split.
+
+    Args:
+        samples, loss_across_documents, allow_shuffle: as in `SampleDataset`.
     """
 
     _tells_pairs_apart = False
