@@ -129,3 +129,14 @@ def test_an_open_quote_waits_on_disk(tmp_path, monkeypatch):
     assert "never closed" in bad.reason and not bad.skippable and peak < len(lines) / 8
     monkeypatch.setattr(blocks, "MAX_RECORD_BYTES", 100_000)
     assert "over the limit" in read(file)[1][0].reason
+
+
+@given(ROWS, st.integers(1, 20))
+def test_rows_and_their_lines_do_not_depend_on_the_buffers(rows, size):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    data = text.getvalue().encode()
+    lines = Lines(iter([data[start : start + size] for start in range(0, len(data), size)]))
+    assert "".join(lines.ahead()) == text.getvalue() + "\n"
+    found = [(number, cells) for number, _, cells in rows_of("a.csv", lines, Dialect(",", None), 2)]
+    assert found == [(1 + n + "".join(map("".join, rows[:n])).count("\n"), row) for n, row in enumerate(rows)]

@@ -81,7 +81,7 @@ def test_a_file_read_in_place_gives_the_same(book, tmp_path, monkeypatch):
 def test_little_of_a_large_file_is_read(tmp_path, monkeypatch):
     (path := tmp_path / "large.txt").write_bytes(TEXT.encode() * 1000)
     sizes, read = [], LocalStore.read
-    monkeypatch.setattr(LocalStore, "read", lambda *arguments: sizes.append(arguments[-1]) or read(*arguments))
+    monkeypatch.setattr(LocalStore, "read", lambda *arguments: sizes.append(arguments[3]) or read(*arguments))
     monkeypatch.delattr(LocalStore, "open")
     assert len(make(path)) == 30 and 0 < sum(sizes) < 100_000
 

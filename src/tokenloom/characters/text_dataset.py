@@ -89,7 +89,11 @@ class TextDataset:
         return len(self._inputs)
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick other flips and another order. It reaches a `DataLoader`'s workers, persistent ones too."""
+        """Pick other flips and another order. It reaches a `DataLoader`'s workers, persistent ones too.
+
+        Args:
+            epoch: its number, from 0.
+        """
         if check_integer("epoch", epoch, 0) >= 1 << 62:
             raise TokenloomError(f"epoch must be below 2**62; got {epoch}.")
         self._epochs.set_all(epoch)

@@ -26,7 +26,28 @@ class _InvalidSettings(TokenloomError):
 
 
 class ChunkConfig(TextSettings):
-    """The arguments of `load_chunks`, checked. `docs/research-samples.md` describes each."""
+    """The arguments of `load_chunks`, checked.
+
+    Args:
+        settings: the attributes below.
+
+    Attributes:
+        source: raw text or tokenized data, as `load_chunks` takes it.
+        n_ctx: tokens in a chunk.
+        n_samples: how many chunks to draw, without replacement; all of them, in order, by default.
+        seed: picks them. A smaller `n_samples` gives the first chunks of a larger.
+        max_n_ctx: the model's limit; a larger `n_ctx` is an error.
+        bos: True starts each document with BOS, and "row" each chunk.
+        n_documents, fraction: use only so many of the documents, or this share of them.
+        portion: which of them: the "first", the "last" or a "random" choice.
+        portion_seed: of that random choice.
+        config, revision: of a Hugging Face dataset.
+        split: of a Hugging Face dataset or a prepared folder; or a slice of one, such as "train[:10%]".
+        ids_field: a column of ready token ids, which needs no tokenizer.
+        text_field, input_format, encoding, document_per, separator: as for `prepare`.
+        delimiter, quoting, records_field, unknown_as_text, on_error: as for `prepare`.
+        eos, eos_token, parse_special_tokens, as_transformers: as for `prepare`.
+    """
 
     source: Any
     n_ctx: Positive
@@ -51,7 +72,11 @@ class ChunkConfig(TextSettings):
 
     @classmethod
     def from_yaml(cls, path: storage.PathLike) -> Self:
-        """Paths in the file are relative to it."""
+        """Read the settings from a file.
+
+        Args:
+            path: a YAML file. The paths in it are relative to it.
+        """
         file = storage.absolute(path)
         settings = syntax.parse(syntax.read_text(file), file)
         if not isinstance(settings, dict):

@@ -15,7 +15,13 @@ from tokenloom.tokenization.base import Tokenizer
 
 
 class Chunks:
-    """`input_ids` and `targets` are int64 arrays of shape (samples, n_ctx), cut from `dataset` by `load_chunks`."""
+    """What `load_chunks` returns. Item i is the pair `input_ids[i], targets[i]`.
+
+    Attributes:
+        input_ids: an int64 array of shape (samples, n_ctx).
+        targets: the same, shifted by one token.
+        dataset: the documents that they were cut from.
+    """
 
     def __init__(
         self, dataset: Dataset, samples: Samples, row_bos: int | None = None, tokenizer: Tokenizer | None = None

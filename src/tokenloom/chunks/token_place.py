@@ -11,17 +11,27 @@ _CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no c
 
 @dataclass(frozen=True)
 class TokenPlace:
-    """What `Chunks.locate` says of one token. The BOS of `bos="row"` is in no document, so it has only a `text`."""
+    """What `Chunks.locate` says of one token. The BOS of `bos="row"` is in no document, so it has only the first two.
+
+    Attributes:
+        id: the token.
+        text: the characters that it covers; for a marker such as EOS, its name.
+        document: its document's number, as `chunks.dataset.document` takes it.
+        token: its place among that document's tokens.
+        characters: `[begin, end)` in the document's text; empty for a marker.
+        before, after: the text on either side.
+        source, row: the input file, and the line or row in it, from 1.
+    """
 
     id: int
-    text: str  # the characters that it covers; for a marker such as EOS, its name
-    document: int | None = None  # its number, as `chunks.dataset.document` takes it
-    token: int | None = None  # its place among that document's tokens
-    characters: tuple[int, int] | None = None  # `[begin, end)` in the document's text; empty for a marker
-    before: str = ""  # the text on either side
+    text: str
+    document: int | None = None
+    token: int | None = None
+    characters: tuple[int, int] | None = None
+    before: str = ""
     after: str = ""
-    source: str | None = None  # the input file,
-    row: int | None = None  # and the line or row in it, from 1
+    source: str | None = None
+    row: int | None = None
 
     @property
     def context(self) -> str:

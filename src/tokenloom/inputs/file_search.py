@@ -46,9 +46,9 @@ def find_inputs(
     files, named = _files(given, found.left_out, output)
     if options.unknown_as_text:
         default_format = "text"
-        for path in _binary([file.path for file in files if file.path not in named], options):
-            found.left_out[path] = "binary"
-        files = [file for file in files if file.path in named or found.left_out.get(file.path) != "binary"]
+        binary = _binary([file.path for file in files if file.path not in named], options)
+        found.left_out |= binary
+        files = [file for file in files if file.path not in binary]
     unknown: list[Entry] = []
     for file in files:
         if input_format := options.input_format or format_of(file.path) or default_format:
@@ -120,15 +120,15 @@ def _is_pipe_or_device(file: Entry) -> bool:
     return not file.size and os.path.exists(file.path) and not os.path.isfile(file.path)
 
 
-def _binary(paths: list[str], options: ReadSettings) -> list[str]:
-    """Those of unknown suffix that hold no text."""
+def _binary(paths: list[str], options: ReadSettings) -> dict[str, str]:
+    """Those of unknown suffix that hold no text, and what they hold."""
     unknown = [path for path in paths if not format_of(path) and (storage.is_url(path) or os.path.isfile(path))]
 
-    def is_binary(path: str) -> bool:
-        return content.is_binary(content.head_of(path), options)
+    def kind_of(path: str) -> str | None:
+        return content.binary_kind(content.head_of(path), options)
 
-    verdicts = overlapped(is_binary, unknown, any(map(storage.is_url, unknown)))
-    return [path for path, verdict in zip(unknown, verdicts, strict=True) if verdict]
+    kinds = overlapped(kind_of, unknown, any(map(storage.is_url, unknown)))
+    return {path: kind for path, kind in zip(unknown, kinds, strict=True) if kind}
 
 
 def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator[tuple[Entry, bool]]:

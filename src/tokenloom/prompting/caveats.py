@@ -35,11 +35,10 @@ def warn_of_two_counts(written: Tokenizer, rebuilt: Tokenizer, format: str, disp
             f"those of transformers: {differences}, and the answers were not compared. For SGLang, {_BY_THE_FILE}."
         )
     elif disputed:
-        users = "vLLM uses" if is_restored else "vLLM and SGLang use"
         others = "SGLang, or another server" if is_restored else "a server"
         warn(
             f"transformers 5 does not run this tokenizer as its tokenizer.json says, and {differences}. The lengths "
-            f"are those of transformers, which {users}. For {others} that follows the file, {_BY_THE_FILE}."
+            f"are those of transformers, which vLLM uses. For {others} that follows the file, {_BY_THE_FILE}."
         )
 
 

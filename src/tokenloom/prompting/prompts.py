@@ -30,16 +30,27 @@ from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 
 @dataclass(frozen=True)
 class Prompts:
-    """What `prompts` made. The lists have an item for each prompt, in the order of the file."""
+    """What `prompts` made. The lists have an item for each prompt, in the order of the file.
+
+    Attributes:
+        texts: the prompts.
+        input_lens: their lengths, by the server's count.
+        output_lens: the tokens that each asks for.
+        sources: the input that each was cut from, or the member of a blend.
+        overhead: the tokens that the server adds to each.
+        shared_prefix_rate: the share of all input tokens that a prefix cache of 16-token blocks could reuse.
+        command: runs the benchmark on the file, if one was written for a benchmark tool.
+        arrivals: a trace's arrival times, in milliseconds from its first.
+    """
 
     texts: list[str] = field(repr=False)
-    input_lens: list[int] = field(repr=False)  # by the server's count
+    input_lens: list[int] = field(repr=False)
     output_lens: list[int] = field(repr=False)
-    sources: list[str] = field(repr=False)  # the input's name, or that of a blend's member
-    overhead: int  # the tokens that the server adds to each
-    shared_prefix_rate: float  # the share of all input tokens that a prefix cache of 16-token blocks could reuse
-    command: str | None  # runs the benchmark on the file
-    arrivals: list[float] | None = field(default=None, repr=False)  # a trace's, in milliseconds from its first
+    sources: list[str] = field(repr=False)
+    overhead: int
+    shared_prefix_rate: float
+    command: str | None
+    arrivals: list[float] | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.texts)

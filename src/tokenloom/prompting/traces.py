@@ -145,12 +145,12 @@ def _milliseconds(time: Any, unit: str | None) -> float:
         number = float(time)
     if number is not None and math.isfinite(number):
         if unit is None:
-            raise ValueError("their unit is not known. Pass --trace-time-unit s or ms.")
+            raise ValueError("their unit is not known. Pass --trace-time-unit s or ms, or save them as ISO dates.")
         return number * MILLISECONDS_PER[unit]
     try:
         date = datetime.datetime.fromisoformat(str(time).strip())
     except ValueError:
-        raise ValueError(f"{time!r:.40} is not one. Write it like 1500.5 or 2024-05-10 18:15:46.68.") from None
+        raise ValueError(f"{time!r:.40} is not a time. Write it like 1500.5 or 2024-05-10 18:15:46.68.") from None
     return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() * 1000
 
 

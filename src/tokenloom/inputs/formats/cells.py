@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from tokenloom.errors import warn
 from tokenloom.inputs import blocks
-from tokenloom.inputs.blocks import BadRecord, too_large
-from tokenloom.inputs.text_splitter import each_text
+from tokenloom.inputs.blocks import BadRecord
+from tokenloom.inputs.text_splitter import SplitText, split_text
 
 _HELD_BYTES = 4 << 20  # of an open cell, beyond which it waits on disk; and of a look ahead
 # What a quoted cell holds up to its closing quote.
@@ -33,36 +33,61 @@ class _BrokenQuote(Exception):
     """The message says how."""
 
 
+class _TextAfterQuote(_BrokenQuote):
+    def __init__(self) -> None:
+        super().__init__("text follows a closing quote")
+
+
 class Lines:
     """The lines of a file, each with its line end. A byte that is not UTF-8 becomes a surrogate."""
 
     def __init__(self, buffers: Iterator[bytes]) -> None:
-        self._texts = each_text(buffers, b"\n")
-        self._ahead: deque[tuple[int, bytes | BadRecord]] = deque()
-        self.number = 0  # of the last one that was taken
+        self._stretches = map(_decoded, split_text(buffers, b"\n"))  # of whole lines
+        self._ahead: deque[str | BadRecord] = deque()
+        self._text, self._at = "", 0  # the stretch in hand, and where its next line starts
+        self.number = 0  # of the last line that was taken
 
     def __iter__(self) -> "Lines":
         return self
 
     def __next__(self) -> str:
-        self.number, line = self._ahead.popleft() if self._ahead else next(self._texts)
-        if isinstance(line, BadRecord):
-            # After an oversized line, it is not known whether a quote is open.
-            raise Unreadable(line._replace(skippable=line.ends_the_input))
-        return line.decode(errors="surrogateescape") + "\n"
+        if self._at == len(self._text):
+            stretch = self._ahead.popleft() if self._ahead else next(self._stretches)
+            if isinstance(stretch, BadRecord):
+                # After an oversized line, it is not known whether a quote is open.
+                raise Unreadable(stretch._replace(skippable=stretch.ends_the_input))
+            self._text, self._at = stretch, 0
+        begin, self._at = self._at, self._text.index("\n", self._at) + 1
+        self.number += 1
+        return self._text[begin : self._at]
+
+    def take_matching(self, pattern: re.Pattern[str]) -> str:
+        """Of the lines in hand, as many whole ones as the pattern runs through."""
+        end = self._text.rfind("\n", self._at, _end_of(pattern, self._text, self._at)) + 1
+        taken = self._text[self._at : end]
+        self._at += len(taken)
+        self.number += taken.count("\n")
+        return taken
 
     def ahead(self) -> Iterator[str]:
         """Some megabytes of the next lines, without taking them."""
-        size = index = 0
-        while size < _HELD_BYTES:
+        text: str | BadRecord = self._text
+        at, size, index = self._at, 0, 0
+        while isinstance(text, str) and size < _HELD_BYTES:
+            if at < len(text):
+                begin, at = at, text.index("\n", at) + 1
+                size += at - begin
+                yield text[begin:at]
+                continue
             if index == len(self._ahead):
-                if (following := next(self._texts, None)) is None:
+                if (following := next(self._stretches, None)) is None:
                     return
                 self._ahead.append(following)
-            if isinstance(line := self._ahead[index][1], BadRecord):
-                return
-            yield line.decode(errors="surrogateescape") + "\n"
-            size, index = size + len(line) + 64, index + 1
+            text, at, index = self._ahead[index], 0, index + 1
+
+
+def _decoded(found: SplitText | BadRecord) -> str | BadRecord:
+    return found if isinstance(found, BadRecord) else found.data.decode(errors="surrogateescape")
 
 
 @dataclass(frozen=True)
@@ -97,7 +122,7 @@ class Dialect:
                     return [*cells, cell]
                 cell, line, end = more.read(cell, inside)
             if line[end + 1] != "\n" and not line.startswith(self.delimiter, end + 1):
-                raise _BrokenQuote("text follows a closing quote")
+                raise _TextAfterQuote
             cells.append(_BACKSLASHED.sub(r"\1", cell) if self.quoting == "backslash" else cell.replace('""', '"'))
             at = end + 1 + len(self.delimiter)
         return cells
@@ -118,10 +143,10 @@ class _OpenCell:
 
     def __init__(self, lines: Lines, delimiter: str, width: int) -> None:
         self._lines, self._delimiter, self._width = lines, delimiter, width
-        self._first_line, self.are_all_rows = 0, False
+        self.are_all_rows = False  # whether each line of the row in hand would be a row by itself
 
     def start_row(self, line: str, watch_for_rows: bool) -> None:
-        self._first_line, self.are_all_rows = self._lines.number, watch_for_rows and self._is_a_row(line)
+        self.are_all_rows = watch_for_rows and self._is_a_row(line)
 
     def _is_a_row(self, line: str) -> bool:
         return line.count(self._delimiter) == self._width - 1 > 0
@@ -131,24 +156,28 @@ class _OpenCell:
         parts, size = [start], len(start)
         with contextlib.ExitStack() as stack:
             spilled = None
-            for line in self._lines:
-                self.are_all_rows = self.are_all_rows and (self._is_a_row(line) or line.isspace())
-                end = _end_of(inside, line, 0) if '"' in line else len(line)
+            while True:
+                parts.append(self._lines.take_matching(inside))
+                if (line := next(self._lines, None)) is None:
+                    raise _BrokenQuote("a quote is never closed")
+                if self.are_all_rows:
+                    spanned = (parts[-1] + line).split("\n")
+                    self.are_all_rows = all(self._is_a_row(each) or not each.strip() for each in spanned)
+                end = _end_of(inside, line, 0)
+                size += len(parts[-1]) + end
                 parts.append(line[:end])
                 if end < len(line):
                     if spilled and not self.are_all_rows and line.startswith(("\n", self._delimiter), end + 1):
                         spilled.seek(0)  # otherwise the row is about to be refused
                         parts.insert(0, spilled.read().decode(errors="surrogateescape"))
                     return "".join(parts), line, end
-                size += end + 64
                 if size > _HELD_BYTES:
                     spilled = spilled or stack.enter_context(tempfile.TemporaryFile())
                     spilled.write("".join(parts).encode(errors="surrogateescape"))
                     parts, size = [], 0
                     if spilled.tell() > blocks.MAX_RECORD_BYTES:
-                        limit = too_large(0).reason.partition(". ")[0]
-                        raise _BrokenQuote(f"a quote is still open where {limit}")
-        raise _BrokenQuote("a quote is never closed")
+                        limit = f"{blocks.MAX_RECORD_BYTES >> 20} MiB"
+                        raise _BrokenQuote(f"a quote is still open where the record is over the limit of {limit}")
 
 
 def rows_of(path: str, lines: Lines, dialect: Dialect, width: int) -> Iterator[tuple[int, str, list[str] | BadRecord]]:
@@ -169,8 +198,9 @@ def rows_of(path: str, lines: Lines, dialect: Dialect, width: int) -> Iterator[t
         except _BrokenQuote as error:
             is_one_line = lines.number == number
             if not (dialect.may_be_unquoted and is_one_line):
-                is_over = is_one_line and "follows" in str(error) and not _may_go_on(line, lines, dialect, width)
-                yield number, line, BadRecord(number, f"malformed quoting ({error}). {_remedy(line, dialect)}", is_over)
+                may_be_over = is_one_line and isinstance(error, _TextAfterQuote)
+                is_over = may_be_over and not _may_go_on(line, lines, dialect, width)
+                yield number, line, _malformed(number, line, error, dialect)._replace(skippable=is_over)
                 continue
             cells, kept_quotes = line[:-1].split("\t"), kept_quotes or number
         else:
@@ -188,12 +218,16 @@ def rows_of(path: str, lines: Lines, dialect: Dialect, width: int) -> Iterator[t
         yield number, line, cells
 
 
-def _remedy(line: str, dialect: Dialect) -> str:
+def _malformed(number: int, line: str, error: _BrokenQuote, dialect: Dialect) -> BadRecord:
+    reason = f"malformed quoting ({error})."
     if dialect.quoting == "backslash":
-        return r"Inside a quoted cell, write a quote as \", or pass another --quoting."
+        return BadRecord(number, rf"{reason} Inside a quoted cell, write a quote as \", or pass another --quoting.")
     if r"\"" in line:
-        return r"If quotes are written as \" in this file, as Spark writes them, pass --quoting backslash."
-    return 'Inside a quoted cell, write a quote as "". If quotes are just text in this file, pass --quoting none.'
+        return BadRecord(
+            number, reason, flag_advice=r"For quotes written as \", as by Spark, pass --quoting backslash."
+        )
+    remedy = 'Inside a quoted cell, write a quote as "". If quotes are just text in this file, pass --quoting none.'
+    return BadRecord(number, f"{reason} {remedy}")
 
 
 def _may_go_on(line: str, lines: Lines, dialect: Dialect, width: int) -> bool:

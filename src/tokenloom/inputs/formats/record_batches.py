@@ -34,7 +34,13 @@ def read_batches(
 
 def parts_of(batch: pa.RecordBatch, options: ReadOptions) -> Iterator[pa.RecordBatch]:
     """The batch in parts of about a block each. One without rows is passed on, to have its columns checked."""
-    step = rows_per_block(len(batch), size_of(batch, options), options)
+    size = size_of(batch, options)
+    if size <= LARGEST_BATCH_BYTES:  # a part's size depends on whether it is expanded before it is cut, or after
+        main = {field.name for field in options.main_fields}
+        for number, field in enumerate(batch.schema):
+            if field.name in main and pa.types.is_dictionary(field.type):
+                batch = batch.set_column(number, field.name, _expanded(batch.column(number)))
+    step = rows_per_block(len(batch), size, options)
     return (batch.slice(begin, step) for begin in range(0, max(len(batch), 1), step))
 
 
