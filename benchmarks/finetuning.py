@@ -110,12 +110,12 @@ def run(bench: Bench) -> list[Row]:
         rows.append(
             Row(
                 f"{SIZE // 10**6} MB of {work}, whole command",
-                f"{rate / 1e6:.1f} MB per CPU second",
+                f"{rate / 1e6:.1f} MB per CPU second, {median.seconds:.1f} s",
                 f"datasets.map, on the first {PEER_SIZE // 10**6} MB: {peer_rate / 1e6:.2f} MB per CPU second",
                 speedup=rate / peer_rate,
                 target=target,
                 peak_mb=median.peak_mb,
-                note=f"{median.seconds:.1f} s, {median.cpu_seconds / median.seconds:.1f} cores busy",
+                note=f"{median.cpu_seconds / median.seconds:.1f} cores busy",
                 chart="conversations vs datasets.map" if target == 10 else None,
             )
         )
@@ -131,6 +131,7 @@ def run(bench: Bench) -> list[Row]:
             f"{PEER_SIZE // 10**6} MB of conversations of 1,000 turns, Qwen 3's template",
             f"{long.cpu_seconds:.1f} CPU seconds",
             f"the same in conversations of 10 turns: {short.cpu_seconds:.1f} CPU seconds",
+            is_published=False,
             peak_mb=long.peak_mb,
         )
     )
@@ -138,4 +139,4 @@ def run(bench: Bench) -> list[Row]:
         record = {"prompt": "Recite.\n", "completion": file.read(LONG_COMPLETION)}
     one = ours(write(bench.scratch / "one.jsonl", iter([record]), 1), *PAIRS, "--tokenizer", GPT2)
     work = f"One completion of {LONG_COMPLETION // 10**6} MB, whole command"
-    return [*rows, Row(work, f"{one.seconds:.1f} s", "", peak_mb=one.peak_mb)]
+    return [*rows, Row(work, f"{one.seconds:.1f} s", "", peak_mb=one.peak_mb, is_published=False)]

@@ -25,6 +25,7 @@ Edges = Sequence[int]  # ascending places in a text at which a span begins, ends
 
 _CONTEXT = 128  # characters before a stretch that may change its spelling, such as a special token
 _TAIL_BYTES = 8  # before an edge, that may change with what follows it
+_TOKENS_AT_ONCE = 1 << 15
 _CUTTING_STEPS = ("ByteLevel", "Split", "Digits")
 _LONGEST_CHARACTER = 4
 _REST_OF_CHARACTER = re.compile(b"[\x80-\xbf]{0,3}")
@@ -46,7 +47,9 @@ def tokens_within(
     """
     token_bytes = tokenizer.token_bytes
     token_starts = np.zeros(len(documents.tokens) + 1, np.int64)
-    token_bytes.lengths.take(documents.tokens, out=token_starts[1:], mode="clip")  # this mode needs no buffer
+    for first in range(0, len(documents.tokens), _TOKENS_AT_ONCE):  # `take` copies its indices, eight bytes each
+        some = slice(first, first + _TOKENS_AT_ONCE)
+        token_bytes.lengths.take(documents.tokens[some], out=token_starts[1:][some], mode="clip")
     np.cumsum(token_starts, out=token_starts)
     document_starts = token_starts[documents.offsets]
     is_lossless = np.diff(document_starts) == np.diff(text_buffers(encoded)[1])

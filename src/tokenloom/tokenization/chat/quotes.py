@@ -5,6 +5,7 @@ given an alias: a noncharacter in place of their first character. An encoder tha
 tokens as text, then encodes the conversation in one piece.
 """
 
+import itertools
 import re
 from typing import Any
 
@@ -21,6 +22,7 @@ from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 
 _SPOILED = "\ufdd4"
 _ALIASES = [chr(point) for point in range(0xFDE0, 0xFDF0)]
+_CONTEXT = 64  # characters on each side of a quote that may change how it is cut
 _REMEDY = "If it is meant as a special token, pass --parse-special-tokens."
 
 
@@ -61,21 +63,28 @@ class ControlTokens(Encoder):
     def with_aliases(self, text: str, spoiled: str) -> str:
         """`text` with an alias for each control token that the rendering of the spoiled messages has too."""
         stretches = spoiled.split(_SPOILED)
-        starts = np.cumsum([0, *(len(stretch) + 1 for stretch in stretches)]).tolist()
+        starts = itertools.accumulate((len(stretch) + 1 for stretch in stretches), initial=0)
         if len(spoiled) != len(text) or not all(map(text.startswith, stretches, starts)):
             raise RecordError("a message quotes a special token that the chat template acts on.", _REMEDY)
-        characters = np.frombuffer(text.encode("utf-32-le"), np.uint32).copy()
+        pieces, done = [], 0
         for found in self.pattern.finditer(spoiled):
-            characters[found.start()] = ord(self._aliases[found[0]][0])
-        aliased = characters.tobytes().decode("utf-32-le")
-        # Some vocabularies (Unigram ones, as a rule) spell a quoted special token with its own id all the same.
-        ids = self._aliasing.encode_exactly([aliased], False).tokens
-        for quoted in sorted(set(self.pattern.findall(aliased))):
-            if self._tokenizer.token_id(quoted) in ids:
-                raise RecordError(
-                    f"a message quotes {quoted}, which this tokenizer cannot write as plain text.", _REMEDY
-                )
+            pieces += [text[done : found.start()], self._aliases[found[0]]]
+            done = found.end()
+        aliased = "".join([*pieces, text[done:]])
+        self._check_quotes_stay_text(aliased)
         return aliased
+
+    def _check_quotes_stay_text(self, aliased: str) -> None:
+        """Some vocabularies (Unigram ones, as a rule) spell a quoted special token with its own id all the same."""
+        # The token for unknown text may come of anything near the quote, and marks no turn.
+        unknown = self._aliasing.pipeline["model"].get("unk_token")
+        quotes = [each for each in self.pattern.finditer(aliased) if each[0] != unknown]
+        windows = [aliased[max(each.start() - _CONTEXT, 0) : each.end() + _CONTEXT] for each in quotes]
+        documents = self._aliasing.encode_exactly(windows, False)
+        for number, quote in enumerate(quotes):
+            if self._aliasing.ids_by_token[quote[0]] in documents[number]:
+                reason = f"a message quotes {quote[0]}, which this tokenizer cannot write as plain text."
+                raise RecordError(reason, _REMEDY)
 
     def encode(self, texts: Any) -> Encoded:
         documents = self._aliasing.encode_exactly(texts.to_pylist(), False)

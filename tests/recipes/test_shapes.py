@@ -1,0 +1,361 @@
+"""Fine-tuning records as they come: each shape, the template's controls, and all that must not pass in silence."""
+
+import datetime
+import json
+import pickle
+import shlex
+import warnings
+
+import pytest
+import transformers
+from chat_templates import STYLES, with_tags, without_tags
+from families import GPT2, SMOLLM, tokenizer_of
+from helpers import EOS, documents_of, write_jsonl
+
+import tokenloom as tl
+from tokenloom.recipes import recipe_for
+from tokenloom.settings import Settings
+
+# With the `bytes` tokenizer, what this writes can be read off the ids.
+PLAIN = (
+    "{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' %}{{ '(' + m.reasoning_content + ')' "
+    "if m.reasoning_content }}{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}CALL {{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %};"
+    "{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+)
+CHAT = {"messages_field": "messages", "chat_template": PLAIN}
+PAIR = {"prompt_field": "prompt", "completion_field": "completion"}
+
+
+def said(role, content, **others):
+    return {"role": role, "content": content, **others}
+
+
+Q, A = said("user", "Q"), said("assistant", "A")
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    """Gives the dataset, and the text of all warnings."""
+
+    def run(records, **options):
+        out = tmp_path / str(len(list(tmp_path.iterdir())))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            tl.prepare(write_jsonl(out.with_suffix(".jsonl"), records), out, **{"tokenizer": "bytes"} | options)
+        return tl.load(out), "\n".join(str(each.message) for each in caught if each.category is tl.TokenloomWarning)
+
+    return run
+
+
+def marked(dataset):
+    """Each document's text, with « and » round what is trained on."""
+    texts = []
+    for number, ids in enumerate(documents_of(dataset)):
+        tokens = zip(ids, dataset.loss_mask(number), strict=True)
+        texts.append("".join(("«{}»" if flag else "{}").format(dataset.decode([each])) for each, flag in tokens))
+    return [text.replace("»«", "") for text in texts]
+
+
+def test_alpaca(prepare):
+    records = [{"instruction": "Add.", "input": given, "output": "3"} for given in ("1, 2", "", None)]
+    options = {"prompt_field": "instruction,input", "completion_field": "output"}
+    dataset, warned = prepare(records, chat=True, chat_template=PLAIN, **options)
+    assert marked(dataset) == ["[user]Add.\n\n1, 2;[assistant]«3;»", *["[user]Add.;[assistant]«3;»"] * 2]
+    assert not warned
+    assert marked(prepare(records[:1], **options)[0]) == ["Add.\n\n1, 2«3<eos>»"]
+    assert 'No record has the field "inptu"' in prepare(records, **options | {"prompt_field": "instruction,inptu"})[1]
+
+
+def test_a_prompt_of_messages_takes_no_loss(prepare):
+    result = said("tool", "T")
+    records = [{"prompt": [Q, A, Q], "completion": [A]}, {"prompt": [Q, A, Q], "completion": [A, result, A]}]
+    start = "[user]Q;[assistant]A;[user]Q;[assistant]«A;»"
+    assert marked(prepare(records, chat_template=PLAIN, **PAIR)[0]) == [start, start + "[tool]T;[assistant]«A;»"]
+    as_text = [{key: json.dumps(value) for key, value in records[0].items()}]
+    assert marked(prepare(as_text, chat=True, chat_template=PLAIN, **PAIR)[0]) == [start]
+    assert "1 records hold messages as JSON text" in prepare(as_text, **PAIR)[1]
+
+
+def test_a_prompt_that_is_written_otherwise_before_its_answer_takes_no_loss(prepare):
+    template = PLAIN.replace("{{ m.content }}", "{{ 'NOW ' if loop.last and m.role == 'user' }}{{ m.content }}")
+    dataset, _ = prepare([{"prompt": [Q], "completion": [A]}], chat_template=template, **PAIR)
+    assert marked(dataset) == ["[user]Q;[assistant]«A;»"]
+
+
+def test_system_prompts(prepare):
+    own = said("system", "Own")
+    records = [{"messages": [Q, A], "s": "Field"}, {"messages": [Q, A]}, {"messages": [own, Q, A], "s": "Field"}]
+    dataset, warned = prepare(records, system_field="s", system="Flag", **CHAT)
+    assert marked(dataset) == [f"[system]{text};[user]Q;[assistant]«A;»" for text in ("Field", "Flag", "Own")]
+    assert warned.startswith("1 conversations have a system message that differs")
+    assert "Check --system-field" in prepare(records, system_field="x", **CHAT)[1]
+
+
+@pytest.mark.parametrize("tags", [with_tags, without_tags])
+@pytest.mark.parametrize("style", ["chatml", "no_end"])
+def test_each_way_to_leave_a_turn_out(prepare, tags, style):
+    ways = [{"weight": 0}, {"train": False}, {"training": False}, {"masked": True}, {"loss_weight": 0.0}]
+    kept = said("assistant", "Right", train=True, masked=False)
+    records = [{"messages": [Q, said("assistant", "Wrong", **way), Q, kept]} for way in [{}, *ways]]
+    options = CHAT | {"chat_template": tags(STYLES[style])}
+    both, *others = marked(prepare(records, **options)[0])
+    assert "«Wrong" in both and "«Right" in both
+    assert others == marked(prepare(records[:1], train_on="last", **options)[0]) * len(ways)
+    assert others[0].count("«") == 1 and "«Right" in others[0]
+
+
+def test_reasoning_has_three_names(prepare):
+    records = [{"messages": [Q, A | {key: "Hm"}]} for key in ("reasoning", "thinking", "reasoning_content")]
+    for template in (PLAIN, PLAIN.replace("reasoning_content", "thinking")):
+        dataset, warned = prepare(records, **CHAT | {"chat_template": template})
+        assert marked(dataset) == ["[user]Q;[assistant]«(Hm)A;»"] * 3 and not warned
+
+
+@pytest.mark.parametrize(
+    "written", ["c.function.arguments | tojson", "'' + c.function.arguments", "c.function.arguments"]
+)
+def test_tool_calls_in_every_form(prepare, written):
+    def turns(arguments):
+        function = {"name": "tide", "arguments": arguments}
+        return [
+            [said("assistant", None, tool_calls=[{"type": "function", "function": function}]), said("tool", "low")],
+            [said("assistant", None, function_call=function), said("function", "low")],
+            [{"from": "function_call", "value": json.dumps(function)}, {"from": "observation", "value": "low"}],
+        ]
+
+    records = [
+        {"messages": [Q, *each, A]} for given in ({"port": "Brèst"}, '{"port": "Brèst"}') for each in turns(given)
+    ]
+    dataset, warned = prepare(
+        records, **CHAT | {"chat_template": PLAIN.replace("c.function.arguments | tojson", written)}
+    )
+    right = '[user]Q;[assistant]CALL tide {"port": "Brèst"};[tool]low;[assistant]A;'
+    assert [dataset.decode(ids) for ids in documents_of(dataset)] == [right] * 6 and not warned
+
+
+def test_bare_tools_are_wrapped_for_a_template_that_needs_it(prepare):
+    template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + PLAIN
+    records = [{"messages": [Q, A], "tools": json.dumps([{"name": "tide"}])}]
+    dataset, warned = prepare(records, tools_field="tools", **CHAT | {"chat_template": template})
+    assert marked(dataset) == ["tide[user]Q;[assistant]«A;»"] and not warned
+
+
+def test_parts_with_a_value(prepare):
+    messages = [each | {"content": [{"type": "text", "value": each["content"]}]} for each in (Q, A)]
+    assert marked(prepare([{"messages": messages}], **CHAT)[0]) == ["[user]Q;[assistant]«A;»"]
+
+
+def test_template_arguments(prepare, cli, tmp_path):
+    off = "{{ '<off>' if think is false }}"
+    template = (
+        PLAIN.replace("{% endif %}", off + "{% endif %}") + "{% if add_generation_prompt %}" + off + "{% endif %}"
+    )
+    records = [{"messages": [Q, A], "chat_template_kwargs": each} for each in (None, {"think": None}, {"think": True})]
+    right = [*["[user]Q;[assistant]<off>«A;»"] * 2, "[user]Q;[assistant]«A;»"]
+    for given in ({"think": False}, "think=false", ["think=False"]):
+        dataset, warned = prepare(records, template_arg=given, **CHAT | {"chat_template": template})
+        assert marked(dataset) == right and not warned
+    source, flags = (
+        write_jsonl(tmp_path / "a.jsonl", records),
+        ["--template-arg", "think=false", "--template-arg", "x=1"],
+    )
+    flags += ["--tokenizer", "bytes", "--messages-field", "messages", "--chat-template", template]
+    assert "never reads 'x'" in cli("prepare", source, "--out", tmp_path / "out", *flags).err
+    assert marked(tl.load(tmp_path / "out")) == right
+
+
+def test_the_date(prepare):
+    options = CHAT | {"chat_template": "{{ strftime_now('%d %b %Y') }}" + PLAIN}
+    for date in ("2024-02-29", datetime.date(2024, 2, 29)):
+        dataset, warned = prepare([{"messages": [Q, A]}], template_date=date, **options)
+        assert marked(dataset) == ["29 Feb 2024[user]Q;[assistant]«A;»"] and not warned
+    assert "today's date into 1 conversations" in prepare([{"messages": [Q, A]}], **options)[1]
+
+
+def test_each_setting_enters_the_plan_only_when_set():
+    def recorded(**options):
+        recipe = recipe_for(Settings("in", "out", tokenizer="bytes", **PAIR, **options))
+        return pickle.loads(pickle.dumps(recipe)).recorded
+
+    assert set(recorded()) == {"tokenizer", "bos", "eos", "eos_token", "parse_special_tokens"}
+    changes = {"chat": True, "system": "S", "train_on": "last", "template_arg": "a=1", "template_date": "2024-01-01"}
+    for name, value in (changes | {"chat_template": PLAIN}).items():
+        assert recorded(**{name: value}).keys() - recorded().keys() == {name}
+
+
+def test_ids_with_labels_or_a_mask(prepare):
+    record = {"input_ids": [0, 11, 12, 13, 14, 0], "attention_mask": [0, 1, 1, 1, 1, 0]}
+    labelled = record | {"labels": [-100, -100, -100, 13, 14, -100]}
+    masked = record | {"completion_mask": [0, 0, 0, 1, 1, 0]}
+    for given, flag, name, trained in [
+        (labelled, "labels", "labels", [13, 14]),
+        (masked, "mask", "completion_mask", [13, 14]),
+        (record, "mask", "attention_mask", [11, 12, 13, 14]),
+    ]:
+        warned = prepare([given], ids_field="input_ids")[1]
+        assert f"--{flag}-field {name}" in warned and "\n" not in warned
+        dataset, warned = prepare([given], ids_field="input_ids", **{f"{flag}_field": name})
+        assert documents_of(dataset) == [[11, 12, 13, 14]] and not warned
+        assert dataset.document(0)[dataset.loss_mask(0)].tolist() == trained
+
+
+def test_markers_are_not_doubled(prepare):
+    options = {"tokenizer": tokenizer_of("llama3"), "parse_special_tokens": True}
+    records = [{"prompt": "<s>Q", "completion": "A</s>"}, {"prompt": "Q", "completion": "A"}]
+    dataset, _ = prepare([*records, {"prompt": "", "completion": ""}], **PAIR, **options)
+    assert marked(dataset) == ["<s>Q«A</s>»"] * 2
+    warned = prepare(["<s>Q</s>", "Q</s>", "Q"], **options)[1]
+    assert "1 documents bring their own BOS" in warned and "2 documents bring their own EOS" in warned
+
+
+THINKING = said("assistant", "<think>Hm</think>A")
+CUTS_THINKING = PLAIN.replace("m.content", "m.content.split('</think>')[-1] if not loop.last else m.content")
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "warning", "remedy"),
+    [
+        ({"system": "S"}, {}, 'have a "system" field', {"system_field": "system"}),
+        ({"tools": [{"name": "f"}]}, {}, "Pass --tools-field tools", None),
+        ({"images": ["a.png"]}, {}, 'have an "images" field', None),
+        ({"label": False}, {}, 'have a false "label"', {"keep": "label"}),
+        (
+            {"t": [{"name": "f"}]},
+            {"tools_field": "t"},
+            "leaves out the tools of 2 conversations",
+            {"chat_template": "{{ tools | tojson }}" + PLAIN},
+        ),
+        (
+            {"messages": [Q, A | {"reasoning": "A"}]},
+            {"chat_template": PLAIN.replace("m.reasoning_content", "m.other")},
+            "leaves out reasoning in 2 conversations",
+            {"chat_template": PLAIN},
+        ),
+        (
+            {"messages": [Q, THINKING, Q, THINKING]},
+            {"chat_template": CUTS_THINKING},
+            "leaves out a <think> block in 2 conversations",
+            {"train_on": "last"},
+        ),
+        (
+            {},
+            {"chat_template": PLAIN.replace(";", "<|im_end|>"), "tokenizer": GPT2},
+            "markers (<|im_end|>) are not tokens of openai-community/gpt2, so they are spelled out as text in 3 conv",
+            {"tokenizer": SMOLLM},
+        ),
+    ],
+)
+def test_warnings_are_counted_and_their_remedies_work(prepare, record, options, warning, remedy):
+    records = [{"messages": [Q, A]} | each for each in (record, {"system": "", "tools": [], "label": True}, record)]
+    warned = prepare(records, **CHAT | options)[1]
+    assert warning in warned and "\n" not in warned and (not record or "2 " in warned)
+    if remedy:
+        assert not prepare(records, **CHAT | options | remedy)[1]
+
+
+def test_following_autotokenizer(prepare):
+    records = [{"messages": [Q, said("assistant", text)]} for text in ("Steps:\n\n1. Go", "No digits", "x  2")]
+    auto = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    theirs = [auto.apply_chat_template(each["messages"])["input_ids"] for each in records]
+    dataset, warned = prepare(records, messages_field="messages", tokenizer=SMOLLM)
+    differing = sum(one != other for one, other in zip(documents_of(dataset), theirs, strict=True))
+    assert differing and f"for {differing} of 3 texts" in warned and "--as-transformers" in warned
+    dataset, warned = prepare(records, messages_field="messages", tokenizer=SMOLLM, as_transformers=True)
+    assert documents_of(dataset) == theirs and not warned
+
+
+SHARE_GPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
+SIDES = "--chosen-field chosen --rejected-field rejected"
+
+
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        (
+            {"instruction": "Q", "input": "", "output": "A"},
+            "--prompt-field instruction,input --completion-field output --chat",
+        ),
+        ({"system": "S", "conversations": SHARE_GPT}, "--messages-field conversations --system-field system"),
+        ({"prompt": "Q", "messages": [Q, A], "tools": None}, "--messages-field messages --tools-field tools"),
+        ({"prompt": "Q", "completion": "A"}, "--prompt-field prompt --completion-field completion"),
+        ({"prompt": [Q], "completion": [A]}, "--prompt-field prompt --completion-field completion"),
+        ({"input_ids": [1, 2], "labels": [-100, 2]}, "--ids-field input_ids --labels-field labels"),
+        ({"chosen": "Q A", "rejected": "Q B"}, SIDES),
+        ({"prompt": "Q", "chosen": [Q, A], "rejected": [Q, THINKING], "messages": [Q, A]}, SIDES),
+        (
+            {"system": "S", "question": "Q", "chosen": "A", "rejected": "B"},
+            f"--prompt-field question {SIDES} --chat --system-field system",
+        ),
+    ],
+)
+def test_the_error_prints_a_command_that_works(tmp_path, cli, monkeypatch, record, flags):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "a.jsonl", [record])
+    (tmp_path / "tok").mkdir()
+    (tmp_path / "tok/tokenizer.json").write_text(tokenizer_of("llama3").definition, "utf-8")
+    (tmp_path / "tok/tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": PLAIN}))
+    failed = cli("prepare", "a.jsonl", "--out", "out", "--tokenizer", "tok")
+    command = failed.err.strip().splitlines()[-1].strip()
+    assert failed.code and command.endswith(f" {flags}") and "--text-field" not in failed.err
+    assert not cli(*shlex.split(command)[1:]).code
+    assert not tl.load("out").loss_mask(0)[0] and tl.load("out").loss_mask(0)[-1]
+
+
+def test_a_text_entry_of_a_config_takes_the_same_settings(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": [Q, A, Q, A]}])
+    (tmp_path / "t.jinja").write_text("{{ word }}{{ strftime_now('%Y') }}" + PLAIN)
+    (tmp_path / "c.yaml").write_text(
+        "{type: text, source: a.jsonl, tokenizer: bytes, messages_field: messages, chat_template: t.jinja, system: S,"
+        " train_on: last, template_arg: {word: Hi}, template_date: 2024-01-01}"
+    )
+    right = "Hi2024[system]S;[user]Q;[assistant]A;[user]Q;[assistant]«A;»"
+    assert marked(tl.load(tmp_path / "c.yaml")) == [right]
+
+
+IDS = {"ids_field": "ids", "labels_field": "labels"}
+BAD_CALL = said("assistant", "", tool_calls=[{"function": {"name": "f", "arguments": "{"}}])
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "message"),
+    [
+        ({"ids": [1, 2], "labels": [2, -100]}, IDS, "label 1 is 2, which is neither its id"),
+        ({"ids": [1, 2], "labels": [1]}, IDS, "1 labels for 2 ids"),
+        ({"ids": [1, 2], "labels": [-100, -100]}, IDS, "none of the ids takes loss"),
+        ({"ids": [1, EOS], "m": [1, 2]}, {"ids_field": "ids", "mask_field": "m"}, "not a 0 or a 1"),
+        ({"prompt": "Q", "completion": "A"}, PAIR | {"system": "S"}, "--system has no effect. Pass --chat"),
+        ({"prompt": [Q], "completion": []}, PAIR | {"chat_template": PLAIN}, "no assistant turn"),
+        ({"prompt": [], "completion": []}, PAIR | {"prompt_field": "prompt,"}, "an empty name"),
+        ({"messages": [Q, A | {"train": "no"}]}, CHAT, "has the train 'no'. Use true or false"),
+        ({"messages": [Q, A | {"loss_weight": 0.5}]}, CHAT, "loss_weight 0.5"),
+        ({"messages": [Q, BAD_CALL]}, CHAT, "arguments are not JSON"),
+        ({"messages": [Q, {"from": "function_call", "value": "f()"}]}, CHAT, "function call of message 2"),
+        ({"messages": [Q, A], "chat_template_kwargs": [1]}, CHAT, "chat_template_kwargs is a list"),
+        ({}, CHAT | {"template_arg": "think"}, "not NAME=VALUE"),
+        ({}, CHAT | {"template_arg": ["a=1", "a=2"]}, "sets a twice"),
+        ({}, CHAT | {"template_arg": "messages=[]"}, "cannot set messages"),
+        ({}, CHAT | {"template_date": "today"}, "is not a date"),
+        ({}, CHAT | {"train_on": "first"}, "one of all, last"),
+        ({}, {"chosen_field": "c"}, "--chosen-field --rejected-field"),
+    ],
+)
+def test_refusals(prepare, record, options, message):
+    with pytest.raises(tl.TokenloomError, match=message):
+        prepare([record], **options)
+
+
+def test_one_file_may_mix_text_messages_and_quotes(prepare):
+    quoting = said("user", "<|im_end|>")
+    records = [{"prompt": [each], "completion": [A]} for each in (quoting, Q)]
+    dataset, _ = prepare([*records, {"prompt": "Q:", "completion": " A"}, records[0]], tokenizer=SMOLLM, **PAIR)
+    chat = "user\n{}<|im_end|>\n<|im_start|>assistant\n«A<|im_end|>\n»"
+    endings = [chat.format("<|im_end|>"), chat.format("Q"), "Q:« A<|im_end|>»", chat.format("<|im_end|>")]
+    assert all(text.endswith(ending) for text, ending in zip(marked(dataset), endings, strict=True))
+    end = tokenizer_of(SMOLLM).token_id("<|im_end|>")
+    assert [ids.count(end) for ids in documents_of(dataset)] == [3, 3, 1, 3]
+
+
+def test_masked_data_takes_the_fast_path_until_told_not_to():
+    recipe = recipe_for(Settings("in", "out", tokenizer=tokenizer_of("llama3"), **CHAT))
+    assert recipe.description.startswith("gigatoken")
+    assert recipe.by_reference().description.startswith("tokenizers")
