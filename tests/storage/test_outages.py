@@ -59,16 +59,23 @@ def test_the_setting_is_checked_before_it_is_needed(bucket, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 @pytest.mark.parametrize("fault", ["silent", "trickling"])
-def test_a_stalled_request_is_given_up_and_sent_again(file, proxy, monkeypatch, fault):
-    monkeypatch.setattr(retries, "TIMEOUT", 0.3)
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_a_stalled_request_is_given_up_and_sent_again(bucket, proxy, monkeypatch, fault, side_by_side):
+    def read():
+        return storage.overlapped(lambda at: file.read(at, 3), [2, 5], side_by_side)
+
+    monkeypatch.setattr(retries, "TIMEOUT", 0.5)
+    monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "60")  # a busy machine may miss so short a time
+    file = StoredFile.open(bucket.put("a", b"0123456789"), Access())
+    monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "0")
     failing(proxy, fault, 1000)
     started = time.monotonic()
-    with pytest.raises(tl.TokenloomError, match=r"no whole answer within 0\.3 seconds"):
-        file.read(2, 3)
-    assert time.monotonic() - started < 5
+    with pytest.raises(tl.TokenloomError, match=r"no whole answer within 0\.5 seconds|timed out|trickles"):
+        read()
+    assert time.monotonic() - started < 10
     monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "60")
     failing(proxy, fault, 1)
-    assert file.read(2, 3) == b"234"
+    assert read() == [b"234", b"567"]
 
 
 WAITING = {

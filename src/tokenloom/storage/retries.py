@@ -81,7 +81,7 @@ class Connection(Generic[D]):
         _set_outage_seconds()  # a mistake in it is told now, and not in the midst of an outage
         self._name, self._connect, self._lock = name, connect, threading.Lock()
         self.driver, self._connected_at = connect(), time.monotonic()
-        self._has_answered = self._has_warned = False
+        self.has_answered = self._has_warned = False
 
     def send(self, request: Callable[[D], T], size: float = 0) -> T:
         """The request's result, or an `OSError`. It moves about `size` bytes, which decides how long it may take."""
@@ -101,12 +101,12 @@ class Connection(Generic[D]):
             if fault.reconnects:
                 self._reconnect(driver, unless_younger_than=delay)
             pause(delay := RETRY_DELAYS[min(tries, len(RETRY_DELAYS)) - 1])
-        self._has_answered, self._has_warned = True, False
+        self.has_answered, self._has_warned = True, False
         return result
 
     def _give_up_if_due(self, fault: _Fault, tries: int, seconds: float, error: Exception) -> None:
         if fault.number == errno.ENOENT:
-            self._has_answered = True
+            self.has_answered = True
         if tries == fault.tries == 1:
             raise OSError(fault.number, fault.reason) from error
         if tries < fault.tries and seconds < TIMEOUT:
@@ -116,7 +116,7 @@ class Connection(Generic[D]):
         # A store that has never answered is more likely misnamed than down, and the user should hear so at once.
         patience = _set_outage_seconds()
         if patience is None:
-            patience = OUTAGE_SECONDS if self._has_answered else 0
+            patience = OUTAGE_SECONDS if self.has_answered else 0
         if seconds >= patience:
             tried = "once" if tries == 1 else f"{tries} times"
             advice = f"To wait longer for {self._name}, set {OUTAGE_SETTING}"

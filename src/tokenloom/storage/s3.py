@@ -10,11 +10,11 @@ from tokenloom.errors import import_extra
 from tokenloom.storage import retries
 from tokenloom.storage.paths import Edition, Entry, Replaced
 from tokenloom.storage.remote import RemoteStore
-from tokenloom.storage.signed_reads import SignedReads
-from tokenloom.storage.thread_pool import CONCURRENT_READS, finish_within
+from tokenloom.storage.thread_pool import CONCURRENT_READS, finish_within, is_overlapped
 
 PART_BYTES = 16 << 20
 _MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
+_SMALL_READ_BYTES = 1 << 20
 _ABORT_SECONDS = 3
 _RANGE_NOT_SATISFIABLE = 416
 
@@ -33,16 +33,25 @@ class S3Store(RemoteStore):
 
     def connect(self) -> Any:
         driver = super().connect()
+        from tokenloom.storage.signed_reads import SignedReads  # it needs what s3fs brings, so s3fs is asked for first
+
         driver.retries = 1
-        self._signed = SignedReads(driver, CONCURRENT_READS, retries.TIMEOUT)
+        self._signed = SignedReads(driver)
         return driver
 
+    def read(self, path: str, offset: int, length: int, edition: Edition | None = None) -> bytes:
+        # A loader's rows get one try on the thread that asks: handing each to another costs half as much again.
+        if is_overlapped() and 0 < length <= _SMALL_READ_BYTES:
+            with contextlib.suppress(Exception):  # a fault that lasts is met again below, and dealt with
+                answer = self._signed.read(path, _range(offset, length))
+                if answer and len(answer[0]) == length:
+                    self.connection.has_answered = True
+                    return _bytes_of(answer, edition)
+        return super().read(path, offset, length, edition)
+
     def read_range(self, driver: Any, path: str, offset: int, length: int, edition: Edition | None) -> bytes:
-        wanted = f"bytes={offset}-{offset + length - 1}"
-        data, tag = self._signed.read(path, wanted) or _read_through_driver(driver, path, wanted)
-        if edition and tag and tag.strip('"') != edition.tag:
-            raise Replaced
-        return data
+        wanted = _range(offset, length)
+        return _bytes_of(self._signed.read(path, wanted) or _read_through_driver(driver, path, wanted), edition)
 
     def scan(self, folder: str) -> dict[str, Entry]:
         folder = folder.rstrip("/")
@@ -123,6 +132,17 @@ class S3Store(RemoteStore):
 def _bucket_and_key(path: str) -> tuple[str, str]:
     bucket, _, key = path.partition("://")[2].partition("/")
     return bucket, key
+
+
+def _range(offset: int, length: int) -> str:
+    return f"bytes={offset}-{offset + length - 1}"
+
+
+def _bytes_of(answer: tuple[bytes, str | None], edition: Edition | None) -> bytes:
+    data, tag = answer
+    if edition and tag and tag.strip('"') != edition.tag:
+        raise Replaced
+    return data
 
 
 def _read_through_driver(driver: Any, path: str, wanted: str) -> tuple[bytes, str | None]:

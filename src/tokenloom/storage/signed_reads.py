@@ -4,13 +4,53 @@ Through the driver, a request costs milliseconds of Python, which would cap a lo
 """
 
 import functools
+import http.client
+import io
 import time
 from typing import Any, NamedTuple
 
-from tokenloom.storage.retries import may_pass
+import urllib3
+from botocore.utils import get_environ_proxies
+
+from tokenloom.storage import retries
+from tokenloom.storage.thread_pool import CONCURRENT_READS
 
 FIRST_REST_SECONDS = 1.0
+_TRICKLE_BYTES_PER_SECOND = 1024
 _RENEW_SECONDS = 300  # temporary keys are replaced while they have longer than this to live
+
+
+class _WatchedSocket(io.RawIOBase):
+    """Gives up on an answer that trickles in. A socket's own time-out starts anew with every byte."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw, self._deadline = raw, time.monotonic() + retries.TIMEOUT
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError("the answer trickles in")
+        count: int = self._raw.readinto(buffer)
+        self._deadline += count / _TRICKLE_BYTES_PER_SECOND
+        return count
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _WatchedResponse(http.client.HTTPResponse):
+    def begin(self) -> None:
+        self.fp = io.BufferedReader(_WatchedSocket(self.fp.detach()))
+        super().begin()
+
+
+def _watching(pool: Any) -> Any:
+    """The same class of connection pool, with watched responses."""
+    connection = type("WatchedConnection", (pool.ConnectionCls,), {"response_class": _WatchedResponse})
+    return type(pool.__name__, (pool,), {"ConnectionCls": connection})
 
 
 class _Rest(NamedTuple):
@@ -21,10 +61,11 @@ class _Rest(NamedTuple):
 
 
 class SignedReads:
-    def __init__(self, driver: Any, connections: int, timeout: float) -> None:
-        import urllib3
-
-        self._pool = urllib3.PoolManager(maxsize=connections, retries=False, timeout=timeout)
+    def __init__(self, driver: Any) -> None:
+        self._pool = urllib3.PoolManager(maxsize=CONCURRENT_READS, retries=False, timeout=retries.TIMEOUT)
+        self._pool.pool_classes_by_scheme = {
+            scheme: _watching(pool) for scheme, pool in self._pool.pool_classes_by_scheme.items()
+        }
         self._url = functools.lru_cache(1 << 14)(functools.partial(_sign, driver))
         self._rests: dict[str, _Rest] = {}
 
@@ -46,25 +87,21 @@ class SignedReads:
         return answer
 
     def _request(self, path: str, wanted: str) -> tuple[bytes, str | None] | None:
-        from urllib3.exceptions import SSLError
-
         url = self._url(path, int(time.time()) // _RENEW_SECONDS)
         if url is None:
             return None
         try:
             response = self._pool.urlopen("GET", url, headers={"Range": wanted}, redirect=False, preload_content=False)
-        except SSLError:
+        except urllib3.exceptions.SSLError:
             return None
         if response.status == 206:
             return response.read(decode_content=False), response.headers.get("ETag")
         response.close()
-        if may_pass(response.status):
+        if retries.may_pass(response.status):
             raise OSError(f"the server answered {response.status} {response.reason}")
         return None
 
 
 def _sign(driver: Any, path: str, period: int) -> str | None:
-    from botocore.utils import get_environ_proxies
-
     url: str = driver.sign(path, expiration=3 * _RENEW_SECONDS)
     return None if driver.config_kwargs.get("proxies") or get_environ_proxies(url) else url

@@ -66,15 +66,20 @@ def _pool(name: str, limit: float, process: int) -> _DaemonPool:  # threads do n
     return _DaemonPool(name, limit)
 
 
+def is_overlapped() -> bool:
+    """Whether this is one of the threads of `overlapped`. Neither Ctrl-C nor the end of the process waits for those."""
+    return threading.current_thread().name == _READER
+
+
 def overlapped(function: Callable[[T], R], items: Iterable[T], wanted: bool) -> list[R]:
     """`map`, with the calls waiting on storage at the same time if that is `wanted`."""
     items = list(items)
-    if not wanted or len(items) < 2 or threading.current_thread().name == _READER:
+    if not wanted or len(items) < 2 or is_overlapped():
         return [function(item) for item in items]
     readers = _pool(_READER, CONCURRENT_READS, os.getpid())
     futures = [readers.submit(functools.partial(function, item)) for item in items]
     try:
-        return [future.result() for future in futures]
+        return [_result_of(future) for future in futures]
     except BaseException:
         for future in futures:
             future.cancel()
@@ -86,8 +91,11 @@ def finish_within(seconds: float, request: Callable[[], R]) -> R:
 
     The request runs on another thread, which is left to itself if it is late.
     """
+    return _result_of(_pool(_REQUEST, math.inf, os.getpid()).submit(request), seconds)
+
+
+def _result_of(future: Future[R], seconds: float = math.inf) -> R:
     deadline = time.monotonic() + seconds
-    future = _pool(_REQUEST, math.inf, os.getpid()).submit(request)
     while (left := deadline - time.monotonic()) > 0:
         try:
             future.exception(min(left, _GLANCE_SECONDS))
