@@ -281,6 +281,8 @@ def test_prepared_folders_and_selections(tmp_path):
         {"fraction": 0.1, "portion": "last"},
     ):
         assert texts_in(folder, tokenizer=None, **settings) == texts_in(TEXTS, **settings)
+    tl.select(folder, tmp_path / "stored", where="document % 3 = 0")
+    assert texts_in(tmp_path / "stored", split="train[:4]") == TEXTS[:12:3]
     selection = tl.load(folder).select([9, 3])
     assert texts_in(selection) == [TEXTS[9], TEXTS[3]]
     chunks = tl.load_chunks(selection, n_ctx=4, bos="row")

@@ -163,3 +163,9 @@ def test_a_selection_gives_the_prompts_of_a_copy_of_its_documents(tmp_path):
     copy = prepared(tmp_path / "copy", [texts[n] for n in chosen])
     made = [tl.prompts(each, tokenizer="bytes", num_prompts=20, input_len=200).texts for each in (selection, copy)]
     assert made[0] == made[1]
+    tl.select(tmp_path / "all", tmp_path / "stored", where="document % 3 = 0")
+    copy = prepared(tmp_path / "thirds", texts[::3])
+    stored, copied = (
+        tl.prompts(each, tokenizer="bytes", num_prompts=9, input_len=99) for each in (tmp_path / "stored", copy)
+    )
+    assert stored.texts == copied.texts

@@ -30,6 +30,7 @@ from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.quantities import parse_count
 
 MAX_REPEAT = 10_000
+_SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
 
 
 def select(
@@ -182,7 +183,7 @@ class _Run:
             add(block.documents)
 
     def _connect(self, readable: list[str]) -> None:
-        self._connection = self._stack.enter_context(sql.connect(readable=readable))
+        self._connection = self._stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY, readable=readable))
 
     def _spool(self, blocks: Iterable[Chosen]) -> Spool:
         return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)

@@ -29,7 +29,7 @@ def connect(
         "autoload_known_extensions": False,
         "python_enable_replacements": False,  # or SQL could name the caller's Python variables
         "memory_limit": memory_limit,
-        "threads": min(os.cpu_count() or 1, 4),  # each needs its share of the memory
+        "threads": 2,  # each needs its share of the memory, so with more a query could fail on a larger machine
         "temp_directory": spill.name,
     }
     with spill, duckdb.connect(config=settings) as connection:
@@ -41,9 +41,9 @@ def connect(
         try:
             yield connection
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-            remedy = "Free some space there" if spill_folder else "Set $TMPDIR to a folder with more space"
             raise TokenloomError(
-                f"No room to work in {os.path.dirname(spill.name)} ({reason_of(error)}). {remedy}."
+                f"No room to work ({reason_of(error)}). Check the free space in {os.path.dirname(spill.name)}"
+                f"{'' if spill_folder else ', which $TMPDIR sets'}, or work on a part of the data."
             ) from error
 
 

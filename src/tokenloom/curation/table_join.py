@@ -16,6 +16,7 @@ from tokenloom.errors import TokenloomError, import_extra, suggest
 from tokenloom.shards.columns import BUILT_IN_COLUMNS
 
 TABLE = "joined"  # a row per document, in order
+_UNMATCHED = identifier("the files have no row for it")
 
 
 class JoinedColumns:
@@ -95,9 +96,13 @@ class JoinedColumns:
                     f"{self._name} has rows that differ for {listed} = {', '.join(map(repr, found[0]))}. Keep one "
                     "for each key, or join --on more columns."
                 )
-        self.unmatched, total = run(
-            f"SELECT (SELECT count(*) FROM keys ANTI JOIN scores USING ({listed})), count(*) FROM keys"
-        ).fetchone()
+        # Joined first and sorted later: in one query the two would compete for memory, and neither could spill.
+        columns = ", ".join(f"scores.{identifier(name)}" for name in self.names)
+        run(
+            f"CREATE TABLE matched AS SELECT keys.document, scores.{keys[0]} IS NULL AS {_UNMATCHED}, {columns} "
+            f"FROM keys LEFT JOIN scores USING ({listed})"
+        )
+        self.unmatched, total = run(f"SELECT count(*) FILTER ({_UNMATCHED}), count(*) FROM matched").fetchone()
         if self.unmatched == total > 0:
             ours, theirs = (
                 run(f"SELECT CAST({keys[0]} AS VARCHAR) FROM {name} LIMIT 1").fetchone() for name in ("keys", "scores")
@@ -106,9 +111,8 @@ class JoinedColumns:
                 f"No row of {self._name} matches a document on {listed}: the dataset's first is {ours[0]!r}, and the "
                 f"file's is {theirs and theirs[0]!r}. Check --on."
             )
-        columns = ", ".join(["keys.document", *(f"scores.{identifier(name)}" for name in self.names)])
-        run(f"CREATE TABLE {TABLE} AS SELECT {columns} FROM keys LEFT JOIN scores USING ({listed}) ORDER BY 1")
         run("DROP TABLE keys; DROP TABLE scores")
+        run(f"CREATE TABLE {TABLE} AS SELECT * EXCLUDE {_UNMATCHED} FROM matched ORDER BY document; DROP TABLE matched")
 
     @contextlib.contextmanager
     def _naming(self, files: list[TableFile]) -> Iterator[None]:

@@ -190,12 +190,13 @@ class Builder:
         if config.dtype or config.loss_mask_path:
             mask = place.path(config.loss_mask_path) if config.loss_mask_path else None
             options = OpenOptions(options.access, config.dtype or options.dtype, mask)
-        dataset = self._shard_node(config.path, place.path(config.path), options)
+        path = place.path(config.path)
+        dataset, shard = self._shard_node(config.path, path, options), self._shards[path, options]
         for key in ("num_documents", "num_tokens"):
-            if getattr(config, key) not in (None, getattr(dataset, key)):
+            if getattr(config, key) not in (None, getattr(shard, key)):
                 raise TokenloomError(
-                    f"{key} is recorded as {getattr(config, key):,}, but {dataset.shards[0].path} has "
-                    f"{getattr(dataset, key):,}. The shard was replaced, or the config is out of date."
+                    f"{key} is recorded as {getattr(config, key):,}, but {shard.path} has "
+                    f"{getattr(shard, key):,}. The shard was replaced, or the config is out of date."
                 )
         return dataset
 
@@ -226,7 +227,7 @@ class Builder:
 
     def _blended(self, config: models.Blended, place: Place) -> Node:
         members = self._members(config.datasets, place)
-        given = weights_in_order(config.all_weights, [member.naming for member in members])
+        given = weights_in_order(config.all_weights, len(members), lambda: [member.naming for member in members])
         lists = given or [[member.num_tokens for member in members]]
         if not any(lists[0]):
             raise TokenloomError("its datasets hold no tokens.")

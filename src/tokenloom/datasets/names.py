@@ -1,7 +1,7 @@
 """Names that tell datasets apart: `en` while there is one, `web/en` and `code/en` once there are two."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tokenloom.errors import TokenloomError, suggest
@@ -57,26 +57,33 @@ def _numbered(names: list[str]) -> list[str]:
     return numbered
 
 
-def weights_in_order(given: dict[str, list[float] | dict[str, float]], members: list[Name]) -> list[list[float]]:
-    """Each of a blend's sets of weights, given by its key in the config, as a list with one for every member.
+def weights_in_order(
+    given: dict[str, list[float] | dict[str, float]], count: int, member_names: Callable[[], list[Name]]
+) -> list[list[float]]:
+    """Each of a blend's sets of weights, given by its key in the config, as a list for all `count` members.
 
     A member that a set leaves out has weight 0 there. One that all sets leave out was more likely forgotten.
     """
+    sets = [
+        dict(enumerate(weights)) if isinstance(weights, list) else _by_place(key, weights, member_names())
+        for key, weights in given.items()
+    ]
+    if sets and (unmentioned := set(range(count)).difference(*sets)):
+        name = unique_names(member_names())[min(unmentioned)]
+        raise TokenloomError(f'no weights name the member "{name}". Give it one, even if it is 0.')
+    return [[weights.get(place, 0) for place in range(count)] for weights in sets]
+
+
+def _by_place(key: str, weights: dict[str, float], members: list[Name]) -> dict[int, float]:
     names = unique_names(members)
     places = {name: place for place, name in enumerate(names)}
-    lists, unmentioned = [], set(range(len(members)))
-    for key, weights in given.items():
-        by_place = dict(enumerate(weights)) if isinstance(weights, list) else {}
-        for name, weight in weights.items() if isinstance(weights, dict) else ():
-            place = places[name] if name in places else _place_by_ending(key, name, members, names)
-            if place in by_place:
-                raise TokenloomError(f'{key} names the member "{names[place]}" twice. Keep one.')
-            by_place[place] = weight
-        lists.append([by_place.get(place, 0) for place in range(len(members))])
-        unmentioned -= set(by_place)
-    if given and unmentioned:
-        raise TokenloomError(f'no weights name the member "{names[min(unmentioned)]}". Give it one, even if it is 0.')
-    return lists
+    by_place = {}
+    for name, weight in weights.items():
+        place = places[name] if name in places else _place_by_ending(key, name, members, names)
+        if place in by_place:
+            raise TokenloomError(f'{key} names the member "{names[place]}" twice. Keep one.')
+        by_place[place] = weight
+    return by_place
 
 
 def _place_by_ending(key: str, name: str, members: list[Name], names: list[str]) -> int:

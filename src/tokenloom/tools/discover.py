@@ -12,7 +12,7 @@ import xxhash
 
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
-from tokenloom.datasets.node import check_one_tokenizer
+from tokenloom.datasets.recorded_tokenizers import check_one_tokenizer
 from tokenloom.datasets.selection_files import SELECTION
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
 from tokenloom.errors import TokenloomError, check_choice, warn
