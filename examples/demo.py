@@ -26,9 +26,7 @@ print(f"1. Prepared {summary.documents} documents, {summary.tokens:,} tokens, in
 
 copies = tl.duplicates(folder / "shards")
 good = tl.select(folder / "shards", folder / "good", where="num_tokens >= 50", without=[copies])
-print(
-    f"2. Selected {good.num_documents}: all but {copies.num_documents} near copies and the shortest. No token was copied."
-)
+print(f"2. Selected {good.num_documents}, in place: all but {copies.num_documents} near copies and the shortest.")
 
 samples = good.samples(SEQ_LEN, seed=0, num_samples=500 * BATCH_SIZE)
 loader = tl.Loader(samples, BATCH_SIZE)

@@ -1,12 +1,14 @@
 """The reference pages, made from docstrings and from the commands' help. `make reference` writes them."""
 
 import inspect
+import itertools
 import re
 from pathlib import Path
 
 import typer
 from surface import MADE_BY_US, public_modules
 
+import tokenloom as tl
 from tokenloom.cli import app
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -74,14 +76,17 @@ def _add_class(page, name, kind):
     own_init = next((vars(base)["__init__"] for base in ours if "__init__" in vars(base)), None)
     prose, explained = _parsed(inspect.getdoc(kind), own_init and inspect.cleandoc(own_init.__doc__ or ""))
     fields = getattr(kind, "model_fields", {})
-    explained = {key: field.description for key, field in fields.items()} | explained
+    _, inherited = _parsed(*(inspect.cleandoc(base.__doc__ or "") for base in ours[1:]))
+    explained = {key: field.description for key, field in fields.items()} | inherited | explained
     if kind.__name__ in MADE_BY_US or issubclass(kind, Exception):
         arguments = []
         page.add(f"### `{name}`", prose)
     else:
         arguments = _arguments(kind)
         _add_call(page, "###", name, arguments, prose, explained)
-    keys = (key for base in ours for key in (*vars(base).get("__annotations__", ()), *vars(base)))
+    # What it inherits from another public class stands there.
+    unlisted = itertools.takewhile(lambda base: base is kind or base.__name__ not in tl.__all__, ours)
+    keys = (key for base in unlisted for key in (*vars(base).get("__annotations__", ()), *vars(base)))
     members = {key: getattr(kind, key, None) for key in keys if not key.startswith(("_", "model_"))}
     methods = {key: each for key, each in members.items() if inspect.isfunction(each) or inspect.ismethod(each)}
     attributes = {

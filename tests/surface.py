@@ -9,7 +9,7 @@ import tokenloom as tl
 from tokenloom.cli import app
 
 # Their constructors are ours to change: users get them from other calls.
-MADE_BY_US = {"Batch", "Chunks", "Dataset", "Piece", "Prompts", "Samples", "Summary"}
+MADE_BY_US = {"Batch", "Chunks", "Dataset", "Findings", "Piece", "Prompts", "Samples", "Summary"}
 PROTOCOLS = {"__contains__", "__enter__", "__getitem__", "__getitems__", "__iter__", "__len__"}
 
 

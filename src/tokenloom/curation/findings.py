@@ -17,7 +17,7 @@ from tokenloom.sampling.stream import Stream
 
 
 class Findings(Dataset):
-    """A selection of the documents that were found. `table()` has the evidence for each.
+    """A `Dataset` of the documents that were found. `table()` has the evidence for each.
 
     Attributes:
         report: what the command prints, as plain JSON data: counts, and a few examples.

@@ -10,12 +10,7 @@ from typing import Any, NamedTuple
 from tokenloom.arrays import Int64s
 from tokenloom.datasets.evidence import Evidence
 from tokenloom.datasets.names import Name, longer_names, unique_names
-from tokenloom.datasets.recorded_tokenizers import (
-    check_one_tokenizer,
-    recorded_tokenizer,
-    text_bytes_per_id,
-    tokenizers_of,
-)
+from tokenloom.datasets.recorded_tokenizers import recorded_tokenizer, text_bytes_per_id, tokenizers_of
 from tokenloom.datasets.splits import is_training
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
@@ -25,8 +20,6 @@ from tokenloom.shards.base import Shard
 from tokenloom.storage import overlapped
 from tokenloom.storage.random_access import StoredArray
 from tokenloom.tokenization.base import Tokenizer
-
-__all__ = ["Node", "check_one_tokenizer", "tokenizers_of"]
 
 Stages = list[tuple[int, list[Fraction]]]
 

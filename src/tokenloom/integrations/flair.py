@@ -34,8 +34,13 @@ class TextDataset(text_dataset.TextDataset):
 class TextCorpus:
     """A folder that holds `train/`, `valid.txt` and `test.txt`. The arguments up to `document_delimiter` are flair's.
 
-    Validation and test text are flipped only with `flip_evaluation`. `options` are the keywords of `tl.TextDataset`
-    that flair lacks, such as `seed`.
+    Args:
+        path: the folder.
+        dictionary, forward, document_delimiter: as for `tl.TextDataset`.
+        character_level: False gives words.
+        random_case_flip: lower or raise some documents of the training text.
+        flip_evaluation: do that to the validation and test text.
+        options: the keywords of `tl.TextDataset` that flair lacks, such as `seed`.
     """
 
     def __init__(
