@@ -5,7 +5,6 @@ import itertools
 import re
 from pathlib import Path
 
-import typer
 from surface import MADE_BY_US, public_modules
 
 import tokenloom as tl
@@ -118,17 +117,19 @@ def python_page():
 def commands_page():
     introduction = "Every command and flag, as `--help` lists them. Each command is also [a function](reference.md)."
     page = Page("Commands", "commands", introduction)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         page.add(f"## `tokenloom {name}`", _as_markdown(inspect.cleandoc(command.help)))
         sections = {}
         for each in command.params:
             flags = " / ".join(flag for flag in each.opts + each.secondary_opts if flag.startswith("-"))
             is_switch = getattr(each, "is_flag", False)
             spelled = flags if is_switch else f"{flags} {each.metavar or each.name.upper()}".strip()
-            default = "" if each.default is None or each.default is False else f"`{each.default}`"
-            row = [f"`{spelled}`", "required" if each.required else default, each.help or ""]
-            sections.setdefault(each.rich_help_panel or "Argument or flag", []).append(row)
-            page.unexplained += [] if each.help else [f"tokenloom {name} {spelled}"]
+            declared, value = command.declared[each.name], each.to_info_dict()["default"]
+            default = "" if value is None or value is False else f"`{value}`"
+            row = [f"`{spelled}`", "required" if each.required else default, declared.help]
+            heading = getattr(declared, "heading", "Options")
+            sections.setdefault("Argument or flag" if heading == "Options" else heading, []).append(row)
+            page.unexplained += [] if declared.help else [f"tokenloom {name} {spelled}"]
         for heading, rows in sections.items():
             page.add_table([heading, "Default", "Meaning"], rows)
     return page

@@ -3,8 +3,6 @@
 import importlib
 import inspect
 
-import typer
-
 import tokenloom as tl
 from tokenloom.cli import app
 
@@ -48,10 +46,11 @@ def surface():
             yield prefix + name
             if callable(value):
                 yield from (_members if inspect.isclass(value) else _parameters)(prefix + name, value)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         for each in command.params:
+            default = each.to_info_dict()["default"]
             flags = [flag for flag in each.opts + each.secondary_opts if flag.startswith("-")] or ["ARGUMENT"]
-            yield from (f"tokenloom {name} {flag} = {each.default!r}" for flag in flags)
+            yield from (f"tokenloom {name} {flag} = {default!r}" for flag in flags)
         yield f"tokenloom {name}"
 
 

@@ -5,9 +5,8 @@ import gc
 import os
 import sys
 import warnings
-from typing import Annotated
 
-import typer
+import click
 
 from tokenloom import __version__
 from tokenloom.cli import (
@@ -18,7 +17,6 @@ from tokenloom.cli import (
     find,
     info,
     leaks,
-    options,
     plan,
     prepare,
     prompts,
@@ -28,11 +26,22 @@ from tokenloom.cli import (
     verify,
     vocab,
 )
+from tokenloom.cli.declare import Command
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
-# Plain help, because loading Rich would double the time that `--help` takes.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _InOurOrder(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_InOurOrder)
+@click.version_option(__version__, message="%(version)s", help="Show the version.")
+def app() -> None:
+    """The data layer for language models: raw text to token shards, blends, batches and benchmark prompts."""
+
+
 for command in (
     prepare.prepare,
     discover.discover,
@@ -50,20 +59,7 @@ for command in (
     cache.cache,
     schema.schema,
 ):
-    app.command(cls=options.Command)(command)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-) -> None:
-    """The data layer for language models: raw text to token shards, blends, batches and benchmark prompts."""
+    app.add_command(Command(command))
 
 
 def main(arguments: list[str] | None = None) -> None:

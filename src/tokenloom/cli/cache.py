@@ -2,16 +2,13 @@
 
 from typing import Annotated
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options
+from tokenloom.cli.declare import Option
 from tokenloom.cli.output import print_json, say, table
 
 
-def cache(
-    clear: Annotated[bool, Option("--clear", help="Delete the entries.")] = False, json: options.Json = False
-) -> None:
+def cache(clear: Annotated[bool, Option(help="Delete the entries.")] = False, json: options.Json = False) -> None:
     """List or clear the cache. It holds the tokens of load_chunks and of text entries in configs."""
     entries = tl.cache(clear=clear)
     if json:

@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options, run_options
+from tokenloom.cli.declare import Option
 from tokenloom.cli.prepare import print_summary
 from tokenloom.settings import Settings
 

@@ -2,11 +2,10 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
-
 import tokenloom as tl
 from tokenloom.cli import options
 from tokenloom.cli.data_path import print_data_path
+from tokenloom.cli.declare import Argument, Option
 from tokenloom.cli.output import list_left_out, notice, percent, print_json, say, table
 
 
@@ -20,7 +19,7 @@ def discover(
     temperature: Annotated[float, Option(help="Weigh top-level folders by tokens ** (1 / T).", metavar="T")] = 1.0,
     max_epochs: Annotated[float | None, Option(help="Cap each top-level folder; needs --tokens.", metavar="N")] = None,
     tokens: options.Tokens = None,
-    data_path: Annotated[bool, Option("--data-path", help="Print only Megatron's --data-path list.")] = False,
+    data_path: Annotated[bool, Option(help="Print only Megatron's --data-path list.")] = False,
     json: options.Json = False,
 ) -> None:
     """Find the shards in a tree of folders, and write a blend of them."""

@@ -2,16 +2,15 @@
 
 from typing import Annotated, Any
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options, searching
+from tokenloom.cli.declare import Option
 from tokenloom.cli.output import say
 
 
 def duplicates(
     data: options.DatasetPath,
-    exact: Annotated[bool, Option("--exact", help="Only documents with the same tokens.")] = False,
+    exact: Annotated[bool, Option(help="Only documents with the same tokens.")] = False,
     threshold: Annotated[float, Option(help="The least Jaccard similarity of token 5-grams.", metavar="SHARE")] = 0.8,
     out: searching.Out = None,
     tokenizer: searching.Tokenizer = None,

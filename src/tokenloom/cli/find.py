@@ -3,10 +3,9 @@
 import re
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
 import tokenloom as tl
 from tokenloom.cli import options, run_options, searching
+from tokenloom.cli.declare import Argument, Option
 from tokenloom.cli.output import say, table
 from tokenloom.errors import TokenloomError, and_more
 

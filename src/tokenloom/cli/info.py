@@ -3,10 +3,9 @@
 import itertools
 from typing import Annotated, Any
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options
+from tokenloom.cli.declare import Option
 from tokenloom.cli.output import percent, print_json, say, table
 from tokenloom.errors import and_more
 

@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options, searching
+from tokenloom.cli.declare import Option
 from tokenloom.cli.output import percent, say, table
 from tokenloom.storage import Paths
 

@@ -3,22 +3,18 @@
 import dataclasses
 import functools
 import inspect
-from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Argument, Option
-from typer.core import TyperCommand
-
-from tokenloom.errors import TokenloomError
-from tokenloom.settings import Settings, flag_of
+from tokenloom.cli.declare import Argument, Option
+from tokenloom.settings import Settings
 from tokenloom.settings.declare import in_order
 from tokenloom.storage import Paths
 
 DatasetPath = Annotated[str, Argument(help="A prepared folder, a config file or a shard.", metavar="PATH")]
 Split = Annotated[str | None, Option(help="Which split of a folder.  [default: train]", metavar="NAME")]
 Dtype = Annotated[str | None, Option(help="The token width of files that do not record it.", metavar="uint16|uint32")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Json = Annotated[bool, Option(help="Print JSON.")]
 SeqLen = Annotated[int, Option(help="Input tokens per sample.", metavar="N")]
 Overlong = Annotated[
     str, Option(help="What best_fit does to a document longer than a row.", metavar="split|truncate|drop")
@@ -28,17 +24,16 @@ Tokens = Annotated[str | None, Option(help="The length of the run, such as 1.4T.
 _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
-def _option(name: str, heading: str | None = None) -> Any:
-    """A setting of `prepare` as a flag. A switch that is off by default needs no `--no-` form."""
-    field = _SETTINGS[name]
-    spellings = [flag_of(name)] if field.default is False else []
-    return Option(*spellings, help=field.metadata["help"], metavar=field.metadata["metavar"], rich_help_panel=heading)
+def _option(name: str, heading: str = Option.heading) -> Option:
+    """A setting of `prepare` as a flag."""
+    about = _SETTINGS[name].metadata
+    return Option(help=about["help"], metavar=about["metavar"], heading=heading)
 
 
-def _purpose_of(name: str) -> str | None:
+def _purpose_of(name: str) -> str:
     """The first sentence of the docstring of the setting's group."""
     groups = (group for group in Settings.__bases__ if name in inspect.get_annotations(group))
-    return next(((group.__doc__ or "").partition(".")[0] for group in groups), None)
+    return next(((group.__doc__ or "").partition(".")[0] for group in groups), Option.heading)
 
 
 OutFolder = Annotated[str, _option("out")]
@@ -53,30 +48,6 @@ RecordsField = Annotated[str | None, _option("records_field")]
 UnknownAsText = Annotated[bool, _option("unknown_as_text")]
 
 
-class Command(TyperCommand):
-    def format_options(self, context: Any, formatter: Any) -> None:
-        """Under a heading for each purpose, where the flags have one."""
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for each in self.get_params(context):
-            plain_heading = "Arguments" if each.param_type_name == "argument" else "Options"
-            if record := each.get_help_record(context):
-                sections.setdefault(getattr(each, "rich_help_panel", None) or plain_heading, []).append(record)
-        for heading, records in sections.items():
-            with formatter.section(heading):
-                formatter.write_dl(records)
-
-    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
-        """A field flag given twice is refused. Only the last would count, and the other's text be lost."""
-        given = Counter(self.make_parser(context).parse_args(list(arguments))[2])
-        for flag, times in given.items():
-            if times > 1 and str(flag.name).endswith("_field"):
-                raise TokenloomError(
-                    f"{flag.opts[0]} is given {times} times. Give it once. Only --prompt-field takes several fields, "
-                    "as in --prompt-field instruction,input."
-                )
-        return super().parse_args(context, arguments)
-
-
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command that takes `**settings` a flag for each setting of `prepare`."""
     fields = in_order(Settings)
@@ -88,9 +59,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         escaped = {field.name: unescape(arguments[field.name]) for field in fields if field.metadata.get("escapes")}
         command(**arguments | escaped | {"inputs": Paths(arguments["inputs"])})
 
-    # Typer reads the signature and the annotations.
     vars(call)["__signature__"] = inspect.Signature([*flags, *own])
-    call.__annotations__ = {each.name: each.annotation for each in [*flags, *own]}
     return call
 
 

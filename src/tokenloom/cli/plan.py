@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options, run_options
 from tokenloom.cli.data_path import print_data_path
+from tokenloom.cli.declare import Option
 from tokenloom.cli.output import notice, percent, print_json, say, table
 from tokenloom.quantities import short_count
 
@@ -23,7 +22,7 @@ def plan(
     ] = None,
     overlong: options.Overlong = "split",
     plot: Annotated[str | None, Option(help="Draw shares and epochs over the run.", metavar="FILE.png")] = None,
-    data_path: Annotated[bool, Option("--data-path", help="Print only Megatron's --data-path list.")] = False,
+    data_path: Annotated[bool, Option(help="Print only Megatron's --data-path list.")] = False,
     split: options.Split = None,
     dtype: options.Dtype = None,
     json: options.Json = False,

@@ -2,26 +2,25 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
 import tokenloom as tl
 from tokenloom.cli import options
+from tokenloom.cli.declare import Argument, Option
 from tokenloom.cli.output import print_json, say, table
 from tokenloom.settings import Settings
 from tokenloom.settings.tokens import TOKENIZER_HELP
 from tokenloom.storage import Paths
 
 
-def _number(purpose: str) -> object:
+def _number(purpose: str) -> Option:
     return Option(help=purpose, metavar="N")
 
 
-def _hub(purpose: str = "") -> object:
+def _hub(purpose: str = "") -> Option:
     return Option(help=f"Of a Hugging Face dataset{purpose}.", metavar="NAME")
 
 
 def prompts(
-    out: Annotated[str, Option("--out", "--output", help="The file to write.", metavar="FILE")],
+    out: Annotated[str, Option(help="The file to write.", metavar="FILE", alias="--output")],
     tokenizer: Annotated[str, Option(help=f"The server's. {TOKENIZER_HELP}", metavar="NAME")],
     inputs: Annotated[
         list[str] | None,
@@ -43,8 +42,8 @@ def prompts(
     ] = None,
     prefix_len: Annotated[int, _number("So many of a prompt's tokens are a shared prefix.")] = 0,
     num_prefixes: Annotated[int, _number("How many different prefixes there are.")] = 1,
-    allow_repeats: Annotated[bool, Option("--allow-repeats", help="Let prompts start with the same tokens.")] = False,
-    chat: Annotated[bool, Option("--chat", help="Count the chat template round one user message.")] = False,
+    allow_repeats: Annotated[bool, Option(help="Let prompts start with the same tokens.")] = False,
+    chat: Annotated[bool, Option(help="Count the chat template round one user message.")] = False,
     chat_template: Annotated[
         str | None, Option(help="In place of the tokenizer's; implies --chat.", metavar="FILE")
     ] = None,

@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
-
+from tokenloom.cli.declare import Option
 from tokenloom.errors import TokenloomError
 
 State = Annotated[
@@ -14,7 +13,7 @@ GlobalBatchSize = Annotated[
 ]
 Seed = Annotated[int, Option(help="Of the run.", metavar="N")]
 Shuffle = Annotated[bool, Option(help="As in the run.")]
-ShuffleDocuments = Annotated[bool, Option("--shuffle-documents", help='If the run has shuffle="documents".')]
+ShuffleDocuments = Annotated[bool, Option(help='If the run has shuffle="documents".')]
 Packing = Annotated[str, Option(help="As in the run.", metavar="concat|best_fit")]
 MaxSeqLen = Annotated[int | None, Option(help="As in the run.", metavar="N")]
 

@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
-
+from tokenloom.cli.declare import Option
 from tokenloom.cli.output import percent, print_json, printable, say
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ Out = Annotated[
     Option(help="Store what is found as a selection here. The search then resumes if killed.", metavar="DIR"),
 ]
 Tokenizer = Annotated[str | None, Option(help="For shards that do not record theirs.", metavar="NAME")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a selection that is in --out.")]
+Overwrite = Annotated[bool, Option(help="Replace a selection that is in --out.")]
 Workers = Annotated[int | None, Option(help="[default: one per core]", metavar="N")]
 Engine = Annotated[str, Option(help="Where the search runs.", metavar="local|ray")]
 RayAddress = Annotated[str | None, Option(help="The Ray cluster to join.", metavar="ADDRESS")]

@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options
+from tokenloom.cli.declare import Option
 from tokenloom.cli.info import show_selection
 from tokenloom.cli.output import print_json, say
 
@@ -26,7 +25,7 @@ def select(
         str | None, Option(help="Keep a random subset of this size, such as 10B.", metavar="COUNT")
     ] = None,
     seed: Annotated[int, Option(help="For --tokens and a fractional --repeat.", metavar="N")] = 0,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a selection that is in --out.")] = False,
+    overwrite: Annotated[bool, Option(help="Replace a selection that is in --out.")] = False,
     split: options.Split = None,
     dtype: options.Dtype = None,
     json: options.Json = False,

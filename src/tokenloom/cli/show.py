@@ -4,10 +4,9 @@ import sys
 from json import dumps
 from typing import Annotated, Any
 
-from typer import Option
-
 import tokenloom as tl
 from tokenloom.cli import options, run_options
+from tokenloom.cli.declare import Option
 from tokenloom.cli.output import print_json, say
 
 _TOKEN_BOUND = "│"
@@ -26,7 +25,7 @@ def show(
     packing: run_options.Packing = "concat",
     overlong: options.Overlong = "split",
     max_seq_len: run_options.MaxSeqLen = None,
-    mark_tokens: Annotated[bool, Option("--mark-tokens", help="Put a bar after each token.")] = False,
+    mark_tokens: Annotated[bool, Option(help="Put a bar after each token.")] = False,
     tokenizer: Annotated[str | None, Option(help="For shards that do not record theirs.", metavar="NAME")] = None,
     split: options.Split = None,
     dtype: options.Dtype = None,

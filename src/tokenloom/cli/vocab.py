@@ -3,10 +3,9 @@
 import unicodedata
 from typing import Annotated
 
-from typer import Argument, Option
-
 import tokenloom as tl
 from tokenloom.cli import options
+from tokenloom.cli.declare import Argument, Option
 from tokenloom.cli.output import print_json, say, table
 from tokenloom.settings import Settings
 
@@ -22,7 +21,7 @@ def vocab(
     unk: Annotated[bool, Option(help="Give id 0 to <unk>; without it unknowns are errors.")] = True,
     split_on_char: Annotated[bool, Option(help="Count characters, or else words.")] = True,
     document_delimiter: Annotated[str, Option(help=r"What ends a document; \n and \t work.", metavar="TEXT")] = r"\n",
-    whole: Annotated[bool, Option("--whole", help="Read each text whole, with no document delimiter.")] = False,
+    whole: Annotated[bool, Option(help="Read each text whole, with no document delimiter.")] = False,
     format: Annotated[
         str | None, Option(help="[default: flair for .pkl and .pickle, or else json]", metavar="json|flair")
     ] = None,
