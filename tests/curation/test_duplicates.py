@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.curation import duplicates, minhash, near_copies, reading
+from tokenloom.curation import duplicates, minhash, near_copies, stored_tokens
 from tokenloom.documents import Documents
 
 
@@ -79,7 +79,7 @@ def test_each_is_checked_against_one_that_stays_and_no_close_pair_remains(thresh
 
     monkeypatch.setattr(duplicates, "_BLOCK_ROWS", 50)
     monkeypatch.setattr(near_copies, "BATCH_TOKENS", 300)
-    monkeypatch.setattr(reading, "BATCH_TOKENS", 3000)
+    monkeypatch.setattr(stored_tokens, "BATCH_TOKENS", 3000)
     assert verdicts_of(tl.duplicates(data, threshold=threshold, workers=3)) == verdicts
     firsts = {number: documents.index(ids) for number, ids in enumerate(documents)}
     assert verdicts_of(tl.duplicates(data, exact=True)) == {n: (first, 1) for n, first in firsts.items() if first < n}

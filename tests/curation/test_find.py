@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.curation import phrases, reading
+from tokenloom.curation import phrases, stored_tokens
 from tokenloom.documents import Documents
 from tokenloom.tokenization.raw_bytes import ByteTokenizer
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
@@ -83,7 +83,7 @@ def test_the_evidence_places_the_first_match_and_counts_all(tmp_path):
 
 
 def test_a_shard_without_an_index_is_searched_in_pieces(tmp_path, monkeypatch):
-    for module, name in ((phrases, "BATCH_TOKENS"), (reading, "BATCH_TOKENS"), (reading, "_MAPPED_TOKENS")):
+    for module, name in ((phrases, "BATCH_TOKENS"), (stored_tokens, "BATCH_TOKENS"), (stored_tokens, "_MAPPED_TOKENS")):
         monkeypatch.setattr(module, name, 1000)
     np.frombuffer(PROSE.encode(), np.uint8).astype(np.uint16).tofile(tmp_path / "train.bin")
     for wanted in ({"phrases": " the ", "tokenizer": "bytes"}, {"ids": list(b" the ")}):

@@ -11,7 +11,7 @@ import pytest
 from helpers import contents, prepared, some_texts
 
 import tokenloom as tl
-from tokenloom.curation import reading, scan
+from tokenloom.curation import scan, stored_tokens
 from tokenloom.datasets.dataset import node_of
 
 TEXTS = some_texts(150, longest=200)
@@ -60,7 +60,7 @@ def expected(data):
 def units_run(expected, monkeypatch):
     """Makes units and batches small, and lists the units that run."""
     monkeypatch.setattr(scan, "UNIT_TOKENS", UNIT_TOKENS)
-    monkeypatch.setattr(reading, "BATCH_TOKENS", 2000)
+    monkeypatch.setattr(stored_tokens, "BATCH_TOKENS", 2000)
     numbers, run_unit = [], scan._Work.__call__
     monkeypatch.setattr(scan._Work, "__call__", lambda *given: numbers.append(given[1].number) or run_unit(*given))
     return numbers

@@ -14,7 +14,7 @@ from tokenloom.arrays import text_buffers
 from tokenloom.arrow_buffers import strings_of
 from tokenloom.curation.findings import place_of
 from tokenloom.curation.overlap import Items
-from tokenloom.curation.reading import batches_of, known_tokenizer, tokens_of
+from tokenloom.curation.stored_tokens import batches_of, known_tokenizer, tokens_of
 from tokenloom.curation.words import Speller, Words
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.load import load

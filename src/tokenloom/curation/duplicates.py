@@ -17,9 +17,9 @@ from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.findings import Findings, check_share, described, evidence_of
 from tokenloom.curation.minhash import NO_BAND, Signer
 from tokenloom.curation.near_copies import NEAR_COPY, NearCopies
-from tokenloom.curation.reading import batches_of, decoded_between, known_tokenizer, tokens_of
 from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.sql import connect
+from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_tokenizer, tokens_of
 from tokenloom.datasets.dataset import node_of
 from tokenloom.datasets.load import Loadable, load
 from tokenloom.documents import Documents

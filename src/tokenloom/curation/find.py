@@ -13,9 +13,9 @@ from tokenloom.arrays import Array, Int64s, offsets_of
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.findings import Findings, described, evidence_of, named
 from tokenloom.curation.phrases import IdMatcher, Matcher, document_of, text_matcher
-from tokenloom.curation.reading import batches_of, decoded_between, known_tokenizer, tokens_of
 from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.sorted_rows import firsts_in
+from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_tokenizer, tokens_of
 from tokenloom.datasets.dataset import node_of
 from tokenloom.datasets.load import Loadable, load
 from tokenloom.documents import Documents

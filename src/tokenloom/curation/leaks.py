@@ -14,9 +14,9 @@ from tokenloom.arrays import Array
 from tokenloom.curation.benchmarks import Benchmark, Reading, read_benchmarks, speller_of
 from tokenloom.curation.findings import Findings, check_share, described, evidence_of, named
 from tokenloom.curation.overlap import OVERLAP, Items, OverlapFinder, Rules
-from tokenloom.curation.reading import decoded_between, known_tokenizer, tokens_of
 from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.sorted_rows import firsts_in
+from tokenloom.curation.stored_tokens import decoded_between, known_tokenizer, tokens_of
 from tokenloom.datasets.dataset import node_of
 from tokenloom.datasets.load import Loadable, load
 from tokenloom.errors import TokenloomError, check_integer, warn

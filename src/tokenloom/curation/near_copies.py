@@ -14,8 +14,8 @@ import numpy as np
 
 from tokenloom.arrays import Array, Int64s
 from tokenloom.curation.minhash import SHINGLE, shingles_of
-from tokenloom.curation.reading import BATCH_TOKENS, tokens_of
 from tokenloom.curation.sorted_rows import distinct, firsts_in
+from tokenloom.curation.stored_tokens import BATCH_TOKENS, tokens_of
 from tokenloom.sampling.stream import Stream
 
 NEAR_COPY = np.dtype([("document", "<i8"), ("duplicate_of", "<i8"), ("similarity", "<f8")])

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
-from tokenloom.curation.reading import BATCH_TOKENS, check_ids, looked_up
+from tokenloom.curation.stored_tokens import BATCH_TOKENS, check_ids, looked_up
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.token_bytes import Decoding

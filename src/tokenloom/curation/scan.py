@@ -21,7 +21,7 @@ from tokenloom import storage
 from tokenloom._version import __version__
 from tokenloom.arrays import Array, digest
 from tokenloom.curation.findings import Findings
-from tokenloom.curation.reading import batches_of, tokens_of
+from tokenloom.curation.stored_tokens import batches_of, tokens_of
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.load import load
 from tokenloom.datasets.selection import SelectionWriter

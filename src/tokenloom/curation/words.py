@@ -18,7 +18,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges, text_buffers
 from tokenloom.arrow_buffers import strings_of, take_runs
-from tokenloom.curation.reading import check_ids, looked_up
+from tokenloom.curation.stored_tokens import check_ids, looked_up
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Tokenizer
 

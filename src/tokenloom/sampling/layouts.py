@@ -12,7 +12,7 @@ import numpy as np
 from tokenloom.arrays import Int64s, groups, offsets_of
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.order.document_shuffle import DocumentShuffle
-from tokenloom.order.drawing import Epochs
+from tokenloom.order.draws import Epochs
 from tokenloom.order.permutation import Keys
 from tokenloom.order.runs import Places, Runs, windows_over
 from tokenloom.sampling.packed import Packed, Waste

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges
 from tokenloom.lazy import lazy
-from tokenloom.order.drawing import Epochs
+from tokenloom.order.draws import Epochs
 from tokenloom.order.packing import Trades, best_fit, compact_offsets
 from tokenloom.order.runs import Places, Runs, windows_over
 from tokenloom.sampling.stream import Stream

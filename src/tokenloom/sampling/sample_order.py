@@ -14,7 +14,7 @@ import numpy as np
 from tokenloom.arrays import Bools, Int64s, offsets_of
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.lazy import PicklesLightly, lazy
-from tokenloom.order.drawing import Drawing, Epochs
+from tokenloom.order.draws import Drawing, Epochs
 from tokenloom.order.interleaving import MAX_SAMPLES, Schedule
 from tokenloom.order.permutation import Keys, key_of
 from tokenloom.order.runs import Places, windows_over
