@@ -1,9 +1,12 @@
 """What every later release must keep: the public surface, seeded orders, and stored files. Add here; never change."""
 
 import json
+import shutil
 from fractions import Fraction
 
+import fsspec
 import numpy as np
+import pyarrow.parquet
 import pytest
 import xxhash
 from families import DATA, GPT2, tokenizer_of
@@ -15,7 +18,8 @@ from tokenloom.integrations.torch import BatchDataset
 from tokenloom.order.interleaving import Interleaving
 from tokenloom.order.permutation import key_of, permute
 
-V1 = DATA / "formats/v1"
+V1, V2 = DATA / "formats/v1", DATA / "formats/v2"
+PAIRS = [{"prompt": f"{n} + {n} = ", "chosen": str(2 * n), "rejected": str(n), "score": n / 2} for n in range(1, 21)]
 SUMS = [f"{n} + {n} = {2 * n}" for n in range(12)]
 TEXTS = [f"document {n} " * (n % 7 + 1) for n in range(100)]
 
@@ -77,3 +81,45 @@ def test_version_1_configs_and_states_open_whole():
     batches = iter(BatchDataset(tl.Loader(samples, 4)))
     batches.load_state_dict(json.loads((V1 / "batch-dataset-state.json").read_text()))
     assert np.array_equal(next(batches)["targets"], batch.targets)
+
+
+def prepare_pairs(out):
+    fields = {"prompt_field": "prompt", "chosen_field": "chosen", "rejected_field": "rejected"}
+    # In memory, so that the path is the same on every machine. Its date differs, as that of a copy does.
+    with fsspec.open("memory://sample/pairs.jsonl", "w") as file:
+        file.writelines(json.dumps(record) + "\n" for record in PAIRS)
+    return tl.prepare("memory://sample/pairs.jsonl", out, tokenizer="bytes", keep="score", shard_size=800, **fields)
+
+
+def test_version_2_folders_open_whole_and_are_finished_when_half_done(tmp_path):
+    out = shutil.copytree(V2 / "half-finished", tmp_path / "out")
+    committed = {path.name: path.stat().st_ino for path in out.glob("*.bin")}
+    assert committed and not tl.info(out)["finished"]
+    prepare_pairs(out)
+    assert {name: (out / name).stat().st_ino for name in committed} == committed, "finished shards were made again"
+    for folder in (V2 / "pairs", out):
+        assert tl.verify(folder)["shards_with_checksums"] > len(committed)
+        dataset = tl.load(folder)
+        assert dataset.table()["score"].to_pylist() == [each["score"] for each in PAIRS]
+        for record, row in zip(PAIRS, dataset.to_dataset(), strict=True):
+            assert bytes(row["prompt_ids"]).decode() == record["prompt"]
+            assert [row[f"{side}_ids"] for side in ("chosen", "rejected")] == [
+                [*record[side].encode(), 256] for side in ("chosen", "rejected")
+            ]
+
+
+def test_a_half_finished_export_is_finished(tmp_path):
+    out = shutil.copytree(V2 / "half-exported", tmp_path / "out")
+    (written,) = out.glob("*.parquet")
+    inode = written.stat().st_ino
+    tl.convert(V2 / "pairs", out, format="parquet", shard_size=300)
+    assert written.stat().st_ino == inode
+    assert pyarrow.parquet.read_table(out)["score"].to_pylist() == [each["score"] for each in PAIRS]
+
+
+def test_golden_steered_run(tmp_path):
+    data = tl.load(prepared(tmp_path / "ours", TEXTS, shard_size="2kB"))
+    stages = [{"from_tokens": 640, "exclude": [data.select(range(0, 100, 3))]}]
+    steered = tl.load({"type": "blended", "datasets": [data], "weights": [1], "stages": stages})
+    found = [checksum(steered.samples(n, max_seq_len=32, seed=7, num_samples=200)[:]) for n in (8, 32)]
+    assert found == ["", ""]
