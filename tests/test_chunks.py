@@ -311,3 +311,15 @@ def test_a_slice_counts_every_row_and_reads_no_further(tmp_path):
     for split in ("train[:1.5%]", "train[5:10%]", "train[:200%]", "train[:5]+test"):
         with pytest.raises(tl.TokenloomError, match="Write one slice"):
             texts_in(file, split=split)
+
+
+@pytest.mark.parametrize("split", ["train[5:5]", "train[1000:]", "train[:0%]"])
+def test_an_empty_slice_is_named(tmp_path, split):
+    for source in (TEXTS, prepared(tmp_path / "data", TEXTS)):
+        with pytest.raises(tl.TokenloomError, match="slice holds nothing"):
+            tl.load_chunks(source, tokenizer="bytes", n_ctx=4, split=split)
+
+
+def test_flags_that_datasets_ignores_are_warned_of(tmp_path, repository):
+    with pytest.warns(tl.TokenloomWarning, match="ignores --document-per"):
+        tl.prepare(repository, tmp_path / "out", tokenizer="bytes", split="dev", document_per="paragraph")

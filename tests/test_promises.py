@@ -122,4 +122,4 @@ def test_golden_steered_run(tmp_path):
     stages = [{"from_tokens": 640, "exclude": [data.select(range(0, 100, 3))]}]
     steered = tl.load({"type": "blended", "datasets": [data], "weights": [1], "stages": stages})
     found = [checksum(steered.samples(n, max_seq_len=32, seed=7, num_samples=200)[:]) for n in (8, 32)]
-    assert found == ["", ""]
+    assert found == ["4002a29b932f9439", "0e67c7289f5412cd"]

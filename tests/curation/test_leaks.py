@@ -184,3 +184,15 @@ def test_bad_benchmarks(content, arguments, message, tmp_path, cli, monkeypatch)
 def test_a_benchmark_that_cannot_be_judged_is_not_called_clean_in_silence(tmp_path):
     with pytest.warns(tl.TokenloomWarning, match="--min-words"):
         assert tl.leaks(prepared(tmp_path / "data", ["a b"]), [["a b", "c d"]]).num_documents == 0
+
+
+def test_a_benchmark_in_one_record_is_not_taken_for_one_item(tmp_path, cli):
+    rng = random.Random(0)
+    questions = [sentence(rng, 20) for _ in range(5)]
+    data, file = prepared(tmp_path / "data", ["nothing", questions[3]]), tmp_path / "test.json"
+    file.write_text(json.dumps({"question": dict(enumerate(questions))}))
+    assert 'orient="records"' in cli("leaks", data, "--against", file, "--fields", "question").err
+    file.write_text(json.dumps({"version": 1, "data": [{"question": each} for each in questions]}))
+    for fields in ("text", "data", "question"):
+        assert "--records-field data" in cli("leaks", data, "--against", file, "--fields", fields).err
+    assert evidence_of(tl.leaks(data, file, fields="question", records_field="data")) == {1: (3, 1.0)}

@@ -242,3 +242,15 @@ def test_a_name_that_needs_quotes_is_given_in_quotes(tmp_path, name):
     with pytest.raises(tl.TokenloomError, match=f'needs quotes.* "{name}"'):
         tl.select(odd, where=f"{name} = 1")
     assert texts_of(tl.select(odd, where=f'"{name}" = 1')) == ["a"]
+
+
+def test_a_joined_column_of_mixed_types_is_plain_text(data, tmp_path):
+    write_jsonl(tmp_path / "labels.jsonl", [{"id": 0, "label": "good"}, {"id": 1, "label": 7}])
+    selected = tl.select(data, where="label in ('good', '7')", join=tmp_path / "labels.jsonl", on="id")
+    assert selected.table()["label"].to_pylist() == ["good", "7"]
+
+
+def test_a_joined_file_in_another_encoding_is_refused(data, tmp_path):
+    (tmp_path / "labels.csv").write_bytes("id,label\n0,tea\n1,café\n".encode("cp1252"))
+    with pytest.raises(tl.TokenloomError, match=r"line 3: .* Save the file as UTF-8"):
+        tl.select(data, join=tmp_path / "labels.csv", on="id")

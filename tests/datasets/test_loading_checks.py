@@ -97,3 +97,14 @@ def test_a_list_with_a_slip_and_a_folder_of_text_get_their_own_advice(tmp_path):
         tl.load(tmp_path / "list.txt")
     with pytest.raises(tl.TokenloomError, match="for text, `tokenloom prepare`"):
         tl.load(write_jsonl(tmp_path / "raw/a.jsonl", TEXTS).parent)
+
+
+def test_a_lost_shard_is_made_again_by_the_advice(tmp_path):
+    texts = [f"text {n}" for n in range(50)]
+    data = prepared(tmp_path / "data", texts, shard_size=300)
+    for file in data.glob("train-000001-00000.*"):
+        file.unlink()
+    with pytest.raises(tl.TokenloomError, match="Copy it again, or run the same `tokenloom prepare`"):
+        tl.load(data)
+    tl.prepare(tmp_path / "data.jsonl", data, tokenizer="bytes", shard_size=300)
+    assert texts_of(data) == texts

@@ -140,3 +140,21 @@ def test_rows_and_their_lines_do_not_depend_on_the_buffers(rows, size):
     assert "".join(lines.ahead()) == text.getvalue() + "\n"
     found = [(number, cells) for number, _, cells in rows_of("a.csv", lines, Dialect(",", None), 2)]
     assert found == [(1 + n + "".join(map("".join, rows[:n])).count("\n"), row) for n, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("title", ["# columns: id,text,score", "Columns: id, text, score", "Rows of id,text,score\n"])
+def test_a_title_that_lists_the_columns_is_no_header(tmp_path, title):
+    assert read(saved(tmp_path / "a.csv", f"{title}\nid,text,score\n1, a,2\n")) == ([" a"], [])
+
+
+@pytest.mark.parametrize("header", ["#id,text", "row id,text"])
+def test_a_first_row_that_spells_the_columns_name_is_a_row(tmp_path, header):
+    assert read(saved(tmp_path / "a.csv", f"{header}\n5,text\n6,b\n")) == (["text", "b"], [])
+
+
+def test_a_bad_byte_in_a_kept_column_names_the_encoding(tmp_path):
+    file, out = saved(tmp_path / "a.csv", b"who,text\nRen\xe9,a\n"), tmp_path / "out"
+    with pytest.raises(tl.TokenloomError, match=r"line 2: .* pass --encoding"):
+        tl.prepare(file, out, tokenizer="bytes", keep="who", on_error="skip")
+    tl.prepare(file, out, tokenizer="bytes", keep="who", encoding="cp1252", overwrite=True)
+    assert tl.load(out).table()["who"].to_pylist() == ["René"]

@@ -334,3 +334,9 @@ def test_splitting_a_stream_is_splitting_the_whole(text, separator, size):
 def test_members_are_all_read_whatever_the_buffer_size(parts, suffix, size):
     packed = b"".join(map(COMPRESSORS[suffix], parts))
     assert b"".join(unpacked(io.BytesIO(packed), size)) == b"".join(parts)
+
+
+def test_one_record_without_the_field_is_not_told_to_use_another(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "day": "Monday"}, {"day": "Tuesday"}])
+    with pytest.raises(tl.TokenloomError, match=r'line 2: no field "text" \(found: day\)\. [^-]*--on-error skip'):
+        tl.prepare(file, tmp_path / "out", tokenizer="bytes")

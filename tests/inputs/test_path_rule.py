@@ -34,7 +34,9 @@ class TestInPython:
     def test_a_url_or_a_glob_that_matches_is_a_path(self, read, name):
         assert read([name]) == ["from a file"]
 
-    @pytest.mark.parametrize("names", [["web", "cdoe"], ["my dtaa/*.jsonl"], ["web", "my dtaa"]])
+    @pytest.mark.parametrize(
+        "names", [["web", "cdoe"], ["my dtaa/*.jsonl"], ["web", "my dtaa"], ["my dtaa/a.jsonl"], ["my data/*.jsnl"]]
+    )
     def test_a_slip_in_typing_one_is_an_error(self, read, names):
         with pytest.raises(tl.TokenloomError, match=r"no such file|no file matches"):
             read(names)

@@ -169,3 +169,13 @@ def test_a_selection_gives_the_prompts_of_a_copy_of_its_documents(tmp_path):
         tl.prompts(each, tokenizer="bytes", num_prompts=9, input_len=99) for each in (tmp_path / "stored", copy)
     )
     assert stored.texts == copied.texts
+
+
+def test_times_that_cannot_be_told_are_not_dropped_in_silence(tmp_path):
+    (tmp_path / "trace.csv").write_text("timestamp,input_len,output_len\n1,5,5\n3,6,5\n")
+    asked = {"inputs": [" ".join(some_texts(20))], "tokenizer": "bytes", "trace": tmp_path / "trace.csv"}
+    with pytest.warns(tl.TokenloomWarning, match="--trace-time-unit"):
+        assert tl.prompts(**asked).arrivals is None
+    assert tl.prompts(**asked, trace_time_unit="s").arrivals == [0, 2000]
+    with pytest.raises(tl.TokenloomError, match=r"end its name with \.csv"):
+        tl.prompts(**asked | {"trace": (tmp_path / "trace.csv").rename(tmp_path / "trace.txt")})

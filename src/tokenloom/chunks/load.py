@@ -62,7 +62,7 @@ def _part_of_tokenized(config: ChunkConfig) -> Dataset:
     split, part = parse_split(config.split)
     dataset = load(config.source, split=split)
     if part:
-        documents = part.of(dataset.num_documents)
+        documents = part.of(dataset.name, dataset.num_documents)
         dataset = dataset.select(np.arange(documents.start, documents.stop))
     if config.n_documents or config.fraction:
         wanted = Portion(config.n_documents, config.fraction, config.portion, config.portion_seed)

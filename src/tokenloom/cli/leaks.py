@@ -39,6 +39,9 @@ def leaks(
     separator: Annotated[
         str | None, Option(help="Divide plain text into items at this string.", metavar="TEXT")
     ] = None,
+    delimiter: options.Delimiter = None,
+    quoting: options.Quoting = None,
+    records_field: options.RecordsField = None,
     tokenizer: searching.Tokenizer = None,
     split: options.Split = None,
     dtype: options.Dtype = None,
@@ -55,6 +58,7 @@ def leaks(
         "against": Paths(against),
         "fields": ",".join(fields) if fields else None,
         "separator": options.unescape(separator),
+        "delimiter": options.unescape(delimiter),
     }
     found = tl.leaks(**options.passed_on(arguments, "json") | parsed, progress=True)
     searching.print_findings(found, arguments, _print_report, "hold an item")

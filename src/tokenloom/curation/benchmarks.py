@@ -28,6 +28,7 @@ from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.path_rule import as_paths_or_records
+from tokenloom.inputs.records import SAVE_AS_RECORDS
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.shards import folder
@@ -173,11 +174,14 @@ def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields:
 def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[str]]]:
     """Each record's row and texts. Benchmarks name their fields differently, so an input need only have one of them."""
     options = ReadOptions.of(reading.files)
-    if not first_records(input, options):  # it is plain text, or has a fault that this read will name
+    first = first_records(input, options)
+    if not first:  # it is plain text, or has a fault that this read will name
         for _, block in read_blocks([input], options):
             yield from zip(block.rows.tolist(), ([text] for text in block.texts().to_pylist()), strict=True)
         return
     names = reading.fields or [_DEFAULT_FIELD]
+    if len(first) == 1 and not options.records_field:
+        _refuse_a_table_in_one_record(input, first[0], names)
     fields = tuple(Field(f"field {name}", name, is_optional=True) for name in names)
     has_fields = False
     for _, block in read_blocks([input], dataclasses.replace(options, fields=fields)):
@@ -189,6 +193,17 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
             yield row, list(_texts_in(values))
     if not has_fields:
         raise _no_such_field(input, names[0], reading)
+
+
+def _refuse_a_table_in_one_record(input: Input, record: Any, names: list[str]) -> None:
+    """Taken for one item, a whole benchmark would be found in no document."""
+    several = {key: each for key, each in record.items() if isinstance(each, list | Mapping) and len(each) > 1}
+    if any(isinstance(record.get(name), str) for name in names) or not several:
+        return
+    key = max(several, key=lambda key: len(several[key]))
+    has_records = isinstance(several[key], list) and isinstance(several[key][0], Mapping)
+    remedy = f"If they are the items, pass --records-field {shlex.quote(key)}." if has_records else SAVE_AS_RECORDS
+    raise TokenloomError(f'{input.name} is a single record, whose "{key}" has {len(several[key]):,} values. {remedy}')
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -46,6 +46,9 @@ def leaks(
     encoding: str | None = None,
     document_per: str = "file",
     separator: str | None = None,
+    delimiter: str | None = None,
+    quoting: str | None = None,
+    records_field: str | None = None,
     tokenizer: TokenizerLike | None = None,
     split: str | None = None,
     dtype: str | None = None,
@@ -74,6 +77,7 @@ def leaks(
         against_split: which split of a prepared folder or a Hugging Face dataset in `against`.
         against_config: which config of a Hugging Face dataset in `against`.
         input_format, encoding, document_per, separator: how files in `against` are read, as for `prepare`.
+        delimiter, quoting, records_field: likewise.
         tokenizer: for shards that do not record theirs.
         split, dtype: as for `load`.
         overwrite: replace a selection that is in `out`.
@@ -86,7 +90,15 @@ def leaks(
     scan, node = Scan.of(dataset, out, overwrite, settings), node_of(dataset)
     decoder = known_tokenizer(node, tokenizer) or node.tokenizer
 
-    files = ReadSettings(input_format=input_format, encoding=encoding, document_per=document_per, separator=separator)
+    files = ReadSettings(
+        input_format=input_format,
+        encoding=encoding,
+        document_per=document_per,
+        separator=separator,
+        delimiter=delimiter,
+        quoting=quoting,
+        records_field=records_field,
+    )
     reading = Reading(_names(fields), files, HubSettings(split=against_split, config=against_config), dtype, decoder)
     benchmarks = read_benchmarks(against, reading)
     for benchmark in benchmarks:

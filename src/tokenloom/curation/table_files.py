@@ -12,6 +12,7 @@ from tokenloom import storage
 from tokenloom.curation.sql import literal
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input, numbered_blocks
+from tokenloom.inputs.blocks import BadRecord
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.file_search import find_inputs
 from tokenloom.inputs.formats import format_of
@@ -41,7 +42,7 @@ class TableFile(NamedTuple):
 
     def raise_first_fault(self) -> None:
         """For JSON that DuckDB refused, whose own line numbers are off. `prepare`'s reader finds the right one."""
-        if self.format == "json" and not sum(map(len, _records(self.input, ()))):
+        if self.format == "json" and not sum(1 for _ in _records(self.input, ())):
             raise _no_rows(self.input)
 
     def reader(self, types: dict[str, str] | None = None) -> str:
@@ -87,23 +88,28 @@ def _copy_bytes(file: TableFile) -> None:
 
 def _copy_cells(input: Input, keys: Sequence[str], path: str) -> None:
     """Through the reader that `prepare` uses, so that both understand the same files in the same way."""
-    rows = itertools.chain.from_iterable(_records(input, keys))
-    first = next(rows, None)
+    records = _records(input, keys)
+    first = next(records, None)
     if first is None:
         raise _no_rows(input)
-    with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as copy:
-        writer = csv.writer(copy, quoting=csv.QUOTE_ALL)
-        writer.writerows([first.keys(), first.values()])
-        writer.writerows(row.values() for row in rows)
+    with open(path, "w", encoding="utf-8", newline="") as copy:
+        writer, line = csv.writer(copy, quoting=csv.QUOTE_ALL), 1
+        try:
+            writer.writerow(first[1].keys())
+            for line, cells in itertools.chain([first], records):  # noqa: B007
+                writer.writerow(cells.values())
+        except UnicodeEncodeError:
+            raise input.error(BadRecord(line, "the text is not valid UTF-8. Save the file as UTF-8.")) from None
 
 
-def _records(input: Input, keys: Sequence[str]) -> Iterator[list[Any]]:
-    """Whole records, a block at a time. Each must have the keys."""
+def _records(input: Input, keys: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    """Each line's number and whole record, which must have the keys."""
     whole = Field.whole_record()
     for _, block in numbered_blocks(input, ReadOptions(fields=(*(Field(f"key {key}", key) for key in keys), whole))):
-        if block.bad:  # its own advice names flags of `prepare`
-            raise input.error(min(block.bad)._replace(flag_advice="Mend the file, or check --on."))
-        yield block.column(whole.key, ValueColumn).values
+        if block.bad:
+            remedy = "--join takes no flags for reading: mend the file, or check --on."
+            raise input.error(min(block.bad)._replace(flag_advice=remedy))
+        yield from zip(block.rows.tolist(), block.column(whole.key, ValueColumn).values, strict=True)
 
 
 def _no_rows(input: Input) -> TokenloomError:

@@ -72,7 +72,9 @@ class JoinedColumns:
         """A query for a file's rows. Keys are read as they are spelled, and then take the dataset's type."""
         with self._naming([file]):
             found = self._connection.sql(f"FROM {file.reader()}")
-            types = {name: str(kind) for name, kind in zip(found.columns, found.types, strict=True)}
+            # DuckDB makes a column of mixed types JSON, whose texts would keep their quotes.
+            kinds = ("VARCHAR" if str(kind) == "JSON" else str(kind) for kind in found.types)
+            types = dict(zip(found.columns, kinds, strict=True))
         spelled = {name.lower(): name for name in types}
         for key in key_types:
             if key.lower() not in spelled:

@@ -18,6 +18,7 @@ from tokenloom.settings import InputLike
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s]*(/.*)?", re.IGNORECASE)
 _WEB = re.compile(r"https?://", re.IGNORECASE)
+_FILE_IN_A_FOLDER = re.compile(r".*\S/[^/]*\.[A-Za-z]\w{1,7}")
 _LOOKED_AT = 100  # items of a list; each look may cost a listing of a folder
 
 
@@ -28,8 +29,9 @@ def is_web_address(name: str) -> bool:
 def as_paths_or_records(given: InputLike, words_are_texts: bool = False) -> storage.Paths | Iterable[Any]:
     """`Paths` if the input names files, and otherwise its records.
 
-    A list of strings is paths if all are paths, or some are and the others may be slips in typing one. Where nothing
-    says which it is, as in `["cdoe"]`, it is paths too, so that the slip is an error; unless `words_are_texts`.
+    A list of strings is paths if all are paths, or all are spelled like a file in a folder, or some are paths and the
+    others may be slips in typing one. Where nothing says which it is, as in `["cdoe"]`, it is paths too, so that the
+    slip is an error; unless `words_are_texts`.
     """
     if isinstance(given, storage.Paths):
         return given
@@ -48,7 +50,7 @@ def _are_paths(items: list[Any] | tuple[Any, ...], words_are_texts: bool) -> boo
         return False
     sample = items[:_LOOKED_AT]
     paths = [os.fspath(item) for item in sample if _is_path(item)]
-    if len(paths) == len(sample):
+    if len(paths) == len(sample) or all(_FILE_IN_A_FOLDER.fullmatch(os.fspath(item)) for item in sample):
         return True
     files = [path for path in paths if not is_web_address(path) or format_of(path)]  # texts often hold addresses
     if words_are_texts:

@@ -150,8 +150,8 @@ class SliceInput(_SomeRecords):
         options, total, seen = self._as_far_as_needed(options), sys.maxsize, 0
         if self._wanted.needs_total:
             total = sum(len(block) + len(block.bad) for *_, block in self._blocks(options))
-        wanted = self._wanted.of(total)
-        for input, size, block in self._blocks(options) if wanted else ():
+        wanted = self._wanted.of(self.name, total)
+        for input, size, block in self._blocks(options):
             rows = np.concatenate([block.rows, np.array([each.row for each in block.bad], np.int64)])
             numbers = seen + rows.argsort(kind="stable").argsort()
             is_wanted, seen = (wanted.start <= numbers) & (numbers < wanted.stop), seen + len(rows)
@@ -160,3 +160,4 @@ class SliceInput(_SomeRecords):
                 yield _passed_on(input, size, block, np.flatnonzero(is_wanted[: len(block)]), bad)
             if seen >= wanted.stop:
                 return
+        self._wanted.of(self.name, seen)  # the rows may not have been counted beforehand, and may be too few

@@ -17,7 +17,7 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.stored_values import Clash, from_values
 
 INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass --encoding."
-_SAVE_AS_RECORDS = 'Save the table with an object for each row; in pandas, with to_json(orient="records").'
+SAVE_AS_RECORDS = 'Save the table with an object for each row; in pandas, with to_json(orient="records").'
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
 _RECORDS_PER_LOOK = 16  # once there may be enough records, the consumer is shown them this often
 
@@ -34,6 +34,10 @@ class Record(NamedTuple):
         return cls(bad.row, bad, 0)
 
 
+class NoSuchField(RecordError):
+    """Its advice names another field, which is of no use where other records have this one."""
+
+
 def kind_of(value: object) -> str:
     return "null" if value is None else _KINDS.get(type(value), type(value).__name__)
 
@@ -42,7 +46,7 @@ def no_such_field(field: Field, found: Iterable[str], likely: Iterable[str] = ()
     names = [str(each)[:40] for each in found]
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
     advice = f"Pass {field.flag} {shlex.quote(next(iter(likely), 'NAME'))}."
-    return RecordError(f'no field "{field.name}" (found: {listed or "none"}).', advice)
+    return NoSuchField(f'no field "{field.name}" (found: {listed or "none"}).', advice)
 
 
 def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -90,10 +94,10 @@ def _refuse_a_whole_table(record: Mapping[str, Any], field: Field) -> None:
     by_row = bool(record) and all(isinstance(each, Mapping) and outer in each for each in record.values())
     by_column = isinstance(record.get("columns"), list) and "data" in record and outer in record["columns"]
     if by_column or (by_row and _has_row_numbers(record)):
-        raise RecordError(f"{missing}: this is a whole table.", _SAVE_AS_RECORDS)
+        raise RecordError(f"{missing}: this is a whole table.", SAVE_AS_RECORDS)
     if by_row and len(record) > 1:
         first = f"{next(iter(record))}.{field.name}"
-        advice = f"If each is a record: {_SAVE_AS_RECORDS} To read only one, pass {field.flag} {shlex.quote(first)}."
+        advice = f"If each is a record: {SAVE_AS_RECORDS} To read only one, pass {field.flag} {shlex.quote(first)}."
         raise RecordError(f"{missing}, but each of the record's {len(record):,} values has it.", advice)
 
 
@@ -110,7 +114,7 @@ def as_utf8(value: object, name: str) -> bytes:
         if isinstance(value, list) and value and isinstance(value[0], int | dict):
             advice = f"Pass {'--ids-field' if isinstance(value[0], int) else '--messages-field'} {name}."
         elif _has_row_numbers(value):
-            advice = _SAVE_AS_RECORDS
+            advice = SAVE_AS_RECORDS
         raise RecordError(f'field "{name}" is {kind_of(value)}, not a string.', advice)
     try:
         return value.encode()
@@ -148,7 +152,8 @@ def block_of(
             loaded.append(record)
             rows.append(row)
         except RecordError as error:
-            bad.append(BadRecord.of(row, error))
+            is_an_exception = isinstance(error, NoSuchField) and bool(rows)
+            bad.append(BadRecord(row, error.reason) if is_an_exception else BadRecord.of(row, error))
     columns = {}
     for field in options.fields:
         if field in checked:

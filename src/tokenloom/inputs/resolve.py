@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, warn
 from tokenloom.inputs import hub
 from tokenloom.inputs.file_search import FoundInputs, find_inputs
 from tokenloom.inputs.formats import format_of
@@ -14,7 +14,7 @@ from tokenloom.inputs.in_memory import InMemoryInput
 from tokenloom.inputs.path_rule import as_paths_or_records
 from tokenloom.inputs.portion import SliceInput
 from tokenloom.inputs.split_slices import parse_split
-from tokenloom.settings import HubSettings, InputLike, ReadSettings
+from tokenloom.settings import HubSettings, InputLike, ReadSettings, flag_of
 from tokenloom.settings.declare import changed_values
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")
@@ -74,6 +74,7 @@ def _resolved(items: Iterable[Any], options: ReadSettings, choice: HubSettings, 
         if saved is None and (is_on_hub or (is_folder and changed_values(HubSettings, choice))):
             flush()
             found.inputs.append(hub.HubInput(item.removeprefix(hub.SCHEME), choice, output))
+            _warn_of_ignored(item, options)
             uses_choice = True
         else:
             paths += [item] if saved is None else saved
@@ -90,9 +91,17 @@ def _is_hub_name(name: str) -> bool:
     return bool(_REPOSITORY.fullmatch(name)) and not format_of(name) and not os.path.exists(name)
 
 
+def _warn_of_ignored(repository: str, options: ReadSettings) -> None:
+    if flags := ", ".join(map(flag_of, changed_values(ReadSettings, options))):
+        warn(
+            f"{repository} is read by `datasets`, which ignores {flags}. For that to apply, name the split's files "
+            "themselves, and leave out --config and --split."
+        )
+
+
 def _refuse_unused(choice: HubSettings) -> None:
     if changed_values(HubSettings, choice):
         raise TokenloomError(
             "--config, --split and --revision pick a part of a Hugging Face dataset, and no input is one. "
-            "To divide the output, use --splits."
+            'Files are all "train", so a part of them is train[:10%]. To divide the output of prepare, use --splits.'
         )

@@ -17,10 +17,12 @@ class SplitSlice(NamedTuple):
     def needs_total(self) -> bool:
         return self.in_percent or min(self.begin or 0, self.end or 0) < 0
 
-    def of(self, total: int) -> range:
+    def of(self, name: str, total: int) -> range:
         """A percentage goes to the nearest row."""
         bounds = [round(each * total / 100) if self.in_percent and each else each for each in (self.begin, self.end)]
-        return range(total)[slice(*bounds)]
+        if rows := range(total)[slice(*bounds)]:
+            return rows
+        raise TokenloomError(f"The split's slice holds nothing of {name}. Widen it.")
 
 
 def parse_split(text: str | None) -> tuple[str | None, SplitSlice | None]:

@@ -189,7 +189,7 @@ def prompts(
         requests = read_trace(trace, count, floors)
         input_lens, output_lens = requests.lengths
         tree = _tree(requests, trace_block_size, prefix_len, server)
-        arrivals = _arrivals(requests, trace_time_unit, replays)
+        arrivals = _arrivals(requests, trace_time_unit, are_needed=replays or path is None)
     else:
         means = 1024 if input_len is None else input_len, 128 if output_len is None else output_len
         sides = zip(("input", "output"), means, ratios, (input_std, output_std), floors, strict=True)

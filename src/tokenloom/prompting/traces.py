@@ -17,6 +17,7 @@ from tokenloom.errors import TokenloomError, warn
 from tokenloom.inputs.base import Input, numbered_blocks
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.file_search import find_inputs
+from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.prompting.lengths import MAX_PROMPTS, Floor
 
@@ -156,6 +157,8 @@ def _milliseconds(time: Any, unit: str | None) -> float:
 
 def _rows(input: Input) -> Iterator[_Row]:
     """The layout is the first known one that the first row has."""
+    if format_of(input.name) == "text":
+        raise TokenloomError(f"{input.name}: a trace is a table. If this is one, end its name with .csv or .jsonl.")
     lengths = [Field(name, name, is_optional=True) for layout in _LAYOUTS for name in layout[:2]]
     others = [Field(name, name, is_optional=True, is_extra=True) for name in ("timestamp", "hash_ids")]
     fields, layout = (*lengths, *others), None

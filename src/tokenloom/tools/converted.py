@@ -70,7 +70,7 @@ class AllDocuments(Converted):
         super().__init__(node)
         self._node, self._stream = node, node.stream
         self.num_documents = node.num_documents
-        self.version = digest([node.stream.fingerprint, list(map(files_version, node.shards))])
+        self.version = digest([node.stream.fingerprint, list(map(_content_version, node.shards))])
         self.has_loss_mask = any(shard.has_loss_mask for shard in node.shards)
         self.span_names = sorted({name for shard in node.shards for name in shard.span_names} - {MASKED})
 
@@ -113,7 +113,7 @@ class DrawnSamples(Converted):
         ]
         steering = [repr(mix.stages), [[tokens, stream.fingerprint] for tokens, stream in mix.exclusions]]
         sizes = [order.seq_len, order.seed, order.packing, num_samples]
-        self.version = digest([sources, steering, sizes, list(map(files_version, node.shards))])
+        self.version = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
 
     def offset(self, document: int) -> int:
         return document * self._width
@@ -133,6 +133,11 @@ class DrawnSamples(Converted):
     @property
     def kept_columns(self) -> list[str]:
         return ["source"]
+
+
+def _content_version(shard: Shard) -> str:
+    """Our own description holds the checksums of all its files, so a copy of the shard has the same version."""
+    return shard.description_checksum if shard.description and not shard.named_mask else files_version(shard)
 
 
 def files_version(shard: Shard) -> str:

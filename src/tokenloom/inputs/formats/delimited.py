@@ -60,9 +60,11 @@ def _take_header(lines: Lines, options: ReadOptions, delimiters: str) -> _Header
     wanted = {field.name for field in required or options.main_fields if field.name}
     first = _as_header(line, choices, wanted, options)
     above = [line]
-    for line in itertools.islice(lines.ahead(), _TITLE_LINES) if wanted.isdisjoint(first.names) else ():
+    for line in itertools.islice(lines.ahead(), _TITLE_LINES):
         header = _as_header(line, choices, wanted, options)
-        if not wanted.isdisjoint(header.names) and not _starts_a_table([*above, line], header):
+        # A title may itself spell a wanted column, as "Columns: id,text" does.
+        may_be_below = wanted.isdisjoint(first.names) or all(name in above[0] for name in header.names)
+        if may_be_below and not wanted.isdisjoint(header.names) and not _starts_a_table([*above, line], header):
             for _ in above:
                 next(lines)
             return header
@@ -111,8 +113,9 @@ def _check_header(names: list[str], line: int, options: ReadOptions) -> None:
 def _records(path: str, lines: Lines, header: _Header, options: ReadOptions) -> Iterator[Record]:
     names, dialect = header
     width, widest = len(names), len(names) + _trailing_delimiters(lines, header)
-    read = [field for field in options.fields if not field.stored_as]  # a stored cell is checked as it is stored
-    used = [names.index(field.name) for field in read if field.name and field.name in names]
+    present = [field for field in options.fields if field.name and field.name in names]
+    used = [names.index(field.name) for field in present if not field.stored_as]
+    kept = [names.index(field.name) for field in present if field.stored_as == "found"]
     empty = dict.fromkeys(names, "")
     for number, line, cells in rows_of(path, lines, dialect, width):
         if isinstance(cells, BadRecord):
@@ -127,10 +130,17 @@ def _records(path: str, lines: Lines, header: _Header, options: ReadOptions) -> 
             # Such a quote closes a cell that a bad one seemed to end, and the rows before were its text.
             closes_nothing = line.count('"') % 2 and dialect.quoting != "none" and not dialect.may_be_unquoted
             yield Record.bad(BadRecord(number, reason, skippable=not closes_nothing or lines.number > number))
-        elif any(not cells[column].isascii() and _UNDECODABLE.search(cells[column]) for column in used):
+        elif _has_bad_bytes(cells, used):
             yield Record.bad(BadRecord(number, INVALID_UTF8))
+        elif _has_bad_bytes(cells, kept):  # to skip the record would make the tokens depend on what is kept
+            advice = "To store such bytes as escapes, end the field with :text in --keep."
+            yield Record.bad(BadRecord(number, INVALID_UTF8, False, advice))
         elif cells != names or width == 1:  # files joined with `cat` repeat their header
             yield Record(number, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + 1)
+
+
+def _has_bad_bytes(cells: list[str], columns: list[int]) -> bool:
+    return any(not cells[column].isascii() and _UNDECODABLE.search(cells[column]) for column in columns)
 
 
 def _trailing_delimiters(lines: Lines, header: _Header) -> int:
