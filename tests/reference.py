@@ -74,7 +74,8 @@ def _add_class(page, name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("tokenloom")]
     own_init = next((vars(base)["__init__"] for base in ours if "__init__" in vars(base)), None)
     prose, explained = _parsed(inspect.getdoc(kind), own_init and inspect.cleandoc(own_init.__doc__ or ""))
-    fields = getattr(kind, "model_fields", {})
+    if fields := getattr(kind, "model_fields", {}):
+        kind.model_rebuild()  # it has no signature until it is built, which waits for its first use
     _, inherited = _parsed(*(inspect.cleandoc(base.__doc__ or "") for base in ours[1:]))
     explained = {key: field.description for key, field in fields.items()} | inherited | explained
     if kind.__name__ in MADE_BY_US or issubclass(kind, Exception):

@@ -163,7 +163,7 @@ BAD_LINES = {
     b'{"text": "a", "other": "\xff"}': "not valid UTF-8",
     b'{"text": "\\ud800"}': "lone surrogate",
     b'{"text": "\\udc00"}': "lone surrogate",
-    b'{"content": "a", "url": 1}': r'no field "text" \(found: content, url\). Pass --text-field content',
+    b'{"content": "a", "url": 1}': r'no field "text" \(found: content, url\). To leave out',
     b'{"text": null}': "is null",
     b'{"text": 5}': "is a number",
     b'{"text": ["a"]}': "is a list",

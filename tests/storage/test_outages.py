@@ -90,12 +90,12 @@ def test_ctrl_c_ends_a_process_that_waits_for_a_silent_server(bucket, proxy, tmp
     # The reads that are large, or of a row, are made off the main thread.
     script = f"""
 import signal, threading, tokenloom as tl
-from tokenloom.storage.remote import RemoteStore
-URL, OUT, read = {bucket.url!r}, {str(tmp_path / "out")!r}, RemoteStore.read
+from tokenloom.storage.s3 import S3Store
+URL, OUT, read = {bucket.url!r}, {str(tmp_path / "out")!r}, S3Store.read
 def read_elsewhere(store, path, *place):
     on_main = threading.current_thread() is threading.main_thread()
     return read(store, path if on_main or place[1] == 1024 else path + ".silent", *place)
-RemoteStore.read = read_elsewhere
+S3Store.read = read_elsewhere
 signal.signal(signal.SIGINT, signal.default_int_handler)
 {WAITING[work]}
 """
