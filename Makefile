@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 ON_BOTH := tests/tokenization tests/recipes tests/test_promises.py tests/preparation/test_shard_bounds.py
 
-.PHONY: demo test test-slow bench reference check-flair check-server check-trainers
+.PHONY: demo test test-slow test-floors bench reference check-flair check-server check-trainers
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -37,6 +37,16 @@ test-slow: .venv/test .venv/tokenizers-1
 	$(BIN)/pytest -q -m slow
 	$(BIN)/pytest -q -m slow -p on_tokenizers_1 tests/tokenization
 
+.venv-floors/ready: pyproject.toml tests/floors.py
+	$(PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/pip install --quiet pytest
+	.venv-floors/bin/python tests/floors.py > .venv-floors/requirements.txt
+	.venv-floors/bin/pip install --quiet --no-compile -r .venv-floors/requirements.txt -e .
+	touch $@
+
+test-floors: .venv-floors/ready
+	.venv-floors/bin/pytest -q -n 2 --dist loadfile -p floors
+
 reference: .venv/test
 	$(BIN)/python tests/reference.py
 
@@ -45,7 +55,7 @@ reference: .venv/test
 	$(BIN)/pip install --quiet --no-deps litdata tifffile obstore # litdata declares torchvision, and never imports it
 	touch $@
 
-bench: .venv/bench .venv/tokenizers-1 .venv-flair/ready .venv-seaweedfs/bin/weed
+bench: .venv/bench .venv/tokenizers-1 .venv-flair/ready .venv-decon/ready .venv-seaweedfs/bin/weed
 	$(BIN)/python -m benchmarks $(SUITES)
 
 # flair pins old libraries, so it lives apart from the tests.
@@ -77,3 +87,9 @@ check-server: .venv/server
 # The S3 server of the scaling benchmark. This step needs micromamba.
 .venv-seaweedfs/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-seaweedfs --channel conda-forge seaweedfs
+
+# allenai/decon, the peer of `leaks`, needs Python 3.12. This step needs micromamba too.
+.venv-decon/ready:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-decon --channel conda-forge python=3.12 pip
+	.venv-decon/bin/python -m pip install --quiet decontaminate
+	touch $@

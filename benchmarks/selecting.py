@@ -82,10 +82,18 @@ def _select(data: Path, out: Path, *flags: str) -> Run:
     return measure(TOKENLOOM, "select", data, "--out", out, *flags)
 
 
-def _beside_datatrove(bench: Bench, corpus: Path) -> Row:
-    scored, data, half = (bench.scratch / name for name in ("scored", "data", "half"))
-    measure_function(write_scored, corpus, scored)
-    measure(TOKENLOOM, "prepare", scored, "--out", data, "--tokenizer", GPT2, "--keep", "score")
+def _keeping_fields(bench: Bench, scored: Path, data: Path) -> Row:
+    def prepare(*flags: str) -> Run:
+        shutil.rmtree(data, ignore_errors=True)
+        return measure(TOKENLOOM, "prepare", scored, "--out", data, "--tokenizer", GPT2, *flags)
+
+    plain, ours = bench.medians(prepare, lambda: prepare("--keep", "id,source,score"))
+    figures = f"{ours.seconds:.1f} s", f"without `--keep`: {plain.seconds:.1f} s"
+    return Row("`prepare` 1 GB, keeping three fields", *figures, plain.seconds / ours.seconds, 1 / 1.15, ours.peak_mb)
+
+
+def _beside_datatrove(bench: Bench, scored: Path, data: Path) -> Row:
+    half = bench.scratch / "half"
     (ours,) = bench.medians(lambda: _select(data, half, "--where", _HALF))
     peer = measure_function(datatrove, tokenizer_file(GPT2), scored, bench.scratch / "datatrove")
     assert measure_function(count_documents, half).extra == peer.extra, "the two kept different documents"
@@ -127,4 +135,7 @@ def _at_scale(bench: Bench, documents: int) -> list[Row]:
 
 
 def run(bench: Bench) -> list[Row]:
-    return [_beside_datatrove(bench, bench.corpus / "mixed.jsonl"), *_at_scale(bench, DOCUMENTS)]
+    scored, data = bench.scratch / "scored", bench.scratch / "data"
+    measure_function(write_scored, bench.corpus / "mixed.jsonl", scored)
+    keeping = _keeping_fields(bench, scored, data)  # it leaves the data for the next
+    return [keeping, _beside_datatrove(bench, scored, data), *_at_scale(bench, DOCUMENTS)]

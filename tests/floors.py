@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 EXTRAS = ("curate", "datasets", "plot", "ray", "s3")
-TEST_TOOLS = ("hypothesis", "jsonschema", "moto[server]", "psutil", "pytest")
+TEST_TOOLS = ("hypothesis", "jsonschema", "moto[server]", "psutil", "pytest", "pytest-xdist")
 TRAINERS = ("accelerate", "megatron", "torch", "torchdata", "transformers", "trl")
 
 
