@@ -70,7 +70,7 @@ def test_every_kind_of_source(tmp_path, repository):
     table.save_to_disk(tmp_path / "saved", num_shards=3)
     datasets.DatasetDict({"train": table, "validation": table.select(range(7))}).save_to_disk(tmp_path / "splits")
     file = write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    shuffled = table.select(range(99, -1, -1)).select(range(99, -1, -1)).with_format("torch")
+    shuffled = table.select(range(99, -1, -1)).select(range(99, -1, -1)).with_format("numpy")
     sources = [TEXTS, table, shuffled, table.to_iterable_dataset(), file, [str(file)], f"hf://{repository}"]
     for number, source in enumerate([*sources, tmp_path / "saved", tmp_path / "splits"]):
         assert texts_in(source) == TEXTS

@@ -163,3 +163,17 @@ def test_text_stays_text_in_the_terminal(tmp_path, cli):
 def test_bad_arguments(arguments, message, tmp_path, cli):
     outcome = cli("find", prepared(tmp_path / "data", ["a"]), *arguments)
     assert outcome.code == 1 and message in outcome.err
+
+
+def test_the_stage_that_is_printed_goes_on_from_the_state(tmp_path, cli):
+    data = prepared(tmp_path / "data", [f"text number {n}." for n in range(60)])
+    loader = tl.Loader(tl.load(data).samples(16), 2)
+    next(iter(loader))
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    printed = cli("find", data, "number 7.", "--state", tmp_path / "state.json", "--out", tmp_path / "found").out
+    (tmp_path / "run.yaml").write_text(f"type: file\npath: data\nstages:\n{printed.splitlines()[-1]}\n")
+    steered = tl.Loader(tl.load(tmp_path / "run.yaml").samples(16), 2)
+    steered.load_state_dict(loader.state_dict())
+    sevens = [sum(int((batch.input_ids == ord("7")).sum()) for batch in each) for each in (loader, steered)]
+    assert sevens[1] == sevens[0] - 1
+    assert "--shuffle-documents" in cli("find", data, "text", "--seq-len", 8, "--shuffle", "documents").err

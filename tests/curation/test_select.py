@@ -212,6 +212,8 @@ def test_faults_in_a_joined_file_are_named(data, tmp_path, content, message):
         ("--where 'lang > 3'", "lang is"),
         ("--where 'score > avg(score)'", "one document only"),
         ("--repeat 'row_number() over ()'", "one document only"),
+        ("--where 'score > 1' --where 'id > 1'", 'given 2 times. Give it once. Join conditions with "and"'),
+        ("--where 'RANDOM() < 0.5'", "--repeat 0.5"),
         ("--repeat lang", "one number"),
         ("--repeat score", "coalesce(score, 1)"),
         ("--repeat 1e12", "0 to 10,000"),

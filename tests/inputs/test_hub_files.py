@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -30,6 +30,9 @@ def parquet_of(texts):
 
 FILES = {"en/0.parquet": parquet_of(["a", "b"]), "en/1.parquet": parquet_of(["c"]), "fr/0.parquet": parquet_of(["d"])}
 
+ENTRIES = [{"type": "directory", "path": name, "oid": name} for name in ("en", "fr")]
+ENTRIES += [{"type": "file", "path": name, "size": len(FILES[name]), "oid": name} for name in FILES]
+
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -37,15 +40,18 @@ class Hub(BaseHTTPRequestHandler):
         if re.fullmatch(f"/api/datasets/org/name(/revision/(main|{COMMIT}))?", path):
             self.answer(200, json.dumps({"id": "org/name", "sha": COMMIT}).encode())
         elif found := re.fullmatch(f"/api/datasets/org/name/tree/{COMMIT}/?(en|fr|)", path):
-            folders = [{"type": "directory", "path": name, "oid": name} for name in ("en", "fr")]
-            files = [{"type": "file", "path": name, "size": len(FILES[name]), "oid": name} for name in FILES]
-            listed = [each for each in folders + files if os.path.dirname(each["path"]) == found[1]]
+            listed = [each for each in ENTRIES if os.path.dirname(each["path"]) == found[1]]
             self.answer(200, json.dumps(listed).encode())
         elif content := FILES.get(path.removeprefix(f"/datasets/org/name/resolve/{COMMIT}/")):
             first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             self.answer(206, content[first : last + 1])
         else:
             self.answer(404, b"")
+
+    def do_POST(self):
+        """Older versions of huggingface_hub ask for some paths' details so."""
+        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        self.answer(200, json.dumps([each for each in ENTRIES if each["path"] in asked]).encode())
 
     def answer(self, status, body):
         self.send_response(status)

@@ -243,3 +243,27 @@ def test_a_collator_may_change_the_items_before_default_collation(tmp_path):
     items = dataset.__getitems__([0, 1])
     items.reverse()
     assert default_collate(items)["indices"].tolist() == [1, 0]
+
+
+def test_lightning_warns_that_another_batch_size_moves_the_end_of_its_epochs(folder, tmp_path):
+    samples = tl.load(folder / "a").samples(16, num_samples=48)
+    trainer, model = runs.lightning_trainer(tmp_path, 0, 1, max_steps=3)
+    trainer.fit(model, DataModule(samples, 8))
+    trainer.save_checkpoint(tmp_path / "three.ckpt")
+    trainer, model = runs.lightning_trainer(tmp_path, 0, 1, max_epochs=1)
+    with pytest.warns(tl.TokenloomWarning, match="Pass max_steps"):
+        trainer.fit(model, DataModule(samples, 4), ckpt_path=tmp_path / "three.ckpt")
+    trainer, model = runs.lightning_trainer(tmp_path, 0, 1, max_steps=9)
+    trainer.fit(model, DataModule(samples, 4), ckpt_path=tmp_path / "three.ckpt")
+    assert model.trained == samples[24:][:, :-1].reshape(-1, 4, 16).tolist()
+
+
+def test_accelerates_own_way_to_resume_is_refused(folder):
+    from accelerate import skip_first_batches
+
+    from tokenloom.integrations.accelerate import prepare_loader
+
+    alone = SimpleNamespace(parallelism_config=None, process_index=0, num_processes=1)
+    loader = prepare_loader(alone, tl.load(folder / "a").samples(16), 4, evaluate=True)
+    with pytest.raises(tl.TokenloomError, match="Leave out skip_first_batches"):
+        skip_first_batches(loader, 2)

@@ -172,3 +172,8 @@ def test_split_by_needs_splits_and_a_value(tmp_path):
         prepared(tmp_path / "out", [*RECORDS, "no site"], **options)
     summary = tl.prepare(tmp_path / "out.jsonl", tmp_path / "out", tokenizer="bytes", on_error="skip", **options)
     assert (summary.records, summary.documents, summary.bad) == (301, 300, 1)
+
+
+def test_a_wrong_field_to_split_by_gets_the_near_miss(tmp_path):
+    with pytest.raises(tl.TokenloomError, match=r'--split-by: .* Did you mean "meta\.site"'):
+        prepared(tmp_path / "data", [{"text": "a", "meta": {"site": "x"}}], split_by="site", splits="train=1,test=1")

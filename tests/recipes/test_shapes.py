@@ -359,3 +359,32 @@ def test_masked_data_takes_the_fast_path_until_told_not_to():
     recipe = recipe_for(Settings("in", "out", tokenizer=tokenizer_of("llama3"), **CHAT))
     assert recipe.description.startswith("gigatoken")
     assert recipe.by_reference().description.startswith("tokenizers")
+
+
+def test_a_forgotten_prompt_of_preferences_in_plain_text(prepare):
+    sides = {"chosen_field": "chosen", "rejected_field": "rejected"}
+    with pytest.raises(tl.TokenloomError, match=r"no prompt(.|\n)*--prompt-field prompt"):
+        prepare([{"prompt": "Is it?", "chosen": "Yes", "rejected": "No"}], **sides)
+    alike = [{"question": "Is it?", "chosen": "It is good", "rejected": "It is bad"}]
+    assert "--prompt-field question" in prepare(alike, **sides)[1]
+    assert not prepare(alike, **sides, prompt_field="question")[1]
+    whole = [{"prompt": "Q", "chosen": [Q, A], "rejected": [Q, said("assistant", "B")]}]
+    assert '"prompt"' not in prepare(whole, **sides, chat_template=PLAIN)[1]
+
+
+@pytest.mark.parametrize("name", ["context", "reasoning"])
+def test_more_of_an_exchange_in_a_field_of_its_own_is_warned_of(prepare, name):
+    assert f'"{name}"' in prepare([{"prompt": "Q", "completion": "A", name: "more"}], **PAIR)[1]
+
+
+def test_a_chat_flag_without_fields_gets_the_whole_command(tmp_path, cli):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"conversations": [Q, A]}])
+    (tmp_path / "plain.jinja").write_text(PLAIN)
+    flags = "--tokenizer", "bytes", "--out", tmp_path / "out", "--chat-template", tmp_path / "plain.jinja"
+    assert cli(*shlex.split(cli("prepare", file, *flags).err.splitlines()[-1])[1:]).code == 0
+    assert documents_of(tl.load(tmp_path / "out")) == [list(b"[user]Q;[assistant]A;")]
+
+
+def test_a_document_that_is_trained_on_whole_is_shown_so(prepare, tmp_path, cli):
+    prepare([{"prompt": "", "completion": "all"}, {"prompt": "Q", "completion": "A"}], **PAIR)
+    assert "⟦all" in cli("show", tmp_path / "0", "--document", 0).out

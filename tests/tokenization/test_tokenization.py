@@ -123,6 +123,7 @@ def test_odd_pipelines_keep_the_reference_ids(kind):
     ODD_PIPELINES[kind](odd)
     tokenizer, texts = from_definition(kind, odd.to_str()), random_texts(3000)
     encoder = encoder_for(tokenizer, parse_special_tokens=True)
+    odd = Tokenizer.from_str(odd.to_str())  # as users get it; in 0.22 one that was just edited can differ
     odd.no_truncation()
     odd.no_padding()
     assert bool(tokenizer.recorded_library) == (reference.is_version_1() and kind in ("single_word", "rstrip"))

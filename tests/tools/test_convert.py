@@ -119,3 +119,10 @@ def test_other_splits_are_named_and_the_advice_works(tmp_path, cli):
     assert cli(*command, "--split", "validation").err == ""
     (file,) = (tmp_path / "out").glob("validation-*")
     assert len(llmc_tokens(file)) == tl.load(both, split="validation").num_tokens
+
+
+def test_a_run_with_shuffled_documents_and_long_windows_is_written_as_drawn(tmp_path, web, cli):
+    flags = "--tokens", 3200, "--seq-len", 32, "--max-seq-len", 64, "--shuffle-documents"
+    assert cli("convert", web, *flags, "--out", tmp_path / "out").code == 0
+    samples = tl.load(web).samples(32, num_samples=100, max_seq_len=64, shuffle="documents")
+    assert documents_of(tl.load(tmp_path / "out")) == samples[:].tolist()

@@ -308,3 +308,29 @@ def test_memory_stays_flat_with_rows_of_one_token(root):
         assert tracemalloc.get_traced_memory()[1] < 40e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("from_tokens", [0, 640, "1T"])
+def test_evaluation_scores_nothing_that_any_stage_excludes(root, from_tokens):
+    data = tl.load(root / "a")
+    gone = data.select(range(1, 150, 3))
+    stages = [{"from_tokens": from_tokens, "exclude": [gone]}]
+    steered = tl.load({"type": "blended", "datasets": [data], "weights": [1], "stages": stages})
+    scored = sum(int((batch.targets != -100).sum()) for batch in tl.Loader(steered.samples(16), 4, evaluate=True))
+    assert scored == data.num_tokens - gone.num_tokens - 1 - gone.num_documents
+
+
+def test_a_second_loop_over_a_finished_run_is_warned_of(root):
+    loader = tl.Loader(tl.load(root / "a").samples(16, num_samples=8), 4)
+    assert len(list(loader)) == 2
+    with pytest.warns(tl.TokenloomWarning, match="raise num_samples"):
+        assert not list(loader)
+
+
+def test_beside_a_state_a_batch_size_is_that_of_the_steps_to_come(root):
+    data = tl.load(root / "a")
+    loader = tl.Loader(data.samples(16, seed=3), 4)
+    take(loader, 3)
+    with pytest.warns(tl.TokenloomWarning, match="seed is 3 in the state, so 7 is ignored"):
+        run = run_of(data, loader.state_dict(), global_batch_size=8, seed=7)
+    assert [run.step(step)[1] for step in (2, 3, 4)] == [range(8, 12), range(12, 20), range(20, 28)]

@@ -22,8 +22,14 @@ def convert(
     ] = None,
     seq_len: Annotated[int | None, Option(help="Input tokens per sample, with --tokens.", metavar="N")] = None,
     seed: run_options.Seed = 0,
+    shuffle: run_options.Shuffle = True,
+    shuffle_documents: run_options.ShuffleDocuments = False,
     packing: run_options.Packing = "concat",
+    overlong: options.Overlong = "split",
+    max_seq_len: run_options.MaxSeqLen = None,
     json: options.Json = False,
 ) -> None:
     """Write any dataset again in another format, or a run's samples in training order."""
-    print_summary(tl.convert(**options.passed_on(locals(), "json"), progress=True), json)
+    arguments = options.passed_on(locals(), "json", "shuffle_documents")
+    arguments["shuffle"] = run_options.shuffle_of(shuffle, shuffle_documents)
+    print_summary(tl.convert(**arguments, progress=True), json)

@@ -27,12 +27,16 @@ class Argument:
 
 @dataclass(frozen=True)
 class Option:
-    """A parameter that is given as `--its-name`. The help lists it under `heading`."""
+    """A parameter that is given as `--its-name`. The help lists it under `heading`.
+
+    Given twice, only the last counts. Where users may expect both to, `if_repeated` refuses that, with a remedy.
+    """
 
     help: str
     metavar: str | None = None
     alias: str | None = None
     heading: str = "Options"
+    if_repeated: str = ""
 
 
 class Command(click.Command):
@@ -55,14 +59,11 @@ class Command(click.Command):
             context.exit(128 + signal.SIGINT)  # as shells expect; Click would make it 1
 
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
-        """A field flag given twice is refused. Only the last would count, and the other's text be lost."""
         given = Counter(self.make_parser(context).parse_args(list(arguments))[2])
         for flag, times in given.items():
-            if times > 1 and str(flag.name).endswith("_field"):
-                raise TokenloomError(
-                    f"{flag.opts[0]} is given {times} times. Give it once. Only --prompt-field takes several fields, "
-                    "as in --prompt-field instruction,input."
-                )
+            declared = self.declared.get(flag.name)
+            if times > 1 and isinstance(declared, Option) and declared.if_repeated:
+                raise TokenloomError(f"{flag.opts[0]} is given {times} times. Give it once. {declared.if_repeated}")
         return super().parse_args(context, arguments)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:

@@ -22,7 +22,8 @@ def find(
     global_batch_size: run_options.GlobalBatchSize = None,
     tokens: options.Tokens = None,
     seed: run_options.Seed = 0,
-    shuffle: run_options.Shuffle = True,
+    # With a --shuffle, "documents" after it would be taken for a phrase.
+    no_shuffle: Annotated[bool, Option(help="If the run has shuffle=False.")] = False,
     shuffle_documents: run_options.ShuffleDocuments = False,
     packing: run_options.Packing = "concat",
     overlong: options.Overlong = "split",
@@ -43,9 +44,9 @@ def find(
         "phrases": phrases or [],
         "ids": [_ids_in(text) for text in ids or []],
         "global_batch_size": run_options.batch_size_of(global_batch_size),
-        "shuffle": run_options.shuffle_of(shuffle, shuffle_documents),
+        "shuffle": run_options.shuffle_of(not no_shuffle, shuffle_documents),
     }
-    found = tl.find(**options.passed_on(arguments, "json", "shuffle_documents") | parsed, progress=True)
+    found = tl.find(**options.passed_on(arguments, "json", "no_shuffle", "shuffle_documents") | parsed, progress=True)
     is_one = len(phrases or []) + len(ids or []) == 1
     searching.print_findings(found, arguments, _print_report, "hold the phrase" if is_one else "hold a phrase")
 

@@ -21,13 +21,15 @@ Overlong = Annotated[
 ]
 Tokens = Annotated[str | None, Option(help="The length of the run, such as 1.4T.", metavar="COUNT")]
 
+_ONE_FIELD = "Only --prompt-field takes several fields, as in --prompt-field instruction,input."
 _SETTINGS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
 def _option(name: str, heading: str = Option.heading) -> Option:
     """A setting of `prepare` as a flag."""
     about = _SETTINGS[name].metadata
-    return Option(help=about["help"], metavar=about["metavar"], heading=heading)
+    if_repeated = _ONE_FIELD if name.endswith("_field") else ""
+    return Option(help=about["help"], metavar=about["metavar"], heading=heading, if_repeated=if_repeated)
 
 
 def _purpose_of(name: str) -> str:

@@ -1,9 +1,11 @@
 """What `find`, `duplicates` and `leaks` share: their options, and how they end."""
 
+import json
 import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
+from tokenloom import storage
 from tokenloom.cli.declare import Option
 from tokenloom.cli.output import percent, print_json, printable, say
 
@@ -43,6 +45,7 @@ def print_findings(
     print_report(found.report)
     if found.num_documents:
         _print_next_step(arguments)
+        _print_exclusion(arguments["out"] or "found", found.report.get("run", {}).get("tokens_taken"))
 
 
 def _print_next_step(arguments: dict[str, Any]) -> None:
@@ -57,6 +60,12 @@ def _print_next_step(arguments: dict[str, Any]) -> None:
         "  "
         + shlex.join(["tokenloom", "select", data, *opening, "--without", out, "--out", f"{out.rstrip('/')}-removed"])
     )
+
+
+def _print_exclusion(out: str, tokens_taken: int | None) -> None:
+    if tokens_taken is not None:
+        say("That is for a new run. To go on from this state without them, add to the stages of the run's config:")
+        say(f"  - {{from_tokens: {tokens_taken}, exclude: [{json.dumps(storage.absolute(out), ensure_ascii=False)}]}}")
 
 
 def title_of(example: dict[str, Any]) -> str:

@@ -13,14 +13,36 @@ def select(
     data: options.DatasetPath,
     out: Annotated[str, Option(help="The folder to store the selection in.", metavar="DIR")],
     where: Annotated[
-        str | None, Option(help='Keep documents for which this holds: "score >= 3".', metavar="SQL")
+        str | None,
+        Option(
+            help='Keep documents for which this holds: "score >= 3".',
+            metavar="SQL",
+            if_repeated='Join conditions with "and".',
+        ),
     ] = None,
-    repeat: Annotated[str | None, Option(help="How often to list each; may be fractional.", metavar="SQL")] = None,
+    repeat: Annotated[
+        str | None,
+        Option(help="How often to list each; may be fractional.", metavar="SQL", if_repeated="Join factors with *."),
+    ] = None,
     without: Annotated[
         list[str] | None, Option(help="Leave out its documents; repeatable.", metavar="SELECTION")
     ] = None,
-    join: Annotated[str | None, Option(help="More columns, from Parquet, CSV or JSON Lines.", metavar="FILE")] = None,
-    on: Annotated[str | None, Option(help="What matches --join's rows to documents.", metavar="COLUMN,...")] = None,
+    join: Annotated[
+        str | None,
+        Option(
+            help="More columns, from Parquet, CSV or JSON Lines.",
+            metavar="FILE",
+            if_repeated="For more columns, select again from the result: it keeps those that were joined.",
+        ),
+    ] = None,
+    on: Annotated[
+        str | None,
+        Option(
+            help="What matches --join's rows to documents.",
+            metavar="COLUMN,...",
+            if_repeated="Join columns with commas.",
+        ),
+    ] = None,
     tokens: Annotated[
         str | None, Option(help="Keep a random subset of this size, such as 10B.", metavar="COUNT")
     ] = None,

@@ -9,6 +9,7 @@ from tokenloom.cli import options, run_options
 from tokenloom.cli.declare import Option
 from tokenloom.cli.output import print_json, say
 
+_SEQ_LEN = 2048
 _TOKEN_BOUND = "│"
 
 
@@ -17,7 +18,7 @@ def show(
     document: Annotated[int | None, Option(help="Print this document, counted from 0.", metavar="N")] = None,
     state: run_options.State = None,
     step: Annotated[int, Option(help="Counted from 0.", metavar="N")] = 0,
-    seq_len: options.SeqLen = 2048,
+    seq_len: options.SeqLen = _SEQ_LEN,
     global_batch_size: run_options.GlobalBatchSize = 1,  # type: ignore[assignment]
     seed: run_options.Seed = 0,
     shuffle: run_options.Shuffle = True,
@@ -32,14 +33,20 @@ def show(
     json: options.Json = False,
 ) -> None:
     """Print the text of a training step or a document, and where it came from."""
-    arguments = options.passed_on(locals(), "json", "shuffle_documents")
+    arguments = options.passed_on(locals(), "path", "split", "dtype", "json", "shuffle_documents")
+    from tokenloom.datasets.dataset import node_of
+
+    if state and seq_len == _SEQ_LEN:
+        arguments["seq_len"] = None
     arguments["global_batch_size"] = run_options.batch_size_of(global_batch_size)
     arguments["shuffle"] = run_options.shuffle_of(shuffle, shuffle_documents)
-    rows = tl.show(**arguments)
+    dataset = tl.load(path, split=split, dtype=dtype)
+    rows = tl.show(dataset, **arguments)
     if json:
         print_json(rows)
         return
     masked = any(not part["trained"] for row in rows for piece in row["pieces"] for part in piece["text"])
+    masked |= any(shard.has_loss_mask for shard in node_of(dataset).shards)
     if masked:
         say(
             "Green text is trained on; dim text is not." if sys.stdout.isatty() else "⟦Text in brackets⟧ is trained on."

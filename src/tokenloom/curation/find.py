@@ -75,7 +75,7 @@ def find(
         out: a folder to store the selection in. A search with one resumes after a kill.
         state: a loader's state, or a JSON file of it. It holds the run's seed and sizes.
         seq_len, seed, shuffle, packing, overlong, max_seq_len: without a state, the run's arguments of `samples`.
-        global_batch_size: without a state, the run's, as `Loader` takes it.
+        global_batch_size: the run's, as `Loader` takes it. With a state, that of the steps to come, if it changes.
         tokens: the length of the run. By default the state's, or else up to the end of the current pass.
         tokenizer: for shards that do not record theirs.
         split, dtype: as for `load`.
@@ -191,6 +191,7 @@ class _Conclusion:
         }
         if self._run:
             steps = {"steps": self._run.num_steps, "steps_taken": self._run.steps_taken}
+            steps["tokens_taken"] = self._run.tokens_taken
             report["run"] = steps | {"documents_in_run": trained, "documents_passed": passed}
         return report
 

@@ -34,6 +34,8 @@ class Expression:
         self._connection, self._table, self._joined = connection, table, joined
         self._flag, self._text, self._result = flag, text, result
         self._duckdb = import_extra("duckdb", "curate")
+        if re.search(r"\brandom\s*\(", _without_texts(text), re.IGNORECASE):
+            raise TokenloomError(f"{flag}: random() differs on every run. --repeat 0.5 and --tokens draw by --seed.")
         self._own_columns = _mentioned(text, table.names)
         self._joined_columns = _mentioned(text, joined.names) if joined else []
         if joined:
@@ -99,9 +101,13 @@ class Expression:
         return f"{name} is text{because}; try_cast({identifier(name)} as double) gives null for what is no number"
 
 
+def _without_texts(sql: str) -> str:
+    return _QUOTED.sub(lambda found: " " if found["text"] else found[0], sql)
+
+
 def _mentioned(text: str, columns: Sequence[str]) -> list[str]:
     """The columns that an expression may use, and seldom one more. Only those are read."""
-    code = _QUOTED.sub(lambda found: " " if found["text"] else found[0], text).replace('""', '"')
+    code = _without_texts(text).replace('""', '"')
     if re.search(r"\bcolumns\s*\(", code, re.IGNORECASE):
         return list(columns)
     return [name for name in columns if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code, re.IGNORECASE)]

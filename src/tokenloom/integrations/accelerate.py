@@ -1,7 +1,8 @@
 """Batches for a loop that runs under Hugging Face's Accelerate."""
 
-from typing import Any
+from typing import Any, NoReturn
 
+from tokenloom.errors import TokenloomError
 from tokenloom.integrations.converted_loader import ConvertedLoader
 from tokenloom.integrations.torch import tensors_of, torch
 from tokenloom.sampling.samples import Samples, order_of
@@ -32,7 +33,14 @@ def prepare_loader(accelerator: Any, samples: Samples, global_batch_size: BatchS
         values = tensors_of(batch, fields).items()
         return {name: value.to(accelerator.device) if torch.is_tensor(value) else value for name, value in values}
 
-    prepared = ConvertedLoader(loader, on_device)
+    prepared = _PreparedLoader(loader, on_device)
     if not options.get("evaluate"):
         accelerator.register_for_checkpointing(prepared)
     return prepared
+
+
+class _PreparedLoader(ConvertedLoader):
+    @property
+    def dataset(self) -> NoReturn:
+        """The first thing that `skip_first_batches` asks for."""
+        raise TokenloomError("accelerator.load_state already puts this loader in place. Leave out skip_first_batches.")

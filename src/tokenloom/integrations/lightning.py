@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.errors import TokenloomError, import_extra, warn
 from tokenloom.integrations.converted_loader import ConvertedLoader
 from tokenloom.integrations.torch import tensors_of, torch
 from tokenloom.sampling.samples import Samples, order_of
@@ -15,7 +15,8 @@ from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, endless
 from tokenloom.training.ranks import ALONE, Ranks, find_ranks
 from tokenloom.training.sample_reader import checked_samples, row_fields
-from tokenloom.training.timeline import BatchSize, batch_schedule
+from tokenloom.training.state import State
+from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 
 __all__ = ["DataModule"]
 
@@ -101,6 +102,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         """
         if self._fitting:
             self._fitting.load_state_dict(state_dict)
+            self._warn_of_shifted_epochs(State.from_dict(state_dict))
 
     def val_dataloader(self) -> Any:
         """This rank's validation batches; none without `validation`."""
@@ -111,6 +113,15 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         if self._is_for_litgpt:  # it would score padding, so it gets whole batches only
             samples = Samples(order_of(samples), max(len(samples) // size, 1) * size)
         return self._as_taken(ConvertedLoader(self._loader(samples, size, evaluate=True), self._conversion(samples)))
+
+    def _warn_of_shifted_epochs(self, saved: State) -> None:
+        seq_len = self._train.seq_len
+        unbroken = Timeline().going_on(0, 0, seq_len, batch_schedule(self._batch_size()))
+        if self.trainer.max_steps < 0 and unbroken.samples_of(saved.step).start * seq_len != saved.tokens:
+            warn(
+                "The run goes on with steps of another size. No sample is skipped or repeated, but Lightning counts "
+                "an epoch in steps, so max_epochs now ends the run at another sample. Pass max_steps to the Trainer."
+            )
 
     def _training_batches(self) -> ConvertedLoader:
         steps_per_epoch = len(self._loader(self._train, self._batch_size()))

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenloom.inputs.base import Input, first_records
+from tokenloom.inputs.options import ReadOptions
 from tokenloom.preparation.job import Job
+from tokenloom.recipes.shapes import flags_for
 from tokenloom.settings import RecordSettings, Settings, flag_of
 from tokenloom.settings.declare import changed_values
 from tokenloom.storage import Paths
@@ -19,10 +21,20 @@ def command_for(job: Job, input: Input, more_flags: str = "") -> str:
     """A message's end, for an input whose first record the job cannot read. Empty if its shape is not known."""
     first = next(iter(first_records(input, job.options)), None)
     flags = job.recipe.advise(first) if isinstance(first, Mapping) else None
-    if not flags:
-        return ""
-    flags = f"{flags} {more_flags}".rstrip()
-    return f"Records of this shape are read by:\n  {job.command} {flags}" if job.command else f"Pass {flags}."
+    return _read_by(job.command, f"{flags} {more_flags}".rstrip()) if flags else ""
+
+
+def command_for_shape(settings: Settings, input: Input) -> str:
+    """The same, for settings that make no job."""
+    first = next(iter(first_records(input, ReadOptions.of(settings))), None)
+    flags = flags_for(first) if isinstance(first, Mapping) else []
+    if flags and settings.chat and "--chat" not in flags:
+        flags.append("--chat")
+    return _read_by(command_line(settings), " ".join(flags)) if flags else ""
+
+
+def _read_by(command: str, flags: str) -> str:
+    return f"Records of this shape are read by:\n  {command} {flags}" if command else f"Pass {flags}."
 
 
 def command_line(settings: Settings) -> str:

@@ -5,7 +5,7 @@ import dataclasses
 from tokenloom import storage
 from tokenloom.inputs.in_memory import InMemoryInput
 from tokenloom.inputs.resolve import resolve_inputs
-from tokenloom.preparation.advice import command_line
+from tokenloom.preparation.advice import command_for_shape, command_line
 from tokenloom.preparation.job import Job
 from tokenloom.preparation.run import run_job
 from tokenloom.preparation.summary import Summary
@@ -21,7 +21,8 @@ def prepare(settings: Settings) -> Summary:
     `inputs` is files, folders, globs or `hf://` names; or a `datasets` dataset; or texts or records in memory.
     """
     found = resolve_inputs(settings.inputs, settings, settings, output=storage.absolute(settings.out))
-    job = dataclasses.replace(Job.of(settings, recipe_for(settings)), command=command_line(settings))
+    recipe = recipe_for(settings, lambda: command_for_shape(settings, found.inputs[0]))
+    job = dataclasses.replace(Job.of(settings, recipe), command=command_line(settings))
     # Hashing what is in memory lets a second call tell whether it is the same.
     found.inputs = [
         input.pinned(job.options) if isinstance(input, InMemoryInput) and input.is_sized else input

@@ -60,6 +60,13 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
                 _sweep_after_parts(out)
         return summarize(job, manifest, True, found.left_out)
     _ = job.recipe.facts  # a fault in the tokenizer shows before anything is written
+    if (
+        job.split_by
+        and not job.skip_bad
+        and inputs[0].size
+        and (absent := absent_fields(job, inputs[0], [job.split_by]))
+    ):
+        raise TokenloomError(f"--split-by: the first records of {inputs[0].name} lack {absent}")
     with _holding(out, wait, alone=not part):
         if not overwrite and (manifest := _finished(out, units, share)):
             return summarize(job, manifest, True, found.left_out)

@@ -1,6 +1,6 @@
 """A recipe turns a block of records into tokenized documents. A new one is a module, its settings, and a line here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import listed_class
@@ -19,8 +19,8 @@ RECIPES = (
 )
 
 
-def recipe_for(settings: Settings) -> TokenizerRecipe:
-    """The recipe that takes exactly the record settings that were given."""
+def recipe_for(settings: Settings, advice: Callable[[], str] = str) -> TokenizerRecipe:
+    """The recipe that takes exactly the record settings that were given. If none does, `advice` may say what would."""
     given = set(changed_values(RecordSettings, settings))
     for kind in _recipes():
         if set(kind.needs) <= given <= {*kind.needs, *kind.accepts}:
@@ -29,7 +29,7 @@ def recipe_for(settings: Settings) -> TokenizerRecipe:
     ways = "".join(f"\n  {_usage(kind)}" for kind in fitting)
     raise TokenloomError(
         f"No kind of record is read with just {' and '.join(map(flag_of, sorted(given)))}. "
-        f"For plain text use --text-field, and otherwise one of:{ways}"
+        + (advice() or f"For plain text use --text-field, and otherwise one of:{ways}")
     )
 
 

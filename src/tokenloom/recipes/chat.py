@@ -22,8 +22,6 @@ CHAT_SETTINGS = ("tools_field", "system_field", "system", "chat_template", "temp
 class TemplatedRecipe(MaskedRecipe):
     """What the recipes share whose records may go through a chat template."""
 
-    side_fields: tuple[str, ...] = ("images", "image", *VERDICTS)
-
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._options = ChatOptions.of(settings)
@@ -32,8 +30,12 @@ class TemplatedRecipe(MaskedRecipe):
     @abstractmethod
     def _own_fields(self, settings: Settings) -> list[Field]: ...
 
+    def _side_fields(self) -> tuple[str, ...]:
+        """Those that are counted if they are not used."""
+        return "images", "image", *VERDICTS
+
     def _fields(self, settings: Settings) -> tuple[Field, ...]:
-        fields, unused = self._own_fields(settings), list(self.side_fields)
+        fields, unused = self._own_fields(settings), list(self._side_fields())
         for role, usual_names in (("tools", TOOLS), ("system", SYSTEMS)):
             if getattr(settings, f"{role}_field") is None:
                 unused += usual_names

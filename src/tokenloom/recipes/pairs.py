@@ -10,6 +10,7 @@ from tokenloom.recipes.base import Values
 from tokenloom.recipes.chat import CHAT_SETTINGS, TemplatedRecipe
 from tokenloom.recipes.masked import Rendered
 from tokenloom.recipes.messages import messages_of
+from tokenloom.recipes.side_fields import CONTEXTS
 from tokenloom.recipes.values import checked_text, from_json_text, holds_messages
 from tokenloom.settings import Settings, flag_of
 from tokenloom.tokenization.chat.template import Message
@@ -19,8 +20,6 @@ _BETWEEN_PARTS = "\n\n"
 
 class PromptedRecipe(TemplatedRecipe):
     """What the recipes share whose records have a prompt. Text goes through the template only with `--chat`."""
-
-    side_fields = (*TemplatedRecipe.side_fields, "input", "history")
 
     def __init__(self, settings: Settings) -> None:
         names = [] if settings.prompt_field is None else settings.prompt_field.split(",")
@@ -32,6 +31,9 @@ class PromptedRecipe(TemplatedRecipe):
         self.holds_the_gil = settings.chat
         super().__init__(settings)
         self.recorded |= {"chat": True} if settings.chat else {}
+
+    def _side_fields(self) -> tuple[str, ...]:
+        return *super()._side_fields(), *CONTEXTS, "history", "reasoning"
 
     def holds_the_gil_on(self, record: Mapping[str, Any]) -> bool:
         return self._is_chat or any(holds_messages(record.get(field.name)) for field in self.fields)

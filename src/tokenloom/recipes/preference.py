@@ -17,6 +17,7 @@ from tokenloom.recipes.base import Values
 from tokenloom.recipes.chat import CHAT_SETTINGS
 from tokenloom.recipes.masked import Rendered, from_place_on
 from tokenloom.recipes.pairs import PromptedRecipe, as_messages, is_messages_as_text
+from tokenloom.recipes.side_fields import PROMPTS, not_counting
 from tokenloom.recipes.values import checked_text
 from tokenloom.settings import Settings
 from tokenloom.shards.base import CHOSEN, REJECTED
@@ -36,11 +37,15 @@ class PreferenceRecipe(PromptedRecipe):
     def _own_fields(self, settings: Settings) -> list[Field]:
         return [*(Field.named_in(settings, side) for side in _SIDES), *self._prompt_fields()]
 
+    def _side_fields(self) -> tuple[str, ...]:
+        return super()._side_fields() + (() if self._prompt_names else PROMPTS)
+
     def _work_out_facts(self) -> TokenFacts:
         return dataclasses.replace(super()._work_out_facts(), pairs=True)
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
-        yield from super().notices(counts)
+        # Whole conversations have a prompt of their own, which such a field only repeats.
+        yield from super().notices(not_counting(PROMPTS, counts) if counts["conversations"] else counts)
         if counts["same_answers"]:
             yield (
                 f"In {counts['same_answers']:,} pairs the chosen and the rejected answer are the same, so they teach "
@@ -67,6 +72,8 @@ class PreferenceRecipe(PromptedRecipe):
         if any(texts) and not all(texts):
             raise RecordError("one of the two answers is empty, and so is the prompt.")
         length = len(start) if self._prompt_names else _length_of_shared_prompt(*texts)
+        if all(texts) and not length and not self._prompt_names:
+            raise RecordError("the two answers have no prompt.", "Pass --prompt-field.")
         return [Rendered(text, (length, len(text))) for text in texts]
 
     def _render_chats(self, prompt: Any, values: Values) -> list[Rendered]:

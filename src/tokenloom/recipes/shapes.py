@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tokenloom.recipes.side_fields import MASKS, SYSTEMS, TOOLS
+from tokenloom.recipes.side_fields import CONTEXTS, MASKS, SYSTEMS, TOOLS
 from tokenloom.recipes.values import from_json_text, holds_messages
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -58,7 +58,7 @@ def _pair(record: Mapping[str, Any]) -> list[str]:
 
 
 def _prompted(record: Mapping[str, Any], prompt: str, answer: str, answer_flags: list[str]) -> list[str]:
-    context = _first(record, ("input", "context"), lambda value: value is None or isinstance(value, str))
+    context = _first(record, CONTEXTS, lambda value: value is None or isinstance(value, str))
     names = f"{prompt},{context}" if prompt == "instruction" and context else prompt
     side_flags = _side_flags(record)
     # TRL's own names stand for text that runs on. Under any others, they are a question and its answer.

@@ -10,6 +10,8 @@ from tokenloom.inputs.options import Field
 
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
+PROMPTS = ("prompt", "question")
+CONTEXTS = ("input", "context")
 MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 VERDICTS = ("label", "kto_tag")
 _UNUSED = "unused "  # starts the role of such a field, and the name of its count
@@ -40,6 +42,8 @@ class _SideField(NamedTuple):
 
 _SYSTEM = _SideField('have a "{0}" field that was not used. Pass --system-field {0} (with --chat, for plain text).')
 _TOOLS = _SideField('have a "{0}" field that was not used. Pass --tools-field {0} (with --chat, for plain text).')
+_PROMPT = _SideField('have a "{0}" that was not used. Unless both answers start with it, pass --prompt-field {0}.')
+_CONTEXT = _SideField('have a field "{0}" that was not used. Add it to the prompt: --prompt-field NAME,{0}.')
 _IMAGES = _SideField('have an "{0}" field, and only their text is stored. Leave out those that need their images.')
 _MASK = _SideField('have a "{0}" that was not used, so every id takes loss. Pass --mask-field {0}.', _holds_a_zero)
 _VERDICT = _SideField(
@@ -53,7 +57,11 @@ _KNOWN = {
     **dict.fromkeys(MASKS, _MASK),
     **dict.fromkeys(("images", "image"), _IMAGES),
     **dict.fromkeys(VERDICTS, _VERDICT),
-    "input": _SideField('have an "input" field that was not used. Add it to the prompt: --prompt-field NAME,input.'),
+    **dict.fromkeys(PROMPTS, _PROMPT),
+    **dict.fromkeys(CONTEXTS, _CONTEXT),
+    "reasoning": _SideField(
+        'have a "reasoning" field that was not used. Write the answer as a message, with it as reasoning_content.'
+    ),
     "history": _SideField('have a "history" that was not used. Write it as messages, and pass --messages-field.'),
     "labels": _SideField(
         'have "labels" that were not used, so every token takes loss. Pass --ids-field and --labels-field labels.',
@@ -81,6 +89,11 @@ def split_off_unused(block: Block) -> tuple[Block, Counter[str]]:
         matters = _KNOWN[role.removeprefix(_UNUSED)].matters
         counts[role] = sum(matters(value) for value in block.column(role, ValueColumn).values if value is not None)
     return Block({role: each for role, each in block.columns.items() if role not in roles}, block.rows), +counts
+
+
+def not_counting(names: Iterable[str], counts: Counter[str]) -> Counter[str]:
+    """The counts, without those of these side fields."""
+    return counts - Counter({_UNUSED + name: counts[_UNUSED + name] for name in names})
 
 
 def unused_field_notices(counts: Counter[str]) -> Iterator[str]:

@@ -81,9 +81,13 @@ class Order(PicklesLightly):
         return source.overlong or self.overlong
 
     def for_evaluation(self) -> "Order":
-        """Every source once, in order and to its last token, whatever its weight. It is only for reading rows."""
+        """Every source once, in order and to its last token, whatever its weight. It is only for reading rows.
+
+        Stages mean nothing here, so what any of them excludes is shut out from the start.
+        """
         order = copy.copy(self)
         order._in_turn = True
+        order._shut_out = Exclusions(self.space.stream, [(0, each) for _, each in self.exclusions], self.seq_len)
         if self.packing == "concat":
             order.layout = Concat([source.stream for source in self.sources], self.window, keep_tail=True)
         return order

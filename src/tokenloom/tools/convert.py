@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,7 +49,10 @@ def convert(
     tokens: int | float | str | None = None,
     seq_len: int | None = None,
     seed: int = 0,
+    shuffle: bool | str = True,
     packing: str = "concat",
+    overlong: str = "split",
+    max_seq_len: int | None = None,
 ) -> Summary:
     """Write a dataset's documents again, in order and with their masks, spans and columns.
 
@@ -63,8 +67,7 @@ def convert(
         progress: show a progress bar on a terminal.
         tokens: write the samples that a run of this length draws, in training order, each as one document.
         seq_len: of those samples, which have one token more.
-        seed: of those samples.
-        packing: of those samples: "concat" or "best_fit".
+        seed, shuffle, packing, overlong, max_seq_len: of those samples, as in `Dataset.samples`.
     """
     check_choice("format", format, [*WRITTEN_FORMATS, *EXPORTS])
     node, out = load_node(path, split=split, dtype=dtype), storage.absolute(out)
@@ -72,7 +75,7 @@ def convert(
         raise TokenloomError(f"{out} holds the shards being converted. Pick another --out.")
     if not node.num_documents:
         raise TokenloomError(f'"{node.name}" has no documents, so there is nothing to convert.')
-    content = _content(node, tokens, seq_len, seed, packing)
+    content = _content(node, tokens, seq_len, _Sampling(seed, shuffle, packing, overlong, max_seq_len))
     recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
     written_split = split or (recorded.pop() if len(recorded) == 1 else "train")
     if split is None:
@@ -94,13 +97,21 @@ def convert(
     return run_job(job, found, settings)
 
 
-def _content(node: Node, tokens: int | float | str | None, seq_len: int | None, seed: int, packing: str) -> Converted:
+class _Sampling(NamedTuple):
+    seed: int = 0
+    shuffle: bool | str = True
+    packing: str = "concat"
+    overlong: str = "split"
+    max_seq_len: int | None = None
+
+
+def _content(node: Node, tokens: int | float | str | None, seq_len: int | None, sampling: _Sampling) -> Converted:
     if tokens is not None and seq_len is not None:
-        order = Order(node.mix(), seq_len, seed, True, packing, "split")
+        order = Order(node.mix(), seq_len, *sampling)
         if (count := parse_count("tokens", tokens)) <= 0:
             raise TokenloomError(f"--tokens must be above 0; got {tokens!r}.")
         return DrawnSamples(node, order, -(-count // order.seq_len))
-    if (tokens, seq_len, seed, packing) != (None, None, 0, "concat"):
+    if (tokens, seq_len, sampling) != (None, None, _Sampling()):
         raise TokenloomError("To write a run's samples, pass both --tokens and --seq-len.")
     if node.interleaved or node.mix().exclusions:
         warn(

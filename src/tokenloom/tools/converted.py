@@ -112,7 +112,7 @@ class DrawnSamples(Converted):
             for each in mix.sources
         ]
         steering = [repr(mix.stages), [[tokens, stream.fingerprint] for tokens, stream in mix.exclusions]]
-        sizes = [order.seq_len, order.seed, order.packing, num_samples]
+        sizes = [order.seq_len, order.window, order.seed, order.shuffle, order.packing, order.overlong, num_samples]
         self.version = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
 
     def offset(self, document: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from tokenloom.arrays import Int64s
-from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.errors import TokenloomError, check_integer, warn
 from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.samples import Samples, is_one_pass, order_of
@@ -80,6 +80,8 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Goes on after the last batch yielded, and ends any earlier iteration."""
         self._begin_pass()
+        if self._step == len(self) and not self._was_placed:
+            warn("This loader has given all its batches. A run is one loop: for more epochs, raise num_samples.")
         return self._start(first=0, stride=1)
 
     def skip(self, steps: int) -> None:

@@ -1,5 +1,6 @@
 """A training run as `show` and `find` see it: which samples each step has, from a state or from the run's settings."""
 
+import inspect
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 StateLike = storage.PathLike | Mapping[str, Any]
 
 _LARGEST_STATE_FILE = 1 << 24
+_DEFAULTS = {name: each.default for name, each in inspect.signature(Dataset.samples).parameters.items()}
 
 
 class Run:
@@ -34,6 +36,7 @@ class Run:
         if state:
             RunIdentity(order, evaluate=False).position_of(state)
         self.steps_taken = state.step if state else None  # the steps below this one have passed
+        self.tokens_taken = state.tokens if state else None
         if tokens is None:
             epoch = order.one_pass * order.seq_len
             tokens = ((state.tokens if state else 0) // epoch + 1) * epoch
@@ -92,7 +95,7 @@ def run_of(
     Args:
         dataset: what the run draws on. The state of another dataset is refused.
         state: what `Loader.state_dict()` returned, or a JSON file of it.
-        global_batch_size: 1 by default. Beside a state, it is used only if the state does not record it.
+        global_batch_size: 1 by default. Beside a state, it is that of the steps to come.
         tokens: the length of the run. By default the state's, or else up to the end of the current pass.
         settings: arguments of `Dataset.samples`, where None counts as not given. A state has its own.
     """
@@ -109,8 +112,15 @@ def run_of(
         raise TokenloomError("This is the state of an evaluation loader. Pass that of the training loader.")
     if length is None and saved.num_samples:
         length = saved.num_samples * saved.settings["seq_len"]
+    for name, value in settings.items():
+        if value not in (_DEFAULTS.get(name), saved.settings.get(name)):
+            warn(f"{name} is {saved.settings.get(name)!r} in the state, so {value!r} is ignored. Leave it out.")
     settings = {name: value for name, value in saved.settings.items() if value is not None}
-    timeline = saved.timeline if saved.timeline.legs else _unrecorded_timeline(saved, global_batch_size)
+    timeline = saved.timeline
+    if not timeline.legs:
+        timeline = _unrecorded_timeline(saved, global_batch_size)
+    elif global_batch_size is not None:
+        timeline = timeline.going_on(saved.step, saved.position, settings["seq_len"], batch_schedule(global_batch_size))
     return Run(dataset, settings, timeline, length, saved)
 
 

@@ -97,7 +97,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, template_text: str | None = None, with_tools: bool = False) -> None:
         named = {"default": template_text} if template_text else tokenizer.chat_templates
         if not named:
-            raise TokenloomError(f"{tokenizer.name} has no chat template. Pass --chat-template FILE.")
+            raise TokenloomError(
+                f"{tokenizer.name} has no chat template. Pass --chat-template FILE, or leave --chat out."
+            )
         source = (with_tools and named.get("tool_use")) or named.get("default") or next(iter(named.values()))
         self.has_tags = _TAG.search(source) is not None
         self._plain, _ = _compile(source, _GenerationTag)
