@@ -61,11 +61,11 @@ def test_texts_that_hold_their_prompt(tmp_path):
     records = [
         {"chosen": "Q? A: yes", "rejected": "Q? A: no"},
         {"chosen": "", "rejected": ""},
-        {"chosen": "a", "rejected": "b"},
+        {"chosen": "?a", "rejected": "?b"},
     ]
     assert pairs_of(prepared(tmp_path / "a", records, **SIDES)) == [
         ([*b"Q? A:"], [*b" yes", EOS], [*b" no", EOS]),
-        ([], [*b"a", EOS], [*b"b", EOS]),
+        ([*b"?"], [*b"a", EOS], [*b"b", EOS]),
     ]
 
 

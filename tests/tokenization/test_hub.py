@@ -5,6 +5,7 @@ import http.server
 import json
 import threading
 import urllib.parse
+from importlib.metadata import version
 from pathlib import Path
 
 import huggingface_hub
@@ -17,6 +18,7 @@ import tokenloom as tl
 from tokenloom.shards.folder import MANIFEST
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
+IS_OLD_CLIENT = version("huggingface_hub").startswith("0.")
 NAME = "org/model"
 WHOLE = {
     "tokenizer.json": Tokenizer(models.WordLevel({"a": 0, "<end>": 1, "<turn>": 2}, "a")).to_str(),
@@ -107,6 +109,7 @@ def test_a_partly_filled_cache_gives_the_same_tokenizer_as_an_empty_one(hub, tmp
     assert load_tokenizer(NAME).digest == whole.digest
 
 
+@pytest.mark.skipif(IS_OLD_CLIENT, reason="it keeps no list of files")
 def test_a_whole_cache_needs_no_network_and_changes_only_when_the_client_updates_it(hub, tmp_path, monkeypatch):
     first = load_tokenizer(NAME)
     hub.commit, hub.files["chat_template.jinja"], hub.requests = "b" * 40, "newer", []
@@ -118,6 +121,7 @@ def test_a_whole_cache_needs_no_network_and_changes_only_when_the_client_updates
     assert load_tokenizer(f"{NAME}@{'a' * 40}").digest == first.digest
 
 
+@pytest.mark.skipif(IS_OLD_CLIENT, reason="it cannot go offline once it has made a request")
 def test_offline_a_cache_that_may_be_partial_is_used_with_a_warning(hub, monkeypatch):
     _, config = fill_partly("tokenizer.json", "tokenizer_config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

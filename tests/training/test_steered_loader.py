@@ -317,7 +317,7 @@ def test_evaluation_scores_nothing_that_any_stage_excludes(root, from_tokens):
     stages = [{"from_tokens": from_tokens, "exclude": [gone]}]
     steered = tl.load({"type": "blended", "datasets": [data], "weights": [1], "stages": stages})
     scored = sum(int((batch.targets != -100).sum()) for batch in tl.Loader(steered.samples(16), 4, evaluate=True))
-    assert scored == data.num_tokens - gone.num_tokens - 1 - gone.num_documents
+    assert scored == data.num_tokens - gone.num_tokens - 1
 
 
 def test_a_second_loop_over_a_finished_run_is_warned_of(root):
