@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 @options.with_settings
 def prepare(*, json: options.Json = False, **settings: Any) -> None:
     """Tokenize raw text into shards. Run it again to go on after a crash."""
-    print_summary(tl.prepare(**settings, progress=True), json)
+    from tokenloom.cli.allocator import reuse_large_buffers
+    from tokenloom.tokenization.tokenizer_files import loading_early
+
+    reuse_large_buffers()
+    with loading_early(settings["tokenizer"]):
+        print_summary(tl.prepare(**settings, progress=True), json)
 
 
 def print_summary(summary: "Summary", as_json: bool) -> None:

@@ -23,8 +23,11 @@ _EXACT_IN_A_FLOAT = 1 << 53
 _TYPES = {type(None): pa.null(), str: pa.large_string(), bool: pa.bool_(), float: pa.float64()}
 
 
-def parse(lines: bytes, fields: tuple[Field, ...]) -> list[pa.Array] | None:
-    """An array for the text, and for each stored field after it. None where Arrow might differ from Python."""
+def parse(lines: bytes, size: int, fields: tuple[Field, ...]) -> list[pa.Array] | None:
+    """An array for the text, and for each stored field after it. None where Arrow might differ from Python.
+
+    Only the first `size` bytes are parsed.
+    """
     examples = ["", *(_example(lines, field) for field in fields[1:])]
     kinds = {field.name: _type_of(example) for field, example in zip(fields, examples, strict=True)}
     # A name with dots may also be a plain key, which the nested type would not find.
@@ -34,8 +37,8 @@ def parse(lines: bytes, fields: tuple[Field, ...]) -> list[pa.Array] | None:
     schema = pa.schema(_nested(kinds))
     try:
         table = pyarrow.json.read_json(
-            pa.BufferReader(lines),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+            pa.BufferReader(memoryview(lines)[:size]),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=size + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         )
         arrays = [_leaf(table, field.name) for field in fields]

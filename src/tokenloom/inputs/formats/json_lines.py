@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Int64s
+from tokenloom.arrow_buffers import is_valid, strings_over
 from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks
 from tokenloom.inputs.base import RawBlock
@@ -15,14 +15,14 @@ from tokenloom.inputs.blocks import BadRecord, Block, too_large
 from tokenloom.inputs.columns import ArrowColumn
 from tokenloom.inputs.formats import json_columns
 from tokenloom.inputs.options import Field, ReadOptions
-from tokenloom.inputs.records import block_of, decode_utf8, is_utf8, only_bad
+from tokenloom.inputs.records import block_of, decode_utf8, only_bad
 from tokenloom.storage.compression import BrokenArchive
 
 _BOM = b"\xef\xbb\xbf"
 
 
 def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Callable[[], int]) -> Iterator[RawBlock]:
-    pending: list[bytes | memoryview] = []  # the start of a line
+    pending: list[bytes] = []  # the start of a line
     pending_size = 0
     try:
         for buffer in buffers:
@@ -37,9 +37,10 @@ def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Ca
                 buffer = buffer[buffer.find(b"\n") :]  # the rest is read on, with a blank line in the record's place
                 end = buffer.rfind(b"\n") + 1
             if end:
-                lines = b"".join([*pending, memoryview(buffer)[:end]]) if pending else buffer[:end]
+                # The start of the next line goes along, as a join of whole `bytes` releases the GIL.
+                lines, size = b"".join([*pending, buffer]), sum(map(len, pending)) + end
                 pending, pending_size = [], 0
-                yield RawBlock(functools.partial(_parse, lines, options), len(lines), position())
+                yield RawBlock(functools.partial(_parse, lines, options), size, position())
             if end < len(buffer):
                 pending.append(buffer[end:])
                 pending_size += len(buffer) - end
@@ -53,6 +54,7 @@ def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Ca
 
 
 def _parse(lines: bytes, options: ReadOptions) -> Block:
+    """What follows the last line end belongs to the next block."""
     block = _parse_with_arrow(lines, options.fields) if options.wants_only_text else None
     if block is None:
         split = lines.split(b"\n")[:-1]
@@ -76,29 +78,19 @@ def malformed(error: Exception) -> str:
     return "malformed JSON (nested too deeply, or a number too long)."
 
 
-def _line_ends(lines: bytes) -> Int64s:
-    """`find` takes half of NumPy's time on long lines. NumPy takes over once they have proved short."""
-    ends: list[int] = []
-    end = -1
-    while (end := lines.find(b"\n", end + 1)) >= 0:
-        if len(ends) > 64 + end // 1024:
-            return np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
-        ends.append(end)
-    return np.array(ends, np.int64)
-
-
 def _parse_with_arrow(lines: bytes, fields: tuple[Field, ...]) -> Block | None:
     data = np.frombuffer(lines, np.uint8)
-    ends = _line_ends(lines)
+    ends = np.flatnonzero(data == ord("\n"))
     starts = np.concatenate(([0], ends[:-1] + 1))
     lasts = ends - 1 - (data[ends - 1] == ord("\r"))
     filled = np.flatnonzero(lasts >= starts)
     # Arrow ignores line ends. But "}" then "{" cannot stand inside a value, so if every line starts and ends so,
     # and there are as many records as lines, then each line is one record.
     braced = (data[starts[filled]] == ord("{")).all() and (data[lasts[filled]] == ord("}")).all()
-    if not len(filled) or not braced or not is_utf8(lines):
+    whole_lines = data[: ends[-1] + 1]
+    if not len(filled) or not braced or not is_valid(strings_over(whole_lines, np.array([0, len(whole_lines)]))):
         return None
-    arrays = json_columns.parse(lines, fields)
+    arrays = json_columns.parse(lines, len(whole_lines), fields)
     if arrays is None or len(arrays[0]) != len(filled) or arrays[0].null_count:
         return None
     block = Block.of_texts(arrays[0], filled + 1)
