@@ -141,14 +141,14 @@ VALUES = st.one_of(
 def test_arrow_gives_pythons_values_or_declines(records):
     fields = (Field.text("text"), *kept_fields("a,inner=m.a"))
     lines = "".join(json.dumps({"text": "x"} | record) + "\n" for record in [{}, *records]).encode()
-    if arrays := json_columns.parse(lines, fields):
+    if arrays := json_columns.parse(lines, len(lines), fields):
         for field, array in zip(fields[1:], arrays[1:], strict=True):
             assert array.to_pylist() == [pick(record, field) for record in [{}, *records]]
 
 
 def test_ordinary_fields_take_arrows_parser():
     lines = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()
-    assert json_columns.parse(lines, (Field.text("text"), *kept_fields([*NAMES, "absent"]))) is not None
+    assert json_columns.parse(lines, len(lines), (Field.text("text"), *kept_fields([*NAMES, "absent"]))) is not None
 
 
 def test_split_by_keeps_a_value_on_one_side_in_any_format(tmp_path):
