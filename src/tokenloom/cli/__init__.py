@@ -1,8 +1,5 @@
 """The command line: thin commands over the Python API. Each imports what it needs only when it runs."""
 
-import atexit
-import gc
-import os
 import sys
 import warnings
 
@@ -29,6 +26,7 @@ from tokenloom.cli import (
 from tokenloom.cli.declare import Command
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
+from tokenloom.own_process import start_and_end_quickly
 
 
 class _InOurOrder(click.Group):
@@ -63,9 +61,7 @@ for command in (
 
 
 def main(arguments: list[str] | None = None) -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command multiplies matrices; idle threads slow the start
-    gc.set_threshold(100_000)  # most objects are made by imports and live to the end,
-    atexit.register(gc.freeze)  # where there is no use in searching them for cycles
+    start_and_end_quickly()
     with warnings.catch_warnings():
         warnings.simplefilter("always", TokenloomWarning)
         warnings.showwarning = lambda message, *details, **more: notice("Warning", str(message))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import tokenloom as tl
 from tokenloom.cli import options
 from tokenloom.cli.output import list_left_out, print_json, say, table
+from tokenloom.own_process import reuse_large_buffers
 
 if TYPE_CHECKING:
     from tokenloom.preparation.summary import Summary
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
 @options.with_settings
 def prepare(*, json: options.Json = False, **settings: Any) -> None:
     """Tokenize raw text into shards. Run it again to go on after a crash."""
-    from tokenloom.cli.allocator import reuse_large_buffers
     from tokenloom.tokenization.tokenizer_files import loading_early
 
     reuse_large_buffers()

@@ -16,6 +16,7 @@ from typing import Any
 import xxhash
 
 from tokenloom.errors import TokenloomError
+from tokenloom.own_process import reuse_large_buffers, start_and_end_quickly
 
 _IDLE_SECONDS = 30  # after which a worker ends, so that none outlives a run that was killed
 
@@ -52,6 +53,8 @@ def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Subm
 
 def _start() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
+    start_and_end_quickly()
+    reuse_large_buffers()
 
 
 @functools.lru_cache(maxsize=2)

@@ -109,8 +109,8 @@ class ChatTemplate:
         self.variables: dict[str, Any] = dict(self._plain.environment.globals)
         self.variables |= {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
         for kind in ("bos", "eos"):
-            if (marker := tokenizer.marker(kind)) is not None:
-                self.variables.setdefault(f"{kind}_token", tokenizer.decode([marker]))
+            if f"{kind}_token" not in self.variables and (marker := tokenizer.marker(kind)) is not None:
+                self.variables[f"{kind}_token"] = tokenizer.decode([marker])
         self.variables |= {"documents": None, "strftime_now": datetime.datetime.now().strftime}
 
     def given(self, variables: Mapping[str, Any]) -> Self:
