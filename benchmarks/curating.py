@@ -125,12 +125,14 @@ def mmap_find(folder, ids):
 
 def datatrove(path, folder):
     """Its defaults. Only the first of its four stages is timed."""
+    import xxhash
     from datatrove.data import Document
     from datatrove.pipeline.dedup import minhash
 
     shutil.rmtree(folder, ignore_errors=True)
     documents = [Document(text, str(number)) for number, text in enumerate(_texts(path))]
     signing = minhash.MinhashDedupSignature(f"{folder}/signatures")
+    signing._hash_func = lambda text: xxhash.xxh64_intdigest(text.encode())  # its own gives xxhash text, now refused
     signing.get_shingles("so that loading its word tokenizer is not timed")
     start = time.process_time()
     signing.run(documents)

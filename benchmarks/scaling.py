@@ -105,7 +105,7 @@ def plan(folder: str) -> dict:
     settings = Settings(folder, "out")
     job = Job.of(settings, recipe_for(settings))
     units = job.plan(resolve_inputs(folder, job.options).inputs)
-    return {"seconds": time.perf_counter() - start, "files": sum(len(unit.pieces) for unit in units)}
+    return {"seconds": time.perf_counter() - start, "files": sum(len(unit.ranges) for unit in units)}
 
 
 def list_with_s3fs(folder: str) -> dict:

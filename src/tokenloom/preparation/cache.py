@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import shutil
+from collections import Counter
 from typing import Any
 
 from tokenloom import storage
@@ -13,7 +14,8 @@ from tokenloom.inputs.portion import Portion, PortionInput
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.preparation import output_folder
 from tokenloom.preparation.job import Job
-from tokenloom.preparation.run import run_job
+from tokenloom.preparation.run import finished_manifest, run_job
+from tokenloom.preparation.summary import tell_of_records
 from tokenloom.recipes import recipe_for
 from tokenloom.settings import InputLike, Settings
 from tokenloom.shards import folder
@@ -32,10 +34,15 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
     found.inputs = [input.pinned(limited) for input in found.inputs]
     if wanted.n_documents or wanted.fraction:
         found.inputs = [PortionInput(found.inputs, wanted)]
-    job = dataclasses.replace(job, out=f"{job.out}/{output_folder.plan_key(job.plan(found.inputs))}")
-    summary = run_job(job, found, settings, wait=True)
-    if summary.bad:
-        warn(f"{summary.bad:,} bad records were left out. They are listed in {job.out}/{folder.SKIPPED}.")
+    units = job.plan(found.inputs)
+    job = dataclasses.replace(job, out=f"{job.out}/{output_folder.plan_key(units)}")
+    if manifest := finished_manifest(job.out, units, units):  # a whole summary would take longer than all the rest
+        tell_of_records(job, counts := Counter(manifest["counts"]))
+        bad = counts["bad"]
+    else:
+        bad = run_job(job, found, settings, wait=True).bad
+    if bad:
+        warn(f"{bad:,} bad records were left out. They are listed in {job.out}/{folder.SKIPPED}.")
     if unknown := found.of_unknown_format:
         warn(
             f"{len(unknown):,} files of unknown format were left out, such as {unknown[0]}. "

@@ -54,7 +54,7 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
         with progress_bar(sum(unit.size for unit in units), settings.progress) as report:
             engine(UnitWork(job), units, report)
 
-    if not overwrite and (manifest := _finished(out, units, share)):
+    if not overwrite and (manifest := finished_manifest(out, units, share)):
         if not part and not storage.is_url(out):
             with contextlib.suppress(TokenloomError):  # the folder may be read-only, or in use
                 _sweep_after_parts(out)
@@ -68,7 +68,7 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
     ):
         raise TokenloomError(f"--split-by: the first records of {inputs[0].name} lack {absent}")
     with _holding(out, wait, alone=not part):
-        if not overwrite and (manifest := _finished(out, units, share)):
+        if not overwrite and (manifest := finished_manifest(out, units, share)):
             return summarize(job, manifest, True, found.left_out)
         output_folder.claim(job, inputs, units, alone=not part, overwrite=overwrite)
         done = complete_units(out, share, receipt_names(out))
@@ -110,7 +110,7 @@ def _made_by_a_faulty_fast_path(done: dict[int, list[Receipt]]) -> set[int]:
     return {number for number, chain in done.items() if not all(receipt.is_by_reference for receipt in chain)}
 
 
-def _finished(out: str, units: list[Unit], share: list[Unit]) -> dict[str, Any] | None:
+def finished_manifest(out: str, units: list[Unit], share: list[Unit]) -> dict[str, Any] | None:
     """The manifest, if it is this run's and no file of the `share` is lost."""
     manifest = folder.read_manifest(out)
     if manifest is None or manifest["plan"] != output_folder.plan_key(units):

@@ -45,8 +45,8 @@ class Summary:
     left_out: dict[str, str]
 
 
-def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[str, str]) -> Summary:
-    counts = Counter(summed["counts"])
+def tell_of_records(job: Job, counts: Counter[str]) -> None:
+    """What was counted in the records, for which the tokenizer need not be built."""
     if counts["bad"] and not job.skip_bad:
         raise TokenloomError(
             f"{job.out} was prepared without {counts['bad']:,} bad records, listed in its {folder.SKIPPED}. "
@@ -54,6 +54,13 @@ def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[s
         )
     for notice in job.recipe.notices(counts):
         warn(notice)
+
+
+def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[str, str]) -> Summary:
+    counts = Counter(summed["counts"])
+    tell_of_records(job, counts)
+    if doubt := job.recipe.doubt_about_markers(counts):
+        warn(doubt)
     return Summary(
         out=job.out,
         finished=finished,

@@ -71,6 +71,10 @@ class Recipe(PicklesLightly, ABC):
         """What the user should be warned of, given the sum of all that `tokenize` counted."""
         return iter(())
 
+    def doubt_about_markers(self, counts: Counter[str]) -> str | None:
+        """A warning, if the tokenizer's files disagree on a marker that was used."""
+        return None
+
     def advise(self, record: Mapping[str, Any]) -> str | None:
         """The flags that read a whole `record` which this recipe could not, if it has a well-known shape."""
         return None
@@ -167,12 +171,10 @@ class TokenizerRecipe(Recipe):
         if counts["unknown_characters"]:
             yield f"{counts['unknown_characters']:,} characters are not in the vocabulary, and became <unk>."
         yield from unused_field_notices(counts)
-        if self._adds_configured_eos(counts) and (doubt := self.tokenizer.doubt_about_eos()):
-            yield doubt
 
-    def _adds_configured_eos(self, counts: Counter[str]) -> bool:
+    def doubt_about_markers(self, counts: Counter[str]) -> str | None:
         wants_eos = self.adds_markers and not counts["conversations"] if self._asked.eos is None else self._asked.eos
-        return wants_eos and self._asked.eos_token is None
+        return self.tokenizer.doubt_about_eos() if wants_eos and self._asked.eos_token is None else None
 
     @lazy
     def facts(self) -> TokenFacts:
