@@ -162,8 +162,8 @@ def serial_share(bench: Bench) -> list[Row]:
         used.append(prepare(bench, source).cpu_seconds)
     share = (held[0] - held[1]) / (used[0] - used[1])
     ours = f"{share:.1%} of the CPU time, after {held[1] - share * used[1]:.1f} s of starting"
-    note = f"target: under 5%; 64 cores could be {1 / (share + (1 - share) / 64):.0f} times as fast as one"
-    return [Row("The part of `prepare` that holds the GIL", ours, "", note=note)]
+    ours += f"; so 64 cores could be {1 / (share + (1 - share) / 64):.0f} times as fast as one"
+    return [Row("The part of `prepare` that holds the GIL", ours, "", note="target: under 5%")]
 
 
 def other_shapes(bench: Bench) -> list[Row]:
