@@ -1,4 +1,4 @@
-"""What only a whole run can show about kept fields: that each was found, and has one type in all shards."""
+"""What no single record can show about stored fields: that each is there at all, and has one type in all shards."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -31,6 +31,14 @@ def check_columns(job: Job, first: Input, shards: Iterable[dict[str, Any]], rows
             kinds[field] = wider
     if absent := absent_fields(job, first, [field for field, kind in kinds.items() if kind == pa.null()]):
         raise TokenloomError(f"--keep: no record has {absent} {_AGAIN}")
+
+
+def check_split_field(job: Job, input: Input) -> None:
+    """Before the run, since each record would only be told that it lacks the field, and could be skipped."""
+    if not job.split_by or job.skip_bad or not input.size:  # to look into an iterator would use it up
+        return
+    if first_records(input, job.options) and (absent := absent_fields(job, input, [job.split_by])):
+        raise TokenloomError(f"--split-by: the first records of {input.name} lack {absent}")
 
 
 def absent_fields(job: Job, input: Input, fields: Iterable[Field]) -> str:

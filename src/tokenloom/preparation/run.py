@@ -16,7 +16,7 @@ from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.inputs.options import TEXT
 from tokenloom.preparation import output_folder
-from tokenloom.preparation.column_check import absent_fields
+from tokenloom.preparation.column_check import absent_fields, check_split_field
 from tokenloom.preparation.engines import engine_for
 from tokenloom.preparation.engines.parts import parse_part
 from tokenloom.preparation.job import Job, Unit
@@ -60,13 +60,7 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
                 _sweep_after_parts(out)
         return summarize(job, manifest, True, found.left_out)
     _ = job.recipe.facts  # a fault in the tokenizer shows before anything is written
-    if (
-        job.split_by
-        and not job.skip_bad
-        and inputs[0].size
-        and (absent := absent_fields(job, inputs[0], [job.split_by]))
-    ):
-        raise TokenloomError(f"--split-by: the first records of {inputs[0].name} lack {absent}")
+    check_split_field(job, inputs[0])
     with _holding(out, wait, alone=not part):
         if not overwrite and (manifest := finished_manifest(out, units, share)):
             return summarize(job, manifest, True, found.left_out)
