@@ -20,7 +20,7 @@ from benchmarks.harness import GPT2
 
 TEXTS = some_texts(600)
 
-# It prints its address. Each line on its input replaces the second node, without warning.
+# It prints its address. Each line on its input kills the second node, or starts one if there is none.
 CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
@@ -35,9 +35,8 @@ with on_loopback():
         second = cluster.add_node(**NODE)
         print(cluster.address, flush=True)
         for _ in sys.stdin:
-            cluster.remove_node(second, allow_graceful=False)
-            second = cluster.add_node(**NODE)
-            print("replaced", flush=True)
+            second = cluster.remove_node(second, allow_graceful=False) if second else cluster.add_node(**NODE)
+            print("done", flush=True)
     finally:
         cluster.shutdown()
 """
@@ -82,9 +81,9 @@ class Cluster:
         self.process = subprocess.Popen([sys.executable, "-c", CLUSTER], env=self.environment, **pipes)
         self.address = self.process.stdout.readline().strip()
 
-    def replace_second_node(self):
+    def kill_or_start_second_node(self):
         print(file=self.process.stdin, flush=True)
-        assert "replaced\n" in self.process.stdout
+        assert "done\n" in self.process.stdout
 
     @contextlib.contextmanager
     def driver(self, folder, **options):
@@ -138,14 +137,18 @@ def test_a_killed_worker_and_a_lost_node_change_nothing(cluster, tmp_path):
     options = {"tokenizer": "bytes", "shard_size": 2500, "splits": "train=0.8,test=0.2"}
     local = expected(tmp_path, **options)
     (tmp_path / "hold").touch()
+    cluster.kill_or_start_second_node()  # or the driver might settle on it, and be lost with it
     with cluster.driver(tmp_path, **options) as driver:
+        held_workers(tmp_path, driver, 1)
+        cluster.kill_or_start_second_node()
         held = held_workers(tmp_path, driver, 2)
         assert len({each["node"] for each in log_of(tmp_path)}) == 2
         for pid in held:
             assert psutil.Process(cluster.process.pid) in psutil.Process(pid).parents()
             os.kill(pid, signal.SIGKILL)
         held_workers(tmp_path, driver, 2, besides=held)
-        cluster.replace_second_node()
+        cluster.kill_or_start_second_node()
+        cluster.kill_or_start_second_node()
         (tmp_path / "hold").unlink()
         assert driver.wait(200) == 0
     assert contents(tmp_path / "out") == local
