@@ -45,7 +45,7 @@ class ChunkConfig(TextSettings):
         split: of a Hugging Face dataset or a prepared folder; or a slice of one, such as "train[:10%]".
         ids_field: a column of ready token ids, which needs no tokenizer.
         text_field, input_format, encoding, document_per, separator: as for `prepare`.
-        delimiter, quoting, records_field, unknown_as_text, on_error: as for `prepare`.
+        delimiter, quoting, column_names, records_field, unknown_as_text, allow, on_error: as for `prepare`.
         eos, eos_token, parse_special_tokens, as_transformers: as for `prepare`.
     """
 

@@ -46,8 +46,10 @@ InputFormat = Annotated[str | None, _option("input_format")]
 Encoding = Annotated[str | None, _option("encoding")]
 Delimiter = Annotated[str | None, _option("delimiter")]
 Quoting = Annotated[str | None, _option("quoting")]
+ColumnNames = Annotated[str | None, _option("column_names")]
 RecordsField = Annotated[str | None, _option("records_field")]
 UnknownAsText = Annotated[bool, _option("unknown_as_text")]
+Allow = Annotated[list[str] | None, _option("allow")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

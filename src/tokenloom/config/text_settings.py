@@ -31,8 +31,10 @@ class TextSettings(Model):
     separator: str | None = _as_in_prepare("separator")
     delimiter: str | None = _as_in_prepare("delimiter")
     quoting: Literal["double", "backslash", "none"] | None = _as_in_prepare("quoting")
+    column_names: list[str] | str | None = _as_in_prepare("column_names")
     records_field: str | None = _as_in_prepare("records_field")
     unknown_as_text: bool = _as_in_prepare("unknown_as_text")
+    allow: list[str] | str | None = _as_in_prepare("allow")
     n_documents: Annotated[Count, Field(gt=0)] | None = Field(
         default=None, description="Take only this many documents."
     )

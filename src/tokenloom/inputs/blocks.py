@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tokenloom.arrays import Bools, Int64s
 from tokenloom.errors import RecordError
+from tokenloom.hazards import Hazard
 from tokenloom.inputs.columns import ArrowColumn, Column, TextColumn
 from tokenloom.inputs.options import TEXT, Field
 
@@ -21,13 +22,15 @@ MAX_RECORD_BYTES = 512 << 20
 class BadRecord(NamedTuple):
     row: int
     reason: str  # what is wrong, then the remedy if the file has to be mended
-    skippable: bool = True  # False where the next record cannot be found again
+    skippable: bool = True  # False for a hazard, and where the next record cannot be found again
     flag_advice: str = ""  # as in `RecordError`
     ends_the_input: bool = False  # it stands for all that follows, which cannot be read
+    is_a_hazard: bool = False
 
     @classmethod
     def of(cls, row: int, error: RecordError, skippable: bool = True) -> Self:
-        return cls(row, error.reason, skippable, error.flag_advice)
+        is_a_hazard = isinstance(error, Hazard)
+        return cls(row, error.reason, skippable and not is_a_hazard, error.flag_advice, is_a_hazard=is_a_hazard)
 
     @classmethod
     def rest_of_input(cls, row: int, cause: object) -> Self:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 from tokenloom.errors import TokenloomError, check_choice
+from tokenloom.hazards import Allowed
 from tokenloom.inputs.formats import INPUT_FORMATS
 from tokenloom.inputs.shard_bounds import BLOCK_BYTES
 from tokenloom.settings import ReadSettings, Settings, flag_of
@@ -70,11 +71,20 @@ class ReadOptions(ReadSettings):
             raise TokenloomError("--delimiter must not be empty, nor hold a quote or a line end.")
         if self.separator is not None and (not self.separator or self.document_per != "file"):
             raise TokenloomError("--separator must not be empty, and cannot be combined with --document-per.")
+        if self.column_names is not None and not any(self.named_columns):
+            raise TokenloomError("--column-names needs a name for each column, as in --column-names id,text.")
+        Allowed(self.allow)  # refuses an unknown name
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)
             except LookupError:
                 raise TokenloomError(f'Unknown encoding "{self.encoding}". Try utf-8, latin-1 or cp1252.') from None
+
+    @property
+    def named_columns(self) -> list[str]:
+        """`column_names` as a list, however it was given."""
+        names = self.column_names or []
+        return [str(name).strip() for name in (names.split(",") if isinstance(names, str) else names)]
 
     @property
     def wants_only_text(self) -> bool:

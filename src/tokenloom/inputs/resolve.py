@@ -92,7 +92,7 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _warn_of_ignored(repository: str, options: ReadSettings) -> None:
-    if flags := ", ".join(map(flag_of, changed_values(ReadSettings, options))):
+    if flags := ", ".join(map(flag_of, sorted(changed_values(ReadSettings, options).keys() - {"allow"}))):
         warn(
             f"{repository} is read by `datasets`, which ignores {flags}. For that to apply, name the split's files "
             "themselves, and leave out --config and --split."

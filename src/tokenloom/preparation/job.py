@@ -111,11 +111,13 @@ class Job:
         where_set = {
             "keep": [[field.role, field.name, field.stored_as] for field in self.kept],
             "split_by": self.split_by and self.split_by.name,
+            "column_names": self.options.named_columns,
         }
+        reading = changed_values(ReadSettings, self.options)
         return {
             **self.recipe.recorded,
             **{key: getattr(self.options, key) for key in _ALWAYS_RECORDED},
-            **changed_values(ReadSettings, self.options),
+            **{key: value for key, value in reading.items() if key != "allow"},
             "fields": {field.flag: field.name for field in self.options.main_fields},
             "splits": {name: str(share) for name, share in self.splits.items()},
             "seed": self.seed if len(self.splits) > 1 else None,

@@ -12,6 +12,7 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, warn
+from tokenloom.hazards import Allowed
 from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.inputs.options import TEXT
@@ -66,6 +67,8 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
             return summarize(job, manifest, True, found.left_out)
         output_folder.claim(job, inputs, units, alone=not part, overwrite=overwrite)
         done = complete_units(out, share, receipt_names(out))
+        counted = totals(job, list(itertools.chain(*done.values())))["counts"]
+        Allowed(job.options.allow).check_stored(out, counted)  # now, and not only once the rest is done
         if missing := [unit for unit in share if unit.number not in done]:
             if storage.exists(f"{out}/{folder.MANIFEST}"):  # a finished folder that has lost a shard
                 storage.remove(f"{out}/{folder.MANIFEST}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.errors import TokenloomError, warn
+from tokenloom.hazards import Allowed
 from tokenloom.preparation.job import Job
 from tokenloom.shards import folder
 
@@ -47,6 +48,7 @@ class Summary:
 
 def tell_of_records(job: Job, counts: Counter[str]) -> None:
     """What was counted in the records, for which the tokenizer need not be built."""
+    Allowed(job.options.allow).check_stored(job.out, counts)
     if counts["bad"] and not job.skip_bad:
         raise TokenloomError(
             f"{job.out} was prepared without {counts['bad']:,} bad records, listed in its {folder.SKIPPED}. "

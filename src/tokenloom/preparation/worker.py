@@ -149,7 +149,7 @@ class _Run:
 
     def _error(self, input: Input, bad: BadRecord, rows_before: int, result: BlockResult) -> TokenloomError:
         reads_none = not result.placed.block_number and not any(map(len, result.rows.values()))
-        if reads_none and (command := command_for(self._job, input)):
+        if reads_none and not bad.is_a_hazard and (command := command_for(self._job, input)):
             return input.error(bad._replace(flag_advice=command), rows_before)
         return input.error(bad, rows_before, _SKIP_ADVICE if bad.skippable and not bad.flag_advice else "")
 

@@ -1,7 +1,9 @@
 """Settings that say how inputs are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tokenloom.hazards import HAZARDS
 from tokenloom.inputs.formats import INPUT_FORMATS
 from tokenloom.settings.declare import setting
 
@@ -33,10 +35,19 @@ class ReadSettings:
         help='How a quoted cell of CSV holds a quote: as "", or as \\". With none, quotes are text.  [default: double]',
         metavar="|".join(QUOTINGS),
     )
+    column_names: str | Sequence[str] | None = setting(
+        None, help="The columns of CSV that has no header row, in order.", metavar="A,B,..."
+    )
     records_field: str | None = setting(
         None, help="The field of a JSON object that holds the list of records.", metavar="NAME"
     )
     unknown_as_text: bool = setting(False, help="Take files of unknown suffix as plain text, unless they are binary.")
+    allow: str | Sequence[str] | None = setting(
+        None,
+        help=f"Go on despite a hazard that would stop the run: {', '.join(HAZARDS)}. May be repeated.",
+        metavar="NAME",
+        flag_type=list[str] | None,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

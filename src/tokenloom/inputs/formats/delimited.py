@@ -30,7 +30,7 @@ class CsvFormat(InputFormat):
     def _records(self, lines: Lines, options: ReadOptions) -> Iterator[Record]:
         try:
             if header := _take_header(lines, options, self.delimiters):
-                _check_header(header.names, lines.number, options)
+                _check_header(header.names, max(lines.number, 1), options)
                 yield from _records(self.path, lines, header, options)
         except Unreadable as error:
             yield Record.bad(error.bad)
@@ -48,6 +48,8 @@ class _Header(NamedTuple):
 def _take_header(lines: Lines, options: ReadOptions, delimiters: str) -> _Header | None:
     """The first line that names a wanted column, if only titles stand above it. Otherwise the first line of all."""
     choices = list(delimiters)
+    if names := options.named_columns:
+        return _named_by_the_user(names, lines, [options.delimiter] if options.delimiter else choices, options)
     for line in lines:
         if hint := _EXCEL_HINT.fullmatch(line):
             choices = [hint[1]]
@@ -70,6 +72,13 @@ def _take_header(lines: Lines, options: ReadOptions, delimiters: str) -> _Header
             return header
         above.append(line)
     return first
+
+
+def _named_by_the_user(names: list[str], lines: Lines, delimiters: list[str], options: ReadOptions) -> _Header:
+    """No line is taken. The delimiter is the one that gives the first row a cell for each name."""
+    first = next((line for line in lines.ahead() if line.strip()), "\n")
+    dialects = [Dialect(each, options.quoting) for each in delimiters]
+    return _Header(names, max(dialects, key=lambda each: len(each.loose_cells(first)) == len(names)))
 
 
 def _as_header(line: str, delimiters: list[str], wanted: set[str], options: ReadOptions) -> _Header:
@@ -104,7 +113,7 @@ def _check_header(names: list[str], line: int, options: ReadOptions) -> None:
             raise Unreadable(BadRecord(line, f'two columns are named "{field.name}". Rename one.', skippable=False))
         if field.name not in names and not field.is_optional:
             missing = no_such_field(field, names)
-            advice = f"{missing.flag_advice} A row at the top must name the columns."
+            advice = f"{missing.flag_advice} If the top row is data, name the columns with --column-names a,b,..."
             if len(names) == 1:
                 advice += " If this one names several, pass --delimiter."
             raise Unreadable(BadRecord(line, missing.reason, False, advice))

@@ -1,0 +1,64 @@
+"""Hazards: input that can be read, but that would give other data than the user meant.
+
+Each has a name. A run that meets one stops, unless `--allow` names it. Allowing one changes no byte of the result, so
+it is no part of a folder's plan. Instead the records that had one are counted, and whoever is given the stored result
+must allow it too.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from tokenloom.errors import RecordError, TokenloomError, check_choice
+
+# What happens if each is allowed. docs/preparing.md has the same table.
+HAZARDS = {
+    "held-out-files": "Files of a test or validation split are read with the training files.",
+    "compressed-copies": "A file and its compressed copy are both read.",
+    "unknown-files": "Most of the input is left out, because its suffix names no format.",
+    "unused-fields": "A filled field that changes what a record should train, such as a system prompt, is ignored.",
+}
+_COUNTED = "hazard "  # starts the name of a hazard's count
+
+
+class Hazard(RecordError):
+    """`cause` says what was found, and then which flag gives the right result.
+
+    Raised for a record, it ends the run even under `--on-error skip`.
+    """
+
+    def __init__(self, name: str, cause: str) -> None:
+        assert name in HAZARDS, name
+        super().__init__(cause, f"To go on as it is, pass --allow {name}, which keeps any work that is done.")
+        self.name = name
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Hazard, (self.name, self.reason)
+
+
+class Allowed:
+    """The hazards that the setting `allow` names."""
+
+    def __init__(self, allow: str | Iterable[str] | None) -> None:
+        given = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable | None) else allow or []
+        self._names = [name.strip() for each in given for name in str(each).split(",")]
+        for name in self._names:
+            check_choice("allow", name, HAZARDS)
+
+    def check_record(self, hazard: Hazard, counts: Counter[str]) -> None:
+        """Count a record's hazard if it is allowed, and otherwise raise it. The catcher knows the file and the row."""
+        if hazard.name not in self._names:
+            raise hazard
+        counts[_COUNTED + hazard.name] += 1
+
+    def check(self, hazards: Iterable[Hazard]) -> None:
+        """Stop for those that are not allowed. Their causes name the place themselves."""
+        if refused := [str(hazard) for hazard in hazards if hazard.name not in self._names]:
+            raise TokenloomError("\n".join(refused))
+
+    def check_stored(self, out: str, counts: Mapping[str, int]) -> None:
+        """Stop if the folder's records had a hazard which an earlier run allowed, and this one does not."""
+        self.check(
+            Hazard(name, f"{out} holds records that were made despite a hazard. {sentence}")
+            for name, sentence in HAZARDS.items()
+            if counts.get(_COUNTED + name)
+        )
