@@ -24,6 +24,10 @@ def dataset(tmp_path_factory):
     return numbered(tmp_path_factory.mktemp("streams") / "ids", some_lengths(40), shard_size=900)
 
 
+def tokens_in(shard, document):
+    return shard.tokens.slice(*shard.offset_range(document, document + 1)).tolist()
+
+
 def check(stream, expected):
     everything, lengths = np.arange(len(expected)), list(map(len, expected))
     assert (stream.num_documents, stream.num_tokens) == (len(expected), sum(lengths))
@@ -31,7 +35,7 @@ def check(stream, expected):
     assert stream.offsets(np.arange(len(expected) + 1)).tolist() == offsets_of(lengths).tolist()
     assert stream.document_at(np.arange(sum(lengths))).tolist() == np.repeat(everything, lengths).tolist()
     located = zip(*stream.locate(everything), strict=True)
-    assert [stream.shards[place].read(n, n + 1)[0].tolist() for place, n in located] == expected
+    assert [tokens_in(stream.shards[place], n) for place, n in located] == expected
     walked = [each.holder.tokens.slice(each.first_token, each.end_token) for each in stream.stretches()]
     assert [token for tokens in walked for token in tokens] == [token for ids in expected for token in ids]
     if expected:
@@ -40,6 +44,9 @@ def check(stream, expected):
             (stream.take(everything[::-2]), expected[::-2]),
         ]:
             assert [documents[n].tolist() for n in range(len(documents))] == wanted
+        begins, ends = stream.offsets(np.stack([everything, everything + 1]))
+        inner = stream.take_parts(everything, np.minimum(begins + 1, ends), ends)
+        assert [inner[n].tolist() for n in everything] == [ids[1:] for ids in expected]
 
 
 @given(st.data())
@@ -95,7 +102,7 @@ def test_a_damaged_list_is_an_error_that_names_it(dataset, tmp_path):
         [*cases, ([0, 1, 2], right + np.array([0, 1, 0, 0]), "token counts")]
     ):
         with pytest.raises(tl.TokenloomError, match=f"list{number}: damaged.*{fault}"):
-            stored(parent, tmp_path / f"list{number}", picks, bounds).in_shards(np.arange(3))
+            stored(parent, tmp_path / f"list{number}", picks, bounds).take(np.arange(3))
 
 
 def test_matching_documents_through_other_datasets_and_copies(dataset, tmp_path):

@@ -79,39 +79,34 @@ class TokenCorpus(Corpus):
         self.name, self.size = name, stream.num_tokens
 
     def read(self, begin: int, end: int) -> str:
-        end, parts = min(end, self.size), list[str]()
+        end, stream = min(end, self.size), self._stream
         if begin >= end:
             return ""
-        first, last = self._stream.document_at(np.array([begin, end - 1])).tolist()
-        place = int(self._stream.offsets(np.array([first]))[0])  # in the stream, of the next stretch
-        for stretch in self._stream.slice(first, last + 1).stretches():
-            shift = stretch.first_token - place
-            low, high = max(begin + shift, stretch.first_token), min(end + shift, stretch.end_token)
-            if low < high:
-                assert isinstance(stretch.holder, Shard)
-                parts += self._documents(stretch.holder, low, high)
-            place += stretch.end_token - stretch.first_token
-        return "".join(parts).strip("\ufffd")  # a token may hold only a part of a character
+        first, last = stream.document_at(np.array([begin, end - 1])).tolist()
+        documents = np.arange(first, last + 1)
+        begins, ends = stream.offsets(np.stack([documents, documents + 1]))
+        parts = stream.take_parts(documents, np.maximum(begins, begin), np.minimum(ends, end))
+        texts = (
+            self._decoded(stream.shards[place], parts[n].tolist(), begins[n] >= begin, ends[n] <= end)
+            for n, place in enumerate(stream.locate(documents)[0].tolist())
+        )
+        return "".join(texts).strip("\ufffd")  # a token may hold only a part of a character
 
-    def _documents(self, shard: Shard, begin: int, end: int) -> Iterator[str]:
-        tokens = shard.tokens.slice(begin, end)
-        first, last = shard.document_at(np.array([begin, end - 1])).tolist()
+    def _decoded(self, shard: Shard, ids: list[int], has_its_start: bool, has_its_end: bool) -> str:
         if shard.description:
             markers = {token for ids in shard.description.markers.values() for token in ids}
         else:
             markers = {token for kind in ("bos", "eos") if (token := self._decoder.marker(kind)) is not None}
-        for low, high in itertools.pairwise((shard.offset_range(first, last + 1) - begin).tolist()):
-            ids, is_closed = tokens[max(low, 0) : high].tolist(), high <= len(tokens)
-            while is_closed and ids and ids[-1] in markers:
-                ids.pop()
-            if low >= 0:
-                ids = list(itertools.dropwhile(markers.__contains__, ids))
-            if ids and not shard.description and max(ids) >= self._decoder.vocab_size:
-                raise TokenloomError(
-                    f"{shard.path} holds the id {max(ids):,}, which {self._decoder.name} lacks. It does not record "
-                    "its tokenizer, so --tokenizer must be the one that it was made with."
-                )
-            yield self._decoder.decode(ids) + (DOCUMENT_GAP if is_closed else "")
+        while has_its_end and ids and ids[-1] in markers:
+            ids.pop()
+        if has_its_start:
+            ids = list(itertools.dropwhile(markers.__contains__, ids))
+        if ids and not shard.description and max(ids) >= self._decoder.vocab_size:
+            raise TokenloomError(
+                f"{shard.path} holds the id {max(ids):,}, which {self._decoder.name} lacks. It does not record "
+                "its tokenizer, so --tokenizer must be the one that it was made with."
+            )
+        return self._decoder.decode(ids) + (DOCUMENT_GAP if has_its_end else "")
 
 
 class Passage:

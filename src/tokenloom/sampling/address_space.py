@@ -28,18 +28,6 @@ class AddressSpace(PicklesLightly):
 
     def by_shard(self, runs: Runs) -> tuple[Runs, Int64s]:
         """The same runs, each within one shard and counted in its tokens, and their shards' ascending places."""
-        stream = self.stream
-        runs, segments = runs.cut_at(stream.token_bounds)
-        places = stream.shard_places[segments]
-        plain, listed = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
-        in_shards = runs._replace(start=runs.start + stream.token_shifts[segments])
-        if len(listed):
-            pieces, their_places = self._through_lists(runs.pick(listed))
-            in_shards, places = Runs.join([in_shards.pick(plain), pieces]), np.append(places[plain], their_places)
-        order = np.argsort(places.astype(np.min_scalar_type(len(stream.shards))), kind="stable")  # a radix sort
-        return in_shards.pick(order), places[order]
-
-    def _through_lists(self, runs: Runs) -> tuple[Runs, Int64s]:
-        pieces, documents = self.by_document(runs)
-        places, shifts = self.stream.in_shards(documents)
-        return pieces._replace(start=pieces.start + shifts), places
+        runs, places = self.stream.in_shards(runs)
+        order = np.argsort(places.astype(np.min_scalar_type(len(self.stream.shards))), kind="stable")  # a radix sort
+        return runs.pick(order), places[order]

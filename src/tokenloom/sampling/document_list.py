@@ -1,16 +1,27 @@
 """A selection's list of documents. It answers as a shard's index does, so a stream can be made of either."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Int64s, digest
 from tokenloom.errors import TokenloomError
+from tokenloom.order.runs import Runs
 from tokenloom.storage.random_access import StoredArray
 
-Parent = TypeVar("Parent")
+
+class _Indexed(Protocol):
+    """What a list needs of the stream that it points into."""
+
+    @property
+    def num_documents(self) -> int: ...
+
+    def offsets(self, documents: Int64s) -> Int64s: ...
+
+
+Parent = TypeVar("Parent", bound=_Indexed)
 
 
 class ListFingerprint:
@@ -42,7 +53,6 @@ class DocumentList(Generic[Parent]):
     """Document k of the list is document `documents[k]` of the parent. A stored list is never read whole."""
 
     parent: Parent
-    parent_documents: int  # how many the parent has
     documents: StoredArray | ArrayInMemory
     token_bounds: StoredArray | ArrayInMemory  # running token counts, from 0
     fingerprint: str
@@ -54,9 +64,23 @@ class DocumentList(Generic[Parent]):
     def in_parent(self, documents: Int64s) -> Int64s:
         """The parent's number for each document."""
         numbers = self.documents.take(documents)
-        if len(numbers) and (numbers.min() < 0 or numbers.max() >= self.parent_documents):
+        if len(numbers) and (numbers.min() < 0 or numbers.max() >= self.parent.num_documents):
             raise self.damaged("it lists a document that its parent does not have")
         return numbers
+
+    def runs_in_parent(self, runs: Runs, documents: Int64s | None) -> tuple[Runs, Int64s]:
+        """Runs of the list's tokens as runs of the parent's, with the parent's document that holds each.
+
+        `documents` are those of the list that hold the runs, if that is known.
+        """
+        if documents is None:
+            runs, documents = runs.cut(self.document_at, self.offsets)
+        numbers = self.in_parent(documents)
+        ours = self.offsets(np.stack([documents, documents + 1]))
+        at_begin, at_end = self.parent.offsets(np.stack([numbers, numbers + 1])) - ours
+        if (at_begin != at_end).any():
+            raise self.damaged("its token counts are not those of its parent's documents")
+        return runs._replace(start=runs.start + at_begin), numbers
 
     def offsets(self, documents: Int64s) -> Int64s:
         """The first token of each document; `num_documents` stands for the end."""

@@ -2,11 +2,14 @@
 
 A stream is made of segments, and a segment is a range of the documents of a holder: a shard, or a selection's list,
 which in turn points into another stream. So slicing and joining work alike for both, and copy nothing.
+
+All that wants tokens asks `in_shards` for runs: stretches of one shard's tokens. Nothing beyond that method assumes
+that a document is a single run.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -15,12 +18,13 @@ import numpy.typing as npt
 
 from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s, digest, groups, offsets_of
-from tokenloom.documents import Documents
+from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.order.runs import Runs
 from tokenloom.sampling.document_list import ArrayInMemory, DocumentList, ListFingerprint
 from tokenloom.sampling.document_set import DocumentSet
-from tokenloom.sampling.scattered import read_scattered
-from tokenloom.shards.base import Shard
+from tokenloom.sampling.read_runs import read_runs
+from tokenloom.shards.base import MASKED, Shard
 from tokenloom.storage import overlapped
 from tokenloom.storage.random_access import StoredArray
 
@@ -72,7 +76,7 @@ class Stream(PicklesLightly):
         self, documents: StoredArray | ArrayInMemory, token_bounds: StoredArray | ArrayInMemory, fingerprint: str
     ) -> "Stream":
         """A selection from its arrays: numbers of this stream's documents, and their running token counts from 0."""
-        holder = DocumentList(self, self.num_documents, documents, token_bounds, fingerprint)
+        holder = DocumentList(self, documents, token_bounds, fingerprint)
         num_tokens = int(holder.offsets(np.array([documents.count]))[0])
         return Stream([Segment(holder, 0, documents.count, 0, num_tokens, min(self._labels, default=""))])
 
@@ -150,20 +154,29 @@ class Stream(PicklesLightly):
             holder, chosen = self.segments[segment].holder, listed[at]
             assert isinstance(holder, DocumentList)
             in_parent, numbers[chosen] = holder.parent.locate(holder.in_parent(numbers[chosen]))
-            distinct, inverse = np.unique(in_parent, return_inverse=True)
-            ours = [self._place_of[holder.parent.shards[place]] for place in distinct.tolist()]
-            places[chosen] = np.array(ours)[inverse]
+            places[chosen] = self._places_of_parents[holder.parent][in_parent]
         return places, numbers
 
-    def in_shards(self, documents: Int64s) -> tuple[Int64s, Int64s]:
-        """For each document, its shard's place, and what turns its tokens' places in the stream into those there."""
-        places, numbers = self.locate(documents)
-        theirs = self._ask(self.shards, places, np.stack([numbers, numbers + 1]), lambda shard, at: shard.offsets(at))
-        shifts = theirs - self.offsets(np.stack([documents, documents + 1]))
-        for segment in self._segments_of(documents[shifts[0] != shifts[1]]).tolist():
-            if isinstance(holder := self.segments[segment].holder, DocumentList):
-                raise holder.damaged("its token counts are not those of its parent's documents")
-        return places, shifts[0]
+    def in_shards(self, runs: Runs, documents: Int64s | None = None) -> tuple[Runs, Int64s]:
+        """Runs of this stream's tokens as runs of its shards' tokens, in any order, and each one's place in `shards`.
+
+        A caller who knows that each run lies within one document spares a search by naming those `documents`.
+        """
+        runs, segments = runs.cut_at(self.token_bounds) if documents is None else (runs, self._segments_of(documents))
+        runs, places = runs._replace(start=runs.start + self.token_shifts[segments]), self.shard_places[segments]
+        plain, listed = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
+        if not len(listed):
+            return runs, places
+
+        def through_list(group: tuple[int, Int64s]) -> tuple[Runs, Int64s]:
+            holder, chosen = self.segments[group[0]].holder, listed[group[1]]
+            assert isinstance(holder, DocumentList)
+            in_list = None if documents is None else documents[chosen] + self._document_shifts[group[0]]
+            found, in_parent = holder.parent.in_shards(*holder.runs_in_parent(runs.pick(chosen), in_list))
+            return found, self._places_of_parents[holder.parent][in_parent]
+
+        parts = [(runs.pick(plain), places[plain]), *overlapped(through_list, groups(segments[listed]), self.is_remote)]
+        return Runs.join([found for found, _ in parts]), np.concatenate([places for _, places in parts])
 
     def find(self, document: int) -> tuple[Shard, int]:
         """The shard that holds a document, and its number there."""
@@ -225,19 +238,30 @@ class Stream(PicklesLightly):
 
     def read(self, first: int, end: int) -> Documents:
         """Documents `[first, end)`, with their masks and spans. There must be at least one."""
+        documents = np.arange(first, end)
+        return replace(self.take(documents, masks=True), spans=self._spans_of(documents))
 
-        def read(segment: Segment) -> Documents:
-            holder, documents = segment.holder, (segment.first_document, segment.end_document)
-            if isinstance(holder, Shard):
-                return holder.read(*documents)
-            return holder.parent.take(holder.in_parent(np.arange(*documents)))
+    def take(self, documents: Int64s, masks: bool = False) -> Documents:
+        """The tokens of these documents, in this order. There must be at least one."""
+        return self.take_parts(documents, *self.offsets(np.stack([documents, documents + 1])), masks)
 
-        segments = self.slice(first, end).segments
-        return Documents.join([read(each) for each in segments if each.first_document < each.end_document])
+    def take_parts(self, documents: Int64s, begins: Int64s, ends: Int64s, masks: bool = False) -> Documents:
+        """Like `take`, but of each document only tokens `[begin, end)`, which are counted in the stream."""
+        wanted = Runs(np.arange(len(documents)), np.zeros_like(begins), begins, ends - begins)
+        found = read_runs(self.shards, *self.in_shards(wanted, documents), is_remote=self.is_remote, masks=masks)
+        return replace(found, offsets=offsets_of(wanted.length))
 
-    def take(self, documents: Int64s) -> Documents:
-        """These documents, in this order, with their masks and spans. There must be at least one."""
-        return read_scattered(self.shards, *self.locate(documents), self.is_remote)
+    def _spans_of(self, documents: Int64s) -> dict[str, list[Int64s]]:
+        """Those that are no loss mask, by name."""
+        spans: dict[str, list[Int64s]] = {}
+        places, numbers = self.locate(documents)
+        for place, at in groups(places):
+            shard = self.shards[place]
+            for name in (name for name in shard.span_names if name != MASKED):
+                of_each = spans.setdefault(name, [NO_SPANS] * len(documents))
+                for index in at.tolist():
+                    of_each[index] = shard.spans(name, int(numbers[index]))
+        return spans
 
     def stretches(self) -> Iterator[Segment]:
         """The same documents as segments of shards alone. For a selection this walks its list."""
@@ -283,6 +307,12 @@ class Stream(PicklesLightly):
     @lazy
     def _place_of(self) -> dict[Shard, int]:
         return {shard: place for place, shard in enumerate(self.shards)}
+
+    @lazy
+    def _places_of_parents(self) -> dict["Stream", Int64s]:
+        """For the parent of each list, the place in our `shards` of each of its own."""
+        parents = {holder.parent for holder in self._holders if isinstance(holder, DocumentList)}
+        return {parent: np.array([self._place_of[shard] for shard in parent.shards], np.int64) for parent in parents}
 
     @lazy
     def _labels(self) -> set[str]:
