@@ -13,7 +13,7 @@ from numbered import numbered, some_lengths
 import tokenloom as tl
 from tokenloom.arrays import offsets_of
 from tokenloom.datasets.dataset import node_of
-from tokenloom.sampling import scattered
+from tokenloom.sampling import read_runs
 from tokenloom.sampling.document_list import ListFingerprint
 from tokenloom.sampling.stream import Stream
 from tokenloom.storage.random_access import Access, StoredArray, StoredFile
@@ -67,8 +67,8 @@ def test_any_nesting_of_selections_slices_and_joins(dataset, data):
 
 
 def test_scattered_documents_are_read_across_gaps_or_apart(dataset, monkeypatch):
-    monkeypatch.setattr(scattered, "_GAP_TOKENS", 20)
-    monkeypatch.setattr(scattered, "_READ_TOKENS", 64)
+    monkeypatch.setattr(read_runs, "_GAP_TOKENS", 20)
+    monkeypatch.setattr(read_runs, "_READ_TOKENS", 64)
     picks, documents = [39, 0, 2, 2, 3, 17, 9, 38], documents_of(dataset)
     check(node_of(dataset).stream.select(picks), [documents[n] for n in picks])
 
