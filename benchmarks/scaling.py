@@ -82,11 +82,11 @@ def _warm_up() -> int:
 
 def prepare(source: str, out: str, engine: str, workers: int) -> dict:
     """Start-up is the imports, and for Ray its processes too. Loading the tokenizer counts as work."""
-    from tokenloom.preparation.engines.ray import connected
+    from tests.local_ray import local_ray
 
     shutil.rmtree(out, ignore_errors=True)
     launched = time.perf_counter()
-    with connected(None, workers) if engine == "ray" else contextlib.nullcontext() as ray:
+    with local_ray(workers) if engine == "ray" else contextlib.nullcontext() as ray:
         if ray:
             ray.get([ray.remote(_warm_up).remote() for _ in range(workers)])
         start = time.perf_counter()

@@ -22,7 +22,7 @@ from tokenloom.storage.lfs import refuse_lfs_pointer
 from tokenloom.storage.paths import Entry, PathLike, Paths, absolute, cache_folder, is_url, join, name, parent, relative
 from tokenloom.storage.stored_json import parse_json, read_json
 from tokenloom.storage.text import read_text
-from tokenloom.storage.thread_pool import overlapped
+from tokenloom.storage.waiting import overlapped, stop_waiting_when
 
 __all__ = [
     "Entry",
@@ -54,6 +54,7 @@ __all__ = [
     "scan_folder",
     "size_of",
     "stat",
+    "stop_waiting_when",
     "write_bytes",
     "write_json",
 ]

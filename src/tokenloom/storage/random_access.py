@@ -24,7 +24,7 @@ from tokenloom.storage.local import edition_of
 from tokenloom.storage.page_cache import PageCache
 from tokenloom.storage.paths import Edition, Replaced, is_url
 from tokenloom.storage.read_ahead import ask_for_pages
-from tokenloom.storage.thread_pool import overlapped
+from tokenloom.storage.waiting import overlapped
 
 PAGE_BYTES = 256 << 10
 _HASHED_BYTES = 1 << 20

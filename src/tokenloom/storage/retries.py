@@ -5,13 +5,13 @@ import itertools
 import math
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from tokenloom.errors import TokenloomError, warn
+from tokenloom.storage import waiting
 from tokenloom.storage.paths import Replaced
-from tokenloom.storage.thread_pool import Interrupted, finish_within, pause
+from tokenloom.storage.waiting import Abandoned, check_still_wanted, finish_within, pause
 
 D = TypeVar("D")
 T = TypeVar("T")
@@ -80,22 +80,23 @@ class Connection(Generic[D]):
     def __init__(self, name: str, connect: Callable[[], D]) -> None:
         _set_outage_seconds()  # a mistake in it is told now, and not in the midst of an outage
         self._name, self._connect, self._lock = name, connect, threading.Lock()
-        self.driver, self._connected_at = connect(), time.monotonic()
+        self.driver, self._connected_at = connect(), waiting.clock.now()
         self.has_answered = self._has_warned = False
 
     def send(self, request: Callable[[D], T], size: float = 0) -> T:
         """The request's result, or an `OSError`. It moves about `size` bytes, which decides how long it may take."""
-        started, delay, transfer_seconds = time.monotonic(), 0.0, size / _SLOWEST_BYTES_PER_SECOND
+        started, delay, transfer_seconds = waiting.clock.now(), 0.0, size / _SLOWEST_BYTES_PER_SECOND
         for tries in itertools.count(1):
+            check_still_wanted()
             driver = self.driver
             try:
                 result = finish_within(TIMEOUT + transfer_seconds, lambda: request(driver))  # noqa: B023
                 break
-            except (Replaced, Interrupted):
+            except (Replaced, Abandoned):
                 raise
             except Exception as error:  # each driver has its own types for a dropped connection
                 fault = _fault_of(error)
-                self._give_up_if_due(fault, tries, time.monotonic() - started, error)
+                self._give_up_if_due(fault, tries, waiting.clock.now() - started, error)
                 if isinstance(error, TimeoutError):
                     transfer_seconds *= 2
             if fault.reconnects:
@@ -130,5 +131,5 @@ class Connection(Generic[D]):
     def _reconnect(self, failed: D, unless_younger_than: float) -> None:
         """Many threads meet the same fault, and one new driver serves them all."""
         with self._lock:
-            if self.driver is failed and time.monotonic() - self._connected_at >= unless_younger_than:
-                self.driver, self._connected_at = self._connect(), time.monotonic()
+            if self.driver is failed and waiting.clock.now() - self._connected_at >= unless_younger_than:
+                self.driver, self._connected_at = self._connect(), waiting.clock.now()

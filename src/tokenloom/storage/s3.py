@@ -1,16 +1,16 @@
 """S3 through s3fs. Listings and uploads are cut into single requests here, so that a fault costs only one of them."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from tokenloom.errors import import_extra
 from tokenloom.storage import retries
 from tokenloom.storage.paths import Edition, Entry, Replaced
 from tokenloom.storage.remote import RemoteStore
-from tokenloom.storage.thread_pool import CONCURRENT_READS, finish_within, is_overlapped
+from tokenloom.storage.waiting import CONCURRENT_READS, finish_within, is_overlapped, overlapped
 
 PART_BYTES = 16 << 20
 _MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
@@ -113,10 +113,13 @@ class S3Store(RemoteStore):
             number, body = offset // length + 1, os.pread(descriptor, length, offset)
             return {"PartNumber": number, "ETag": call("upload_part", length, PartNumber=number, Body=body)["ETag"]}
 
+        def send_share(first: int) -> list[dict[str, Any]]:
+            return [send(offset) for offset in range(0, size, length)[first::_CONCURRENT_PARTS]]
+
         place["UploadId"] = call("create_multipart_upload")["UploadId"]
         try:
-            with ThreadPoolExecutor(_CONCURRENT_PARTS, "tokenloom-upload") as pool:
-                parts = list(pool.map(send, range(0, size, length)))
+            shares = overlapped(send_share, range(_CONCURRENT_PARTS), True)
+            parts = sorted(itertools.chain(*shares), key=lambda part: part["PartNumber"])
             try:
                 call("complete_multipart_upload", size, MultipartUpload={"Parts": parts})
             except FileNotFoundError:  # so some stores answer a repeat, when only the first answer was lost

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import urllib3
 from botocore.utils import get_environ_proxies
 
-from tokenloom.storage import retries
-from tokenloom.storage.thread_pool import CONCURRENT_READS
+from tokenloom.storage import retries, waiting
+from tokenloom.storage.waiting import CONCURRENT_READS
 
 FIRST_REST_SECONDS = 1.0
 _TRICKLE_BYTES_PER_SECOND = 1024
@@ -24,13 +24,13 @@ class _WatchedSocket(io.RawIOBase):
     """Gives up on an answer that trickles in. A socket's own time-out starts anew with every byte."""
 
     def __init__(self, raw: Any) -> None:
-        self._raw, self._deadline = raw, time.monotonic() + retries.TIMEOUT
+        self._raw, self._deadline = raw, waiting.clock.now() + retries.TIMEOUT
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if time.monotonic() > self._deadline:
+        if waiting.clock.now() > self._deadline:
             raise TimeoutError("the answer trickles in")
         count: int = self._raw.readinto(buffer)
         self._deadline += count / _TRICKLE_BYTES_PER_SECOND
@@ -76,12 +76,12 @@ class SignedReads:
         """
         bucket = path.split("/")[2]
         rest = self._rests.get(bucket)
-        if rest and time.monotonic() < rest.until:
+        if rest and waiting.clock.now() < rest.until:
             return None
         answer = self._request(path, wanted)
         if answer is None:
             seconds = min(2 * rest.seconds, _RENEW_SECONDS) if rest else FIRST_REST_SECONDS
-            self._rests[bucket] = _Rest(seconds, time.monotonic() + seconds)
+            self._rests[bucket] = _Rest(seconds, waiting.clock.now() + seconds)
         elif rest:
             self._rests.pop(bucket, None)
         return answer

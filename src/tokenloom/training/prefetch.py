@@ -6,6 +6,8 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import TypeVar
 
+from tokenloom import storage
+
 T = TypeVar("T")
 
 
@@ -18,6 +20,7 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
     room, stopped = threading.Semaphore(depth), threading.Event()
 
     def produce() -> None:
+        storage.stop_waiting_when(stopped)
         try:
             while room.acquire() and not stopped.is_set():
                 ready.put((next(items),))

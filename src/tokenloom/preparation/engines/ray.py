@@ -13,7 +13,6 @@ from tokenloom.preparation.engines.work import U, Work
 from tokenloom.preparation.progress import Report
 
 _RETRIES = 5  # after a lost worker or node; a task goes on from its unit's receipts
-_QUIET = {"logging_level": "error", "log_to_driver": False}
 _kept: dict[str, Work[Any]] = {}
 
 
@@ -34,7 +33,7 @@ def _task(version: str, run: str, work_reference: list[Any], unit: Any) -> str |
 
 
 def run_on_ray(work: Work[U], units: Sequence[U], report: Report, workers: int | None, address: str | None) -> None:
-    with connected(address, workers) as ray:
+    with _connected(address) as ray:
         task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_task)
         run, work_reference, waiting = os.urandom(8).hex(), ray.put(work), list(reversed(units))
         running: dict[Any, U] = {}
@@ -64,20 +63,23 @@ def run_on_ray(work: Work[U], units: Sequence[U], report: Report, workers: int |
 
 
 @contextlib.contextmanager
-def connected(address: str | None, workers: int | None) -> Iterator[Any]:
-    """Ray, joined to the caller's own cluster if it has one, or to that at `address`, or else to a new instance."""
+def _connected(address: str | None) -> Iterator[Any]:
+    """Ray, joined to the caller's own cluster if it has one, or else to that at `address`.
+
+    None is ever started here: a new cluster asks the clouds' metadata addresses where it runs, and has no public
+    setting against that.
+    """
     ray = import_extra("ray", "ray")
     if ray.is_initialized():
         yield ray
         return
+    if not address or address == "local":  # Ray's word for a new cluster
+        raise TokenloomError(
+            "--engine ray needs a cluster that is running. Pass its address, or `auto`, as --ray-address, or call "
+            "`ray.init` first. On one machine, leave out --engine ray: the result is the same."
+        )
     try:
-        if address:
-            _join(ray, address)
-        else:
-            with on_loopback():  # for a TPU that it finds, Ray would ask the cloud's metadata service
-                resources = {"num_cpus": workers, "num_gpus": 0, "resources": {"TPU": 0}}
-                priority = {"worker_niceness": 0}  # as the local engine has; by default any other process comes first
-                ray.init("local", include_dashboard=False, _system_config=priority, **resources, **_QUIET)
+        _join(ray, address)
         yield ray
     finally:
         ray.shutdown()
@@ -87,28 +89,6 @@ def _join(ray: Any, address: str) -> None:
     try:
         if match := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
             socket.create_connection((match[1], int(match[2])), timeout=30).close()  # Ray would try for minutes
-        ray.init(address, **_QUIET)
+        ray.init(address, logging_level="error", log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
         raise TokenloomError(f"Cannot join Ray at {address}: {str(error).rstrip('.')}. Check --ray-address.") from error
-
-
-@contextlib.contextmanager
-def on_loopback() -> Iterator[None]:
-    """A Ray node that is started in here listens on loopback only, and contacts no other host."""
-    from unittest import mock
-
-    # Despite its name, this is how Ray is told not to look for a public address, on Linux too.
-    environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.dict(os.environ, environment))
-        try:
-            patches.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            # Without a dashboard, the API server only gathers usage figures. It probes the clouds' metadata
-            # addresses even when those are turned off, and has no switch of its own.
-            patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-        except (ImportError, AttributeError) as error:
-            raise TokenloomError(
-                f"This release of Ray cannot be started so that it contacts no other host ({error}). Start a cluster "
-                "yourself and pass --ray-address, or leave out --engine ray."
-            ) from error
-        yield

@@ -7,13 +7,13 @@ a single large archive keeps every core busy just as many files do.
 import contextlib
 import functools
 import multiprocessing
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from tokenloom import storage
 from tokenloom.preparation.engines.processes import Submit, process_pool
 from tokenloom.preparation.engines.work import R, T, U, Work
 from tokenloom.preparation.progress import Report
@@ -27,12 +27,19 @@ class _Stopped(Exception):
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The fewer of the cores that this process may run on, and those that its container's quota pays for."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
+def _threads(workers: int, name: str, abandoned: threading.Event) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, name, initializer=storage.stop_waiting_when, initargs=(abandoned,))
 
 
 @contextlib.contextmanager
-def _thread_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
-    with ThreadPoolExecutor(workers, "tokenloom-work") as pool:
+def _thread_pool(workers: int, abandoned: threading.Event) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
+    with _threads(workers, "tokenloom-work", abandoned) as pool:
         yield lambda function: lambda task: pool.submit(function, task)
 
 
@@ -46,8 +53,9 @@ def run_on_threads(
     work: Work[U], units: Sequence[U], report: Report, workers: int | None, holds_the_gil: Callable[[], bool] = bool
 ) -> None:
     workers = workers or usable_cores()
-    pool = process_pool if _processes_pay(units, workers) and holds_the_gil() else _thread_pool
-    stop = threading.Event()
+    stop, abandoned = threading.Event(), threading.Event()  # Ctrl-C sets both, and an error the first
+    in_processes = _processes_pay(units, workers) and holds_the_gil()
+    pool = process_pool(workers) if in_processes else _thread_pool(workers, abandoned)
     reading: set[int] = set()
 
     def in_order(function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:
@@ -77,12 +85,13 @@ def run_on_threads(
         finally:
             reading.remove(unit.number)
 
-    with pool(workers) as submitter, ThreadPoolExecutor(workers, "tokenloom-unit") as readers:
+    with pool as submitter, _threads(workers, "tokenloom-unit", abandoned) as readers:
         try:
             running = [readers.submit(run, unit) for unit in units]
-            wait(running, return_when=FIRST_EXCEPTION)
-        finally:
+            wait(running)
+        except BaseException:
             stop.set()
-        wait(running)
+            abandoned.set()
+            raise
         for future in running:
             future.result()

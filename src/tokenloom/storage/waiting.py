@@ -1,11 +1,11 @@
-"""Threads for requests that spend their time waiting on storage, and ways to stop waiting for them."""
+"""Waiting on storage: for many requests side by side, for a limited time, and only while the result is wanted."""
 
+import contextlib
 import errno
 import functools
 import math
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -17,14 +17,41 @@ R = TypeVar("R")
 
 CONCURRENT_READS = 64
 _READER, _REQUEST = "tokenloom-read", "tokenloom-request"
-_GLANCE_SECONDS = 1.0  # how often a thread that waits looks whether Ctrl-C was pressed
+_GLANCE_SECONDS = 0.2  # how often a thread that waits looks whether it should go on
+_this_thread = threading.local()
 
 
-class Interrupted(OSError):
-    """Ctrl-C was pressed while another thread than the main one was waiting."""
+class Clock:
+    """All time-outs and delays of storage go by this, so that a test can put one that it drives in its place."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+clock = Clock()
+
+
+class Abandoned(OSError):
+    """Nobody wants this thread's result any more, as after Ctrl-C."""
 
     def __init__(self) -> None:
         super().__init__(errno.ECANCELED, "Interrupted")  # not EINTR, on which a buffered file reads again
+
+
+def stop_waiting_when(abandoned: threading.Event) -> None:
+    """Once the event is set, this thread's requests to remote stores raise `Abandoned`.
+
+    Ctrl-C reaches the main thread alone, which would otherwise have to sit out an outage to join this one.
+    """
+    _this_thread.abandoned = abandoned
+
+
+def check_still_wanted() -> None:
+    if hasattr(_this_thread, "abandoned") and _this_thread.abandoned.is_set():
+        raise Abandoned
 
 
 class _DaemonPool:
@@ -76,11 +103,17 @@ def overlapped(function: Callable[[T], R], items: Iterable[T], wanted: bool) -> 
     items = list(items)
     if not wanted or len(items) < 2 or is_overlapped():
         return [function(item) for item in items]
-    readers = _pool(_READER, CONCURRENT_READS, os.getpid())
-    futures = [readers.submit(functools.partial(function, item)) for item in items]
+    readers, abandoned = _pool(_READER, CONCURRENT_READS, os.getpid()), threading.Event()
+
+    def call(item: T) -> R:
+        stop_waiting_when(abandoned)
+        return function(item)
+
+    futures = [readers.submit(functools.partial(call, item)) for item in items]
     try:
         return [_result_of(future) for future in futures]
     except BaseException:
+        abandoned.set()
         for future in futures:
             future.cancel()
         raise
@@ -91,37 +124,23 @@ def finish_within(seconds: float, request: Callable[[], R]) -> R:
 
     The request runs on another thread, which is left to itself if it is late.
     """
-    return _result_of(_pool(_REQUEST, math.inf, os.getpid()).submit(request), seconds)
+    started = clock.now()
+    return _result_of(_pool(_REQUEST, math.inf, os.getpid()).submit(request), started, seconds)
 
 
-def _result_of(future: Future[R], seconds: float = math.inf) -> R:
-    deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
-        try:
-            future.exception(min(left, _GLANCE_SECONDS))
-        except TimeoutError:
-            _heed_interrupt()
-        else:
+def _result_of(future: Future[R], started: float = 0, seconds: float = math.inf) -> R:
+    while True:
+        with contextlib.suppress(TimeoutError):
+            future.exception(_GLANCE_SECONDS)
+        if future.done():
             return future.result()
-    raise TimeoutError(f"no whole answer within {seconds:.3g} seconds")
+        check_still_wanted()
+        if clock.now() - started >= seconds:
+            raise TimeoutError(f"no whole answer within {seconds:.3g} seconds")
 
 
 def pause(seconds: float) -> None:
-    """`time.sleep`, which Ctrl-C ends on any thread."""
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, _GLANCE_SECONDS))
-        _heed_interrupt()
-
-
-def _heed_interrupt() -> None:
-    """Ctrl-C reaches the main thread alone, which on its way out then waits for this one to end."""
-    main = threading.main_thread()
-    if threading.current_thread() is main:
-        return
-    handled: Any = sys._current_exceptions().get(main.ident or 0)  # documented, despite its name
-    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
-    while error is not None:
-        if isinstance(error, KeyboardInterrupt):
-            raise Interrupted
-        error = error.__context__
+    end = clock.now() + seconds
+    while (left := end - clock.now()) > 0:
+        check_still_wanted()
+        clock.sleep(min(left, _GLANCE_SECONDS))
