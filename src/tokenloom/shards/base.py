@@ -181,6 +181,16 @@ class Shard(PicklesLightly, ABC):
         """Whether each document is a preference pair: a prompt and its chosen answer, then it and the rejected one."""
         return self.description is not None and self.description.pairs
 
+    @property
+    def holds_prompts(self) -> bool:
+        """Whether each document is a prompt for the model to answer. None of its tokens takes loss."""
+        return self.description is not None and self.description.prompts
+
+    @property
+    def kind(self) -> str:
+        """What it holds, as messages say it. No trainer takes two kinds at once."""
+        return "preference pairs" if self.holds_pairs else "prompts" if self.holds_prompts else "other documents"
+
     def pair_bounds(self, documents: Int64s) -> Int64s:
         """Where the rejected half of each of these pairs starts, counted from the start of its document."""
         counts, pairs = self._span_tables[CHOSEN]

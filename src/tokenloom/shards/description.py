@@ -13,7 +13,7 @@ from tokenloom import storage
 from tokenloom.arrays import Int64s, offsets_of
 from tokenloom.errors import TokenloomError
 
-VERSION, _VERSION_WITH_PAIRS = 1, 2
+VERSION, _VERSION_WITH_PAIRS, _VERSION_WITH_PROMPTS = 1, 2, 3
 DESCRIPTION, ORIGINS = ".tokenloom.json", ".origins.json"
 OUR_NAME = re.compile(r"(?P<split>[\w-]+)-\d{6}-\d{5}")
 UNKNOWN_ROW = -1  # in a unit that starts in mid-file, without the manifest that says where
@@ -27,6 +27,7 @@ _DESCRIPTION_SHAPE = {
     "markers": {str: [int]},
     "files": FILES_SHAPE,
     "pairs?": bool,
+    "prompts?": bool,
 }
 _ORIGINS_SHAPE = {
     "sources": [{"name": str, "row_word": str, "after_unit": (int, None), "first_rows": [int], "counts": [int]}]
@@ -51,13 +52,13 @@ class Description:
     markers: dict[str, list[int]]  # the ids put before ("bos") and after ("eos") each document
     files: dict[str, dict[str, Any]]  # by suffix: size, xxh3
     pairs: bool = False  # each document is a preference pair
+    prompts: bool = False  # each document is a prompt without its answer
 
     def to_bytes(self) -> bytes:
-        content = asdict(self)
-        if not self.pairs:
-            del content["pairs"]
-        # A release that knows no pairs would cut them apart, so it is told to upgrade. It can read all other shards.
-        return storage.json_bytes({"version": _VERSION_WITH_PAIRS if self.pairs else VERSION, **content})
+        content = {key: value for key, value in asdict(self).items() if value or key not in ("pairs", "prompts")}
+        # A release that does not know the kind would misuse it, so it is told to upgrade. It can read all other shards.
+        version = _VERSION_WITH_PROMPTS if self.prompts else _VERSION_WITH_PAIRS if self.pairs else VERSION
+        return storage.json_bytes({"version": version, **content})
 
     @classmethod
     def read(cls, path: str) -> Self:
@@ -65,7 +66,7 @@ class Description:
 
     @classmethod
     def from_bytes(cls, path: str, data: bytes) -> Self:
-        content = storage.parse_json(path, data, _VERSION_WITH_PAIRS, _DESCRIPTION_SHAPE, MEND)
+        content = storage.parse_json(path, data, _VERSION_WITH_PROMPTS, _DESCRIPTION_SHAPE, MEND)
         del content["version"]
         try:
             return cls(**content)

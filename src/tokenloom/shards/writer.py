@@ -35,6 +35,7 @@ class TokenFacts:
     tokenizer: dict[str, Any] | None
     markers: dict[str, list[int]]
     pairs: bool = False  # each document is a preference pair
+    prompts: bool = False  # each document is a prompt without its answer
 
 
 class ShardWriter:
@@ -87,6 +88,7 @@ class ShardWriter:
             markers=self._facts.markers,
             files=files,
             pairs=self._facts.pairs,
+            prompts=self._facts.prompts,
         )
         return description, files | {DESCRIPTION: write_checksummed(self._stem + DESCRIPTION, description.to_bytes())}
 

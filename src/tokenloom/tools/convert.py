@@ -201,11 +201,14 @@ class _AsTheyAre(Recipe):
 
     def __init__(self, node: Node, dtype: str) -> None:
         shards, described = node.shards, tokenizers_of(node.shards)
-        if len(kinds := {shard.holds_pairs for shard in shards}) > 1:
-            raise TokenloomError(f'"{node.name}" holds preference pairs and other documents. Convert each apart.')
+        if len(kinds := {shard.kind for shard in shards}) > 1:
+            raise TokenloomError(
+                f'"{node.name}" holds {" and ".join(sorted(kinds, reverse=True))}. Convert each apart.'
+            )
         markers = [shard.description.markers if shard.description else {} for shard in shards]
         shared_markers = markers[0] if all(each == markers[0] for each in markers) else {}
-        self._facts = TokenFacts(dtype, described[0][1] if described else None, shared_markers, pairs=kinds.pop())
+        tokenizer = described[0][1] if described else None
+        self._facts = TokenFacts(dtype, tokenizer, shared_markers, shards[0].holds_pairs, shards[0].holds_prompts)
         copies = (f"{storage.parent(shard.path)}/{folder.TOKENIZER}" for shard, _ in described)
         self.definition = next((read_tokenizer_file(copy) for copy in copies if storage.exists(copy)), None)
         self.recorded = {"tokens": "copied"}

@@ -15,7 +15,7 @@ from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.datasets.recorded_tokenizers import check_one_tokenizer
 from tokenloom.datasets.selection_files import SELECTION
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
-from tokenloom.errors import TokenloomError, check_choice, warn
+from tokenloom.errors import TokenloomError, and_more, check_choice, warn
 from tokenloom.quantities import parse_count
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
@@ -27,6 +27,7 @@ from tokenloom.tools.temperature import reweight
 _INDEXED_NAME = re.compile(r"_(document|sentence)\.bin$|shard_\d+_\d+\.bin$")
 _NEOX_SIDE_DATASET = re.compile(r"_(label|reward)_(document|sentence)$")
 _ENDS = ("", ".bin", ".idx")  # a pattern may name a prefix or one of its files
+_LISTED = 10
 _SPLIT_WORD = re.compile(r"(?<![a-z])(validation|valid|val|test)(?![a-z])")
 
 
@@ -71,6 +72,7 @@ def discover(
         left_out = "".join(f"\n  left out {path} ({why})" for path, why in list(walk.left_out.items())[:5])
         raise TokenloomError(f'{root} holds no shards of the split "{split}". Check the path and --split.{left_out}')
     check_one_tokenizer(walk.shards)
+    _check_one_kind(walk.shards, root)
     groups = tree.members if tree.members[0].members else [tree]
     budget = None if tokens is None else parse_count("tokens", tokens)
     weights = reweight([group.num_tokens for group in groups], temperature, max_epochs, budget)
@@ -84,6 +86,21 @@ def discover(
     suits_megatron = not walk.has_slices and all(shard.suits_megatron for shard in walk.shards)
     result = {"tree": rows, "num_shards": len(walk.shards), "left_out": walk.left_out}
     return result | {"data_path": data_path if suits_megatron else None, "data_path_cautions": cautions_of(walk.shards)}
+
+
+def _check_one_kind(shards: list[Shard], root: str) -> None:
+    folders: dict[str, dict[str, None]] = {}
+    for shard in shards:
+        folders.setdefault(shard.kind, {})[storage.relative(storage.parent(shard.path), root).removeprefix("./")] = None
+    if len(folders) > 1:
+        listed = "".join(
+            f"\n  {kind}: {', '.join(list(names)[:_LISTED])}{and_more(_LISTED, len(names))}"
+            for kind, names in folders.items()
+        )
+        raise TokenloomError(
+            f"{root} holds kinds of data that no trainer takes in one blend. Keep one kind, and pass --ignore FOLDER "
+            f"for each folder of the others.{listed}"
+        )
 
 
 def _write(tree: ShardTree, path: str) -> None:
