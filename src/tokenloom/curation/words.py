@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,7 +26,7 @@ PADDING = 40  # zeros after the last letter, so that the letters from any word o
 
 _PIECE_TOKENS = 1 << 18
 _SPACE, _DOCUMENT_END = b" \n"  # the only bytes of plain text that are not part of a word
-_PLAIN_ASCII = bytes(byte if byte > 127 or bytes([byte]).isalnum() else _SPACE for byte in range(256)).lower()
+_OPERATORS = "()[]{}<>+-*/=^|&~#@"
 # Thai and Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Han with kana and bopomofo, Yi, and Han's later blocks.
 _UNSPACED = re.compile(
     "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u3005-\u312f\u31a0-\u31ff\u3400-\ua48f"
@@ -65,11 +65,13 @@ class Words:
 class Speller:
     """Makes plain text of one tokenizer's tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[int] = ()) -> None:
-        """`markers` are ids that stand for no word, as the tokenizer's special tokens do."""
-        vocabulary, self._name = tokenizer.token_bytes, tokenizer.name
-        text, offsets = vocabulary.data.tobytes().translate(_PLAIN_ASCII), vocabulary.offsets.tolist()
-        tokens = [text[begin:end] for begin, end in itertools.pairwise(offsets)]
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[int] = (), symbols: bool = False) -> None:
+        """`markers` are ids that stand for no word, as the tokenizer's special tokens do.
+
+        With `symbols`, each bracket, operator and pictograph is a word.
+        """
+        self._name, self._folding = tokenizer.name, Folding(_symbol_as_word if symbols else _as_space)
+        tokens = self._folding.of_ascii_in(tokenizer)
         tokens = [re.sub(b"  +", b" ", token) if b"  " in token else token for token in tokens]
         for marker in {*markers, *tokenizer.special_tokens.values()}:
             tokens[marker] = b" "
@@ -90,7 +92,7 @@ class Speller:
             tail = text[-3:].tobytes()
             whole = len(text) - len(tail) + codecs.utf_8_decode(tail, "ignore", False)[1]
             held = text[whole:]
-            yield _folded(text[:whole])
+            yield self._folding.beyond_ascii(text[:whole])
 
     def _spelled(self, ids: Array) -> Array:
         steps = looked_up(self._steps_to_spaced, ids)
@@ -100,62 +102,77 @@ class Speller:
         return take_runs(self._data, self._offsets, ids.compress(is_spelled))
 
 
-def _folded(text: Array) -> Array:
-    """With each character beyond ASCII made plain too. Only the stretches that hold such are decoded."""
-    wide = np.flatnonzero(text > 127)
-    if not len(wide):
-        return text
-    # A stretch takes in the ASCII byte after it, which keeps it apart from the next and shows where it ends.
-    is_last = np.append(np.diff(wide) > 1, True)
-    begins, ends = wide[np.roll(is_last, 1)], np.minimum(wide[is_last] + 2, len(text))
-    characters = text[ranges(begins, ends - begins)].tobytes().decode(errors="replace")
-    codes = np.frombuffer(characters.encode("utf-32-le"), np.uint32)
-    folded, offsets = _FOLDINGS.of(codes)
-    stretch_ends = offsets[np.append(np.flatnonzero(codes[:-1] < 128) + 1, len(codes))]
+class Folding:
+    """Makes text plain. `of_symbol` gives the plain text of a character that is no letter, digit or accent."""
 
-    # Runs of the text and of `folded` take turns.
-    bounds = np.concatenate([[0], np.stack([begins, ends], axis=1).ravel(), [len(text)], len(text) + stretch_ends])
-    runs = np.arange(2 * len(begins) + 1)
-    runs[1::2] = len(runs) + np.arange(len(begins))
-    return take_runs(np.concatenate([text, folded]), bounds, runs)
+    def __init__(self, of_symbol: Callable[[str], str]) -> None:
+        self._of_symbol, self._lock = of_symbol, threading.Lock()
+        # Each character is worked out when it is first met. ASCII is plain by then, and stays as it is.
+        self._data, self._offsets = np.arange(128, dtype=np.uint8), np.arange(129)
+        self._places = np.full(sys.maxunicode + 1, -1, np.int32)
+        self._places[:128] = np.arange(128)
 
+    def __reduce__(self) -> tuple[type[Self], tuple[Callable[[str], str]]]:
+        return type(self), (self._of_symbol,)
 
-class _Foldings:
-    """The plain text of each character, worked out a block of characters at a time, when one is first met."""
+    def of_ascii_in(self, tokenizer: Tokenizer) -> list[bytes]:
+        """Each token, with its ASCII made plain and its other bytes as they are."""
+        plain = [self._fold(chr(byte)) if byte < 128 else bytes([byte]) for byte in range(256)]
+        data, offsets = text_buffers(strings_of(plain))
+        codes = tokenizer.token_bytes.data.astype(np.int64)
+        text = take_runs(data, offsets, codes).tobytes()
+        bounds = offsets_of(np.diff(offsets)[codes])[tokenizer.token_bytes.offsets]
+        return [text[begin:end] for begin, end in itertools.pairwise(bounds.tolist())]
 
-    _BLOCK = 256
+    def beyond_ascii(self, text: Array) -> Array:
+        """With each character beyond ASCII made plain too. Only the stretches that hold such are decoded."""
+        wide = np.flatnonzero(text > 127)
+        if not len(wide):
+            return text
+        # A stretch takes in the ASCII byte after it, which keeps it apart from the next and shows where it ends.
+        is_last = np.append(np.diff(wide) > 1, True)
+        begins, ends = wide[np.roll(is_last, 1)], np.minimum(wide[is_last] + 2, len(text))
+        characters = text[ranges(begins, ends - begins)].tobytes().decode(errors="replace")
+        codes = np.frombuffer(characters.encode("utf-32-le"), np.uint32)
+        folded, offsets = self._texts_of(codes)
+        stretch_ends = offsets[np.append(np.flatnonzero(codes[:-1] < 128) + 1, len(codes))]
+        return spliced(text, begins, ends, folded, stretch_ends[: len(begins)])
 
-    def __init__(self) -> None:
-        self._lock, self._texts = threading.Lock(), list[bytes]()
-        self._firsts = np.full((sys.maxunicode + 1) // self._BLOCK, -1)  # each block's place in `_texts`
-        self._data, self._offsets = text_buffers(strings_of(self._texts))
-
-    def of(self, codes: Array) -> tuple[Array, Int64s]:
-        """The texts back to back, and their offsets."""
-        blocks = (codes // self._BLOCK).astype(np.int64)
+    def _texts_of(self, codes: Array) -> tuple[Array, Int64s]:
+        """The plain texts of these characters back to back, and their offsets."""
         with self._lock:
-            if new := set(blocks[self._firsts[blocks] < 0].tolist()):
-                for block in new:
-                    self._firsts[block] = len(self._texts)
-                    self._texts += map(_fold, range(block * self._BLOCK, (block + 1) * self._BLOCK))
-                self._data, self._offsets = text_buffers(strings_of(self._texts))
+            if new := sorted(set(codes[self._places.take(codes) < 0].tolist())):
+                data, offsets = text_buffers(strings_of([self._fold(chr(code)) for code in new]))
+                self._places[new] = len(self._offsets) - 1 + np.arange(len(new))
+                self._offsets = np.append(self._offsets, len(self._data) + offsets[1:])
+                self._data = np.append(self._data, data)
             data, offsets = self._data, self._offsets
-        places = self._firsts[blocks] + codes % self._BLOCK
+        places = self._places.take(codes).astype(np.int64)
         return take_runs(data, offsets, places), offsets_of(offsets[places + 1] - offsets[places])
 
+    def _fold(self, character: str) -> bytes:
+        if not character.isalnum() and not _is_mark(character):
+            return self._of_symbol(character).encode()
+        parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+        letters = "".join(part if part.isalnum() else " " for part in parts if not _is_mark(part))
+        return _UNSPACED.sub(lambda found: f" {found[0]} ", letters).encode()
 
-_FOLDINGS = _Foldings()
+
+def spliced(values: Array, begins: Int64s, ends: Int64s, new: Array, new_ends: Int64s) -> Array:
+    """With each `values[begin:end]` replaced by the next stretch of `new`."""
+    bounds = np.concatenate([[0], np.stack([begins, ends], axis=1).ravel(), [len(values)], len(values) + new_ends])
+    runs = np.arange(2 * len(begins) + 1)
+    runs[1::2] = len(runs) + np.arange(len(begins))
+    return take_runs(np.concatenate([values, new]), bounds, runs)
 
 
-def _fold(code: int) -> bytes:
-    character = chr(code)
-    if character.isascii():  # it is plain already
-        return character.encode()
-    if not character.isalnum() and not _is_mark(character):
-        return b" "
-    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
-    letters = "".join(part if part.isalnum() else " " for part in parts if not _is_mark(part))
-    return _UNSPACED.sub(r" \g<0> ", letters).encode()
+def _as_space(symbol: str) -> str:
+    return " "
+
+
+def _symbol_as_word(symbol: str) -> str:
+    is_kept = symbol in _OPERATORS if symbol.isascii() else unicodedata.category(symbol) in ("Sm", "So")
+    return f" {symbol} " if is_kept and symbol != "\ufffd" else " "
 
 
 def _is_mark(character: str) -> bool:
