@@ -101,11 +101,13 @@ def test_version_2_folders_open_whole_and_are_finished_when_half_done(tmp_path):
         assert tl.verify(folder)["shards_with_checksums"] > len(committed)
         dataset = tl.load(folder)
         assert dataset.table()["score"].to_pylist() == [each["score"] for each in PAIRS]
-        for record, row in zip(PAIRS, dataset.to_dataset(), strict=True):
-            assert bytes(row["prompt_ids"]).decode() == record["prompt"]
+        for record, row in zip(PAIRS, dataset.to_dataset("reward"), strict=True):
             assert [row[f"{side}_ids"] for side in ("chosen", "rejected")] == [
-                [*record[side].encode(), 256] for side in ("chosen", "rejected")
+                [*(record["prompt"] + record[side]).encode(), 256] for side in ("chosen", "rejected")
             ]
+        assert [dataset.spans(n)["chosen_spans"][0][0] for n in range(len(PAIRS))] == [
+            len(record["prompt"].encode()) for record in PAIRS
+        ]
 
 
 def test_a_half_finished_export_is_finished(tmp_path):

@@ -151,12 +151,6 @@ def test_a_tokenizer_that_appends_tokens_blends_with_its_base(tmp_path):
         tl.load(blend(tmp_path, [1, 1, 1], ["base", "more", "other"]))
 
 
-def test_to_dataset_says_that_it_leaves_weights_behind(root):
-    dataset = tl.load(blend(root, [1, 2, 3])).select([0, 40])
-    with pytest.warns(tl.TokenloomWarning, match="each of its documents once"):
-        assert list(dataset.to_dataset()["input_ids"]) == [dataset.document(n).tolist() for n in (0, 1)]
-
-
 def test_a_text_entry_can_be_a_parent_after_the_cache_is_cleared(root, tmp_path):
     shutil.copy(root / "books.jsonl", tmp_path)
     (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"type": "text", "source": "books.jsonl", "tokenizer": "bytes"}))

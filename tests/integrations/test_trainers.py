@@ -227,7 +227,7 @@ def test_a_collator_may_change_the_items_before_default_collation(tmp_path):
     folder = prepared(tmp_path / "pairs", records, prompt_field="p", chosen_field="c", rejected_field="r")
     samples = tl.load(folder).samples(32, packing="best_fit")
     dataset = SampleDataset(samples)
-    with pytest.warns(tl.TokenloomWarning, match="same loss on the rejected answers"):
+    with pytest.raises(tl.TokenloomError, match="would train on the rejected answers"):
         MegatronDataset(samples)
     apart, whole = default_collate([dataset[n] for n in range(4)]), next(iter(DataLoader(dataset, 4)))
     torch.testing.assert_close(apart, whole)

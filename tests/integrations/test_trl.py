@@ -1,5 +1,7 @@
-"""`to_dataset` in the real TRL: a tiny model's loss is that of TRL's own preparation of the same records."""
+"""`to_dataset` in the real TRL. A step on our rows feeds a tiny model the ids of TRL's own preparation."""
 
+import collections
+import functools
 import itertools
 
 import datasets
@@ -8,97 +10,262 @@ import pytest
 import torch
 import transformers
 import trl
-from families import SMOLLM
+from families import PROSE, train
 from helpers import prepared
 
 import tokenloom as tl
 
-QUESTIONS = [(f"What is {n} times {n + 3}?" + " Think." * n, f" It is {n * (n + 3)}.") for n in range(6)]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
-
-def user(text):
-    return [{"role": "user", "content": text}]
-
-
-def assistant(text):
-    return [{"role": "assistant", "content": text}]
+QUESTIONS = [(f"What is {n} times {n + 3}?" + " Think." * n, f" It is {n * (n + 3)}. é\U0001f600") for n in range(6)]
+# A turn ends in EOS and a line end, as in ChatML. To such text TRL would add a second BOS and a second EOS.
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role + ':\n' + message.content + eos_token + '\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\n' }}{% endif %}"
+)
+TRAINERS = {"sft": "SFT", "dpo": "DPO", "reward": "Reward", "kto": "KTO", "prompts": "GRPO"}
+COMPLETIONS = {"prompt_field": "prompt", "completion_field": "completion"}
+PAIRS = {"prompt_field": "prompt", "chosen_field": "chosen", "rejected_field": "rejected"}
+OPTIONS = {
+    "sft": COMPLETIONS,
+    "dpo": PAIRS,
+    "reward": PAIRS,
+    "kto": COMPLETIONS | {"keep": "label"},
+    "prompts": {"prompt_field": "prompt", "prompts_only": True, "keep": "answer"},
+}
 
 
 @pytest.fixture(autouse=True)
-def _own_datasets_cache(tmp_path, monkeypatch):
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(SMOLLM)
+@functools.cache
+def tokenizer_of(family="llama3"):
+    """Small, because `datasets` hashes the tokenizer for each `map`. Both families put a BOS before a text."""
+    markers = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<think>"}
+    backend = train(family, [PROSE], size=400)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **markers)
 
 
-def model(tokenizer, seed=0):
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **sizes)
-    return transformers.LlamaForCausalLM(config)
+def records_for(kind, as_messages=False):
+    def said(role, text):
+        return [{"role": role, "content": text}] if as_messages else text
+
+    def rest(number, answer):
+        good, bad = said("assistant", answer), said("assistant", " It is not known.")
+        return {
+            "sft": {"completion": good},
+            "kto": {"completion": bad if number % 2 else good, "label": not number % 2},
+            "prompts": {"answer": answer},
+        }.get(kind, {"chosen": good, "rejected": bad})
+
+    return [{"prompt": said("user", question)} | rest(n, answer) for n, (question, answer) in enumerate(QUESTIONS)]
 
 
-def first_loss(kind, dataset, tokenizer, folder):
-    """Of one step over all of the dataset, with TRL's defaults for all that concerns data."""
+def loaded(folder, kind, records=None, **options):
+    options = {"tokenizer": tokenizer_of()} | OPTIONS[kind] | options
+    return tl.load(prepared(folder, records or records_for(kind), **options))
+
+
+Step = collections.namedtuple("Step", "inputs loss answers")
+
+
+def step(kind, rows, tokenizer=None, **settings):
+    """One step over all rows, with TRL's defaults for whatever concerns data."""
+    tokenizer, inputs, answers = tokenizer or tokenizer_of(), [], []
+
+    def model(seed, architecture=transformers.LlamaForCausalLM):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        return architecture(
+            transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, num_labels=1, **sizes)
+        )
+
+    def reward(completions, answer, **unused):
+        answers.extend(answer)
+        return [float(len(each)) for each in completions]
+
+    trained = model(0, transformers.LlamaForSequenceClassification) if kind == "reward" else model(0)
+    trained.get_input_embeddings().register_forward_pre_hook(lambda _, ids: inputs.append(ids[0].tolist()))
+    given = {"dpo": {"ref_model": model(1)}, "kto": {"ref_model": model(1)}, "prompts": {"reward_funcs": reward}}
     common = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
-    common |= {"output_dir": str(folder), "max_steps": 1, "per_device_train_batch_size": len(dataset)}
-    given = {"model": model(tokenizer), "train_dataset": dataset, "processing_class": tokenizer}
-    if kind == "sft":
-        trainer = trl.SFTTrainer(args=trl.SFTConfig(**common), **given)
-    else:
-        trainer = trl.DPOTrainer(ref_model=model(tokenizer, seed=1), args=trl.DPOConfig(**common), **given)
-    return trainer.train().training_loss
+    common |= {"max_steps": 1, "per_device_train_batch_size": len(rows), "gradient_checkpointing": False}
+    if kind == "prompts":
+        common |= {"per_device_train_batch_size": 2 * len(rows), "num_generations": 2, "max_completion_length": 3}
+    config = getattr(trl, f"{TRAINERS[kind]}Config")("run", **common | settings)
+    trainer = getattr(trl, f"{TRAINERS[kind]}Trainer")(
+        trained, args=config, train_dataset=rows, processing_class=tokenizer, **given.get(kind, {})
+    )
+    loss = trainer.train().training_loss
+    assert inputs
+    return Step(inputs, round(loss, 4), answers)
 
 
-@pytest.mark.parametrize("as_messages", [False, True])
-def test_sft_loss_is_trls_own_packed_or_not(tmp_path, tokenizer, as_messages):
-    records = [
-        {"prompt": user(q) if as_messages else q, "completion": assistant(a) if as_messages else a}
-        for q, a in QUESTIONS
-    ]
-    options = {"prompt_field": "prompt", "completion_field": "completion", "chat": as_messages}
-    dataset = tl.load(prepared(tmp_path / "out", records, tokenizer=SMOLLM, as_transformers=True, **options))
-    expected = first_loss("sft", datasets.Dataset.from_list(records), tokenizer, tmp_path)
-    packed = dataset.samples(192, packing="best_fit").to_dataset()
-    assert len(packed) < len(records)
-    for ours in (dataset.to_dataset(), packed):
-        assert first_loss("sft", ours, tokenizer, tmp_path) == pytest.approx(expected, rel=1e-5)
+def after_datasets_own_methods(rows):
+    """The same rows, in the same order."""
+    assert type(rows) is datasets.Dataset
+    numbered = rows.add_column("number", range(len(rows)))
+    parts = numbered.shuffle(seed=1).select(range(len(rows))).train_test_split(1, seed=0)
+    datasets.concatenate_datasets(list(parts.values())).sort("number").remove_columns("number").save_to_disk("saved")
+    return datasets.load_from_disk("saved")
 
 
-@pytest.mark.parametrize(("as_messages", "format"), [(False, "megatron"), (True, "fast-llm")])
-def test_dpo_loss_is_trls_own(tmp_path, tokenizer, as_messages, format):
-    ask, answer = (user, assistant) if as_messages else (str, str)
-    records = [{"prompt": ask(q), "chosen": answer(a), "rejected": answer(" No idea.")} for q, a in QUESTIONS]
-    options = {f"{name}_field": name for name in records[0]} | {"chat": as_messages, "format": format}
-    dataset = tl.load(prepared(tmp_path / "out", records, tokenizer=SMOLLM, as_transformers=True, **options))
-    expected = first_loss("dpo", datasets.Dataset.from_list(records), tokenizer, tmp_path)
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward", "kto"])
+@pytest.mark.parametrize(("family", "as_messages"), [("llama3", True), ("mistral", False)])
+def test_the_model_reads_what_trls_own_preparation_gives(tmp_path, kind, family, as_messages):
+    records, tokenizer = records_for(kind, as_messages), tokenizer_of(family)
+    dataset = loaded(tmp_path / "out", kind, records, tokenizer=tokenizer, chat=as_messages)
+    rows = dataset.to_dataset(kind, columns=["answer"] if kind == "prompts" else [])
+    if as_messages:
+        rows = after_datasets_own_methods(rows)
+    expected = step(kind, datasets.Dataset.from_list(records), tokenizer)
+    assert step(kind, rows, tokenizer) == expected
+    assert sorted(set(expected.answers)) == sorted(each["answer"] for each in records if "answer" in each)
+
+
+@pytest.mark.parametrize(("data", "takers"), [("sft", ["sft"]), ("dpo", ["dpo", "reward", "kto"])])
+def test_with_no_kind_each_trainer_is_right_or_fails(tmp_path, data, takers):
+    records = records_for(data, as_messages=True)
+    rows = loaded(tmp_path / "out", data, records, chat=True).to_dataset(columns=["answer"] * (data == "prompts"))
+    for kind in TRAINERS:
+        if kind in takers:
+            assert step(kind, rows) == step(kind, datasets.Dataset.from_list(records))
+        else:
+            with pytest.raises(KeyError):
+                step(kind, rows)
+
+
+def test_the_references_log_probabilities_can_be_computed_first(tmp_path):
+    rows = loaded(tmp_path / "out", "dpo", format="fast-llm").to_dataset()
+    expected = step("dpo", rows).loss
     assert expected != pytest.approx(np.log(2), rel=1e-2)  # which any data gives beside an equal reference
-    assert first_loss("dpo", dataset.to_dataset(), tokenizer, tmp_path) == pytest.approx(expected, rel=1e-5)
-    with pytest.raises(tl.TokenloomError, match=r"dataset\.to_dataset"):
-        dataset.samples(256, packing="best_fit", overlong="drop").to_dataset()
+    assert step("dpo", rows, precompute_ref_log_probs=True).loss == pytest.approx(expected, abs=1e-3)
 
 
-def test_rows_longer_than_trls_default_stay_whole(tmp_path, tokenizer):
-    samples = tl.load(prepared(tmp_path / "out", ["some words " * 20] * 30)).samples(2048)
-    config = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, report_to=[])
-    trainer = trl.SFTTrainer(model(tokenizer), config, train_dataset=samples.to_dataset(), processing_class=tokenizer)
-    theirs = trainer.data_collator(list(trainer.train_dataset))
-    batch = next(iter(tl.Loader(samples, len(samples))))
-    assert np.array_equal(theirs["input_ids"], batch.input_ids)
-    assert np.array_equal(theirs["position_ids"], batch.position_ids)
+def test_bad_answers_reach_sft_only_when_asked_for(tmp_path):
+    dataset = loaded(tmp_path / "out", "kto")
+    with pytest.raises(tl.TokenloomError, match='select --where "label = true"'):
+        dataset.to_dataset()
+    assert len(tl.select(dataset, where="label = true").to_dataset()) == 3 and len(dataset.to_dataset("sft")) == 6
+
+
+def test_long_packed_rows_stay_whole_or_fail(tmp_path):
+    dataset = loaded(tmp_path / "out", "sft")
+    samples = dataset.samples(1100, packing="best_fit")
+    with pytest.raises(tl.TokenloomError, match="max_length=1100 to both"):
+        samples.to_dataset()
+    rows = after_datasets_own_methods(datasets.concatenate_datasets([samples.to_dataset(max_length=1100)] * 2))
+    packed = step("sft", rows, max_length=1100)
+    assert packed.inputs == [[samples[0][:-1].tolist()] * 2]
+    assert packed.loss == pytest.approx(step("sft", dataset.to_dataset()).loss, abs=1e-3)
+    with pytest.raises(IndexError, match=r"1100.*1024"):
+        step("sft", rows)
+    with pytest.raises(TypeError, match=r"[Pp]acking"):
+        step("sft", rows, max_length=1100, packing=True)
+
+
+def blend(*paths, **keys):
+    return tl.load({"type": "blended", "datasets": [{"type": "file", "path": str(each)} for each in paths]} | keys)
+
+
+def test_stages_and_order_reach_the_model_or_are_refused(tmp_path):
+    folders = [prepared(tmp_path / name, [name * 30] * 9, tokenizer=tokenizer_of()) for name in "ab"]
+    staged = blend(*folders, weights=[1, 0], stages=[{"from_tokens": 64, "weights": [0, 1]}])
+    samples = staged.samples(16, num_samples=8)
+    for ordered, cause in [(samples, "stages"), (tl.load(folders[0]).samples(16, shuffle=False), "shuffle=False")]:
+        with pytest.raises(tl.TokenloomError, match=cause):
+            ordered.to_dataset()
+        assert len(ordered.to_dataset(allow_shuffle=True)) == len(ordered)
+    in_order = {"train_sampling_strategy": "sequential"}
+    assert step("sft", samples.to_dataset(**in_order), **in_order).inputs == [samples[:][:, :-1].tolist()]
+    with pytest.raises(tl.TokenloomError, match="has stages"):
+        staged.to_dataset(num_rows=8)
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward", "kto"])
+def test_rows_that_the_trainer_would_cut_are_an_error_or_left_out(tmp_path, kind):
+    records = records_for(kind)
+    records[2]["prompt"] *= 60
+    dataset = loaded(tmp_path / "out", kind, records)
+    answer = records[2].get("completion") or max(records[2]["chosen"], records[2]["rejected"], key=len)
+    longest = len(tokenizer_of()(records[2]["prompt"] + answer + "</s>").input_ids)
+    longest = (
+        longest if kind in ("sft", "kto") else max(map(len, dataset.to_dataset("reward", max_length=None)[2].values()))
+    )
+    with pytest.raises(tl.TokenloomError, match=f"1 of the 6 rows .* max_length 1,024.* max_length={longest} to both"):
+        dataset.to_dataset(kind)
+    assert len(dataset.to_dataset(kind, max_length=longest)) == 6
+    rows = dataset.to_dataset(kind, max_length=longest - 1, overlong="drop", columns=["document"])
+    assert list(rows["document"]) == [0, 1, 3, 4, 5]
+    if kind == "sft":
+        assert dataset.to_dataset(max_length=9, overlong="truncate")[2]["input_ids"] == dataset.document(2)[:9].tolist()
+    else:
+        with pytest.raises(tl.TokenloomError, match="overlong must be one of drop"):
+            dataset.to_dataset(kind, overlong="truncate")
+
+
+def test_exclusions_hold_from_whichever_token_they_start(tmp_path):
+    tl.select(loaded(tmp_path / "out", "dpo"), out=tmp_path / "bad", where="document in (1, 4)")
+    dataset = blend(tmp_path / "out", weights=[1], stages=[{"from_tokens": 10**6, "exclude": [str(tmp_path / "bad")]}])
+    assert list(dataset.to_dataset(columns=["document"])["document"]) == [0, 2, 3, 5]
+    assert set(dataset.to_dataset(columns=["document"], num_rows=40)["document"]) == {0, 2, 3, 5}
+
+
+def test_weighted_pairs_are_drawn_by_their_shares_of_tokens(tmp_path):
+    loaded(tmp_path / "short", "dpo")
+    loaded(tmp_path / "long", "dpo", [each | {"prompt": each["prompt"] * 4} for each in records_for("dpo")])
+    dataset = blend(tmp_path / "short", tmp_path / "long", weights=[1, 3])
+    with pytest.raises(tl.TokenloomError, match="num_rows=N"):
+        dataset.samples(2048, packing="best_fit").to_dataset()
+    with pytest.raises(tl.TokenloomError, match="Pass num_rows=N"):
+        dataset.to_dataset()
+    rows = dataset.to_dataset("reward", num_rows=600, columns=["document", "num_tokens"])
+    documents, tokens = np.array(rows["document"]), np.array(rows["num_tokens"])
+    assert tokens[documents >= 6].sum() / tokens.sum() == pytest.approx(0.75, abs=0.005)
+    assert np.ptp(np.bincount(documents).reshape(2, 6), axis=1).max() <= 1
+    assert [len(row["chosen_ids"] + row["rejected_ids"]) for row in rows] == tokens.tolist()
+
+
+def test_a_quoted_special_token_does_not_become_one_on_the_way(tmp_path):
+    records = records_for("dpo", as_messages=True)
+    records[3]["rejected"][0]["content"] = "End with </s> here."
+    dataset = loaded(tmp_path / "out", "dpo", records, chat=True)
+    with pytest.raises(tl.TokenloomError, match=r"1 of the 6 .*\(documents 3\).*drop_inexact=True"):
+        dataset.to_dataset()
+    assert list(dataset.to_dataset(drop_inexact=True, columns=["document"])["document"]) == [0, 1, 2, 4, 5]
+
+
+def test_what_a_trainer_cannot_take_is_named(tmp_path):
+    turns = [{"role": role, "content": "Hello."} for role in ("user", "assistant") * 2]
+    chats = prepared(
+        tmp_path / "chats", [{"m": turns, "label": True}], tokenizer=tokenizer_of(), messages_field="m", keep="label"
+    )
+    answers, pairs = loaded(tmp_path / "answers", "sft"), loaded(tmp_path / "pairs", "dpo", keep="prompt")
+    members = [{"type": "file", "path": str(tmp_path / name)} for name in ("answers", "pairs")]
+    for dataset, arguments, message in [
+        (pairs, {"kind": "sft"}, "--completion-field"),
+        (pairs, {"kind": "orpo"}, "kind must be one of"),
+        (pairs, {"columns": ["prompt"]}, "--keep original=prompt"),
+        (answers, {"columns": ["scor"]}, "scor"),
+        (answers, {"kind": "kto"}, "--keep label"),
+        (answers.select([]), {}, "no documents"),
+        (tl.load(chats), {"kind": "kto"}, "has several. Prepare with --train-on last"),
+        (loaded(tmp_path / "bytes", "dpo", tokenizer="bytes"), {}, "no Hugging Face tokenizer"),
+        (tl.load({"type": "concatenated", "datasets": members}), {}, "both documents and preference pairs"),
+    ]:
+        with pytest.raises(tl.TokenloomError, match=message):
+            dataset.to_dataset(**arguments)
 
 
 def test_rows_are_mapped_from_one_file_whatever_the_blocks(tmp_path, monkeypatch):
-    records = [{"q": q, "a": a} for q, a in QUESTIONS]
-    dataset = tl.load(prepared(tmp_path / "out", records, prompt_field="q", completion_field="a")).select([4, 0, 4, 1])
-    monkeypatch.setattr("tokenloom.sampling.hf_datasets._BLOCK_TOKENS", 50)
-    rows = dataset.to_dataset()
-    assert rows.cache_files == dataset.to_dataset().cache_files != [] and len(rows) == 4
+    dataset = loaded(tmp_path / "out", "sft", tokenizer="bytes", keep="prompt").select([4, 0, 4, 1])
+    monkeypatch.setattr("tokenloom.sampling.hf_datasets.BLOCK_TOKENS", 50)
+    rows = dataset.to_dataset(columns=["prompt"])
+    assert rows.cache_files == dataset.to_dataset(columns=["prompt"]).cache_files != [] and len(rows) == 4
     for index, row in enumerate(rows):
         assert row["input_ids"] == dataset.document(index).tolist()
         trained = list(itertools.compress(row["labels"], dataset.loss_mask(index)))
         assert [label for label in row["labels"] if label != -100] == trained
-        assert bytes(trained[:-1]).decode() == QUESTIONS[[4, 0, 4, 1][index]][1]
+        assert (row["prompt"], bytes(trained[:-1]).decode()) == QUESTIONS[[4, 0, 4, 1][index]]

@@ -9,13 +9,14 @@ import numpy.typing as npt
 from tokenloom.arrays import Array, Bools, Int64s, true_spans
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.selected import selected_in_memory
-from tokenloom.errors import warn
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
 from tokenloom.shards.base import MASKED, Shard
 
 if TYPE_CHECKING:  # training does not need Arrow
     import pyarrow as pa
+
+    from tokenloom.tokenization.tokenizer_files import TokenizerLike
 
 
 class Dataset:
@@ -130,16 +131,43 @@ class Dataset:
         """
         return Samples(Order(self._node.mix(), seq_len, seed, shuffle, packing, overlong, max_seq_len), num_samples)
 
-    def to_dataset(self) -> Any:
-        """A `datasets.Dataset` with a row per document, as TRL's `SFTTrainer` or, for pairs, `DPOTrainer` takes it."""
-        from tokenloom.sampling.hf_datasets import documents_as_dataset  # it loads `datasets`
+    def to_dataset(
+        self,
+        kind: Literal["sft", "dpo", "reward", "kto", "prompts"] | None = None,
+        *,
+        columns: Sequence[str] = (),
+        max_length: int | Literal["default"] | None = "default",
+        overlong: Literal["drop", "truncate"] | None = None,
+        num_rows: int | None = None,
+        seed: int = 0,
+        tokenizer: "TokenizerLike | None" = None,
+        drop_inexact: bool = False,
+    ) -> Any:
+        """A plain `datasets.Dataset` with a row per document, as one of TRL's trainers reads it. Exclusions hold.
 
-        if len(self._node.sources()) > 1 or self._node.exclusions:
-            warn(
-                f'"{self.name}" has weights or exclusions, and to_dataset() gives each of its documents once. '
-                "samples(...).to_dataset() follows them."
-            )
-        return documents_as_dataset(self._node.stream, self.name)
+        Args:
+            kind: the method. By default "dpo" for preference pairs, "prompts" for prompts, and otherwise "sft".
+            columns: those of `table` to add, such as the answers for a reward function.
+            max_length: that of the trainer's config; None for no limit. TRL's default is 1,024, and none for prompts.
+            overlong: "drop" leaves longer rows out, and for "sft", "truncate" cuts them. Otherwise they are an error.
+            num_rows: draw so many documents, by a blend's weights and over as many epochs as that takes.
+            seed: picks the documents for `num_rows`.
+            tokenizer: the trainer's, where it tokenizes the rows again; by default the one that the data records.
+            drop_inexact: leave out the rows of which the trainer would make other ids. Otherwise they are an error.
+        """
+        from tokenloom.datasets.trainer_rows import documents_as_dataset  # it loads `datasets`
+
+        return documents_as_dataset(
+            self._node,
+            kind,
+            columns=columns,
+            max_length=max_length,
+            overlong=overlong,
+            num_rows=num_rows,
+            seed=seed,
+            tokenizer=tokenizer,
+            drop_inexact=drop_inexact,
+        )
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r}: {self.num_documents:,} documents, {self.num_tokens:,} tokens>"

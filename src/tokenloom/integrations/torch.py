@@ -13,7 +13,7 @@ from tokenloom.lazy import lazy
 from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, LoaderPass
-from tokenloom.training.sample_reader import SampleReader, row_fields, warn_of_pairs
+from tokenloom.training.sample_reader import SampleReader, refuse_pairs, row_fields
 
 __all__ = ["BatchDataset", "SampleDataset"]
 
@@ -114,7 +114,7 @@ class SampleDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc
         self._reader = SampleReader(type(self).__name__, samples, loss_across_documents)
         self._fields, self._allow_shuffle = row_fields(order_of(samples)), allow_shuffle
         if not self._tells_pairs_apart:
-            warn_of_pairs(type(self).__name__, samples)
+            refuse_pairs(type(self).__name__, samples)
 
     def __len__(self) -> int:
         return len(self._reader)

@@ -11,7 +11,7 @@ from tokenloom.integrations.converted_loader import ConvertedLoader
 from tokenloom.integrations.torch import torch
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, endless
-from tokenloom.training.sample_reader import warn_of_pairs
+from tokenloom.training.sample_reader import refuse_pairs
 
 __all__ = ["DataLoader"]
 
@@ -46,7 +46,7 @@ class DataLoader(ConvertedLoader, BaseDataLoader):  # type: ignore[misc]
             raise TokenloomError("Set dataset_path in DataLoader.Config to a prepared folder or a config.")
         settings = {name: getattr(config, name) for name in ("seed", "shuffle", "packing", "overlong", "max_seq_len")}
         samples = load(config.dataset_path, split=config.split).samples(seq_len, **settings)
-        warn_of_pairs("torchtitan", samples)
+        refuse_pairs("torchtitan", samples)
         loader = Loader(
             endless(samples) if config.infinite else samples,
             local_batch_size * dp_world_size,

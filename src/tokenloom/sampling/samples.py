@@ -109,14 +109,23 @@ class Samples:
         ].tolist()
         return indices
 
-    def to_dataset(self) -> Any:
-        """These samples as a `datasets.Dataset` that TRL's `SFTTrainer` takes, with masks and document bounds.
+    def to_dataset(
+        self, *, max_length: int | None = 1024, train_sampling_strategy: str = "random", allow_shuffle: bool = False
+    ) -> Any:
+        """These samples as a plain `datasets.Dataset` for TRL's `SFTTrainer`: `input_ids`, `labels` and `seq_lengths`.
 
-        Its columns are `input_ids`, `labels` and `seq_lengths`. The rows go to a mapped file, not into memory.
+        Args:
+            max_length, train_sampling_strategy: those in the trainer's config, with its defaults. It is an error if
+                they would cut the rows, or undo stages or `shuffle=False`.
+            allow_shuffle: let the trainer undo those.
         """
         from tokenloom.sampling.hf_datasets import samples_as_dataset  # it loads `datasets`
 
-        return samples_as_dataset(self._order, self._length)
+        ordered_by = (
+            "the stages of their blend" if has_stages(self) else None if self._order.shuffle else "shuffle=False"
+        )
+        is_safe = allow_shuffle or train_sampling_strategy == "sequential"
+        return samples_as_dataset(self._order, self._length, max_length, None if is_safe else ordered_by)
 
     def __repr__(self) -> str:
         return f"<Samples: {self._length:,} of seq_len {self.seq_len}, seed {self._order.seed}>"
@@ -130,3 +139,10 @@ def order_of(samples: Samples) -> Order:
 def is_one_pass(samples: Samples) -> bool:
     """Whether `num_samples` was left out."""
     return samples._is_one_pass
+
+
+def has_stages(samples: Samples) -> bool:
+    """Whether the weights or the exclusions change within these samples, so that their order matters."""
+    order = order_of(samples)
+    starts = [start * order.window for start, _ in order.stages] + [start for start, _ in order.exclusions]
+    return any(0 < start < len(samples) * order.seq_len for start in starts)

@@ -3,10 +3,10 @@
 import numpy.typing as npt
 
 from tokenloom.arrays import Int64s
-from tokenloom.errors import TokenloomError, warn
+from tokenloom.errors import TokenloomError
 from tokenloom.sampling.read_ahead import ReadAhead
 from tokenloom.sampling.sample_order import Order
-from tokenloom.sampling.samples import Samples, checked_indices, order_of
+from tokenloom.sampling.samples import Samples, checked_indices, has_stages, order_of
 from tokenloom.training.batch import Batch
 
 # A shuffled order turns back at every second index, and an order that is kept only once in each pass.
@@ -26,12 +26,13 @@ def row_fields(order: Order) -> tuple[str, ...]:
     return (*fields, "pair_ids", "is_chosen") if order.space.holds_pairs else fields
 
 
-def warn_of_pairs(taker: str, samples: Samples) -> None:
-    """For an adapter whose batches cannot say which side of a preference pair a token is on."""
+def refuse_pairs(taker: str, samples: Samples) -> None:
+    """For batches that cannot say which side of a preference pair a token is on."""
     if order_of(samples).space.holds_pairs:
-        warn(
-            f"These samples hold preference pairs, and {taker} takes the same loss on the rejected answers as on the "
-            "chosen ones. Use tl.Loader, whose batches tell them apart, or dataset.to_dataset() with DPOTrainer."
+        raise TokenloomError(
+            f"These samples hold preference pairs, and {taker} would train on the rejected answers as on the chosen "
+            'ones. Use tl.Loader, whose batches tell them apart, or dataset.to_dataset("dpo") with DPOTrainer. To '
+            "train on the chosen answers alone, prepare the records with --completion-field chosen."
         )
 
 
@@ -41,8 +42,7 @@ class SampleReader:
     def __init__(self, taker: str, samples: Samples, loss_across_documents: bool) -> None:
         order, self._length = order_of(checked_samples(taker, samples)), len(samples)
         self._order, self._read_ahead = order, ReadAhead(order, self._length, not loss_across_documents)
-        starts = [start * order.window for start, _ in order.stages] + [start for start, _ in order.exclusions]
-        self._has_stages = any(0 < start < self._length * order.seq_len for start in starts)
+        self._has_stages = has_stages(samples)
         self._last_index = self._indices_seen = self._turns = 0
 
     def __len__(self) -> int:
