@@ -29,7 +29,7 @@ class Argument:
 class Option:
     """A parameter that is given as `--its-name`. The help lists it under `heading`.
 
-    Given twice, only the last counts. Where users may expect both to, `if_repeated` refuses that, with a remedy.
+    Unless it takes a list, it is refused when given twice. `if_repeated` then says how to ask for both.
     """
 
     help: str
@@ -62,8 +62,9 @@ class Command(click.Command):
         given = Counter(self.make_parser(context).parse_args(list(arguments))[2])
         for flag, times in given.items():
             declared = self.declared.get(flag.name)
-            if times > 1 and isinstance(declared, Option) and declared.if_repeated:
-                raise TokenloomError(f"{flag.opts[0]} is given {times} times. Give it once. {declared.if_repeated}")
+            if times > 1 and isinstance(declared, Option) and _keeps_only_the_last(flag):
+                spelled = "/".join([flag.opts[0], *flag.secondary_opts])
+                raise TokenloomError(f"{spelled} is given {times} times. Give it once. {declared.if_repeated}".rstrip())
         return super().parse_args(context, arguments)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
@@ -78,6 +79,11 @@ class Command(click.Command):
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)
+
+
+def _keeps_only_the_last(flag: click.Parameter) -> bool:
+    """A switch without a `--no-` form says the same each time."""
+    return isinstance(flag, click.Option) and not flag.multiple and (not flag.is_flag or bool(flag.secondary_opts))
 
 
 def _click_parameter(parameter: inspect.Parameter) -> click.Parameter:
