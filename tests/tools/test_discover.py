@@ -97,6 +97,8 @@ def test_reweighting_resolves_to_plain_weights(tree):
         return [each["share"] for each in tl.plan(tree / "blend.yaml", tokens=2000, seq_len=1)["sources"]]
 
     assert shares(temperature=2) == [0.25, 0.75]
+    with pytest.raises(tl.TokenloomError, match="has only one"):
+        tl.discover(tree / "code", temperature=2)
     assert shares(temperature=2, max_epochs=4, tokens="2k") == [0.2, 0.8]
     with pytest.raises(tl.TokenloomError, match="fall short"):
         shares(max_epochs=1, tokens="2k")
@@ -164,7 +166,10 @@ def test_neox_labels_are_not_tokens(tmp_path):
     for name in ("chat_text_document", "chat_text_label_document", "chat_label_document", "chat_reward_document"):
         for suffix in (".bin", ".idx"):
             shutil.copy(shard.with_suffix(suffix), tmp_path / "neox" / (name + suffix))
-    found = tl.discover(tmp_path / "neox")
+    with pytest.raises(tl.TokenloomError, match="GPT-NeoX's labels"):
+        tl.discover(tmp_path / "neox")
+    assert tl.discover(tmp_path / "neox", ignore=["*_label_*", "*_reward_*"])["num_shards"] == 1
+    found = tl.discover(tmp_path / "neox", on_error="skip")
     assert found["data_path"] == ["1", str(tmp_path / "neox/chat_text_document")]
     assert ["GPT-NeoX" in why for why in found["left_out"].values()] == [True] * 3
 
@@ -190,13 +195,17 @@ def test_a_path_that_the_shell_would_split_is_refused_and_a_link_mends_it(tmp_pa
     assert texts_of(cli("discover", tmp_path / "plain", "--data-path").out.split()) == ["text"]
 
 
-def test_what_megatron_would_ignore_or_refuse_is_told(tree, cli, monkeypatch):
+def test_a_blend_that_megatron_would_refuse_is_told(tree, cli, monkeypatch):
     assert not cli("discover", tree, "--ignore", "v1.5", "--data-path").err
-    prepared(tree / "chat", [{"q": "a", "r": "b"}], prompt_field="q", completion_field="r")
-    monkeypatch.setattr(data_path, "_TOO_MANY_DATASETS", 4)
-    outcome = cli("discover", tree, "--ignore", "v1.5", "--data-path")
-    assert not outcome.code and f"ignore the loss mask of {tree}/chat/" in outcome.err
-    assert "refuses a blend of 4 datasets" in outcome.err and not cli("discover", tree).err
+    monkeypatch.setattr(data_path, "_TOO_MANY_DATASETS", 2)
+    assert "refuses a blend of 2 datasets" in cli("discover", tree, "--ignore", "v1.5", "--data-path").err
+
+
+@pytest.mark.parametrize("command", ["discover", "plan"])
+def test_masked_shards_are_not_listed_for_megatron(tmp_path, cli, command):
+    chat = prepared(tmp_path / "chat", [{"q": "a", "r": "b"}], prompt_field="q", completion_field="r")
+    outcome = cli(command, chat, "--data-path")
+    assert outcome.code and not outcome.out and f"ignore the loss mask of {chat}/" in outcome.err
 
 
 def test_the_list_of_a_weighted_blend(tree):

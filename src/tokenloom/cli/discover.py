@@ -39,7 +39,7 @@ def discover(
         from tokenloom.tools.data_path import NEEDS_CONVERTING  # it loads NumPy, which --help does without
 
         if found["data_path"] is None:
-            raise tl.TokenloomError(NEEDS_CONVERTING)
+            raise tl.TokenloomError(" ".join(found["data_path_cautions"]) or NEEDS_CONVERTING)
         print_data_path(found["data_path"])
         for caution in found["data_path_cautions"]:
             notice("Warning", caution)

@@ -20,7 +20,10 @@ def data_path_of(weighted: Sequence[tuple[Fraction | float, Stream]]) -> list[st
         if weight
         for shard in _whole_shards(stream)
     ]
-    for caution in cautions_of([shard for _, shard in shares]):
+    shards = [shard for _, shard in shares]
+    if any(shard.has_loss_mask for shard in shards):
+        raise TokenloomError(" ".join(cautions_of(shards)))
+    for caution in cautions_of(shards):
         warn(caution)
     return [word for share, shard in shares for word in entry_of(share, shard.path)]
 
@@ -30,12 +33,12 @@ def entry_of(share: float, prefix: str) -> tuple[str, str]:
 
 
 def cautions_of(shards: Sequence[Shard]) -> list[str]:
-    """What Megatron will do otherwise than tokenloom, when it is given these shards."""
+    """What Megatron would do otherwise than tokenloom, if it were given these shards."""
     cautions = []
     if masked := [shard.path for shard in shards if shard.has_loss_mask]:
         cautions.append(
-            f"Megatron will ignore the loss mask of {masked[0]}{and_more(1, len(masked))}, and train on every token. "
-            "To keep the masks, train with tl.Loader."
+            f"Megatron would ignore the loss mask of {masked[0]}{and_more(1, len(masked))}, and train on every token. "
+            "Give it a tokenloom.integrations.megatron.MegatronDataset, or leave the masked data out."
         )
     if len(shards) >= _TOO_MANY_DATASETS:
         cautions.append(

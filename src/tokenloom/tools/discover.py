@@ -15,7 +15,7 @@ from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.datasets.recorded_tokenizers import check_one_tokenizer
 from tokenloom.datasets.selection_files import SELECTION
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
-from tokenloom.errors import TokenloomError, and_more, check_choice, warn
+from tokenloom.errors import TokenloomError, and_more, check_choice
 from tokenloom.quantities import parse_count
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
@@ -57,8 +57,8 @@ def discover(
 
     Returns:
         Plain data: "tree" (a row per folder), "num_shards", "left_out" (why, by path), "data_path" (Megatron's
-        list, or None if Megatron cannot read every shard whole), and "data_path_cautions" (what Megatron would do
-        otherwise with that list, such as ignore loss masks).
+        list, or None if Megatron cannot read every shard whole, with its loss mask), and "data_path_cautions" (what
+        Megatron would do otherwise with these shards).
     """
     check_choice("on_error", on_error, ("fail", "skip"))
     if dtype is not None:
@@ -78,12 +78,15 @@ def discover(
     weights = reweight([group.num_tokens for group in groups], temperature, max_epochs, budget)
     tree.weights = weights if len(groups) > 1 else None
     if temperature != 1 and len(groups) == 1:
-        warn(f"--temperature weighs the top-level folders, and {root} has only one. It has no effect.")
+        raise TokenloomError(
+            f"--temperature weighs the top-level folders, and {root} has only one. Name the folder that holds those "
+            "to be weighed, or leave the flag out."
+        )
     if out is not None:
         _write(tree, storage.absolute(out))
     rows, data_path = list[dict[str, Any]](), list[str]()
     _describe(tree, 1.0, 0, rows, data_path)
-    suits_megatron = not walk.has_slices and all(shard.suits_megatron for shard in walk.shards)
+    suits_megatron = not walk.has_slices and all(each.suits_megatron and not each.has_loss_mask for each in walk.shards)
     result = {"tree": rows, "num_shards": len(walk.shards), "left_out": walk.left_out}
     return result | {"data_path": data_path if suits_megatron else None, "data_path_cautions": cautions_of(walk.shards)}
 
@@ -205,10 +208,10 @@ class _Walk:
 
     def _open(self, path: str, files: set[str]) -> Shard | None:
         if path.endswith(".npy") and "mask" in storage.name(path).lower():
-            self.left_out[path] = "named like a mask; give it as loss_mask_path of its tokens"
+            self._refuse_side_file(path, "is named like a loss mask, which a config gives as loss_mask_path")
             return None
         if side := _NEOX_SIDE_DATASET.search(path):
-            self.left_out[path] = f"GPT-NeoX's {side[1]}s and not tokens; the blend does not apply them"
+            self._refuse_side_file(path, f"holds GPT-NeoX's {side[1]}s")
             return None
         # A .bin that has lost its index must not pass for bare tokens.
         lost_index = path.endswith(".bin") and (_INDEXED_NAME.search(path) or any(f.endswith(".idx") for f in files))
@@ -219,6 +222,9 @@ class _Walk:
         except TokenloomError as error:
             self._fail(path, error)
             return None
+
+    def _refuse_side_file(self, path: str, what: str) -> None:
+        self._fail(path, TokenloomError(f"{path} {what}. The blend would train on its tokens without it."))
 
     def _parts(self, shard: Shard, folder_split: str) -> Iterator[ShardTree]:
         """What belongs to the wanted split."""
