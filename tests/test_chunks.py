@@ -320,6 +320,6 @@ def test_an_empty_slice_is_named(tmp_path, split):
             tl.load_chunks(source, tokenizer="bytes", n_ctx=4, split=split)
 
 
-def test_flags_that_datasets_ignores_are_warned_of(tmp_path, repository):
-    with pytest.warns(tl.TokenloomWarning, match="ignores --document-per"):
+def test_flags_that_datasets_ignores_stop_the_run(tmp_path, repository):
+    with pytest.raises(tl.TokenloomError, match=r"ignores --document-per.*--allow ignored-flags"):
         tl.prepare(repository, tmp_path / "out", tokenizer="bytes", split="dev", document_per="paragraph")

@@ -14,7 +14,10 @@ from tokenloom.errors import RecordError, TokenloomError, check_choice
 HAZARDS = {
     "held-out-files": "Files of a test or validation split are read with the training files.",
     "compressed-copies": "A file and its compressed copy are both read.",
-    "unknown-files": "Most of the input is left out, because its suffix names no format.",
+    "unknown-files": "Most of the input is left out, because its format is not known.",
+    "ignored-flags": "A dataset is read by the rules of `datasets`, whatever the flags for reading files say.",
+    "title-rows": "Lines above the header of a CSV file are left out as a title, though they could be rows.",
+    "stray-quotes": "A quote that breaks the rules of CSV is taken to have no bearing on other lines.",
     "unused-fields": "A filled field that changes what a record should train, such as a system prompt, is ignored.",
 }
 _COUNTED = "hazard "  # starts the name of a hazard's count

@@ -9,15 +9,16 @@ from hypothesis import strategies as st
 from reading import read, saved
 
 import tokenloom as tl
+from tokenloom.hazards import Allowed
 from tokenloom.inputs import blocks
 from tokenloom.inputs.formats import cells
-from tokenloom.inputs.formats.cells import Dialect, Lines, rows_of
+from tokenloom.inputs.formats.cells import Dialect, Hazards, Lines, rows_of
 
 ROWS = st.lists(st.lists(st.text('a,;" \n\\é', max_size=6), min_size=2, max_size=2), max_size=5)
 
 
 def parsed(text, dialect):
-    return [row for *_, row in rows_of("a.csv", Lines(iter([text.encode()])), dialect, 2)]
+    return [row for *_, row in rows_of(Lines(iter([text.encode()])), dialect, 2, Hazards(Allowed([])))]
 
 
 @given(ROWS, st.sampled_from(",;\t"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
@@ -52,10 +53,11 @@ def test_the_quoting_that_an_error_names_reads_the_file(tmp_path, cli, name, con
     assert cli(*command, "--quoting", quoting).code == 0 and texts_of(tmp_path / "out") == texts
 
 
-def test_quotes_that_vanish_from_an_unquoted_file_are_warned_of(tmp_path):
+def test_quotes_that_vanish_from_an_unquoted_file_stop_the_run(tmp_path):
     file = saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Stop."\n2\t"Go," she said.\n3\t""\n')
-    with pytest.warns(tl.TokenloomWarning, match="line 3 .* line 2 .*--quoting none"):
-        read(file)
+    with pytest.raises(tl.TokenloomError, match=r"line 3 .* line 2 .*--quoting none.*--allow stray-quotes"):
+        tl.prepare(file, tmp_path / "out", tokenizer="bytes", on_error="skip")
+    assert read(file, allow="stray-quotes") == (["Stop.", '"Go," she said.', ""], [])
     assert read(file, quoting="none") == (['"Stop."', '"Go," she said.', '""'], [])
 
 
@@ -82,8 +84,11 @@ def test_the_later_lines_of_a_cell_with_a_bad_quote_never_become_documents(tmp_p
         tl.prepare(file, tmp_path / "out", tokenizer="bytes", on_error="skip")
 
 
-def test_bad_quotes_in_rows_of_one_line_are_skipped_alone(tmp_path):
-    texts, bad = read(saved(tmp_path / "a.csv", 'id,text\n1,"a "b" c"\n2,d\n3,"e"f\n4,"g\nh"\n5,"i"j\n6,k\n'))
+def test_lines_with_bad_quotes_are_skipped_alone_if_that_is_allowed(tmp_path):
+    file = saved(tmp_path / "a.csv", 'id,text\n1,"a "b" c"\n2,d\n3,"e"f\n4,"g\nh"\n5,"i"j\n6,k\n')
+    with pytest.raises(tl.TokenloomError, match=r"line 2: .*--allow stray-quotes"):
+        tl.prepare(file, tmp_path / "out", tokenizer="bytes", on_error="skip")
+    texts, bad = read(file, allow="stray-quotes")
     assert texts == ["d", "g\nh", "k"] and [(each.row, each.skippable) for each in bad] == [
         (n, True) for n in (2, 4, 7)
     ]
@@ -100,7 +105,7 @@ def test_a_row_of_empty_cells_is_counted(tmp_path):
     assert (summary.records, summary.documents, summary.empty) == (4, 2, 2)
 
 
-@pytest.mark.parametrize("title", ["Export\n", "Report, Q3\n", "Report,2024\n\n", "# a,b\n", 'A "B\n,\nby me,\n'])
+@pytest.mark.parametrize("title", ["Export\n", "Report,\n\n", 'A "B\n,\nby me,\n'])
 @pytest.mark.parametrize("table", ["id,text\n1,a\n2,b\n", "id;Text\n1;a\n2;b\n"])
 def test_a_title_above_the_header(tmp_path, title, table):
     texts, bad = read(saved(tmp_path / "a.csv", title + table + "3,c;x,y;z\n"))
@@ -138,13 +143,37 @@ def test_rows_and_their_lines_do_not_depend_on_the_buffers(rows, size):
     data = text.getvalue().encode()
     lines = Lines(iter([data[start : start + size] for start in range(0, len(data), size)]))
     assert "".join(lines.ahead()) == text.getvalue() + "\n"
-    found = [(number, cells) for number, _, cells in rows_of("a.csv", lines, Dialect(",", None), 2)]
+    found = [(number, cells) for number, _, cells in rows_of(lines, Dialect(",", None), 2, Hazards(Allowed([])))]
     assert found == [(1 + n + "".join(map("".join, rows[:n])).count("\n"), row) for n, row in enumerate(rows)]
 
 
-@pytest.mark.parametrize("title", ["# columns: id,text,score", "Columns: id, text, score", "Rows of id,text,score\n"])
-def test_a_title_that_lists_the_columns_is_no_header(tmp_path, title):
-    assert read(saved(tmp_path / "a.csv", f"{title}\nid,text,score\n1, a,2\n")) == ([" a"], [])
+@pytest.mark.parametrize("title", ["# columns: id,text,score", "Columns: id, text, score\n", "Report, Q3, 2024"])
+def test_a_title_that_could_be_a_row_is_left_out_only_if_that_is_allowed(tmp_path, title):
+    file = saved(tmp_path / "a.csv", f"{title}\nid,text,score\n1, a,2\n")
+    texts, (bad,) = read(file)
+    assert not texts and not bad.skippable and "--allow title-rows" in bad.message
+    assert read(file, allow="title-rows") == ([" a"], [])
+
+
+def test_the_cache_remembers_a_title_that_was_allowed(tmp_path):
+    file = saved(tmp_path / "a.csv", "Report, Q3\nid,text\n1,a\n2,b\n")
+    entry = {"type": "text", "source": str(file), "tokenizer": "bytes", "n_documents": 1, "portion": "last"}
+    assert texts_of(entry | {"allow": "title-rows"}) == ["b"]
+    with pytest.raises(tl.TokenloomError, match="--allow title-rows"):
+        tl.load(entry)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_file_without_a_header(tmp_path, cli, delimiter):
+    rows = '"Which, of these; is a\nloom?"_A_1\n\nWhat is weft?_B_2\nwarp_C_3\n'.replace("_", delimiter)
+    command = ["prepare", saved(tmp_path / "a.csv", rows), "--out", tmp_path / "out", "--tokenizer", "bytes"]
+    advice = " ".join(cli(*command).err.split()).rpartition(").")[2]
+    assert "--column-names" in advice and "Which" not in advice
+    assert cli(*command, "--column-names", "text, answer,n", "--keep", "n").code == 0
+    assert texts_of(tmp_path / "out") == ["Which, of these; is a\nloom?", "What is weft?", "warp"]
+    assert tl.load(tmp_path / "out").table()["n"].to_pylist() == [1, 2, 3]
+    assert tl.prepare(*command[1:4:2], tokenizer="bytes", column_names=("text", "answer", "n"), keep="n").finished
+    assert "3 cells, --column-names 4" in read(command[1], column_names="text,a,b,c")[1][0].message
 
 
 @pytest.mark.parametrize("header", ["#id,text", "row id,text"])

@@ -203,7 +203,7 @@ def test_a_bad_line_is_named_or_skipped_alone(read, line, shard_size):
 def test_a_bad_record_in_any_format(read, name, content, place):
     with pytest.raises(tl.TokenloomError, match=f"{name}, {place}: "):
         read(name, content)
-    assert read(name, content, on_error="skip") == ["a", "b"]
+    assert read(name, content, on_error="skip", allow="stray-quotes") == ["a", "b"]
     assert read.summary.bad == 1
 
 

@@ -163,6 +163,19 @@ def test_a_folder_never_mixes_the_versions_where_they_may_differ(tmp_path, monke
         tl.prepare(["the text\n"], out=tmp_path / "odd", tokenizer=odd, eos=False)
 
 
+@pytest.mark.parametrize("lacking", ["z", "\xff"])  # the second byte is in no UTF-8
+def test_a_byte_that_falls_back_is_never_dropped(lacking):
+    tokens = [*sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {lacking}), *(f"<0x{n:02X}>" for n in range(256))]
+    oracle = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [], byte_fallback=True))
+    oracle.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    assert differences.loses_text_in_version_1(json.loads(oracle.to_str())) == (lacking == "z")
+    if reference.is_version_1() and lacking == "z":
+        with pytest.raises(tl.TokenloomError, match=r"byte_fallback.*tokenizers<1"):
+            differing(oracle, ["a maze"])
+    else:
+        assert differing(oracle, ["a maze"]) == []
+
+
 def test_the_usual_pipelines_are_the_same_on_both():
     names = [GPT2, SMOLLM, T5, BERT, "qwen2", "mistral", "llama2", "gemma"]
     assert [name for name in names if differences.why_versions_may_differ(tokenizer_of(name).pipeline)] == []

@@ -3,6 +3,7 @@
 import operator
 import os
 from collections import Counter
+from collections.abc import Sequence
 from fractions import Fraction
 from numbers import Real
 from typing import Any
@@ -41,7 +42,7 @@ class TextDataset:
         shuffle: shuffle whole documents.
         seed: of the flips and the order.
         lower_rate, upper_rate: the shares of documents that go through `str.lower` and `str.upper`.
-        text_field, input_format, encoding, delimiter, quoting, records_field: as for `prepare`.
+        text_field, input_format, encoding, delimiter, quoting, column_names, records_field, allow: as for `prepare`.
     """
 
     def __init__(
@@ -63,7 +64,9 @@ class TextDataset:
         encoding: str | None = None,
         delimiter: str | None = None,
         quoting: str | None = None,
+        column_names: str | Sequence[str] | None = None,
         records_field: str | None = None,
+        allow: str | Sequence[str] | None = None,
     ) -> None:
         self.path, self.expand_vocab, self.forward, self.split_on_char = path, expand_vocab, forward, split_on_char
         # A text that is read whole is one document, and a flip would change the case of all of it.
@@ -79,7 +82,9 @@ class TextDataset:
             encoding=encoding,
             delimiter=delimiter,
             quoting=quoting,
+            column_names=column_names,
             records_field=records_field,
+            allow=allow,
         )
         self._inputs = find_files(path, self._options)
         self.files = [input.name for input in self._inputs]

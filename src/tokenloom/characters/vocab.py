@@ -1,6 +1,7 @@
 """`tl.vocab`: count a corpus in one streaming pass, and keep its commonest characters or words."""
 
 from collections import Counter
+from collections.abc import Sequence
 from numbers import Real
 
 from tokenloom import storage
@@ -30,7 +31,9 @@ def vocab(
     encoding: str | None = None,
     delimiter: str | None = None,
     quoting: str | None = None,
+    column_names: str | Sequence[str] | None = None,
     records_field: str | None = None,
+    allow: str | Sequence[str] | None = None,
 ) -> Vocabulary:
     """Build a vocabulary of the text as `TextDataset` reads it, and save it if `out` is given.
 
@@ -47,7 +50,7 @@ def vocab(
         split_on_char: count characters, or else words.
         document_delimiter: what ends a document. None reads each text whole.
         format: "json" or "flair"; by default, "flair" for a name that ends in `.pkl` or `.pickle`.
-        text_field, input_format, encoding, delimiter, quoting, records_field: as for `prepare`.
+        text_field, input_format, encoding, delimiter, quoting, column_names, records_field, allow: as for `prepare`.
     """
     ending = check_delimiter(document_delimiter)
     markers, required = [UNKNOWN] if unk else [], set(ending if split_on_char else "")
@@ -64,7 +67,9 @@ def vocab(
         encoding=encoding,
         delimiter=delimiter,
         quoting=quoting,
+        column_names=column_names,
         records_field=records_field,
+        allow=allow,
     )
     files = find_files(inputs, options)
     if out is not None and storage.file_id(storage.absolute(out)) in {storage.file_id(each.name) for each in files}:

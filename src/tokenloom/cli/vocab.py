@@ -30,7 +30,9 @@ def vocab(
     encoding: options.Encoding = None,
     delimiter: options.Delimiter = None,
     quoting: options.Quoting = None,
+    column_names: options.ColumnNames = None,
     records_field: options.RecordsField = None,
+    allow: options.Allow = None,
     json: options.Json = False,
 ) -> None:
     """Build a vocabulary of characters or words. Show how much of the text it covers."""

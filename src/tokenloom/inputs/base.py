@@ -40,6 +40,11 @@ class Input(ABC):
         return True
 
     @property
+    def folder_fields(self) -> list[str]:
+        """The fields that the names of its folders give to its records, to be stored beside them."""
+        return []
+
+    @property
     @abstractmethod
     def row_word(self) -> str:
         """What the row numbers count: "line" or "row"."""

@@ -1,6 +1,7 @@
 """A block is consecutive records of one input, as named columns. Every reader yields blocks."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeVar
@@ -48,6 +49,7 @@ class Block:
     bad: list[BadRecord] = field(default_factory=list)  # the records between them that could not be read
     advance: int = 0  # lines in this block, for readers that cannot know how many came before it
     plain_text: bool = False  # if so, each line of a record is a line of the file
+    counts: Counter[str] = field(default_factory=Counter)  # of the allowed hazards that its reader has met
 
     @classmethod
     def of_texts(cls, texts: pa.Array, rows: Int64s, plain_text: bool = False) -> Self:

@@ -40,6 +40,7 @@ _SIGNATURES = (
     Signature(rb"PAR1\x15", "Parquet", "Pass --input-format parquet.", "parquet"),
     Signature(rb"ARROW1\x00|\xff{4}..\x00\x00", "Arrow", "Pass --input-format arrow.", "arrow"),
 )
+HOLD_NO_TEXT = ("an image", "binary")  # of the kinds that `binary_kind` tells
 _ANY_SIGNATURE = re.compile(b"|".join(b"(%s)" % each.pattern for each in _SIGNATURES), re.DOTALL)
 # Those that no text uses. Tabs, line and page ends, backspace, escape and the separators of tables are not among them.
 _CONTROLS = bytes([0, *range(2, 7), *range(14, 26)])

@@ -1,6 +1,7 @@
 """A file as an input. What depends on its format is left to that format's class."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from tokenloom.inputs.base import Input, RawBlock
 from tokenloom.inputs.blocks import BadRecord
 from tokenloom.inputs.formats.base import InputFormat
 from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.partitions import FolderValue, with_values
 from tokenloom.inputs.records import only_bad
 from tokenloom.inputs.shard_bounds import USUAL_COMPRESSION
 from tokenloom.inputs.watched_file import WatchedFile
@@ -26,6 +28,7 @@ class FileInput(Input):
     format: str
     found_version: str | None = None  # set where it goes by an earlier `version`
     damage: Damage | None = None  # set where it is read only up to there
+    partition: dict[str, FolderValue] = dataclasses.field(default_factory=dict)
 
     @property
     def _reader(self) -> InputFormat:
@@ -43,6 +46,10 @@ class FileInput(Input):
     @property
     def has_types(self) -> bool:
         return self._reader.has_types
+
+    @property
+    def folder_fields(self) -> list[str]:
+        return list(self.partition)
 
     @property
     def text_size(self) -> int:
@@ -68,12 +75,15 @@ class FileInput(Input):
         return self._reader.rows_before(start)
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        stored = (field for field in options.fields if field.stored_as and field.name in self.partition)
+        values = {field: self.partition[field.name] for field in stored}
         with storage.open_stream(self.name) as stream:
             file: Any = WatchedFile(stream, self.damage)
             try:
                 if not self.size and self._is_named_compressed:
                     raise BrokenArchive("it has no bytes")
                 for raw in self._reader.read(file, options, start, stop):
-                    yield raw._replace(checksum=file.checksum)
+                    parse = functools.partial(with_values, raw.parse, values) if values else raw.parse
+                    yield raw._replace(parse=parse, checksum=file.checksum)
             except BrokenArchive as error:
                 yield only_bad(BadRecord.rest_of_input(1, error), options, self.size)._replace(checksum=file.checksum)

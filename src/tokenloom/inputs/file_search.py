@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
-from tokenloom.inputs import content, folder_rules
+from tokenloom.hazards import Allowed
+from tokenloom.inputs import content
 from tokenloom.inputs.base import Input
 from tokenloom.inputs.file_input import FileInput
+from tokenloom.inputs.folder_hazards import hazards_of, is_named_as_archive
 from tokenloom.inputs.folder_rules import Folder
 from tokenloom.inputs.formats import INPUT_FORMATS, format_of
+from tokenloom.inputs.partitions import partitions_of
 from tokenloom.settings import ReadSettings
 from tokenloom.storage import Entry, overlapped
 
@@ -42,39 +45,40 @@ def find_inputs(
 ) -> FoundInputs:
     """`output` is a folder that is never taken for input; `default_format` is for files with no known suffix."""
     given = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    found = FoundInputs()
+    found, allowed = FoundInputs(), Allowed(options.allow)
     files, named = _files(given, found.left_out, output)
+    taken: list[FileInput] = []
+    unknown: list[Entry] = []
     if options.unknown_as_text:
         default_format = "text"
         binary = _binary([file.path for file in files if file.path not in named], options)
         found.left_out |= binary
+        unknown = [file for file in files if binary.get(file.path) not in (None, *content.HOLD_NO_TEXT)]
         files = [file for file in files if file.path not in binary]
-    unknown: list[Entry] = []
     for file in files:
         if input_format := options.input_format or format_of(file.path) or default_format:
             if not file.version and not storage.is_url(file.path):
                 raise TokenloomError(f"{file.path}: a link to nothing. Mend or remove it.")
-            found.inputs.append(FileInput(file.path, file.size, file.version, input_format))
+            taken.append(FileInput(file.path, file.size, file.version, input_format))
         elif file.path in named:
             content.refuse_all_but_text(file.path, content.head_of(file.path), options)
             raise TokenloomError(
                 f"{file.path}: cannot tell its format from its name. Pass --input-format ({', '.join(INPUT_FORMATS)})."
             )
         else:
-            is_archive = folder_rules.is_named_as_archive(file.path)
+            is_archive = is_named_as_archive(file.path)
             why = "an archive; unpack it" if is_archive else "unknown suffix; see --unknown-as-text and --input-format"
             found.left_out[file.path] = why
             unknown.append(file)
     found.of_unknown_format = [file.path for file in unknown]
-    if not found.inputs:
+    if not taken:
         left_out = "".join(f"\n  left out {path} ({why})" for path, why in _telling_first(found)[:5])
         raise TokenloomError(f"No input files, so no documents. Name JSON, Parquet, CSV or text files.{left_out}")
 
-    data_files = [input.name for input in found.inputs if format_of(input.name) or not options.unknown_as_text]
-    is_one_folder = len(given) == 1 and os.path.isdir(given[0])
-    folder_rules.warn_of_held_out_files(data_files, is_one_folder)
-    folder_rules.warn_of_compressed_copies(data_files)
-    folder_rules.warn_if_most_is_left_out(unknown, sum(input.size for input in found.inputs))
+    allowed.check(hazards_of(taken, unknown, options, are_one_folder=len(given) == 1 and os.path.isdir(given[0])))
+    for input, partition in zip(taken, partitions_of([input.name for input in taken]), strict=True):
+        input.partition = partition
+    found.inputs += taken
     return found
 
 

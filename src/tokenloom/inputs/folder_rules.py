@@ -1,11 +1,10 @@
-"""A folder is not all data: what is left out of it, what is refused, and what the user is warned of."""
+"""A folder is not all data: what is left out of it, and what is refused."""
 
 import re
 from collections.abc import Collection
 
 from tokenloom import storage
-from tokenloom.errors import TokenloomError, and_more, warn
-from tokenloom.inputs.formats import format_of, without_compression
+from tokenloom.errors import TokenloomError
 
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)([._-].*)?\.(md|txt|rst)|readme|licen[cs]e|copying|changelog\.md"
@@ -17,13 +16,6 @@ _OUR_MARK = re.compile(r"\.tokenloom|tokenloom(\.\w+)?\.json")
 _BESIDE_OUR_SHARDS = re.compile(
     rf"{_OUR_MARK.pattern}|skipped\.jsonl|selection-\d+\.parquet|.+-\d{{6}}-\d{{5}}(\.\w+)*\.(json|\w+\.parquet)"
 )
-_ARCHIVE = re.compile(r".*\.(tar|tgz|zip|7z|rar)", re.IGNORECASE)
-# As `datasets` tells splits: by a word of the path, set off by digits or punctuation.
-_HELD_OUT = re.compile(r"(?<![a-z])(validation|valid|val|dev|test|testing|eval|evaluation)(?![a-z])", re.IGNORECASE)
-_TRAIN = re.compile(r"(^|[-._ /0-9])(train|training)[-._ /0-9]")
-_LISTED = 3
-
-_AS_TEXT_ADVICE = "Pass --unknown-as-text to take each that holds text as a document, or name their --input-format."
 
 
 class Folder:
@@ -58,52 +50,4 @@ class Folder:
         raise TokenloomError(
             f"{path} is {kind} table, whose files also hold deleted and outdated rows. "
             "Export its current version as plain Parquet, and name that folder."
-        )
-
-
-def is_named_as_archive(path: str) -> bool:
-    return _ARCHIVE.fullmatch(without_compression(path)) is not None
-
-
-def warn_of_held_out_files(paths: list[str], are_one_folder: bool) -> None:
-    """Only where they are mixed with other files: whoever names just a test set means it."""
-    shared = len(_shared_folder(paths))
-    held_out = [path for path in paths if _HELD_OUT.search(path[shared:])]
-    others = set(paths).difference(held_out)
-    if not held_out or not others:
-        return
-    # `--split` hands the folder to `datasets`, which wants these names, and reads only these formats as we do.
-    is_repository = all(_TRAIN.search(path[shared:]) and format_of(path) in ("json", "parquet") for path in others)
-    remedy = "pass --split train" if are_one_folder and is_repository else "name only the other files"
-    listed = ", ".join(held_out[:_LISTED]) + and_more(_LISTED, len(held_out))
-    warn(f"Files named as a validation or test split are read with the rest: {listed}. To keep them out, {remedy}.")
-
-
-def _shared_folder(paths: list[str]) -> str:
-    folder = paths[0] if paths else ""
-    for path in paths:
-        while folder and not path.startswith(f"{folder}/"):
-            folder = folder.rpartition("/")[0]
-    return folder
-
-
-def warn_of_compressed_copies(paths: list[str]) -> None:
-    first_seen: dict[str, str] = {}
-    copies = [path for path in paths if first_seen.setdefault(without_compression(path), path) != path]
-    if copies:
-        warn(
-            f"Both {first_seen[without_compression(copies[0])]} and {copies[0]} are read{and_more(1, len(copies))}. "
-            "If one is a compressed copy of the other, its documents come twice: name only one, or remove the other."
-        )
-
-
-def warn_if_most_is_left_out(left_out: list[storage.Entry], taken_bytes: int) -> None:
-    """`left_out` are the files of unknown suffix."""
-    size = sum(file.size for file in left_out)
-    if size > taken_bytes:
-        largest = max(left_out, key=lambda file: file.size).path
-        remedy = "Unpack the archives." if is_named_as_archive(largest) else _AS_TEXT_ADVICE
-        warn(
-            f"Most of the input ({size:,} of {size + taken_bytes:,} bytes) was left out for its unknown suffix: "
-            f"{largest}{and_more(1, len(left_out))}. {remedy}"
         )

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.errors import TokenloomError, warn
+from tokenloom.errors import TokenloomError
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs import hub
 from tokenloom.inputs.file_search import FoundInputs, find_inputs
 from tokenloom.inputs.formats import format_of
@@ -74,7 +75,7 @@ def _resolved(items: Iterable[Any], options: ReadSettings, choice: HubSettings, 
         if saved is None and (is_on_hub or (is_folder and changed_values(HubSettings, choice))):
             flush()
             found.inputs.append(hub.HubInput(item.removeprefix(hub.SCHEME), choice, output))
-            _warn_of_ignored(item, options)
+            _refuse_ignored(item, options)
             uses_choice = True
         else:
             paths += [item] if saved is None else saved
@@ -91,12 +92,13 @@ def _is_hub_name(name: str) -> bool:
     return bool(_REPOSITORY.fullmatch(name)) and not format_of(name) and not os.path.exists(name)
 
 
-def _warn_of_ignored(repository: str, options: ReadSettings) -> None:
+def _refuse_ignored(repository: str, options: ReadSettings) -> None:
     if flags := ", ".join(map(flag_of, sorted(changed_values(ReadSettings, options).keys() - {"allow"}))):
-        warn(
+        cause = (
             f"{repository} is read by `datasets`, which ignores {flags}. For that to apply, name the split's files "
             "themselves, and leave out --config and --split."
         )
+        Allowed(options.allow).check([Hazard("ignored-flags", cause)])
 
 
 def _refuse_unused(choice: HubSettings) -> None:

@@ -10,8 +10,9 @@ from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import field_names
 from tokenloom.inputs.stored_values import common_type
-from tokenloom.preparation.job import Job
+from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.kept_columns import schema_of, type_clash
+from tokenloom.preparation.receipts import Receipt
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.columns import read_columns
 from tokenloom.shards.description import ORIGINS, Origins
@@ -33,6 +34,19 @@ def check_columns(job: Job, first: Input, shards: Iterable[dict[str, Any]], rows
         raise TokenloomError(f"--keep: no record has {absent} {_AGAIN}")
 
 
+def check_folder_fields(job: Job, units: list[Unit], receipts: list[Receipt]) -> None:
+    """Earlier releases stored null for a field that a folder's name gives. Their shards must not join ours."""
+    for receipt in receipts if job.kept else ():
+        ranges = units[receipt.unit].ranges
+        for shard in receipt.shards:
+            for field, kind in zip(job.kept, schema_of(shard["columns"]).types, strict=True):
+                if kind == pa.null() and all(field.name in each.input.folder_fields for each in ranges):
+                    raise TokenloomError(
+                        f'{job.out} was begun by a release that did not read "{field.name}" from the names of '
+                        "folders. Pass --overwrite."
+                    )
+
+
 def check_split_field(job: Job, input: Input) -> None:
     """Before the run, since each record would only be told that it lacks the field, and could be skipped."""
     if not job.split_by or job.skip_bad or not input.size:  # to look into an iterator would use it up
@@ -46,6 +60,7 @@ def absent_fields(job: Job, input: Input, fields: Iterable[Field]) -> str:
     fields = list(fields)
     records = first_records(input, job.options) if fields else []
     names = list(dict.fromkeys(name for record in records for name in field_names(record)))
+    names += input.folder_fields
     for field in fields:
         if not any(name == field.name or name.startswith(f"{field.name}.") for name in names):
             nested = [f' Did you mean "{name}"?' for name in names if name.endswith(f".{field.name}")]

@@ -17,7 +17,7 @@ from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.inputs.options import TEXT
 from tokenloom.preparation import output_folder
-from tokenloom.preparation.column_check import absent_fields, check_split_field
+from tokenloom.preparation.column_check import absent_fields, check_folder_fields, check_split_field
 from tokenloom.preparation.engines import engine_for
 from tokenloom.preparation.engines.parts import parse_part
 from tokenloom.preparation.job import Job, Unit
@@ -67,8 +67,9 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
             return summarize(job, manifest, True, found.left_out)
         output_folder.claim(job, inputs, units, alone=not part, overwrite=overwrite)
         done = complete_units(out, share, receipt_names(out))
-        counted = totals(job, list(itertools.chain(*done.values())))["counts"]
-        Allowed(job.options.allow).check_stored(out, counted)  # now, and not only once the rest is done
+        earlier_work = list(itertools.chain(*done.values()))  # checked now, and not only once the rest is done
+        Allowed(job.options.allow).check_stored(out, totals(job, earlier_work)["counts"])
+        check_folder_fields(job, units, earlier_work)
         if missing := [unit for unit in share if unit.number not in done]:
             if storage.exists(f"{out}/{folder.MANIFEST}"):  # a finished folder that has lost a shard
                 storage.remove(f"{out}/{folder.MANIFEST}")

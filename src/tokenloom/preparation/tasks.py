@@ -97,6 +97,8 @@ def run_task(job: Job, task: Task) -> TaskResult:
         results.append(BlockResult(place, rows, kept, sorted(block.bad + refused), block.advance))
         first = end
     counts = tokenized.counts + Counter(records=sum(len(block) + len(block.bad) for block in blocks))
+    for block in blocks:
+        counts += block.counts
     documents = {split: tokenized.documents.take(each) for split, each in chosen.items()}
     return TaskResult(results, documents, counts, job.recipe.description)
 

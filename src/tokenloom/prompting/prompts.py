@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,7 +103,9 @@ def prompts(
     encoding: str | None = None,
     delimiter: str | None = None,
     quoting: str | None = None,
+    column_names: str | Sequence[str] | None = None,
     records_field: str | None = None,
+    allow: str | Sequence[str] | None = None,
     unknown_as_text: bool = False,
     config: str | None = None,
     split: str | None = None,
@@ -133,7 +136,8 @@ def prompts(
         format: whose file to write: "vllm", "aiperf", "guidellm", "sglang", "openai" or "ids".
         model: the served model, if that is not the tokenizer's name.
         url: the server's address, for the command that runs the benchmark.
-        text_field, input_format, encoding, delimiter, quoting, records_field, unknown_as_text: as for `prepare`.
+        text_field, input_format, encoding, delimiter, quoting, column_names, records_field: as for `prepare`.
+        unknown_as_text, allow: as for `prepare`.
         config, split, revision: as for `prepare`; `split` also picks one of a prepared folder.
         timeout: seconds for each download.
         max_size: the most text that is downloaded or unpacked.
@@ -166,7 +170,9 @@ def prompts(
             encoding=encoding,
             delimiter=delimiter,
             quoting=quoting,
+            column_names=column_names,
             records_field=records_field,
+            allow=allow,
             unknown_as_text=unknown_as_text,
         ),
         HubSettings(config=config, split=split, revision=revision),
@@ -186,7 +192,7 @@ def prompts(
     floors = _floors(server, prefix_len, answering)
     tree, arrivals, replays = None, None, format in formats.REPLAYING and path is not None
     if trace is not None:
-        requests = read_trace(trace, count, floors)
+        requests = read_trace(trace, count, floors, allow)
         input_lens, output_lens = requests.lengths
         tree = _tree(requests, trace_block_size, prefix_len, server)
         arrivals = _arrivals(requests, trace_time_unit, are_needed=replays or path is None)

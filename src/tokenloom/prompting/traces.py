@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -99,11 +99,13 @@ class Trace:
         return [tuple(numbers.setdefault(str(each), len(numbers)) for each in ids) for ids in listed]
 
 
-def read_trace(path: storage.PathLike, count: int | None, floors: tuple[Floor, Floor]) -> Trace:
+def read_trace(
+    path: storage.PathLike, count: int | None, floors: tuple[Floor, Floor], allow: str | Sequence[str] | None = None
+) -> Trace:
     """The first `count` requests, or all of them."""
     requests: list[_Request] = []
     failed, totals, unit = 0, [], None
-    inputs = find_inputs(path, ReadOptions(), default_format="csv").inputs
+    inputs = find_inputs(path, ReadOptions(allow=allow), default_format="csv").inputs
     for row in (row for input in inputs for row in _rows(input)):
         if any(isinstance(cell, str) and _TOTAL.fullmatch(cell) for cell in row.cells.values()):
             totals.append(row.place)

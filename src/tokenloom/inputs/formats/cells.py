@@ -7,11 +7,11 @@ for an escape, where Spark writes one only before a quote or a backslash.
 import contextlib
 import re
 import tempfile
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenloom.errors import warn
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs import blocks
 from tokenloom.inputs.blocks import BadRecord
 from tokenloom.inputs.text_splitter import SplitText, split_text
@@ -27,6 +27,19 @@ class Unreadable(Exception):
 
     def __init__(self, bad: BadRecord) -> None:
         self.bad = bad
+
+
+class Hazards:
+    """Those that one file has shown so far."""
+
+    def __init__(self, allowed: Allowed) -> None:
+        self._allowed, self.counts = allowed, Counter[str]()
+
+    def meet(self, line: int, hazard: Hazard) -> None:
+        try:
+            self._allowed.check_record(hazard, self.counts)
+        except Hazard:
+            raise Unreadable(BadRecord.of(line, hazard)) from None
 
 
 class _BrokenQuote(Exception):
@@ -180,7 +193,9 @@ class _OpenCell:
                         raise _BrokenQuote(f"a quote is still open where the record is over the limit of {limit}")
 
 
-def rows_of(path: str, lines: Lines, dialect: Dialect, width: int) -> Iterator[tuple[int, str, list[str] | BadRecord]]:
+def rows_of(
+    lines: Lines, dialect: Dialect, width: int, hazards: Hazards
+) -> Iterator[tuple[int, str, list[str] | BadRecord]]:
     """Each row's line number, first line and cells. `width` is that of the header."""
     more = _OpenCell(lines, dialect.delimiter, width)
     kept_quotes = lost_quotes = 0  # the first line of each kind, where nobody said whether the file is quoted
@@ -192,15 +207,17 @@ def rows_of(path: str, lines: Lines, dialect: Dialect, width: int) -> Iterator[t
             yield number, line, dialect.cells(line)
             continue
         more.start_row(line, dialect.may_be_unquoted)
-        was_mixed = kept_quotes and lost_quotes
         try:
             cells = dialect.cells(line, more)
         except _BrokenQuote as error:
             is_one_line = lines.number == number
             if not (dialect.may_be_unquoted and is_one_line):
-                may_be_over = is_one_line and isinstance(error, _TextAfterQuote)
-                is_over = may_be_over and not _may_go_on(line, lines, dialect, width)
-                yield number, line, _malformed(number, line, error, dialect)._replace(skippable=is_over)
+                bad = _malformed(number, line, error, dialect)
+                if not (is_one_line and isinstance(error, _TextAfterQuote)):
+                    raise Unreadable(bad._replace(skippable=False)) from None
+                skipping = "With --on-error skip just this line would be left out, though its cell may go on below."
+                hazards.meet(number, Hazard("stray-quotes", f"{bad.message} {skipping}"))
+                yield number, line, bad
                 continue
             cells, kept_quotes = line[:-1].split("\t"), kept_quotes or number
         else:
@@ -210,11 +227,12 @@ def rows_of(path: str, lines: Lines, dialect: Dialect, width: int) -> Iterator[t
                 raise Unreadable(BadRecord(number, reason, False, advice))
             if dialect.may_be_unquoted and (line.startswith('"') or '\t"' in line):
                 lost_quotes = lost_quotes or number
-        if kept_quotes and lost_quotes and not was_mixed:
-            warn(
-                f"{path}: the quotes on line {kept_quotes} can only be text, but those round a cell on line "
-                f"{lost_quotes} were removed. Pass --quoting none if quotes are just text in this file."
+        if kept_quotes and lost_quotes:
+            cause = (
+                f"the quotes on line {kept_quotes} can only be text, but those round a cell on line {lost_quotes} "
+                "would be removed. Pass --quoting none if quotes are just text in this file."
             )
+            hazards.meet(number, Hazard("stray-quotes", cause))
         yield number, line, cells
 
 
@@ -228,26 +246,3 @@ def _malformed(number: int, line: str, error: _BrokenQuote, dialect: Dialect) ->
         )
     remedy = 'Inside a quoted cell, write a quote as "". If quotes are just text in this file, pass --quoting none.'
     return BadRecord(number, f"{reason} {remedy}")
-
-
-def _may_go_on(line: str, lines: Lines, dialect: Dialect, width: int) -> bool:
-    """Whether the cell with a broken quote on this line may be closed on a later one.
-
-    If so, the lines between are its text, and to skip just this one would make rows of them. So the next line that
-    has a quote must plainly start a row.
-    """
-    following = next((each for each in lines.ahead() if '"' in each), None)
-    if following is None:
-        return False
-    before, _, after = following.partition('"')
-    if after == "\n":
-        return True
-    if before:
-        column = line.partition('"')[0].count(dialect.delimiter)
-        opens_a_cell = (before.rstrip(" ") if dialect.is_padded else before).endswith(dialect.delimiter)
-        if not opens_a_cell or before.count(dialect.delimiter) == column:
-            return not opens_a_cell
-    try:
-        return len(dialect.cells(following)) != width
-    except _BrokenQuote:
-        return True

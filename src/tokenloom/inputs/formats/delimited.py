@@ -1,14 +1,18 @@
 """CSV and TSV with a header row, which may stand below a title. Quoted cells may hold line ends."""
 
+import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.base import RawBlock
-from tokenloom.inputs.blocks import BadRecord
+from tokenloom.inputs.blocks import BadRecord, Block
 from tokenloom.inputs.formats.base import InputFormat, utf8_buffers
-from tokenloom.inputs.formats.cells import Dialect, Lines, Unreadable, rows_of
+from tokenloom.inputs.formats.cells import Dialect, Hazards, Lines, Unreadable, rows_of
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import INVALID_UTF8, Record, in_blocks, no_such_field
 from tokenloom.storage.text import unix_newlines
@@ -16,7 +20,7 @@ from tokenloom.storage.text import unix_newlines
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
 _TITLE_LINES = 50  # at most, above the header
-_FIRST_ROWS = 20  # that tell whether every row ends with a delimiter
+_FIRST_ROWS = 20  # that tell the delimiter if no header does, and whether every row ends with one
 
 
 class CsvFormat(InputFormat):
@@ -25,13 +29,16 @@ class CsvFormat(InputFormat):
 
     def read(self, file: BinaryIO, options: ReadOptions, start: int, stop: int | None) -> Iterator[RawBlock]:
         lines = Lines(unix_newlines(utf8_buffers(self.path, file, options)))
-        return in_blocks(self._records(lines, options), options, file.tell)
+        hazards = Hazards(Allowed(options.allow))
+        for raw in in_blocks(self._records(lines, options, hazards), options, file.tell):
+            # Each later block is marked, since a portion of the file may not have the first.
+            yield raw._replace(parse=functools.partial(_marked, raw.parse, Counter(hazards.counts.keys())))
 
-    def _records(self, lines: Lines, options: ReadOptions) -> Iterator[Record]:
+    def _records(self, lines: Lines, options: ReadOptions, hazards: Hazards) -> Iterator[Record]:
         try:
-            if header := _take_header(lines, options, self.delimiters):
+            if header := _take_header(lines, options, self.delimiters, hazards):
                 _check_header(header.names, max(lines.number, 1), options)
-                yield from _records(self.path, lines, header, options)
+                yield from _records(lines, header, options, hazards)
         except Unreadable as error:
             yield Record.bad(error.bad)
 
@@ -40,13 +47,17 @@ class TsvFormat(CsvFormat):
     delimiters = "\t,;|"
 
 
+def _marked(parse: Callable[[], Block], counts: Counter[str]) -> Block:
+    return dataclasses.replace(parse(), counts=counts)
+
+
 class _Header(NamedTuple):
     names: list[str]
     dialect: Dialect
 
 
-def _take_header(lines: Lines, options: ReadOptions, delimiters: str) -> _Header | None:
-    """The first line that names a wanted column, if only titles stand above it. Otherwise the first line of all."""
+def _take_header(lines: Lines, options: ReadOptions, delimiters: str, hazards: Hazards) -> _Header | None:
+    """The first line that names a wanted column. Where none does, the first line of all."""
     choices = list(delimiters)
     if names := options.named_columns:
         return _named_by_the_user(names, lines, [options.delimiter] if options.delimiter else choices, options)
@@ -64,9 +75,15 @@ def _take_header(lines: Lines, options: ReadOptions, delimiters: str) -> _Header
     above = [line]
     for line in itertools.islice(lines.ahead(), _TITLE_LINES):
         header = _as_header(line, choices, wanted, options)
-        # A title may itself spell a wanted column, as "Columns: id,text" does.
-        may_be_below = wanted.isdisjoint(first.names) or all(name in above[0] for name in header.names)
-        if may_be_below and not wanted.isdisjoint(header.names) and not _starts_a_table([*above, line], header):
+        may_be_below = wanted.isdisjoint(first.names) or _lists_the_columns(above, first, header)
+        if may_be_below and not wanted.isdisjoint(header.names):
+            if any(_is_wide_enough_for_a_row(each, header) for each in above):
+                cause = (
+                    f"line {lines.number + len(above)} could be the header, under a title. If it is a row, name a "
+                    f"column of the top line ({', '.join(name[:40] for name in first.names[:12])}) as the field, "
+                    "or pass --column-names if that line is data too."
+                )
+                hazards.meet(lines.number, Hazard("title-rows", cause))
             for _ in above:
                 next(lines)
             return header
@@ -75,10 +92,15 @@ def _take_header(lines: Lines, options: ReadOptions, delimiters: str) -> _Header
 
 
 def _named_by_the_user(names: list[str], lines: Lines, delimiters: list[str], options: ReadOptions) -> _Header:
-    """No line is taken. The delimiter is the one that gives the first row a cell for each name."""
-    first = next((line for line in lines.ahead() if line.strip()), "\n")
+    """No line is taken. The delimiter is the one that gives most of the first lines a cell for each name."""
+    first = list(itertools.islice(filter(str.strip, lines.ahead()), _FIRST_ROWS))
     dialects = [Dialect(each, options.quoting) for each in delimiters]
-    return _Header(names, max(dialects, key=lambda each: len(each.loose_cells(first)) == len(names)))
+
+    def fit(dialect: Dialect) -> tuple[int, int]:
+        widths = [len(dialect.loose_cells(line)) for line in first]
+        return widths.count(len(names)), sum(width > 1 for width in widths)
+
+    return _Header(names, max(dialects, key=fit) if len(names) > 1 else dialects[0])
 
 
 def _as_header(line: str, delimiters: list[str], wanted: set[str], options: ReadOptions) -> _Header:
@@ -95,16 +117,14 @@ def _as_header(line: str, delimiters: list[str], wanted: set[str], options: Read
     return _Header(names, Dialect(delimiter, options.quoting, is_padded))
 
 
-def _starts_a_table(lines: list[str], header: _Header) -> bool:
-    """Whether the real header is among these lines, so that the last is a row whose cell spells a column's name."""
-    dialect, width = header.dialect, sum(map(bool, header.names))
-    for line, following in itertools.pairwise(lines):
-        cells = [cell for cell in dialect.loose_cells(line) if cell.strip()]
-        has_loose_space = " " in line.strip() if width == 1 else f"{dialect.delimiter} " in line
-        is_prose = line.startswith("#") or (has_loose_space and not dialect.is_padded)
-        if len(cells) >= width and not is_prose and following.strip(" \n" + dialect.delimiter):
-            return True
-    return False
+def _lists_the_columns(above: list[str], first: _Header, header: _Header) -> bool:
+    """Whether all that stands above the header is a title such as "Columns: id,text", which looks like one itself."""
+    is_alone = not "".join(above[1:]).strip()
+    return is_alone and header.names != first.names and all(name and name in above[0] for name in header.names)
+
+
+def _is_wide_enough_for_a_row(line: str, header: _Header) -> bool:
+    return sum(bool(cell.strip()) for cell in header.dialect.loose_cells(line)) >= sum(map(bool, header.names))
 
 
 def _check_header(names: list[str], line: int, options: ReadOptions) -> None:
@@ -119,21 +139,22 @@ def _check_header(names: list[str], line: int, options: ReadOptions) -> None:
             raise Unreadable(BadRecord(line, missing.reason, False, advice))
 
 
-def _records(path: str, lines: Lines, header: _Header, options: ReadOptions) -> Iterator[Record]:
+def _records(lines: Lines, header: _Header, options: ReadOptions, hazards: Hazards) -> Iterator[Record]:
     names, dialect = header
     width, widest = len(names), len(names) + _trailing_delimiters(lines, header)
     present = [field for field in options.fields if field.name and field.name in names]
     used = [names.index(field.name) for field in present if not field.stored_as]
     kept = [names.index(field.name) for field in present if field.stored_as == "found"]
     empty = dict.fromkeys(names, "")
-    for number, line, cells in rows_of(path, lines, dialect, width):
+    for number, line, cells in rows_of(lines, dialect, width, hazards):
         if isinstance(cells, BadRecord):
             yield Record.bad(cells)
         elif not line.strip(" \n" + dialect.delimiter):
             yield Record(number, empty, 0)  # it takes no room in a block, so it moves no shard's end
         elif not width <= len(cells) <= widest or any(cells[width:]):
+            named_by = "--column-names" if options.column_names else "the header"
             reason = (
-                f"the row has {len(cells)} cells, the header {width}. Quote the cells that hold "
+                f"the row has {len(cells)} cells, {named_by} {width}. Quote the cells that hold "
                 f"{dialect.delimiter!r} or a line end, or pass another --delimiter."
             )
             # Such a quote closes a cell that a bad one seemed to end, and the rows before were its text.

@@ -6,7 +6,7 @@ pipeline with the old tables spelled out. What remains are odd pipelines, for wh
 
 from tokenloom.tokenization import code_points, split_patterns
 from tokenloom.tokenization.code_points import Ranges, character_class
-from tokenloom.tokenization.pipeline_steps import Json, steps_of
+from tokenloom.tokenization.pipeline_steps import Json, as_byte_level, steps_of
 
 _CHANGED_BY_STEP = {
     **dict.fromkeys(("NFC", "NFD", "NFKC", "NFKD"), code_points.NORMALIZED_SINCE_1),
@@ -20,6 +20,7 @@ _SAME_STEPS = (
     *("ByteLevel", "Metaspace", "Whitespace", "WhitespaceSplit", "FixedLength", "CharDelimiterSplit", "Split"),
 )
 _ESCAPE = 0xF0000  # for private use, like those after it: no normalizer that we hide characters from touches them
+_BYTES_OF_UTF8 = bytes([*range(0xC0), *range(0xC2, 0xF5)])
 
 
 def why_versions_may_differ(pipeline: Json) -> str | None:
@@ -39,6 +40,16 @@ def why_versions_may_differ(pipeline: Json) -> str | None:
     if any(token["rstrip"] for token in added) and any(token["content"][0].isspace() for token in added):
         return "it has an added token that strips white space, and one that starts with it"
     return None
+
+
+def loses_text_in_version_1(pipeline: Json) -> bool:
+    """After `ByteLevel` it does not fall back on `<0x..>` tokens, and so drops a byte that the vocabulary lacks."""
+    model = pipeline["model"]
+    if not model.get("byte_fallback") or model.get("type", "BPE") != "BPE":
+        return False
+    steps = steps_of(pipeline, "normalizer") + steps_of(pipeline, "pre_tokenizer")
+    is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
+    return is_byte_level and any(byte not in model["vocab"] for byte in as_byte_level(_BYTES_OF_UTF8))
 
 
 def changed_characters(pipeline: Json) -> Ranges:

@@ -48,6 +48,11 @@ class Version1(Reference):
     def _compiled(self, with_old_tables: bool) -> Any:
         with self._building:
             if with_old_tables not in self._built:
+                if not self._definition.is_format_2 and differences.loses_text_in_version_1(self._pipeline):
+                    raise TokenloomError(
+                        f"{self._name}: tokenizers {self._library.__version__} ignores its byte_fallback, and would "
+                        'lose the bytes that its vocabulary lacks. Run pip install "tokenizers<1".'
+                    )
                 pipeline = differences.with_old_tables(self._pipeline) if with_old_tables else self._pipeline
                 try:
                     specification = self._library.Tokenizer.from_str(self._definition.text_of(pipeline))
