@@ -66,14 +66,14 @@ def test_version_1_folders_open_whole(name, splits):
     dataset = tl.load(V1 / name)
     for index, text in enumerate(texts_of(V1 / name)):
         assert dataset.decode(dataset.document(index)[dataset.loss_mask(index)]) == text.split()[-1] + "<eos>"
-    pieces = dataset.samples(dataset.num_tokens - 1).locate(0)
+    pieces = dataset.samples(dataset.num_tokens - 1, packing="concat").locate(0)
     lines = [SUMS.index(text) + 1 + (SUMS.index(text) >= 9) for text in texts_of(V1 / name)]  # line 10 was bad
     assert [(piece.source, piece.row) for piece in pieces] == [("/data/sample/sums.jsonl", line) for line in lines]
 
 
 def test_version_1_configs_and_states_open_whole():
     assert texts_of(V1 / "discovered.yaml") == SUMS + texts_of(V1 / "megatron")
-    samples = tl.load(V1 / "staged.yaml").samples(8, seed=1, num_samples=100)
+    samples = tl.load(V1 / "staged.yaml").samples(8, seed=1, num_samples=100, packing="concat")
     loader = tl.Loader(samples, 4)
     loader.load_state_dict(json.loads((V1 / "loader-state.json").read_text()))
     batch = next(iter(loader))

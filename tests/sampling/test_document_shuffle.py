@@ -109,7 +109,7 @@ def test_resuming_and_refusals(dataset):
     assert next(iter(other)).input_ids.tolist() == samples[6:10][:, :-1].tolist()
     with pytest.raises(tl.TokenloomError, match="shuffle"):
         tl.Loader(dataset.samples(16), 6).load_state_dict(loader.state_dict())
-    with pytest.raises(tl.TokenloomError, match='True, False or "documents"'):
+    with pytest.raises(tl.TokenloomError, match='True, False, "documents"'):
         dataset.samples(16, shuffle="document")
 
 

@@ -1,6 +1,5 @@
 import itertools
 import tracemalloc
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -148,7 +147,7 @@ def test_refusals(tmp_path):
         dataset.samples(8, packing="best_fit", overlong="drop")
     with pytest.raises(tl.TokenloomError, match='Pass packing="best_fit"'):
         dataset.samples(8, overlong="truncate")
-    loader = tl.Loader(dataset.samples(4), 1)
+    loader = tl.Loader(dataset.samples(4, packing="concat"), 1)
     with pytest.raises(tl.TokenloomError, match="packing was 'concat'"):
         tl.Loader(dataset.samples(4, packing="best_fit"), 1).load_state_dict(loader.state_dict())
 
@@ -183,15 +182,3 @@ def test_overlong_for_one_member(tmp_path, own, others):
     if own != "split":
         with pytest.raises(tl.TokenloomError, match=f'overlong="{own}" of "chats".*Pass packing="best_fit"'):
             dataset.samples(8)
-
-
-def test_cutting_masked_documents_is_warned_of(tmp_path):
-    records = [{"prompt": f"question {n}", "completion": "answer"} for n in range(9)]
-    chats = tl.load(prepared(tmp_path / "chats", records, prompt_field="prompt", completion_field="completion"))
-    text = tl.load(prepared(tmp_path / "text", some_texts(9)))
-    with pytest.warns(tl.TokenloomWarning, match='"chats" has loss masks.*packing="best_fit"'):
-        blend([text, chats], [1, 1]).samples(32)
-    with pytest.warns(tl.TokenloomWarning, match="Leave max_seq_len out"):
-        chats.samples(16, max_seq_len=32, packing="best_fit")
-    with warnings.catch_warnings(action="error"):
-        chats.samples(32, packing="best_fit"), blend([text, chats], [1, 0]).samples(32)

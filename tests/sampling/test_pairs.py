@@ -27,7 +27,7 @@ def text(tmp_path_factory):
 def halves_in(samples):
     """Each pair's halves. On the way it checks their positions and that loss is on the answers alone."""
     rows, batch, found = order_of(samples).rows(np.arange(len(samples))), whole_run(samples), []
-    for row, begin, middle, end in zip(*rows.pairs, strict=True):
+    for row, begin, middle, _, end in zip(*rows.pairs, strict=True):
         found.append([rows.tokens[row, begin:middle].tolist(), rows.tokens[row, middle:end].tolist()])
         for low, high in [(begin, middle), (middle, end)]:
             assert batch.position_ids[row, low:high].tolist() == list(range(high - low))
@@ -54,7 +54,7 @@ def test_an_excluded_pair_is_gone_whole(pairs):
 
 def test_whatever_would_cut_a_pair_is_refused_and_each_remedy_works(pairs):
     with pytest.raises(tl.TokenloomError, match=r'"pairs" holds preference pairs.*Pass packing="best_fit"'):
-        pairs.samples(40)
+        pairs.samples(40, packing="concat")
     with pytest.raises(tl.TokenloomError, match="Leave max_seq_len out"):
         pairs.samples(20, max_seq_len=40, packing="best_fit")
     lengths = [len(chosen + rejected) for chosen, rejected in HALVES]

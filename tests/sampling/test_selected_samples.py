@@ -17,17 +17,16 @@ def masked(folder, numbers, **options):
     return prepared(folder, records, prompt_field="prompt", completion_field="completion", **options)
 
 
-@pytest.mark.filterwarnings("ignore:.*has loss masks")
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
 @pytest.mark.parametrize("options", [{"mmap": True}, {"mmap": False}])
 def test_batches_are_those_of_a_copy(tmp_path, packing, options):
     parent = tl.load(masked(tmp_path / "parent", range(60), shard_size=900), **options)
     copy = tl.load(masked(tmp_path / "copy", PICKS))
     twice = parent.select(range(59, -1, -1)).select([59 - n for n in PICKS])
-    expected = whole_run(copy.samples(32, shuffle=False, packing=packing))
+    expected = whole_run(copy.samples(32, shuffle=False, packing=packing, overlong="split"))
     assert (expected.targets == -100).any()
     for selection in (parent.select(PICKS), twice):
-        samples = pickle.loads(pickle.dumps(selection.samples(32, shuffle=False, packing=packing)))
+        samples = pickle.loads(pickle.dumps(selection.samples(32, shuffle=False, packing=packing, overlong="split")))
         batch = whole_run(samples)
         for field in ("input_ids", "targets", "position_ids", "cu_seqlens"):
             assert np.array_equal(getattr(batch, field), getattr(expected, field)), field

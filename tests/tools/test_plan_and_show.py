@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import pytest
 from helpers import prepared, some_texts
@@ -106,3 +107,31 @@ def test_the_data_path_gives_megatron_the_blends_weights(root, tmp_path, cli):
     for refused in (config | {"stages": [{"from_tokens": 99, "weights": [1, 1]}]}, tl.load(root / "web").select([3])):
         with pytest.raises(tl.TokenloomError, match="tokenloom convert"):
             tl.plan(refused, data_path=True)
+
+
+def test_repeats_are_counted_across_sources_and_selections(root, tmp_path, cli):
+    web = tl.load(root / "web")
+    tl.select(web, out=tmp_path / "up", where="document >= 20 and document < 30", repeat=3)
+    first_half = {"type": "slice", "dataset": entries(root, "web")[0], "begin": 0, "end": 0.5}
+    members = [*entries(root, "web"), first_half, *entries(tmp_path, "up"), *entries(root, "code")]
+    config = tmp_path / "mix.json"
+    sizes = [tl.load(member).num_tokens - 1 for member in members]
+    config.write_text(json.dumps({"type": "blended", "datasets": members, "weights": sizes, "join": False}))
+    planned = tl.plan(config, seq_len=1, tokens=2 * sum(sizes))
+    assert [each["epochs"] for each in planned["sources"]] == [2] * 4
+    assert [tuple(each.values()) for each in planned["repeats"]] == [(2, 60 + 40), (4, 50), (10, 10)]
+    outcome = cli("plan", config, "--seq-len", 1, "--tokens", 2 * sum(sizes), "--shuffle-documents")
+    assert "160 distinct" in outcome.out and "10 document(s) are repeated heavily: up to 10.0" in outcome.err
+    assert "distinct" not in cli("plan", root / "web", "--seq-len", 8).out
+
+
+def test_show_says_how_to_get_the_state_out_of_a_checkpoint(root, tmp_path, cli, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    loader = tl.Loader(tl.load(root / "web").samples(8, seed=5), 2)
+    torch.save({"model": torch.zeros(3), "loader": loader.state_dict()}, "last.pt")
+    refusal = cli("show", root / "web", "--state", "last.pt").err
+    assert "torch checkpoint" in refusal and "is a folder" in cli("show", root / "web", "--state", tmp_path).err
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        exec(refusal.splitlines()[-1], {"json": json, "torch": torch})
+    assert tl.show(root / "web", state="loader.json") == tl.show(root / "web", seq_len=8, seed=5, global_batch_size=2)

@@ -83,7 +83,7 @@ def test_another_runs_state_is_refused_with_what_differs(root, tmp_path):
     others = {
         "seed was 0 and is now 1": mix(root).samples(16, seed=1),
         "seq_len was 16 and is now 8": mix(root).samples(8),
-        "packing was 'concat'": mix(root).samples(16, packing="best_fit"),
+        "packing was None": mix(root).samples(16, packing="best_fit"),
         "the weights changed": mix(root, weights=[1, 1]).samples(16),
         "the data or its order differs": mix(root, "ac").samples(16),
         r"now begin at \[0, 19\]": mix(root, stages=[{"from_tokens": 19 * 16, "weights": [1, 1]}]).samples(16),

@@ -4,7 +4,6 @@ import copy
 import itertools
 import json
 import tracemalloc
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +16,6 @@ import tokenloom as tl
 from tokenloom.training.run import run_of
 
 FORMATS = Path(__file__).parents[1] / "data/formats"
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*has loss masks")
 
 
 @pytest.fixture(scope="module")
@@ -192,10 +189,10 @@ def test_damage_is_named(root, damage):
 
 
 def test_the_stored_states_of_each_version_load():
-    samples = tl.load(FORMATS / "v1/staged.yaml").samples(8, seed=1, num_samples=100)
-    for name in ("v1/loader-state.json", "loader-state-v2.json"):
+    samples = tl.load(FORMATS / "v1/staged.yaml").samples(8, seed=1, num_samples=100, packing="concat")
+    for name in ("v1/loader-state.json", "loader-state-v2.json", "loader-state-v3.json"):
         loader = resumed(json.loads((FORMATS / name).read_text()), samples, 4)
-        assert loader.state_dict() == json.loads((FORMATS / "loader-state-v2.json").read_text())
+        assert loader.state_dict() == json.loads((FORMATS / "loader-state-v3.json").read_text())
         assert take(loader, 1)[0].indices.tolist() == [12, 13, 14, 15]
 
 
@@ -220,12 +217,13 @@ def test_a_run_is_read_back_from_its_state_after_changes_of_size_and_length(root
     assert "another run" in cli("show", root / "a", "--state", tmp_path / "loader.json").err
 
 
-def test_a_state_that_records_no_sizes_is_not_guessed_at_in_silence():
+def test_a_state_that_records_no_sizes_is_not_guessed_at():
     config, state = FORMATS / "v1/staged.yaml", FORMATS / "v1/loader-state.json"
-    with pytest.warns(tl.TokenloomWarning, match="taken to have been 4"):
-        assert [row["sample"] for row in tl.show(config, state=state, step=1)] == [4, 5, 6, 7]
+    with pytest.raises(tl.TokenloomError, match="--global-batch-size"):
+        tl.show(config, state=state, step=1)
+    assert [row["sample"] for row in tl.show(config, state=state, step=1, global_batch_size=4)] == [4, 5, 6, 7]
     assert [row["sample"] for row in tl.show(config, state=state, step=4, global_batch_size=2)] == [14, 15]
-    later = resumed(json.loads(state.read_text()), tl.load(config).samples(8, seed=1), 2).state_dict()
+    later = resumed(json.loads(state.read_text()), tl.load(config).samples(8, seed=1, packing="concat"), 2).state_dict()
     with pytest.raises(tl.TokenloomError, match="sizes of steps from 3 on"):
         tl.show(config, state=later, step=1)
 
@@ -288,18 +286,6 @@ def test_preference_pairs_reach_the_batches_whole_on_each_rank(tmp_path):
     assert sorted(found) == sorted(expected)
 
 
-def test_slurm_tasks_with_no_rank_get_a_warning(root, monkeypatch):
-    samples = tl.load(root / "a").samples(8)
-    monkeypatch.setenv("SLURM_NTASKS", "4")
-    with pytest.warns(tl.TokenloomWarning, match="Slurm runs 4 tasks"):
-        tl.Loader(samples, 4)
-    with warnings.catch_warnings(action="error"):
-        assert take(tl.Loader(samples, 4, rank=3, world_size=4), 1)[0].indices.tolist() == [3]
-        tl.Loader(samples, 4, world_size=1)
-        monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
-        tl.Loader(samples, 4)
-
-
 def test_memory_stays_flat_with_rows_of_one_token(root):
     loader = tl.Loader(tl.load(root / "a").samples(1, num_samples=10**9), 8192)
     tracemalloc.start()
@@ -320,17 +306,11 @@ def test_evaluation_scores_nothing_that_any_stage_excludes(root, from_tokens):
     assert scored == data.num_tokens - gone.num_tokens - 1
 
 
-def test_a_second_loop_over_a_finished_run_is_warned_of(root):
-    loader = tl.Loader(tl.load(root / "a").samples(16, num_samples=8), 4)
-    assert len(list(loader)) == 2
-    with pytest.warns(tl.TokenloomWarning, match="raise num_samples"):
-        assert not list(loader)
-
-
 def test_beside_a_state_a_batch_size_is_that_of_the_steps_to_come(root):
     data = tl.load(root / "a")
     loader = tl.Loader(data.samples(16, seed=3), 4)
     take(loader, 3)
-    with pytest.warns(tl.TokenloomWarning, match="seed is 3 in the state, so 7 is ignored"):
-        run = run_of(data, loader.state_dict(), global_batch_size=8, seed=7)
+    with pytest.raises(tl.TokenloomError, match="seed is 3 in the state, not 7"):
+        run_of(data, loader.state_dict(), seed=7)
+    run = run_of(data, loader.state_dict(), global_batch_size=8)
     assert [run.step(step)[1] for step in (2, 3, 4)] == [range(8, 12), range(12, 20), range(20, 28)]

@@ -24,8 +24,8 @@ def convert(
     seed: run_options.Seed = 0,
     shuffle: run_options.Shuffle = True,
     shuffle_documents: run_options.ShuffleDocuments = False,
-    packing: run_options.Packing = "concat",
-    overlong: options.Overlong = "split",
+    packing: run_options.Packing = None,
+    overlong: options.Overlong = None,
     max_seq_len: run_options.MaxSeqLen = None,
     json: options.Json = False,
 ) -> None:

@@ -17,7 +17,7 @@ Dtype = Annotated[str | None, Option(help="The token width of files that do not 
 Json = Annotated[bool, Option(help="Print JSON.")]
 SeqLen = Annotated[int, Option(help="Input tokens per sample.", metavar="N")]
 Overlong = Annotated[
-    str, Option(help="What best_fit does to a document longer than a row.", metavar="split|truncate|drop")
+    str | None, Option(help="For a packed document that is longer than a row.", metavar="split|truncate|drop")
 ]
 Tokens = Annotated[str | None, Option(help="The length of the run, such as 1.4T.", metavar="COUNT")]
 

@@ -17,10 +17,11 @@ def plan(
     tokens: options.Tokens = None,
     seq_len: options.SeqLen = 2048,
     seed: run_options.Seed = 0,
-    packing: Annotated[
-        str | None, Option(help="Plan for this packing, and report what both waste.", metavar="concat|best_fit")
-    ] = None,
-    overlong: options.Overlong = "split",
+    shuffle: run_options.Shuffle = True,
+    shuffle_documents: run_options.ShuffleDocuments = False,
+    packing: run_options.Packing = None,
+    overlong: options.Overlong = None,
+    pad_documents_to: run_options.PadDocumentsTo = None,
     plot: Annotated[str | None, Option(help="Draw shares and epochs over the run.", metavar="FILE.png")] = None,
     data_path: Annotated[bool, Option(help="Print only Megatron's --data-path list.")] = False,
     split: options.Split = None,
@@ -28,7 +29,8 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Show what a run will draw from each source."""
-    planned = tl.plan(**options.passed_on(locals(), "json"))
+    arguments = options.passed_on(locals(), "json", "shuffle_documents")
+    planned = tl.plan(**arguments | {"shuffle": run_options.shuffle_of(shuffle, shuffle_documents)})
     if json:
         print_json(planned)
         return
@@ -38,17 +40,16 @@ def plan(
     sources = planned["sources"]
     say(f"{short_count(planned['tokens'])} tokens: {planned['samples']:,} samples of {seq_len:,}\n")
     table(["source", "tokens", "share", "drawn", "epochs"], [row for each in sources for row in _source_rows(each)])
+    _print_repeats(planned)
     if len(stages := planned["stages"]) > 1:
         say()
         rows = [[each["name"], *(percent(stage["shares"][n]) for stage in stages)] for n, each in enumerate(sources)]
         table(["stage", *(f"from {short_count(stage['from_tokens'])}" for stage in stages)], rows)
     if planned["exclusions"]:
         _print_exclusions(planned)
-    if packing:
+    if "packing" in sources[0]:
         say()
-        rows = [
-            _waste(each["name"], name, waste, seq_len) for each in sources for name, waste in each["packing"].items()
-        ]
+        rows = [_waste(each, name, seq_len) for each in sources for name in each["packing"]]
         table(["per epoch", "packing", "rows", "padding", "documents cut", "documents dropped", "tokens dropped"], rows)
     for warning in planned["warnings"]:
         notice("Warning", warning)
@@ -72,6 +73,19 @@ def _source_rows(source: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def _print_repeats(planned: dict[str, Any]) -> None:
+    """Only where the table of sources counts some document more than once."""
+    repeats = planned["repeats"]
+    parts = [part for source in planned["sources"] for part in source["members"] or [source] if part["epochs"]]
+    distinct = sum(each["documents"] for each in repeats)
+    if distinct < sum(part["documents"] for part in parts):
+        mean = sum(each["epochs"] * each["documents"] for each in repeats) / distinct
+        say(
+            f"\nSources overlap or repeat documents. The {distinct:,} distinct ones have {mean:,.2f} epochs on "
+            f"average, and {repeats[-1]['documents']:,} of them {repeats[-1]['epochs']:,.2f}."
+        )
+
+
 def _print_exclusions(planned: dict[str, Any]) -> None:
     say()
     rows = [
@@ -84,7 +98,8 @@ def _print_exclusions(planned: dict[str, Any]) -> None:
     say(f"That turns {about}{short_count(padding)} tokens into padding: {share} of the run.")
 
 
-def _waste(source: str, packing: str, waste: dict[str, int], seq_len: int) -> list[Any]:
+def _waste(source: dict[str, Any], packing: str, seq_len: int) -> list[Any]:
+    waste, used = source["packing"][packing], " (used)" if packing == source["packed_by"] else ""
     padding = percent(waste["padding_tokens"] / max(waste["rows"] * seq_len, 1))
     counts = [waste[key] for key in ("cut_documents", "dropped_documents", "dropped_tokens")]
-    return [source, packing, waste["rows"], padding, *counts]
+    return [source["name"], packing + used, waste["rows"], padding, *counts]

@@ -14,7 +14,10 @@ GlobalBatchSize = Annotated[
 Seed = Annotated[int, Option(help="Of the run.", metavar="N")]
 Shuffle = Annotated[bool, Option(help="As in the run.")]
 ShuffleDocuments = Annotated[bool, Option(help='If the run has shuffle="documents".')]
-Packing = Annotated[str, Option(help="As in the run.", metavar="concat|best_fit")]
+Packing = Annotated[
+    str | None, Option(help="By default best_fit for masked data, else concat.", metavar="concat|best_fit|in_order")
+]
+PadDocumentsTo = Annotated[int | None, Option(help="As in the run.", metavar="N")]
 MaxSeqLen = Annotated[int | None, Option(help="As in the run.", metavar="N")]
 
 

@@ -112,24 +112,33 @@ class Dataset:
         seq_len: int,
         *,
         seed: int = 0,
-        shuffle: bool | Literal["documents"] = True,
+        shuffle: bool | Literal["documents", "equal_lengths"] = True,
         num_samples: int | None = None,
-        packing: str = "concat",
-        overlong: str = "split",
+        packing: str | None = None,
+        overlong: str | None = None,
         max_seq_len: int | None = None,
+        pad_documents_to: int | None = None,
+        keep_untrained: bool = False,
     ) -> Samples:
         """Training samples of `seq_len + 1` tokens.
 
         Args:
             seq_len: the input tokens of a sample.
             seed: picks the order.
-            shuffle: True shuffles the rows of each epoch. "documents" also joins the documents in a fresh order.
+            shuffle: True shuffles the rows of each epoch. "documents" also joins the documents in a fresh order;
+                packed ones trade places with those of their length. "equal_lengths" allows that where few can.
             num_samples: how many, over as many epochs as that takes; one pass by default.
-            packing: "concat" cuts the joined documents into windows; "best_fit" packs whole documents and pads.
-            overlong: what "best_fit" does to a document longer than a row: "split", "truncate" or "drop".
+            packing: "concat" cuts the joined documents into windows; "best_fit" packs whole documents and pads;
+                "in_order" does so without reordering them. By default "best_fit" for a source with loss masks or
+                pairs, and "concat" for any other.
+            overlong: what becomes of a packed document longer than a row: "split", "truncate" or "drop". By default
+                plain text is split, and a document with a loss mask is an error.
             max_seq_len: a multiple of `seq_len`. A run can go on at any `seq_len` that divides it.
+            pad_documents_to: pad each packed document to a multiple of this, as context parallelism needs.
+            keep_untrained: keep a document that "truncate" leaves with no target. It is otherwise dropped.
         """
-        return Samples(Order(self._node.mix(), seq_len, seed, shuffle, packing, overlong, max_seq_len), num_samples)
+        packing_choices = packing, overlong, max_seq_len, pad_documents_to, keep_untrained
+        return Samples(Order(self._node.mix(), seq_len, seed, shuffle, *packing_choices), num_samples)
 
     def to_dataset(
         self,

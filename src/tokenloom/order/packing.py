@@ -37,6 +37,28 @@ def best_fit(lengths: Array, capacity: int) -> tuple[Array, Array]:
     return bounds, items
 
 
+def next_fit(lengths: Array, capacity: int) -> tuple[Array, Array]:
+    """As `best_fit` gives them, the rows of items that keep their order: one that does not fit starts a new row.
+
+    Lengths may pass `capacity`. Such an item first fills rows that are not listed, and its rest then starts a row.
+    """
+    ends = compact_offsets(lengths)[1:]
+    rests = lengths % capacity
+    items = np.flatnonzero(rests).astype(np.min_scalar_type(len(lengths)))
+    ends = ends[items]
+    is_first, item = np.zeros(len(items) + 1, np.bool_), 0
+    for block in _blocks(len(items)):
+        # For each item, the first of the next row if this one were the first of a row.
+        limits = np.minimum(ends[block].astype(np.int64) - rests[items[block]] + capacity, int(ends[-1]))
+        following, firsts = ends.searchsorted(limits.astype(ends.dtype), "right").tolist(), []
+        while item < block.start + len(following):
+            firsts.append(item)
+            item = following[item - block.start]
+        is_first[firsts] = True
+    is_first[-1] = True
+    return np.flatnonzero(is_first).astype(items.dtype), items
+
+
 def _places_by_rank(histogram: Int64s, capacity: int) -> tuple[Array, Array]:
     """The bounds of the rows, and the place among their items of the longest item, the second longest, and so on."""
     count = int(histogram.sum())
@@ -83,6 +105,7 @@ class Trades:
 
     def __init__(self, lengths: Array) -> None:
         self._counts = _histogram(lengths)
+        self.num_without_a_partner = int(np.count_nonzero(self._counts == 1))
         self._firsts = _first_ranks(self._counts)
         number = np.min_scalar_type(len(lengths))
         self._rank_of, self._by_rank = np.zeros(len(lengths), number), np.empty(self._counts.sum(), number)

@@ -66,6 +66,10 @@ class Places(NamedTuple):
         return Places(*(np.concatenate([np.zeros(0, np.int64), *(part[n] for part in parts)]) for n in range(4)))
 
 
+def rounded_up(lengths: Int64s, multiple: int) -> Int64s:
+    return lengths + -lengths % multiple
+
+
 def windows_over(low: Int64s, high: Int64s, step: int, count: Int64s | int) -> Places:
     """Where each range `[low, high)` lies in `count` windows of `step + 1` tokens that overlap by one."""
     first, last = np.maximum((low - 1) // step, 0), np.minimum((high - 1) // step, count - 1)

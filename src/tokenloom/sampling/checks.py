@@ -1,13 +1,18 @@
-"""Settings that cannot give what the user means, refused or warned of with their remedy."""
+"""Settings that cannot give what the user means, refused with their remedy."""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tokenloom.arrays import Int64s
-from tokenloom.errors import TokenloomError, check_choice, check_integer, warn
+from tokenloom.errors import TokenloomError, check_choice, check_integer
+from tokenloom.sampling.packed import Packed, documents_in, widths_of
 from tokenloom.sampling.stream import Source, Stream
+from tokenloom.shards.base import Shard
 
-PACKINGS = ("concat", "best_fit")
+PACKINGS = ("concat", "best_fit", "in_order")
 OVERLONG = ("split", "truncate", "drop")
+DOCUMENT_SHUFFLES = ("documents", "equal_lengths")
 MAX_TOKENS_AT_ONCE = 1 << 31  # `cu_seqlens` is int32
 
 _BLOCK_DOCUMENTS = 1 << 16
@@ -30,56 +35,108 @@ def checked_max_seq_len(value: object, seq_len: int) -> int:
     return longest
 
 
-def checked_shuffle(shuffle: bool | str) -> bool | str:
-    if isinstance(shuffle, str) and shuffle != "documents":
-        raise TokenloomError(f'shuffle must be True, False or "documents"; got {shuffle!r}.')
-    return shuffle if isinstance(shuffle, str) else bool(shuffle)
+def checked_multiple(value: object, seq_len: int) -> int:
+    multiple = checked_length("pad_documents_to", value)
+    if seq_len % multiple:
+        raise TokenloomError(f"seq_len {seq_len:,} must be a multiple of pad_documents_to {multiple:,}.")
+    return multiple
 
 
-def check_packing(packing: str, overlong: str, sources: list[Source]) -> None:
-    check_choice("packing", packing, PACKINGS)
-    choices = [("", overlong), *((f' of "{each.name}"', each.overlong) for each in sources if each.overlong)]
-    for whose, choice in choices:
-        check_choice("overlong", choice, OVERLONG)
-        if choice != "split" and packing == "concat":
-            raise TokenloomError(f'overlong="{choice}"{whose} applies to whole documents. Pass packing="best_fit" too.')
+def checked_shuffle(shuffle: bool | str, packing: str | None) -> bool | str:
+    if not isinstance(shuffle, str):
+        return bool(shuffle)
+    if shuffle not in DOCUMENT_SHUFFLES:
+        raise TokenloomError(f'shuffle must be True, False, "documents" or "equal_lengths"; got {shuffle!r}.')
+    if packing == "in_order":
+        raise TokenloomError(
+            f'packing="in_order" keeps the order of documents, which shuffle="{shuffle}" would change. '
+            "Pass shuffle=True to shuffle the rows, or shuffle=False."
+        )
+    return shuffle
 
 
-def check_pairs_stay_whole(source: Source, packing: str, overlong: str, seq_len: int, window: int) -> None:
+def packing_of(source: Source, packing: str | None) -> str:
+    """With none given, a source is packed whole if a cut could part an answer from its prompt."""
+    if packing is not None:
+        check_choice("packing", packing, PACKINGS)
+        return packing
+    return "best_fit" if any(map(len, _blocks_of(source.stream, _has_answers))) else "concat"
+
+
+def check_has_targets(source: Source) -> None:
+    if any(map(len, _blocks_of(source.stream, lambda shard: shard.holds_prompts))):
+        raise TokenloomError(
+            f'"{source.name}" holds prompts without answers, so its samples would have no target. '
+            'For reinforcement learning use dataset.to_dataset("prompts"); in a blend, give it weight 0.'
+        )
+
+
+def check_whole_documents(sources: list[Source], packings: list[str], overlong: str | None, multiple: int) -> None:
+    """Refuse settings for whole documents where they would do nothing."""
+    remedy = 'applies to whole documents. Pass packing="best_fit" too.'
+    if overlong is not None:
+        check_choice("overlong", overlong, OVERLONG)
+        if overlong != "split" and set(packings) == {"concat"}:
+            raise TokenloomError(f'overlong="{overlong}" {remedy}')
+    for source, packing in zip(sources, packings, strict=True):
+        if packing == "concat" and source.overlong not in (None, "split"):
+            raise TokenloomError(f'overlong="{source.overlong}" of "{source.name}" {remedy}')
+        if packing == "concat" and multiple > 1:
+            raise TokenloomError(f'"{source.name}" is concatenated, and pad_documents_to {remedy}')
+
+
+def check_pairs_stay_whole(
+    source: Source, packing: str, overlong: str | None, seq_len: int, window: int, multiple: int
+) -> None:
     """Half of a preference pair teaches nothing, so whatever would cut one is an error."""
-    lengths = _pair_lengths(source.stream)
-    if not len(lengths):
+    count, long, longest = _count_long(source.stream, lambda shard: shard.holds_pairs, seq_len, multiple)
+    if not count:
         return
     holds = f'"{source.name}" holds preference pairs'
     if packing == "concat":
         raise TokenloomError(f'{holds}, which packing="concat" would cut apart. Pass packing="best_fit".')
     if window != seq_len:
         raise TokenloomError(f"{holds}, which a seq_len below max_seq_len would cut apart. Leave max_seq_len out.")
-    if overlong != "drop" and (long := int(np.count_nonzero(lengths > seq_len))):
-        dropping = "set overlong: drop on it in the config" if source.overlong else 'pass overlong="drop"'
+    if overlong != "drop" and long:
         raise TokenloomError(
-            f"{holds}, which are never cut, and {long:,} of {len(lengths):,} are longer than seq_len {seq_len:,}. "
-            f"Raise seq_len to {int(lengths.max()):,}, or {dropping} to leave them out."
+            f"{holds}, which are never cut, and {long:,} of {count:,} are longer than seq_len {seq_len:,}. "
+            f"Raise seq_len to {longest:,}, or {_choosing(source, 'drop')} to leave them out."
         )
 
 
-def _pair_lengths(stream: Stream) -> Int64s:
-    holds_pairs = np.array([shard.holds_pairs for shard in stream.shards], np.bool_)
-    lengths = [np.zeros(0, np.int64)]
-    for first in range(0, stream.num_documents if holds_pairs.any() else 0, _BLOCK_DOCUMENTS):
-        documents = np.arange(first, min(first + _BLOCK_DOCUMENTS, stream.num_documents))
-        lengths.append(stream.lengths_of(documents[holds_pairs[stream.locate(documents)[0]]]))
-    return np.concatenate(lengths)
+def check_masked_documents_fit(source: Source, length_name: str, length: int, multiple: int) -> None:
+    """For a packed source for which no `overlong` was chosen."""
+    count, long, longest = _count_long(source.stream, lambda shard: shard.has_loss_mask, length, multiple)
+    if long:
+        raise TokenloomError(
+            f'"{source.name}" has loss masks, and {long:,} of {count:,} such documents are longer than {length_name} '
+            f"{length:,}. Split, their answers would be trained on without their prompts. Raise {length_name} to "
+            f'{longest:,}, or pass overlong="drop" to leave them out, overlong="truncate" to keep their starts, or '
+            'overlong="split" to split them all the same. A run that began with packing="best_fit" and no overlong '
+            'goes on with overlong="split"; one that concatenated them, with packing="concat".'
+        )
 
 
-def warn_of_cut_masks(sources: list[Source], packing: str, seq_len: int, window: int) -> None:
-    masked = (each.name for each in sources if any(shard.has_loss_mask for shard in each.stream.shards))
-    if (packing == "concat" or window != seq_len) and (name := next(masked, None)) is not None:
-        cause = 'packing="concat"' if packing == "concat" else "a seq_len below max_seq_len"
-        remedy = 'Pass packing="best_fit"' if packing == "concat" else "Leave max_seq_len out"
-        warn(
-            f'"{name}" has loss masks, and {cause} cuts its documents wherever a row ends, so some answers are '
-            f"trained on without their prompts. {remedy} to keep documents whole."
+def check_parts_cut_no_masks(source: Source, packed: Packed, seq_len: int, window: int) -> None:
+    """For a packed source whose rows are served in parts, unless `overlong` is "split"."""
+    has_mask = [shard.has_loss_mask for shard in source.stream.shards]
+    if any(has_mask) and (cut := len(documents_in(source.stream, has_mask, packed.cut_by(seq_len)))):
+        raise TokenloomError(
+            f'"{source.name}" has loss masks, and a seq_len of {seq_len:,} below max_seq_len {window:,} cuts {cut:,} '
+            f"such documents, whose answers would be trained on without their prompts. Raise seq_len to {window:,}, "
+            f"leave max_seq_len out of a new run, or {_choosing(source, 'split')} to cut them all the same."
+        )
+
+
+def check_documents_can_trade(packs: list[Packed], sources: list[Source]) -> None:
+    """By best fit, a document can trade places only with one of its own length."""
+    stuck = sum(packed.trades.num_without_a_partner for packed in packs if packed.trades)
+    total = sum(source.stream.num_documents for source in sources)
+    if 2 * stuck > total:
+        raise TokenloomError(
+            f'shuffle="documents" cannot mix these documents: packed by best fit, only those of equal length trade '
+            f"places, and {stuck:,} of {total:,} have a length that no other has. Pass shuffle=True for the same rows "
+            'in a fresh order, or shuffle="equal_lengths" to trade those that can. That also resumes such a run.'
         )
 
 
@@ -93,3 +150,30 @@ def too_short(source: Source, packing: str, length_name: str, length: int) -> To
     else:
         fault = f"has {tokens:,} tokens, and no document that fits {length_name} {length:,}"
     return TokenloomError(f'"{source.name}" {fault}. Change {length_name}, add data, or give it weight 0.')
+
+
+def _choosing(source: Source, overlong: str) -> str:
+    """A source's own choice wins over the argument."""
+    return f"set overlong: {overlong} on it in the config" if source.overlong else f'pass overlong="{overlong}"'
+
+
+def _has_answers(shard: Shard) -> bool:
+    return shard.has_loss_mask or shard.holds_pairs
+
+
+def _blocks_of(stream: Stream, is_wanted: Callable[[Shard], bool]) -> Iterator[Int64s]:
+    """The documents that lie in wanted shards. A selection has all of its parent's shards, but may not use them."""
+    wanted = list(map(is_wanted, stream.shards))
+    for first in range(0, stream.num_documents if any(wanted) else 0, _BLOCK_DOCUMENTS):
+        documents = np.arange(first, min(first + _BLOCK_DOCUMENTS, stream.num_documents))
+        yield documents[documents_in(stream, wanted, documents)]
+
+
+def _count_long(stream: Stream, is_wanted: Callable[[Shard], bool], length: int, multiple: int) -> tuple[int, int, int]:
+    """Of the documents in wanted shards: how many there are, how many need more than `length`, and the most."""
+    count = long = longest = 0
+    for documents in _blocks_of(stream, is_wanted):
+        widths = widths_of(stream, documents, multiple)
+        count, long = count + len(widths), long + int(np.count_nonzero(widths > length))
+        longest = int(widths.max(initial=longest))
+    return count, long, longest

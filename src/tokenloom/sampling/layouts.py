@@ -4,6 +4,7 @@ All sources of a mix share one address space, their streams back to back, so tha
 calls however many sources it draws on. Each layout goes both ways: `runs` from rows to tokens, and `places` back.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -15,7 +16,7 @@ from tokenloom.order.document_shuffle import DocumentShuffle
 from tokenloom.order.draws import Epochs
 from tokenloom.order.permutation import Keys
 from tokenloom.order.runs import Places, Runs, windows_over
-from tokenloom.sampling.packed import Packed, Waste
+from tokenloom.sampling.packed import Packed, PackingRules, Waste
 from tokenloom.sampling.stream import Stream
 
 
@@ -36,7 +37,13 @@ class Layout(PicklesLightly, ABC):
         """Where tokens `[begin, end)` of each of a source's documents lie, each in its own epoch."""
 
     @abstractmethod
-    def waste(self, source: int) -> Waste: ...
+    def keeping_tails(self) -> "Layout":
+        """For one pass in order: the same, with a last window that takes the tokens which fill no whole one."""
+
+    @property
+    def packed(self) -> dict[int, Packed]:
+        """The sources that are packed whole."""
+        return {}
 
 
 class Concat(Layout):
@@ -65,6 +72,9 @@ class Concat(Layout):
         high = low + ends - begins
         before_the_end = windows_over(low, np.minimum(high, size), self._seq_len, rows)
         return Places.join([before_the_end, windows_over(np.zeros_like(low), high - size, self._seq_len, rows)])
+
+    def keeping_tails(self) -> "Concat":
+        return Concat(self._streams, self._seq_len, keep_tail=True)
 
     def waste(self, source: int) -> Waste:
         bounds, rows = offsets_of(self._streams[source].compact_lengths()), int(self.rows_per_epoch[source])
@@ -125,32 +135,48 @@ def _shuffled_epochs(epochs: Epochs) -> Iterator[tuple[int, int, Int64s]]:
             yield source, int(epochs.key[places[0]]), places
 
 
-class BestFit(Layout):
-    """Rows of whole documents. They are the same in every epoch, unless documents of one length may trade places."""
+class WholeDocuments(Layout):
+    """Rows of whole documents for the sources that have `rules`, and the windows of `others` for the rest."""
 
-    def __init__(
-        self, streams: list[Stream], seq_len: int, overlong: str | list[str], shuffle_documents: bool = False
-    ) -> None:
-        """`overlong` is one choice for all streams, or one for each."""
+    def __init__(self, streams: list[Stream], seq_len: int, rules: dict[int, PackingRules], others: Concat) -> None:
         super().__init__(streams, seq_len)
-        self._overlong = [overlong] * len(streams) if isinstance(overlong, str) else overlong
-        self._shuffle_documents = shuffle_documents
-        self.rows_per_epoch = np.array([packed.waste.rows for packed in self._packed], np.int64)
+        self._rules, self._others = rules, others
+        self._is_packed = np.array([source in rules for source in range(len(streams))])
+        self.rows_per_epoch = self._rows_beside(others)
 
     @lazy
-    def _packed(self) -> list[Packed]:
-        choices = zip(self._streams, self._overlong, strict=True)
-        return [Packed(stream, self._seq_len, overlong, self._shuffle_documents) for stream, overlong in choices]
+    def _packed(self) -> dict[int, Packed]:
+        return {source: Packed(self._streams[source], self._seq_len, rules) for source, rules in self._rules.items()}
+
+    @property
+    def packed(self) -> dict[int, Packed]:
+        return self._packed
+
+    def keeping_tails(self) -> Layout:
+        layout = copy.copy(self)
+        vars(layout)["_packed"] = self._packed  # a copy leaves out what is lazy, as a pickle does
+        layout._others = self._others.keeping_tails()
+        layout.rows_per_epoch = self._rows_beside(layout._others)
+        return layout
 
     def runs(self, epochs: Epochs, rows: Int64s) -> Runs:
-        parts = []
-        for source, places in groups(epochs.source):
+        is_packed, parts = self._is_packed[epochs.source], []
+        whole, cut = np.flatnonzero(is_packed), np.flatnonzero(~is_packed)
+        if len(cut):
+            runs = self._others.runs(epochs.pick(cut), rows[cut])
+            parts.append(runs._replace(row=cut[runs.row]))
+        for source, of_source in groups(epochs.source[whole]):
+            places = whole[of_source]
             runs = self._packed[source].runs(epochs.pick(places), rows[places])
             parts.append(runs._replace(row=places[runs.row], start=self._bases[source] + runs.start))
         return Runs.join(parts)
 
     def places(self, source: int, epochs: Epochs, documents: Int64s, begins: Int64s, ends: Int64s) -> Places:
-        return self._packed[source].places(epochs, documents, begins, ends)
+        if source in self._rules:
+            return self._packed[source].places(epochs, documents, begins, ends)
+        return self._others.places(source, epochs, documents, begins, ends)
 
-    def waste(self, source: int) -> Waste:
-        return self._packed[source].waste
+    def _rows_beside(self, others: Concat) -> Int64s:
+        rows = others.rows_per_epoch.copy()
+        rows[list(self._packed)] = [packed.waste.rows for packed in self._packed.values()]
+        return rows

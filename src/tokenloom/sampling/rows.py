@@ -5,29 +5,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, groups
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
 from tokenloom.lazy import lazy
-from tokenloom.order.runs import Runs
+from tokenloom.order.runs import Runs, rounded_up
 from tokenloom.sampling.address_space import AddressSpace
 from tokenloom.sampling.gather import Gather
+from tokenloom.sampling.packed import chosen_lengths
 
 # Whether a document of the address space is shut out of a row, for each row and document given.
 ExclusionTest = Callable[[Int64s, Int64s], Bools]
 
 
 class Pairs(NamedTuple):
-    """Preference pairs. In `row`, columns `[begin, middle)` hold the chosen half and `[middle, end)` the rejected."""
+    """Preference pairs: the row of each, and the columns where its two halves begin and end."""
 
     row: Int64s
-    begin: Int64s
-    middle: Int64s
-    end: Int64s
+    chosen_begin: Int64s
+    chosen_end: Int64s
+    rejected_begin: Int64s
+    rejected_end: Int64s
 
 
 class Rows:
     """Rows of `seq_len + 1` tokens. What no run covers is padding, and so is an excluded document.
 
     All arithmetic is done for the runs at once. What is left to do for each shard is one look-up or gather.
+
+    `separate_documents` says for each row whether it takes no loss across documents. With a `multiple` above 1, each
+    run is a sequence, and a gap of padding follows it up to the next multiple.
     """
 
     def __init__(
@@ -37,20 +42,23 @@ class Rows:
         sources: Int64s,
         seq_len: int,
         *,
-        separate_documents: bool,
+        separate_documents: Bools,
+        multiple: int,
         is_shuffled: bool,
         is_excluded: ExclusionTest | None,
     ) -> None:
         self.space, self._runs, self._count, self._width = space, runs, len(sources), seq_len + 1
         self.sources = sources  # each row's place in `Mix.sources`; -1 for a row of padding
         self._separate_documents, self._is_shuffled, self._is_excluded = separate_documents, is_shuffled, is_excluded
-        self._filled = np.bincount(runs.row, runs.length, self._count).astype(np.int64)
+        self._multiple, self._gaps = multiple, _gaps_after(runs, multiple, seq_len)
+        self._num_tokens = np.bincount(runs.row, runs.length, self._count).astype(np.int64)
+        self._filled = self._num_tokens + np.bincount(self._gaps.row, self._gaps.length, self._count).astype(np.int64)
 
     @lazy
     def tokens(self) -> Array:
         """In the narrowest type that holds them."""
         rows = np.empty((self._count, self._width), self.space.dtype)
-        rows[self._filled < self._width] = self.space.pad_id
+        rows[self._num_tokens < self._width] = self.space.pad_id
         if self._is_shuffled:
             self._gather.announce()
         self._gather.tokens_into(rows)
@@ -60,17 +68,19 @@ class Rows:
     @lazy
     def untrained(self) -> Bools | None:
         """True for each token that is no one's target; None if all are."""
-        padded = (self._filled < self._width).any()
-        if not (padded or self.space.has_loss_mask or self._separate_documents or len(self._excluded)):
+        padded, separates = (self._num_tokens < self._width).any(), self._separate_documents.any()
+        if not (padded or self.space.has_loss_mask or separates or len(self._excluded)):
             return None
         untrained = np.zeros((self._count, self._width), np.bool_)
         if padded:
             untrained |= np.arange(self._width) >= self._filled[:, None]
+            np.put(untrained, ranges(self._gaps.row * self._width + self._gaps.column, self._gaps.length), True)
         if self.space.has_loss_mask:
             masked = np.flatnonzero(self.space.masked_shards[self._gather.places])
             self._gather.each_into(untrained, masked, lambda shard, begin, end: ~shard.loss_mask(begin, end))
-        if self._separate_documents:
-            untrained[self._fresh_starts] = True
+        if separates:
+            rows, columns = self._fresh_starts
+            untrained[rows, columns] |= self._separate_documents[rows]
         self._blank_excluded(untrained, True)
         return untrained
 
@@ -80,6 +90,18 @@ class Rows:
         rows, columns = self._fresh_starts
         seq_len = self._width - 1
         return np.sort((rows * seq_len + columns)[columns < seq_len])
+
+    def gaps_before(self, places: Int64s) -> Int64s:
+        """How much padding that rounds sequences up to a multiple lies before each place in the flattened inputs."""
+        starts, totals = self._running_gaps
+        return totals[starts.searchsorted(places)]
+
+    @lazy
+    def attention_costs(self) -> Int64s:
+        """For each row, the sum of the squares of its sequences' lengths."""
+        starts, seq_len = self.sequence_starts, self._width - 1
+        lengths = np.diff(starts, append=self._count * seq_len)
+        return np.add.reduceat(lengths * lengths, np.flatnonzero(starts % seq_len == 0))
 
     @property
     def has_sequence_starts(self) -> bool:
@@ -97,17 +119,21 @@ class Rows:
     def pairs(self) -> Pairs:
         """In the order of rows and columns."""
         if not self.space.holds_pairs:
-            return Pairs(*np.zeros((4, 0), np.int64))
+            return Pairs(*np.zeros((5, 0), np.int64))
         runs, documents = self.pieces
-        places, numbers = self.space.stream.locate(documents)
-        chosen_lengths = np.zeros_like(numbers)
-        for place, at in groups(places):
-            if self.space.pair_shards[place]:
-                chosen_lengths[at] = self.space.stream.shards[place].pair_bounds(numbers[at])
+        stream = self.space.stream
+        begins, ends = stream.offsets(np.stack([documents, documents + 1]))
         order = np.lexsort((runs.column, runs.row))
-        order = order[self.space.pair_shards[places[order]]]
-        row, begin, _, length = runs.pick(order)
-        return Pairs(row, begin, begin + chosen_lengths[order], begin + length)
+        order = order[(self.space.pair_shards[stream.locate(documents)[0]] & (runs.start == begins))[order]]
+        chosen = chosen_lengths(stream, documents[order])
+        first, second = runs.column[order], runs.column[order] + rounded_up(chosen, self._multiple)
+        return Pairs(runs.row[order], first, first + chosen, second, second + (ends - begins)[order] - chosen)
+
+    @lazy
+    def _running_gaps(self) -> tuple[Int64s, Int64s]:
+        starts = self._gaps.row * (self._width - 1) + self._gaps.column
+        order = np.argsort(starts)
+        return starts[order], offsets_of(self._gaps.length[order])
 
     @lazy
     def _gather(self) -> Gather:
@@ -130,10 +156,20 @@ class Rows:
         """The row and column where each piece of a document, each rejected half and each row's padding begins."""
         pieces, pairs = self._by_document[0], self.pairs
         padded = np.flatnonzero(self._filled < self._width)
-        rows, columns = [pieces.row, pairs.row, padded], [pieces.column, pairs.middle, self._filled[padded]]
+        rows, columns = [pieces.row, padded], [pieces.column, self._filled[padded]]
+        if self._multiple == 1:  # or else the halves are pieces of their own
+            rows, columns = [*rows, pairs.row], [*columns, pairs.rejected_begin]
         return np.concatenate(rows), np.concatenate(columns)
 
     def _blank_excluded(self, rows: Array, value: int) -> None:
         if len(self._excluded):
             for row, column, _, length in np.stack(self._by_document[0].pick(self._excluded), 1).tolist():
                 rows[row, column : column + length] = value
+
+
+def _gaps_after(runs: Runs, multiple: int, seq_len: int) -> Runs:
+    """The padding from the end of each run to the next multiple. Their `start` means nothing."""
+    if multiple == 1:
+        return Runs.join([])
+    ends = runs.column + runs.length
+    return Runs(runs.row, ends, ends, -ends % multiple).pick(np.flatnonzero((ends % multiple > 0) & (ends < seq_len)))

@@ -21,7 +21,8 @@ from tokenloom.order.runs import Places, windows_over
 from tokenloom.sampling import checks
 from tokenloom.sampling.address_space import AddressSpace
 from tokenloom.sampling.exclusions import Exclusions
-from tokenloom.sampling.layouts import BestFit, Concat, Layout, ShuffledConcat
+from tokenloom.sampling.layouts import Concat, Layout, ShuffledConcat, WholeDocuments
+from tokenloom.sampling.packed import PackingRules
 from tokenloom.sampling.provenance import Piece, Provenance
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.stream import Mix, Source
@@ -34,6 +35,10 @@ class Order(PicklesLightly):
     """The machinery behind `Samples`, which the loader and the planner also use.
 
     `sources` are those that some stage draws on. `stages`, `schedule` and `layout` count windows.
+    The arguments are those of `Dataset.samples`.
+
+    Attributes:
+        packings: of each source. `given_packing` is the argument, and `packing` the one that all have, or "mixed".
     """
 
     def __init__(
@@ -42,18 +47,27 @@ class Order(PicklesLightly):
         seq_len: int,
         seed: int,
         shuffle: bool | str,
-        packing: str,
-        overlong: str,
+        packing: str | None,
+        overlong: str | None,
         max_seq_len: int | None = None,
+        pad_documents_to: int | None = None,
+        keep_untrained: bool = False,
     ) -> None:
         drawn = [n for n in range(len(mix.sources)) if any(weights[n] for _, weights in mix.stages)]
         self.mix, self.sources, self._places_in_mix = mix, [mix.sources[n] for n in drawn], np.array(drawn, np.int64)
-        checks.check_packing(packing, overlong, self.sources)
         self.seq_len, self.seed = checks.checked_length("seq_len", seq_len), check_integer("seed", seed)
         self.max_seq_len = None if max_seq_len is None else checks.checked_max_seq_len(max_seq_len, self.seq_len)
         self.window = self.max_seq_len or self.seq_len
         self._parts = self.window // self.seq_len
-        self.shuffle, self.packing, self.overlong = checks.checked_shuffle(shuffle), packing, overlong
+        shuffle = checks.checked_shuffle(shuffle, packing)
+        # Each of these two pairs of choices gives the same samples. They differ only in what is refused.
+        self.shuffle, self.overlong = "documents" if shuffle == "equal_lengths" else shuffle, overlong or "split"
+        self.given_packing, self.packings = packing, [checks.packing_of(source, packing) for source in self.sources]
+        self.packing = self.packings[0] if len(set(self.packings)) == 1 else "mixed"
+        self._is_packed = np.array([each != "concat" for each in self.packings])
+        self._multiple = 1 if pad_documents_to is None else checks.checked_multiple(pad_documents_to, self.seq_len)
+        self.pad_documents_to = self._multiple if self._multiple > 1 else None
+        self.keep_untrained = bool(keep_untrained)
         # Of stages that begin within one window, the last holds.
         by_start = {
             min(-(-tokens // self.window), MAX_SAMPLES): [weights[n] for n in drawn] for tokens, weights in mix.stages
@@ -63,7 +77,9 @@ class Order(PicklesLightly):
         seeds = [self.seed if source.seed is None else source.seed for source in self.sources]
         fingerprints = [source.stream.fingerprint for source in self.sources]
         keys = np.array([key_of(*each) for each in zip(seeds, fingerprints, strict=True)], np.uint64)
-        self.layout = self._checked_layout(keys)
+        self.layout = self._checked_layout(keys, overlong)
+        if shuffle == "documents":
+            checks.check_documents_can_trade(list(self.layout.packed.values()), self.sources)
         overrides, default = [source.first_shuffled_epoch for source in self.sources], 0 if shuffle else math.inf
         first_shuffled = np.array([default if each is None else each for each in overrides], np.float64)
         self._drawing = Drawing(self.schedule, self.layout.rows_per_epoch, keys, first_shuffled)
@@ -77,8 +93,9 @@ class Order(PicklesLightly):
         """The samples in one epoch of every source."""
         return int(self.layout.rows_per_epoch.sum()) * self._parts
 
-    def overlong_of(self, source: Source) -> str:
-        return source.overlong or self.overlong
+    def rules_for(self, source: Source, packing: str) -> PackingRules:
+        overlong, shuffles = source.overlong or self.overlong, self.shuffle == "documents"
+        return PackingRules(packing == "in_order", overlong, self._multiple, self.keep_untrained, shuffles)
 
     def for_evaluation(self) -> "Order":
         """Every source once, in order and to its last token, whatever its weight. It is only for reading rows.
@@ -88,8 +105,7 @@ class Order(PicklesLightly):
         order = copy.copy(self)
         order._in_turn = True
         order._shut_out = Exclusions(self.space.stream, [(0, each) for _, each in self.exclusions], self.seq_len)
-        if self.packing == "concat":
-            order.layout = Concat([source.stream for source in self.sources], self.window, keep_tail=True)
+        order.layout = self.layout.keeping_tails()
         return order
 
     def rows(self, indices: Int64s, separate_documents: bool = False) -> Rows:
@@ -102,6 +118,8 @@ class Order(PicklesLightly):
             runs = runs.cropped(parts * self.seq_len, self.seq_len + 1)
         sources = np.full(len(indices), -1)
         sources[real] = self._places_in_mix[epochs.source]
+        is_separate = np.full(len(indices), separate_documents)
+        is_separate[real] |= self._is_packed[epochs.source]
 
         def is_excluded(rows: Int64s, documents: Int64s) -> Bools:
             return indices[rows] >= self._shut_out.first_samples(documents)
@@ -111,7 +129,8 @@ class Order(PicklesLightly):
             runs._replace(row=real[runs.row]),
             sources,
             self.seq_len,
-            separate_documents=separate_documents or self.packing == "best_fit",
+            separate_documents=is_separate,
+            multiple=self._multiple,
             is_shuffled=bool(epochs.is_shuffled.any()),
             is_excluded=is_excluded if indices.max(initial=-1) >= self._shut_out.first_sample else None,
         )
@@ -189,21 +208,25 @@ class Order(PicklesLightly):
         first_epochs = self._drawing.epochs(sources, np.zeros_like(sources))
         return first_epochs._replace(is_shuffled=np.zeros(len(sources), np.bool_)), windows - bounds[sources]
 
-    def _checked_layout(self, keys: Keys) -> Layout:
-        streams, overlong = [source.stream for source in self.sources], list(map(self.overlong_of, self.sources))
-        for source, choice in zip(self.sources, overlong, strict=True):
-            checks.check_pairs_stay_whole(source, self.packing, choice, self.seq_len, self.window)
-        layout: Layout
-        if self.packing == "best_fit":
-            layout = BestFit(streams, self.window, overlong, shuffle_documents=self.shuffle == "documents")
-        elif self.shuffle == "documents":
-            layout = ShuffledConcat(streams, self.window, keys)
-        else:
-            layout = Concat(streams, self.window)
-        for source, rows in zip(self.sources, layout.rows_per_epoch, strict=True):
-            if not rows:
-                length_name = "seq_len" if self.max_seq_len is None else "max_seq_len"
-                raise checks.too_short(source, self.packing, length_name, self.window)
+    def _checked_layout(self, keys: Keys, given_overlong: str | None) -> Layout:
+        length_name = "seq_len" if self.max_seq_len is None else "max_seq_len"
+        checks.check_whole_documents(self.sources, self.packings, given_overlong, self._multiple)
+        overlong, rules = [source.overlong or given_overlong for source in self.sources], {}
+        for number, (source, packing) in enumerate(zip(self.sources, self.packings, strict=True)):
+            checks.check_has_targets(source)
+            checks.check_pairs_stay_whole(source, packing, overlong[number], self.seq_len, self.window, self._multiple)
+            if packing != "concat":
+                rules[number] = self.rules_for(source, packing)
+                if overlong[number] is None:
+                    checks.check_masked_documents_fit(source, length_name, self.window, self._multiple)
+        streams, shuffles = [source.stream for source in self.sources], self.shuffle == "documents"
+        windows = ShuffledConcat(streams, self.window, keys) if shuffles else Concat(streams, self.window)
+        layout = WholeDocuments(streams, self.window, rules, windows) if rules else windows
+        for number, source in enumerate(self.sources):
+            if not layout.rows_per_epoch[number]:
+                raise checks.too_short(source, self.packings[number], length_name, self.window)
+            if number in rules and self._parts > 1 and overlong[number] != "split":
+                checks.check_parts_cut_no_masks(source, layout.packed[number], self.seq_len, self.window)
         return layout
 
     @lazy

@@ -10,7 +10,6 @@ import numpy.typing as npt
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.interleaving import MAX_SAMPLES
-from tokenloom.sampling.checks import warn_of_cut_masks
 from tokenloom.sampling.provenance import Piece
 from tokenloom.sampling.read_ahead import ReadAhead
 from tokenloom.sampling.sample_order import Order
@@ -45,7 +44,6 @@ class Samples:
         if self._length > MAX_SAMPLES:
             raise TokenloomError(f"num_samples is {self._length:,}; the limit is 2^52.")
         self._read_ahead = ReadAhead(order, self._length)
-        warn_of_cut_masks(order.sources, order.packing, order.seq_len, order.window)
 
     @property
     def seq_len(self) -> int:

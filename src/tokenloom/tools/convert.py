@@ -50,8 +50,8 @@ def convert(
     seq_len: int | None = None,
     seed: int = 0,
     shuffle: bool | str = True,
-    packing: str = "concat",
-    overlong: str = "split",
+    packing: str | None = None,
+    overlong: str | None = None,
     max_seq_len: int | None = None,
 ) -> Summary:
     """Write a dataset's documents again, in order and with their masks, spans and columns.
@@ -100,8 +100,8 @@ def convert(
 class _Sampling(NamedTuple):
     seed: int = 0
     shuffle: bool | str = True
-    packing: str = "concat"
-    overlong: str = "split"
+    packing: str | None = None
+    overlong: str | None = None
     max_seq_len: int | None = None
 
 

@@ -12,11 +12,14 @@ from tokenloom.datasets.node import Member
 from tokenloom.errors import TokenloomError
 from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.quantities import parse_count, short_count
-from tokenloom.sampling.layouts import BestFit, Concat
+from tokenloom.sampling.checks import packing_of
+from tokenloom.sampling.layouts import Concat
+from tokenloom.sampling.packed import Packed
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.stream import Mix, Source
 from tokenloom.tools.data_path import data_path_of
 from tokenloom.tools.plan_plot import draw_plan
+from tokenloom.tools.repeats import documents_by_epochs
 
 _MANY_EPOCHS = 4  # repeated data is worth much less past this (Muennighoff et al., 2023)
 _NAMED_MEMBERS = 3
@@ -30,8 +33,10 @@ def plan(
     tokens: int | float | str | None = None,
     seq_len: int = 2048,
     seed: int = 0,
+    shuffle: bool | str = True,
     packing: str | None = None,
-    overlong: str = "split",
+    overlong: str | None = None,
+    pad_documents_to: int | None = None,
     plot: storage.PathLike | None = None,
     data_path: bool = False,
     split: str | None = None,
@@ -39,11 +44,15 @@ def plan(
 ) -> dict[str, Any]:
     """Per source, and per member of a joined one, its size, share, tokens drawn and epochs, as plain JSON data.
 
+    "repeats" counts the distinct documents by their epochs over all sources, before any is dropped or excluded.
+
     Args:
         path, split, dtype: as in `load`.
         tokens: the length of the run, such as "1.4T"; one pass by default.
-        seq_len, seed, overlong: as in the run. The seed changes only how many excluded tokens are drawn.
-        packing: plan for this packing, and report padding and cut documents for both. It reads all document lengths.
+        seq_len, overlong, pad_documents_to: as in the run.
+        seed, shuffle: as in the run. They change only how many excluded tokens are drawn.
+        packing: as in the run. If it is given, or a source is packed whole, each source's padding and cut documents
+            are reported under "concat", "best_fit" and its own packing. That reads all document lengths.
         plot: an image file in which to draw shares and epochs over the run.
         data_path: return only "data_path": the blend as the words of Megatron's `--data-path`.
     """
@@ -51,7 +60,7 @@ def plan(
     mix = node.mix()
     if data_path:
         return {"data_path": _data_path(mix)}
-    order = Order(mix, seq_len, seed, True, packing or "concat", overlong)
+    order = Order(mix, seq_len, seed, shuffle, packing, overlong, pad_documents_to=pad_documents_to)
     num_samples = order.one_pass if tokens is None else -(-parse_count("tokens", tokens) // seq_len)
     if not 0 < num_samples <= MAX_SAMPLES:
         raise TokenloomError(f"tokens must be above 0 and make at most 2^52 samples; got {tokens!r}.")
@@ -66,15 +75,15 @@ def plan(
     for source, members in zip(mix.sources, node.joined_members(), strict=True):
         samples, times, padding = drawn.get(id(source), (0, 0.0, 0))
         row = _source_row(source, members, samples * seq_len, times, total) | {"excluded_tokens": padding}
-        if packing:
-            layouts = {
-                "concat": Concat([source.stream], seq_len),
-                "best_fit": BestFit([source.stream], seq_len, [order.overlong_of(source)]),
-            }
-            row["packing"] = {name: asdict(layout.waste(0)) for name, layout in layouts.items()}
+        if packing or order.packing != "concat":
+            row["packed_by"] = packing_of(source, packing)
+            names = dict.fromkeys(["concat", "best_fit", row["packed_by"]])
+            row["packing"] = {name: _waste(order, source, name) for name in names}
         sources.append(row)
     late = sorted({start for start, _ in [*mix.stages, *mix.exclusions] if start >= total})
     warnings = [warning for source in sources for warning in _warnings_on(source)]
+    repeats = documents_by_epochs([(each.stream, drawn[id(each)][1]) for each in order.sources])
+    warnings += _warnings_on_repeats(repeats, sources)
     warnings += [f"The stage from {short_count(start)} tokens is never reached." for start in late]
     if plot is not None:
         draw_plan(order, num_samples, storage.absolute(plot))
@@ -84,6 +93,7 @@ def plan(
         "seq_len": seq_len,
         "packing": order.packing,
         "sources": sources,
+        "repeats": [{"epochs": epochs, "documents": count} for epochs, count in repeats.items()],
         "stages": [{"from_tokens": start, "shares": list(map(float, weights))} for start, weights in mix.stages],
         "exclusions": [
             {"name": each.name, "from_tokens": start, "documents": each.num_documents, "tokens": each.num_tokens}
@@ -93,6 +103,12 @@ def plan(
         "excluded_tokens_are_estimated": bool(is_estimate),
         "warnings": warnings,
     }
+
+
+def _waste(order: Order, source: Source, packing: str) -> dict[str, int]:
+    if packing == "concat":
+        return asdict(Concat([source.stream], order.seq_len).waste(0))
+    return asdict(Packed(source.stream, order.seq_len, order.rules_for(source, packing)).waste)
 
 
 def _source_row(source: Source, members: list[Member], drawn: int, passes: float, total: int) -> dict[str, Any]:
@@ -132,6 +148,15 @@ def _warnings_on(source: dict[str, Any]) -> list[str]:
     if source["epochs"] > _MANY_EPOCHS and not is_said:
         warnings.append(f'"{source["name"]}" is repeated heavily: {source["epochs"]:,.1f} epochs.')
     return warnings
+
+
+def _warnings_on_repeats(repeats: dict[float, int], sources: list[dict[str, Any]]) -> list[str]:
+    """Of documents with many epochs, unless those are the epochs of a source or a member, which has its own warning."""
+    said = {round(part["epochs"], 2) for source in sources for part in [source, *source["members"]]}
+    heavy = {epochs: count for epochs, count in repeats.items() if epochs > _MANY_EPOCHS}
+    if heavy.keys() <= said:
+        return []
+    return [f"{sum(heavy.values()):,} document(s) are repeated heavily: up to {max(heavy):,.1f} epochs in all."]
 
 
 def _expected_excluded_tokens(order: Order, num_samples: int) -> Int64s:

@@ -11,7 +11,7 @@ from tokenloom.arrays import Array, Bools, offsets_of
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.load import Loadable, load
 from tokenloom.errors import TokenloomError, warn
-from tokenloom.sampling.checks import MAX_TOKENS_AT_ONCE, checked_length
+from tokenloom.sampling.checks import MAX_TOKENS_AT_ONCE, checked_length, packing_of
 from tokenloom.sampling.provenance import Piece
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import checked_indices
@@ -21,7 +21,8 @@ from tokenloom.training.run import StateLike, run_of
 from tokenloom.training.timeline import BatchSize
 
 _CONTEXT = 4  # tokens decoded before a stretch, since a decoder drops a space that starts its text
-_COLUMNS_OF_EVERY_DATASET = ("document", "num_tokens", "source_file", "source_row")  # a piece says these already
+# A piece says these already.
+_COLUMNS_OF_EVERY_DATASET = ("document", "num_tokens", "source_file", "source_name", "source_row")
 
 
 def show(
@@ -31,12 +32,13 @@ def show(
     state: StateLike | None = None,
     step: int = 0,
     seq_len: int | None = None,
-    global_batch_size: BatchSize = 1,
+    global_batch_size: BatchSize | None = None,
     seed: int = 0,
     shuffle: bool | str = True,
-    packing: str = "concat",
-    overlong: str = "split",
+    packing: str | None = None,
+    overlong: str | None = None,
     max_seq_len: int | None = None,
+    pad_documents_to: int | None = None,
     mark_tokens: bool = False,
     tokenizer: TokenizerLike | None = None,
     split: str | None = None,
@@ -52,7 +54,8 @@ def show(
         document: show this document in place of a step, as one such row. Its columns include a selection's evidence.
         state: a loader's state, or a JSON file of it. It stands in for the run's settings.
         step: counted from 0.
-        seq_len, global_batch_size, seed, shuffle, packing, overlong, max_seq_len: the run's settings.
+        seq_len, seed, shuffle, packing, overlong, max_seq_len, pad_documents_to: the run's arguments of `samples`.
+        global_batch_size: the run's; 1 by default.
         mark_tokens: give each stretch its "ids", and as "tokens" the text of each.
         tokenizer: for shards that do not record theirs.
     """
@@ -62,20 +65,21 @@ def show(
         if state is not None or step:
             raise TokenloomError("Pass either --document or a step. `tokenloom find --state` gives a text's steps.")
         return [_row_of_documents(dataset, [document], speller)]
-    is_cut_into_rows = state is None and seq_len is not None and packing == "concat"
-    if is_cut_into_rows and dataset.num_tokens <= checked_length("seq_len", seq_len):
+    is_short = state is None and seq_len is not None and dataset.num_tokens <= checked_length("seq_len", seq_len)
+    if is_short and any(packing_of(source, packing) == "concat" for source in node_of(dataset).mix().sources):
         warn(f'"{dataset.name}" has {dataset.num_tokens:,} tokens, too few for a row of {seq_len:,}. Showing them all.')
         return [_row_of_documents(dataset, list(range(dataset.num_documents)), speller)]
     run = run_of(
         dataset,
         state,
-        global_batch_size=None if global_batch_size == 1 else global_batch_size,
+        global_batch_size=global_batch_size,
         seq_len=seq_len,
         seed=seed,
         shuffle=shuffle,
         packing=packing,
         overlong=overlong,
         max_seq_len=max_seq_len,
+        pad_documents_to=pad_documents_to,
     )
     return _rows_of_step(*run.step(step), speller)
 

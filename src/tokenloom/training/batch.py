@@ -53,6 +53,16 @@ class Batch:
         return _bounds_within(self._rows.sequence_starts, self._first * seq_len, len(self) * seq_len)
 
     @property
+    def cu_seqlens_unpadded(self) -> npt.NDArray[np.int32]:
+        """The running lengths of the same sequences, less the padding that `pad_documents_to` adds to each.
+
+        TransformerEngine and Megatron take this as `cu_seqlens_q`, and `cu_seqlens` as `cu_seqlens_q_padded`.
+        """
+        gaps = self._rows.gaps_before(self._first * self._shape[1] + self.cu_seqlens.astype(np.int64))
+        bounds: npt.NDArray[np.int32] = (self.cu_seqlens - (gaps - gaps[0])).astype(np.int32)
+        return bounds
+
+    @property
     def max_seqlen(self) -> int:
         """The length of the longest sequence in `cu_seqlens`."""
         return int(np.diff(self.cu_seqlens).max())
@@ -69,17 +79,17 @@ class Batch:
     @lazy
     def pair_ids(self) -> Int64s:
         """The preference pair that each input token belongs to, counted from 0 in this batch; -1 outside any."""
-        starts, _, ends = self._pairs
         ids = np.full(self._shape, -1, np.int64)
-        np.put(ids, ranges(starts, ends - starts), np.repeat(np.arange(len(starts)), ends - starts))
+        for starts, ends in (self._pairs[:2], self._pairs[2:]):
+            np.put(ids, ranges(starts, ends - starts), np.repeat(np.arange(len(starts)), ends - starts))
         return ids
 
     @lazy
     def is_chosen(self) -> Bools:
         """True on the chosen side of a pair, prompt included. The rest of the pair is its rejected side."""
-        starts, middles, _ = self._pairs
+        starts, ends = self._pairs[:2]
         chosen = np.zeros(self._shape, np.bool_)
-        np.put(chosen, ranges(starts, middles - starts), True)
+        np.put(chosen, ranges(starts, ends - starts), True)
         return chosen
 
     def micro_batches(self, size: int) -> list["Batch"]:
@@ -114,7 +124,7 @@ class Batch:
 
     @property
     def _pairs(self) -> Int64s:
-        """Where each pair starts, where its rejected side does, and where it ends, in the flattened inputs."""
+        """Where each pair's chosen side starts and ends, and where its rejected side does, in the flattened inputs."""
         rows, *columns = self._rows.pairs
         rows, seq_len = rows - self._first, self._shape[1]
         places: Int64s = (rows * seq_len + np.minimum(columns, seq_len))[:, (rows >= 0) & (rows < len(self))]

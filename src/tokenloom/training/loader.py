@@ -9,13 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from tokenloom.arrays import Int64s
-from tokenloom.errors import TokenloomError, check_integer, warn
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.order.dealing import dealt
 from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.samples import Samples, is_one_pass, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.prefetch import prefetched
-from tokenloom.training.ranks import ALONE, Ranks, find_ranks, warn_of_slurm_tasks
+from tokenloom.training.ranks import ALONE, Ranks, alone, find_ranks
 from tokenloom.training.sample_reader import checked_samples, row_fields
 from tokenloom.training.state import RunIdentity, State
 from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
@@ -34,10 +35,12 @@ class Loader:
         global_batch_size: rows per step over all ranks; a multiple of `world_size`. A dict such as
             `{0: 64, "10B": 512}` gives the size by the tokens consumed before the step.
         rank, world_size: by default from torchrun's `RANK` and `WORLD_SIZE`, or else from torch's process group, or
-            else 0 and 1.
+            else 0 and 1. Under a launcher of several tasks, such as `srun`, that last is an error.
         loss_across_documents: False takes no loss on the first token of a document that follows another.
         evaluate: cover each token once, in order, padding the last batch. Each `iter()` starts over, unless a state
             was just loaded. If `samples` has a `num_samples`, cover just those samples.
+        balance: deal each step's rows to the ranks by the cost of attention within their documents, and not in
+            order. Set it alike on all ranks.
         prefetch: groups of steps that a background thread keeps ready; 0 for no thread.
     """
 
@@ -50,13 +53,12 @@ class Loader:
         world_size: int | None = None,
         loss_across_documents: bool = True,
         evaluate: bool = False,
+        balance: bool = False,
         prefetch: int = 2,
     ) -> None:
         checked_samples("Loader", samples)
         self._schedule = batch_schedule(global_batch_size)
         self._ranks = self._checked(find_ranks(rank, world_size))
-        if self._ranks is None:
-            warn_of_slurm_tasks()
         self._order, self._length = order_of(samples), len(samples)
         first_size = self._schedule[0][1]
         if evaluate and is_one_pass(samples):
@@ -68,7 +70,7 @@ class Loader:
                 "Pass num_samples to repeat the data, or evaluate=True to pad the batch."
             )
         self._evaluate, self._separate_documents = evaluate, not loss_across_documents
-        self._prefetch = check_integer("prefetch", prefetch, 0)
+        self._balance, self._prefetch = balance, check_integer("prefetch", prefetch, 0)
         self._identity = RunIdentity(self._order, evaluate and ("all" if is_one_pass(samples) else "some"))
         self._running: weakref.ref[Generator[Batch, None, None]] | None = None
         self._start_over()
@@ -81,7 +83,11 @@ class Loader:
         """Goes on after the last batch yielded, and ends any earlier iteration."""
         self._begin_pass()
         if self._step == len(self) and not self._was_placed:
-            warn("This loader has given all its batches. A run is one loop: for more epochs, raise num_samples.")
+            raise TokenloomError(
+                f"This loader has given all its {len(self):,} batches. A run is one loop, over all its epochs: for 3 "
+                f"of them, pass num_samples={3 * self._order.one_pass} to samples(). To read the same data again, as "
+                "validation does, pass evaluate=True."
+            )
         return self._start(first=0, stride=1)
 
     def skip(self, steps: int) -> None:
@@ -159,7 +165,7 @@ class Loader:
     def _start(self, first: int, stride: int) -> Iterator[Batch]:
         """Every `stride`-th of the steps to come, from the `first`: worker processes share them out so."""
         self.close()
-        batches = self._batches(self._current_ranks() or ALONE, first, stride)
+        batches = self._batches(self._current_ranks() or alone(), first, stride)
         self._running = weakref.ref(batches)
         return batches
 
@@ -167,6 +173,7 @@ class Loader:
         was_skipped = True
         while was_skipped:  # what was read ahead is then of no use
             was_skipped = yield from self._until_skipped(ranks, range(self._step + first, len(self), stride))
+        self._was_placed = False  # a state of the run's end gives one empty loop, and not one for each epoch
 
     def _until_skipped(self, ranks: Ranks, steps: range) -> Generator[Batch, None, bool]:
         wants_bounds = threading.Event()  # once the consumer has asked for document bounds, they are read ahead too
@@ -195,12 +202,17 @@ class Loader:
         count = 1  # small at first, so that the first batch comes at once
         for leg, left in self._timeline.steps_by_leg(steps):
             size = leg.batch_size // ranks.world_size
-            ours = leg.first_sample + ranks.rank * size + np.arange(size)
+            balances = self._balance and ranks.world_size > 1
+            planned = np.arange(leg.batch_size) if balances else ranks.rank * size + np.arange(size)
+            most_steps = min(most_rows // size, _GROUP_ROWS // len(planned))
             while left:
-                count = max(min(count, most_rows // size), 1)
+                count = max(min(count, most_steps), 1)
                 group, left = left[:count], left[count:]
-                indices = (np.array(group) - leg.first_step)[:, None] * leg.batch_size + ours
+                indices = (np.array(group) - leg.first_step)[:, None] * leg.batch_size + leg.first_sample + planned
                 indices[indices >= self._length] = -1
+                if balances:
+                    costs = self._order.rows(indices.ravel()).attention_costs.reshape(indices.shape)
+                    indices = indices[dealt(costs, ranks.world_size) == ranks.rank].reshape(len(group), size)
                 rows = self._order.rows(indices.ravel(), self._separate_documents)
                 _ = rows.tokens, rows.untrained, wants_bounds.is_set() and rows.sequence_starts
                 yield group, indices, rows

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from tokenloom.errors import TokenloomError, check_integer, warn
+from tokenloom.errors import TokenloomError, check_integer
 
 
 class Ranks(NamedTuple):
@@ -13,6 +13,15 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks(0, 1)
+
+_LAUNCHERS = [  # each with its variables for a task's number, and for how many it started
+    ("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    ("jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("mpiexec", "PMI_RANK", "PMI_SIZE"),  # of MPICH and of Intel MPI
+]
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
@@ -33,15 +42,24 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
     return Ranks(rank or 0, world_size)
 
 
-def warn_of_slurm_tasks() -> None:
-    """Slurm's tasks need not be data-parallel ranks, so they are not taken for them."""
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "1")
-    if tasks.isdecimal() and int(tasks) > 1:
-        warn(
-            f"Slurm runs {tasks} tasks, but neither $RANK nor a process group says which rank this is, so every task "
-            "gets the same batches. Pass rank ($SLURM_PROCID) and world_size ($SLURM_NTASKS), or initialise "
-            "torch.distributed first. If each task is a run of its own, pass world_size=1."
-        )
+def alone() -> Ranks:
+    """For a process whose rank nothing gives. A launcher's tasks need not be data-parallel ranks, so it is no guess."""
+    launchers = [*_LAUNCHERS, ("Slurm", "SLURM_PROCID", "SLURM_NTASKS")] if _counts_slurm_tasks() else _LAUNCHERS
+    for launcher, rank, size in launchers:
+        tasks = os.environ.get(size, "")
+        if tasks.isdecimal() and int(tasks) > 1:
+            raise TokenloomError(
+                f"{launcher} runs {tasks} tasks, but neither $RANK nor a process group says which rank this is, so "
+                f"every task would get the same batches. Pass rank (${rank}) and world_size (${size}), or initialise "
+                "torch.distributed first. If each task is a run of its own, pass world_size=1."
+            )
+    return ALONE
+
+
+def _counts_slurm_tasks() -> bool:
+    """Whether $SLURM_NTASKS is the tasks that run. In a job's script, which runs once, it is those reserved."""
+    is_the_script = "SLURM_JOB_ID" in os.environ and os.environ.get("SLURM_PROCID", "0") == "0"
+    return not is_the_script and "SLURM_STEP_NUM_TASKS" not in os.environ
 
 
 def _given(name: str, value: int | None, variable: str, minimum: int) -> int | None:

@@ -10,7 +10,7 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.datasets.dataset import Dataset
-from tokenloom.errors import TokenloomError, check_integer, warn
+from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.quantities import parse_count
 from tokenloom.sampling.sample_order import Order
@@ -21,6 +21,7 @@ from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 StateLike = storage.PathLike | Mapping[str, Any]
 
 _LARGEST_STATE_FILE = 1 << 24
+_CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80")  # a zip file, and a pickle
 _DEFAULTS = {name: each.default for name, each in inspect.signature(Dataset.samples).parameters.items()}
 
 
@@ -78,6 +79,8 @@ class Run:
             settings: dict[str, Any] = self._settings | {"seq_len": seq_len}
             if seq_len != self._settings["seq_len"]:
                 settings["max_seq_len"] = settings.get("max_seq_len") or self._settings["seq_len"]
+            if settings.get("shuffle") == "documents":
+                settings["shuffle"] = "equal_lengths"  # the same samples, and a run may have had either
             self._orders[seq_len] = order_of(self._dataset.samples(**settings))
         return self._orders[seq_len]
 
@@ -114,7 +117,7 @@ def run_of(
         length = saved.num_samples * saved.settings["seq_len"]
     for name, value in settings.items():
         if value not in (_DEFAULTS.get(name), saved.settings.get(name)):
-            warn(f"{name} is {saved.settings.get(name)!r} in the state, so {value!r} is ignored. Leave it out.")
+            raise TokenloomError(f"{name} is {saved.settings.get(name)!r} in the state, not {value!r}. Leave it out.")
     settings = {name: value for name, value in saved.settings.items() if value is not None}
     timeline = saved.timeline
     if not timeline.legs:
@@ -128,6 +131,7 @@ def _read_state(state: StateLike) -> State:
     if isinstance(state, Mapping):
         return State.from_dict(state)
     path = storage.absolute(state)
+    _refuse_checkpoint(path)
     remedy = "Write it with json.dump(loader.state_dict(), file)."
     try:
         content = json.loads(storage.read_text(path, _LARGEST_STATE_FILE, remedy))
@@ -139,16 +143,25 @@ def _read_state(state: StateLike) -> State:
         raise TokenloomError(f"{path}: {error}") from None
 
 
+def _refuse_checkpoint(path: str) -> None:
+    """Opening a checkpoint takes torch and may run its code, so that is left to the user."""
+    if storage.is_folder(path):
+        raise TokenloomError(
+            f"{path} is a folder, and --state takes a JSON file. If it is a checkpoint, load it as you do to resume, "
+            'and write the state with: json.dump(loader.state_dict(), open("loader.json", "w"))'
+        )
+    if storage.read_ends(path, 4)[1].startswith(_CHECKPOINT_STARTS):
+        raise TokenloomError(
+            f"{path} is a torch checkpoint or a pickle, and --state takes JSON. Write out the loader's state, with the "
+            f'key that you saved it under in place of "loader", and pass loader.json:\n'
+            f'json.dump(torch.load({path!r}, map_location="cpu")["loader"], open("loader.json", "w"))'
+        )
+
+
 def _unrecorded_timeline(saved: State, global_batch_size: BatchSize | None) -> Timeline:
     """A state of version 1 says where the run stands, but not by steps of what size it got there."""
     if global_batch_size is None:
-        if not saved.step or not saved.position or saved.position % saved.step:
-            raise TokenloomError("This state does not record the batch size. Pass --global-batch-size too.")
-        global_batch_size = saved.position // saved.step
-        warn(
-            f"This state does not record the batch size, so it is taken to have been {global_batch_size:,} throughout. "
-            "If it changed, pass the latest as --global-batch-size."
-        )
+        raise TokenloomError("This state does not record the batch size. Pass the run's latest as --global-batch-size.")
     schedule, seq_len = batch_schedule(global_batch_size), saved.settings["seq_len"]
     timeline = Timeline().going_on(0, 0, seq_len, schedule)
     if timeline.samples_of(saved.step).start == saved.position:

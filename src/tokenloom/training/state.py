@@ -10,12 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError, check_version, warn
+from tokenloom.sampling.checks import packing_of
 from tokenloom.sampling.sample_order import Order
 from tokenloom.training.timeline import Leg, Timeline
 
-VERSION = 2
+VERSION = 3
 
-_SETTINGS = ("seed", "seq_len", "max_seq_len", "shuffle", "packing", "overlong")  # arguments of `Dataset.samples`
+# Arguments of `Dataset.samples`. The last three are stored as a list under "packing", so that a checkpoint that holds
+# a state of version 2 has every key.
+_SETTINGS = ("seed", "seq_len", "max_seq_len", "shuffle", "overlong")
+_PACKING = ("packing", "pad_documents_to", "keep_untrained")
 _DAMAGED = "The loader state is damaged. Pass what `Loader.state_dict()` returned."
 
 
@@ -67,7 +71,9 @@ class State:
             "legs": self.timeline.legs,
         }
         lists = {name: [list(record) for record in records] for name, records in tables.items()}
-        return {"version": VERSION, **counts, **self.settings, "evaluate": self.evaluate, **lists}
+        settings = {name: self.settings[name] for name in _SETTINGS}
+        settings["packing"] = [self.settings[name] for name in _PACKING]
+        return {"version": VERSION, **counts, **settings, "evaluate": self.evaluate, **lists}
 
     @staticmethod
     def from_dict(saved: object) -> "State":
@@ -76,17 +82,18 @@ class State:
         check_version("The loader state", saved["version"], VERSION)
         try:
             content = _from_version_1(saved) if saved["version"] == 1 else saved
+            packing = [content["packing"], None, True] if saved["version"] < 3 else content["packing"]
             state = State(
                 content["position"],
                 content["step"],
                 content["num_samples"],
-                {name: content[name] for name in _SETTINGS},
+                {name: content[name] for name in _SETTINGS} | dict(zip(_PACKING, packing, strict=True)),
                 content["evaluate"],
                 _records(Stage, content["stages"]),
                 _records(Exclusion, content["exclusions"]),
                 Timeline(_records(Leg, content["legs"])),
             )
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise TokenloomError(_DAMAGED) from error
         if not state._makes_sense():
             raise TokenloomError(_DAMAGED)
@@ -126,8 +133,9 @@ class RunIdentity:
     """All that decides the samples. Paths, names, batch size and world size are not part of it."""
 
     def __init__(self, order: Order, evaluate: bool | str) -> None:
-        self._settings: dict[str, Any] = {name: getattr(order, name) for name in _SETTINGS}
-        self._evaluate = evaluate
+        self._settings: dict[str, Any] = {name: getattr(order, name) for name in (*_SETTINGS, *_PACKING)}
+        self._settings["packing"] = order.given_packing
+        self._order, self._evaluate = order, evaluate
         self._stages = []
         for start, weights in order.stages:
             drawn = [(source, weight) for source, weight in zip(order.sources, weights, strict=True) if weight]
@@ -150,17 +158,27 @@ class RunIdentity:
 
     def describe(self) -> str:
         """One line that is equal for runs of the same samples."""
-        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        # Grain's checkpoints hold this line, so a setting that changes no sample must not change it.
+        order, names = self._order, ["seed", "seq_len", "max_seq_len", "shuffle", "packing", "overlong"]
+        if order.pad_documents_to:
+            names.append("pad_documents_to")
+        if not order.keep_untrained and any(len(packed.untrained) for packed in order.layout.packed.values()):
+            names.append("keep_untrained")
+        settings = ", ".join(f"{name}={getattr(order, name)!r}" for name in names)
         return f"data={digest([self._stages, self._exclusions])!r}, {settings}"
 
     def position_of(self, saved: State) -> int:
         """The first of our samples of which the saved run has consumed nothing. Refuses the state of another run."""
         stages, exclusions = self._entered(saved.tokens)
-        changed_settings = self._changed_settings(saved)
+        changed = self._changed_settings(saved)
+        changed_settings = [f"{name} was {then!r} and is now {now!r}" for name, (then, now) in changed.items()]
         if _window(saved.settings) != _window(self._settings):
             raise _refusal(changed_settings, _advice_on_length(saved))
         if changed_settings:
-            raise _refusal(changed_settings, "")
+            arguments = ", ".join(f"{name}={then!r}" for name, (then, _) in changed.items()).replace("'", '"')
+            raise _refusal(
+                changed_settings, "" if "evaluate" in changed else f" To go on, pass {arguments} to samples()."
+            )
         if differences := _changed_stages(saved, stages):
             advice = (
                 f" To change the mix, append a stage that begins at or after token {saved.tokens:,}; for a joined "
@@ -175,11 +193,20 @@ class RunIdentity:
         stages = [stage for stage in self._stages if stage.first_token < max(tokens, 1)]
         return stages, [each for each in self._exclusions if each.first_token < tokens]
 
-    def _changed_settings(self, saved: State) -> list[str]:
+    def _changed_settings(self, saved: State) -> dict[str, tuple[Any, Any]]:
+        """Then and now, each setting whose change would have given the saved run other samples."""
         then, now = saved.settings | {"evaluate": saved.evaluate}, self._settings | {"evaluate": self._evaluate}
-        free = ("seq_len", "max_seq_len") if _window(then) == _window(now) else ()
-        changed = [name for name in now if name not in free and then[name] != now[name]]
-        return [f"{name} was {then[name]!r} and is now {now[name]!r}" for name in changed]
+        order, free = self._order, {"seq_len", "max_seq_len"} if _window(then) == _window(now) else set()
+        entered = [weights for start, weights in order.stages if start * order.window < max(saved.tokens, 1)]
+        drawn = [number for number in range(len(order.sources)) if any(weights[number] for weights in entered)]
+        if all(packing_of(order.sources[number], then["packing"]) == order.packings[number] for number in drawn):
+            free.add("packing")
+        packed = [order.layout.packed[number] for number in drawn if number in order.layout.packed]
+        if not packed and "packing" in free:
+            free.add("overlong")
+        if not any(len(each.untrained) for each in packed):
+            free.add("keep_untrained")
+        return {name: (then[name], now[name]) for name in now if name not in free and then[name] != now[name]}
 
 
 def _refusal(differences: list[str], advice: str) -> TokenloomError:
