@@ -133,9 +133,14 @@ def _check_header(names: list[str], line: int, options: ReadOptions) -> None:
             raise Unreadable(BadRecord(line, f'two columns are named "{field.name}". Rename one.', skippable=False))
         if field.name not in names and not field.is_optional:
             missing = no_such_field(field, names)
-            advice = f"{missing.flag_advice} If the top row is data, name the columns with --column-names a,b,..."
-            if len(names) == 1:
-                advice += " If this one names several, pass --delimiter."
+            advice = (
+                f"If that line names the columns, pass {field.flag} NAME. If it is data, pass --column-names with a "
+                f"name for each of its {len(names):,} cells, one of them {field.name}."
+            )
+            if options.column_names:
+                advice = f"Give one column that name in --column-names, or pass {field.flag} NAME."
+            elif len(names) == 1:
+                advice += " If it has several, pass --delimiter."
             raise Unreadable(BadRecord(line, missing.reason, False, advice))
 
 
