@@ -90,6 +90,9 @@ def test_held_out_files_stop_the_run_and_the_advice_keeps_them_out(tmp_path, pre
     with pytest.raises(tl.TokenloomError, match=r"name only the other files.*--allow held-out-files"):
         tl.vocab(sorted(tmp_path.glob("repo/data/*")))
     assert "v" in tl.vocab(tmp_path / "repo", allow=["held-out-files"])
+    write_jsonl(tmp_path / "repo/data/train-eval.jsonl", ["which datasets takes for train"])
+    with pytest.raises(tl.TokenloomError, match="name only the other files"):
+        read(tmp_path / "repo")
 
 
 def found_among(folder, names, **settings):

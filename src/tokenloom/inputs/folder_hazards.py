@@ -76,8 +76,10 @@ def _held_out_files(files: list[FileInput], is_a_tree: bool, are_one_folder: boo
     if not held_out or not others:
         return
     # `--split` hands the folder to `datasets`, which wants these names, and reads only these formats as we do.
-    is_repository = len(set(map(os.path.dirname, others))) == 1 and all(
-        _TRAIN_TO_DATASETS.search(path) and format_of(path) in ("json", "parquet") for path in others
+    is_repository = (
+        others == list(filter(_TRAIN_TO_DATASETS.search, by_path))
+        and len(set(map(os.path.dirname, others))) == 1
+        and all(format_of(path) in ("json", "parquet") for path in others)
     )
     remedy = "pass --split train" if are_one_folder and is_repository else "name only the other files"
     listed = ", ".join(by_path[path].name for path in sorted(held_out)[:_LISTED]) + and_more(_LISTED, len(held_out))
