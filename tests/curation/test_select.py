@@ -5,13 +5,14 @@ import itertools
 import json
 import random
 import shlex
+import shutil
 from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from families import INTEROP
+from families import DATA, INTEROP
 from helpers import documents_of, prepared, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
@@ -131,9 +132,88 @@ def test_without_takes_what_was_found_in_a_larger_dataset(data, tmp_path):
         tl.select(other, without=none)
 
 
-def test_of_a_folder_that_is_listed_twice_the_later_copies_can_go(data):
-    twice = tl.load({"type": "concatenated", "datasets": [tl.load(data)] * 2})
-    assert texts_of(tl.select(twice, without=twice.select(range(300, 600)))) == TEXTS
+@pytest.mark.parametrize("repeated_by", ["select", "listing"])
+def test_a_held_out_document_goes_with_all_its_repeats(data, repeated_by):
+    listed = {"type": "concatenated", "datasets": [tl.load(data)] * 3}
+    up = tl.select(data, repeat=3) if repeated_by == "select" else tl.load(listed)
+    held = tl.select(up, tokens=500)
+    rest = Counter({text: 3 for text in TEXTS if text not in texts_of(held)})
+    assert len(rest) < 295 and Counter(texts_of(tl.select(up, without=held))) == rest
+    run = tl.load({"type": "file", "path": up, "stages": [{"from_tokens": 0, "exclude": [held]}]})
+    (batch,) = tl.Loader(run.samples(up.num_tokens - 1), 1)
+    trained = bytes(token % 256 for token in batch.targets[0].tolist() if token >= 0).decode().split("\0")
+    assert set(trained).isdisjoint(texts_of(held)) and set(trained) >= set(rest)
+
+
+def test_of_equal_shards_in_a_copied_folder_only_the_copies_go(tmp_path):
+    for name, texts in {"a": TEXTS[:50], "b": TEXTS[:50], "c": TEXTS[50:99]}.items():
+        write_jsonl(tmp_path / f"raw/{name}.jsonl", texts)
+    tl.prepare(tmp_path / "raw", tmp_path / "first", tokenizer="bytes", shard_size=3500)
+    assert tl.info(tmp_path / "first")["shards"] == 3
+    copies = tl.select(tmp_path / "first", where="source_name = 'b.jsonl'")
+    moved = tl.select(shutil.copytree(tmp_path / "first", tmp_path / "second"), where="true")
+    assert texts_of(tl.select(moved, without=copies)) == TEXTS[:99]
+
+
+@pytest.mark.parametrize("again", ["the same input", "a moved input", "an input with a new first line"])
+def test_a_source_that_was_prepared_again_is_not_skipped(data, tmp_path, again):
+    code = some_texts(40, tag="code")
+    found_in = tl.load([tl.load(data), tl.load(prepared(tmp_path / "code", code))])
+    found = tl.select(found_in, tmp_path / "found", where="document in (3, 310)")
+    name = "moved" if again == "a moved input" else "code"
+    raw = write_jsonl(tmp_path / f"{name}.jsonl", ["new", *code] if "new" in again else code)
+    tl.prepare(raw, tmp_path / "code2", tokenizer="bytes", shard_size=500)
+    run = {"type": "concatenated", "datasets": [tl.load(data), tl.load(tmp_path / "code2")]}
+    stage = {"from_tokens": 0, "exclude": [tmp_path / "found"]}
+    with pytest.raises(tl.TokenloomError, match=r"--without: .*code2 holds the data of .*code, prepared again"):
+        tl.select(run, without=found)
+    with pytest.raises(tl.TokenloomError, match=r"exclude: .*code2 holds the data of .*allow_unmatched"):
+        tl.load(run | {"stages": [stage]})
+    assert tl.load(run | {"stages": [stage | {"allow_unmatched": True}]}).num_documents >= 340
+    assert TEXTS[3] not in texts_of(tl.select(run, without=found_in.select([3])))  # which has nothing of that source
+    books = tl.load(prepared(tmp_path / "books", some_texts(9, tag="book")))
+    assert tl.select([tl.load(data), books], without=found).num_documents == 308
+
+
+def test_an_exclusion_must_share_a_shard_with_the_run(data, tmp_path):
+    other = tl.load(prepared(tmp_path / "other", some_texts(9, tag="other")))
+    entry = {"type": "file", "path": data, "stages": [{"from_tokens": 0, "exclude": [other.select([1])]}]}
+    with pytest.raises(tl.TokenloomError, match=r'"other \(selection\)" has no shard in common'):
+        tl.load(entry)
+    assert tl.load({"type": "concatenated", "datasets": [entry, other]}).num_documents == 309
+
+
+def test_columns_that_differ_in_case_are_one(tmp_path):
+    members = [
+        tl.load(prepared(tmp_path / text, [{"text": text + str(n), name: n} for n in range(2)], keep=name))
+        for text, name in [("a", "Score"), ("b", "score")]
+    ]
+    both = tl.load({"type": "concatenated", "datasets": members})
+    assert texts_of(tl.select(both, where="score >= 1")) == ["a1", "b1"]
+    assert tl.info(both)["columns"] == ["Score"] and both.table(["score"])[0].to_pylist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("named", "names"),
+    [
+        ("raw/web/en/a.jsonl", ["a.jsonl"]),
+        (["raw/web/en", "more/a.jsonl"], ["raw/web/en/a.jsonl", "raw/web/en/b.jsonl", "more/a.jsonl"]),
+    ],
+)
+def test_source_name_is_relative_to_what_was_named(tmp_path, monkeypatch, named, names):
+    monkeypatch.chdir(tmp_path)
+    for path in ("raw/web/en/a.jsonl", "raw/web/en/b.jsonl", "more/a.jsonl"):
+        write_jsonl(tmp_path / path, [path])
+    tl.prepare(named, "out", tokenizer="bytes", shard_size=40)
+    assert tl.load("out").table()["source_name"].to_pylist() == names
+
+
+def test_source_name_of_older_folders_and_of_records_that_have_one(tmp_path):
+    assert set(tl.load(DATA / "formats/v1/megatron").table()["source_name"].to_pylist()) == {"sums.jsonl"}
+    own = prepared(tmp_path / "own", [{"text": "a", "source_name": 7}], keep="source_name")
+    assert tl.select(own, where="source_name = 7").table()["source_name"].to_pylist() == [7]
+    tl.convert(own, tmp_path / "converted")
+    assert tl.info(tmp_path / "converted")["columns"] == ["source_name"]
 
 
 def test_other_tools_shards_have_the_built_in_columns(tmp_path):
@@ -192,6 +272,8 @@ def test_a_score_that_is_not_a_number_passes_no_threshold(data, tmp_path):
         ("url;quality\n01;1\n02;1,5\n", "quality is text, as it holds '1,5'"),
         ("url,score,quality\n01,1,1\n", 'Both .* have a column "score"'),
         ("", "no rows to join"),
+        ("url,quality,quality\n01,1,2\n", 'two columns are named "quality"'),
+        ("url,quality,Quality\n01,1,2\n", 'both call "quality"'),
     ],
 )
 def test_faults_in_a_joined_file_are_named(data, tmp_path, content, message):
@@ -214,6 +296,9 @@ def test_faults_in_a_joined_file_are_named(data, tmp_path, content, message):
         ("--repeat 'row_number() over ()'", "one document only"),
         ("--where 'score > 1' --where 'id > 1'", 'given 2 times. Give it once. Join conditions with "and"'),
         ("--where 'RANDOM() < 0.5'", "--repeat 0.5"),
+        ("--seed 1 --seed 2", "--seed is given 2 times"),
+        ("--where 'score > 1 limit 5'", "syntax error"),
+        ("--where 'true), (false'", "not one expression"),
         ("--repeat lang", "one number"),
         ("--repeat score", "coalesce(score, 1)"),
         ("--repeat 1e12", "0 to 10,000"),
@@ -256,3 +341,59 @@ def test_a_joined_file_in_another_encoding_is_refused(data, tmp_path):
     (tmp_path / "labels.csv").write_bytes("id,label\n0,tea\n1,café\n".encode("cp1252"))
     with pytest.raises(tl.TokenloomError, match=r"line 3: .* Save the file as UTF-8"):
         tl.select(data, join=tmp_path / "labels.csv", on="id")
+
+
+def joined(data, folder, parts, on="id"):
+    """The joined columns of the first three documents."""
+    folder.mkdir()
+    for name, content in parts.items():
+        (folder / name).write_text(content)
+    table = tl.select(data, where="id < 3", join=folder, on=on).table()
+    return {
+        name: table[name].to_pylist() for name in table.column_names[table.column_names.index("parent_document") + 1 :]
+    }
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["01/02/2024", "13/02/2024", "02/13/2024"], None),
+        (["no", "no", "no"], None),
+        (["0x1F", "7", "8"], None),
+        (["1", "2", "true"], None),
+        (["", "9", "10"], [None, 9, 10]),
+        (["1", "2", "2.5"], [1.0, 2.0, 2.5]),
+        (["NaN", "inf", "-Infinity"], [np.nan, np.inf, -np.inf]),
+        (["True", "", "false"], [True, None, False]),
+        (["x" * 3_000_000, "a", "b"], None),
+    ],
+)
+def test_cells_of_all_files_have_the_one_type_that_keep_gives_them(data, tmp_path, cells, values):
+    parts = {f"{n}.csv": f"id,value\n{n},{cell}\n" for n, cell in enumerate(cells)}
+    found = joined(data, tmp_path / "parts", parts | {"header only.csv": "id,value\n"})["value"]
+    tl.prepare(tmp_path / "parts", tmp_path / "kept", tokenizer="bytes", text_field="id", keep="value")
+    assert repr(found) == repr(values or cells) == repr(tl.load(tmp_path / "kept").table()["value"].to_pylist())
+
+
+def test_files_of_several_formats_make_one_table(data, tmp_path):
+    wide = json.dumps({"ID": 2, "q": 0.5, "tags": ["a"]} | {f"key{n}": n for n in range(300)})
+    parts = {"train.csv": "id,Q,note\n0,1,7\n", "test.jsonl": '{"id": "1", "q": null, "note": "x"}', "c.jsonl": wide}
+    found = joined(data, tmp_path / "parts", parts)
+    assert [found[name] for name in ("q", "note", "tags", "key299")] == [
+        [1.0, None, 0.5],
+        ["7", "x", None],
+        [None, None, ["a"]],
+        [None, None, 299],
+    ]
+
+
+@pytest.mark.parametrize("name", ["keys.csv", "keys.jsonl"])
+def test_a_key_matches_only_the_number_that_it_is(data, tmp_path, name):
+    lines = {"keys.csv": "id,q\n1.6,1\n0x2,2\n1.0,3\n", "keys.jsonl": '{"id": 1.6, "q": 1}\n{"id": 1.0, "q": 3}'}
+    assert joined(data, tmp_path / "parts", {name: lines[name]}) == {"q": [None, 3, None]}
+
+
+def test_a_part_of_unknown_suffix_is_not_passed_over(data, tmp_path):
+    with pytest.raises(tl.TokenloomError, match=r"b\.scores is not joined.* 299 documents have no row"):
+        joined(data, tmp_path / "parts", {"a.csv": "id,q\n0,1\n", "b.scores": "id,q\n1,1\n"})
+    assert tl.select(data, where="q = 1", join=tmp_path / "parts/*.csv", on="id").num_documents == 1

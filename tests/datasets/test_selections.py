@@ -75,6 +75,7 @@ def test_evidence_is_kept_through_selections_slices_and_blends(root, tmp_path, m
         "document": [0, 1, 2, 3],
         "num_tokens": [len(WEB[n].encode()) + 1 for n in (57, 3, 3, 24)],
         "source_file": [str(root / "web.jsonl")] * 4,
+        "source_name": ["web.jsonl"] * 4,
         "source_row": [58, 4, 4, 25],
         "parent_document": [19, 1, 1, 8],
         "rank": [1, 2, 3, 4],

@@ -63,7 +63,7 @@ def test_an_exclusion_from_the_start_holds_through_a_slice(root):
     books = tl.load(root / "books")
     inner = {"type": "file", "path": books, "stages": [{"from_tokens": 0, "exclude": books.select(marked(books))}]}
     assert ord("!") in inputs_of(books) and ord("!") not in inputs_of({"type": "slice", "end": 0.9, "dataset": inner})
-    with pytest.warns(tl.TokenloomWarning, match="shuts nothing out"):
+    with pytest.raises(tl.TokenloomError, match="no shard in common"):
         tl.load(inner | {"path": root / "web/en"})
 
 

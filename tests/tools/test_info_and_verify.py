@@ -65,6 +65,23 @@ def test_a_range_of_numbers_gives_the_threshold_for_select(data, cli):
     assert line.split()[-1] == f"{tl.select(data, where=f'loss >= {threshold}').num_tokens:,}"
 
 
+def test_by_several_columns(data, cli):
+    rows = tl.info(data, by="lang,loss")["by"]
+    assert rows == tl.info(data, by=["lang", "loss"])["by"] and sum(row["documents"] for row in rows) == len(RECORDS)
+    for row in rows:
+        lang, loss = row["of"]["lang"], row["of"]["loss"]
+        low, high = loss.get("from") or 0, loss.get("to") or np.inf
+        inside = [
+            each
+            for each in RECORDS
+            if each["lang"] == lang["value"]
+            and (low <= (each["loss"] or np.nan) < high if "from" in loss else not (each["loss"] or 0) > 0)
+        ]
+        assert (row["documents"], row["tokens"]) == (len(inside), sum(map(tokens_of, inside)))
+    assert "lang stars documents" in " ".join(cli("info", data, "--by", "lang,stars").out.split())
+    assert "Join columns with commas" in cli("info", data, "--by", "lang", "--by", "stars").err
+
+
 def test_many_values_no_values_and_a_wrong_name(data, monkeypatch):
     monkeypatch.setattr(breakdown, "_LISTED_VALUES", 1)
     first, rest = tl.info(data, by="lang")["by"]

@@ -15,7 +15,14 @@ _LISTED_RANGES = 50
 
 def info(
     path: options.DatasetPath,
-    by: Annotated[str | None, Option(help="Documents and tokens per value or range.", metavar="COLUMN")] = None,
+    by: Annotated[
+        str | None,
+        Option(
+            help="Documents and tokens per value or range.",
+            metavar="COLUMN,...",
+            if_repeated="Join columns with commas.",
+        ),
+    ] = None,
     split: options.Split = None,
     dtype: options.Dtype = None,
     json: options.Json = False,
@@ -62,7 +69,10 @@ def info(
     if facts["selection"]:
         say()
         show_selection(facts["selection"])
-    if by is not None:
+    if facts["by"] and "of" in facts["by"][0]:
+        say()
+        _show_combinations(facts["by"], facts["tokens"])
+    elif by is not None:
         say()
         _show_breakdown(by, facts["by"], facts["tokens"])
     elif lengths := facts["lengths"]:
@@ -114,6 +124,14 @@ def _show_breakdown(column: str, rows: list[dict[str, Any]], tokens: int) -> Non
             lines[-1].append(from_here_on if is_counted else "")
             from_here_on -= row["tokens"]
     table([column, "documents", "tokens", "share", *(["tokens from here up"] if any(is_number) else [])], lines)
+
+
+def _show_combinations(rows: list[dict[str, Any]], tokens: int) -> None:
+    columns, lines = list(rows[0]["of"]), []
+    for row in rows:
+        labels = map(_label, row["of"].values()) if "of" in row else [_label(row), *[""] * (len(columns) - 1)]
+        lines.append([*labels, row["documents"], row["tokens"], percent(row["tokens"] / max(tokens, 1))])
+    table([*columns, "documents", "tokens", "share"], lines)
 
 
 def _label(row: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ class Stage(Model):
     from_tokens: Count
     weights: Weights | None = Field(default=None, description="For a blend: in order, or by member name.")
     exclude: DatasetPaths = Field(default=[], description="Stored selections whose tokens become masked padding.")
+    allow_unmatched: bool = Field(default=False, description="Go on if a selection is of other shards than the run's.")
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:

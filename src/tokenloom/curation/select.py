@@ -11,19 +11,18 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom import storage
-from tokenloom.arrays import Bools, Int64s
+from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_flags
 from tokenloom.curation import sql
 from tokenloom.curation.select_copies import Chosen, Spool, spread, subset, whole_copies
 from tokenloom.curation.select_summary import Tally
 from tokenloom.curation.sql_expression import Expression
-from tokenloom.curation.table_files import local_copies
 from tokenloom.curation.table_join import JoinedColumns
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.datasets.load import Loadable, load, load_node
 from tokenloom.datasets.node import Node
-from tokenloom.datasets.selected import parent_documents
 from tokenloom.datasets.selection import SelectionWriter
+from tokenloom.datasets.subtraction import why_not_subtractable
 from tokenloom.datasets.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.permutation import key_of, subkeys
@@ -57,7 +56,7 @@ def select(
         out: the folder to store the selection in. Without one it stays in memory.
         where: an SQL expression over the columns of `Dataset.table`, such as "score >= 3".
         repeat: how often to list each document: a number or an SQL expression. 1.5 lists half of them twice.
-        without: a selection whose documents are left out, or a list of them.
+        without: a selection whose documents are left out, with all their repeats; or a list of selections.
         join: a Parquet, CSV or JSON Lines file with further columns, or a folder or glob of them.
         on: the column, or the columns, by which the rows of `join` are matched to documents.
         tokens: keep a random subset of this size, such as "10B".
@@ -106,15 +105,10 @@ class _Run:
         self._node, self._stack, self._table = node, stack, DocumentTable(node)
         self.tally = Tally(node)
         self.without_flags: list[str] = []
-        self._connection: Any = None
-        self._joined: JoinedColumns | None = None
-        if join is not None:
-            with local_copies(join, keys) as files:
-                self._connect([file.copy for file in files])
-                self._joined = JoinedColumns(self._connection, files, keys, self._table)
-            self.tally.unmatched = self._joined.unmatched
-        elif uses_sql:
-            self._connect([])
+        needs_sql = uses_sql or join is not None
+        self._connection: Any = stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY)) if needs_sql else None
+        self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self._table)
+        self.tally.unmatched = self._joined.unmatched if self._joined else None
 
     def all_documents(self, seed: int) -> Iterator[Chosen]:
         before = 0
@@ -131,14 +125,16 @@ class _Run:
         false, null = self.tally.cause("--where"), self.tally.cause("--where is null", always_shown=False)
 
         def step(block: Chosen) -> Chosen:
-            values = expression.evaluate(block.documents, block.lengths)
+            values = expression.evaluate(block.documents)
             is_true, is_known = as_flags(values), as_flags(values.is_valid())
             return false.apply(null.apply(block, is_known), is_true[is_known])
 
         return _stepped(step, blocks)
 
     def without(self, blocks: Iterable[Chosen], other: Node) -> Iterator[Chosen]:
-        holds, cause = _holder(self._node, other), self.tally.cause(f"--without {other.name}")
+        if fault := why_not_subtractable(other, self._node):
+            raise TokenloomError(f"--without: {fault} Find the documents again in this dataset.")
+        holds, cause = self._node.stream.matches(other.stream), self.tally.cause(f"--without {other.name}")
         self.without_flags += ["--without", other.name]
         return _stepped(lambda block: cause.apply(block, ~holds(block.documents)), blocks)
 
@@ -147,7 +143,7 @@ class _Run:
         dropped, added = self.tally.cause("--repeat below 1", always_shown=False), self.tally.cause("--repeat")
 
         def step(block: Chosen) -> Chosen:
-            values = expression.evaluate(block.documents, block.lengths)
+            values = expression.evaluate(block.documents)
             repeats = as_numbers(values)
             is_fit = as_flags(values.is_valid()) & (repeats >= 0) & (repeats <= MAX_REPEAT)
             if not is_fit.all():
@@ -182,32 +178,12 @@ class _Run:
         for block in blocks:
             add(block.documents)
 
-    def _connect(self, readable: list[str]) -> None:
-        self._connection = self._stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY, readable=readable))
-
     def _spool(self, blocks: Iterable[Chosen]) -> Spool:
         return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
 
     def _expression(self, flag: str, text: str, result: pa.DataType) -> Expression:
-        return Expression(self._connection, self._table, self._joined, flag, text, result)
+        return Expression(self._connection, self._table, flag, text, result, self._joined)
 
 
 def _stepped(step: Callable[[Chosen], Chosen], blocks: Iterable[Chosen]) -> Iterator[Chosen]:
     return (step(block) for block in blocks if len(block.documents))
-
-
-def _holder(node: Node, other: Node) -> Callable[[Int64s], Bools]:
-    """A test of whether documents of `node` are in `other`."""
-    selection = other.selection
-    if selection is None or selection.parent.stream.identity != node.stream.identity:
-        if not node.shares_shards_with(other):
-            raise TokenloomError(
-                f'--without: "{other.name}" has no shard in common with "{node.name}", so it would remove nothing. '
-                "Find the documents again in this dataset."
-            )
-        return node.stream.matches(other.stream)
-    # It was found in this very list of documents. So of two copies of one, it may hold the later and not the first.
-    is_held = np.zeros(node.num_documents, np.bool_)
-    for first in range(0, other.num_documents, BLOCK_DOCUMENTS):
-        is_held[parent_documents(selection, np.arange(first, min(first + BLOCK_DOCUMENTS, other.num_documents)))] = True
-    return lambda documents: is_held[documents]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.errors import TokenloomError, import_extra
@@ -11,10 +11,10 @@ from tokenloom.storage.files import naming_failures
 
 
 @contextlib.contextmanager
-def connect(
-    spill_folder: str | None = None, memory_limit: str = "600MB", readable: Sequence[str] = ()
-) -> Iterator[Any]:
-    """A connection that sees only the Arrow data that is registered with it, and the `readable` files.
+def connect(spill_folder: str | None = None, memory_limit: str = "600MB") -> Iterator[Any]:
+    """A connection that sees only the Arrow data that is registered with it, and answers alike on every machine.
+
+    Rows come back in no certain order. So each query must carry the documents' numbers, and be ordered by them.
 
     Tables and sorts that outgrow `memory_limit` spill into a temporary folder, which is made inside the local
     `spill_folder`, or else in `$TMPDIR`, and removed at the end.
@@ -33,8 +33,7 @@ def connect(
         "temp_directory": spill.name,
     }
     with spill, duckdb.connect(config=settings) as connection:
-        if readable:
-            connection.execute(f"SET allowed_paths = [{', '.join(map(literal, readable))}]")
+        connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")  # or the machine's would be taken
         connection.execute("SET enable_progress_bar = false")
         connection.execute("SET enable_external_access = false")
         connection.execute("SET lock_configuration = true")

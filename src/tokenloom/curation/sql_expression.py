@@ -10,64 +10,102 @@ import pyarrow as pa
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.sql import ArrowRows, identifier, reason_of
+from tokenloom.curation.sql_parsing import ParsedExpression, Unparsable
 from tokenloom.curation.table_join import JoinedColumns
-from tokenloom.datasets.table import DocumentTable, nan_as_null
+from tokenloom.datasets.table import DocumentTable, as_numbers, nan_as_null
 from tokenloom.errors import TokenloomError, import_extra
 
 _UNKNOWN_NAME = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
 _QUOTED = re.compile("""(?P<text>'[^']*')|"[^"]*" """, re.VERBOSE)
-_WANTED = {pa.bool_(): "true or false, as in: score >= 3", pa.float64(): "one number, as in: 1 + score / 2"}
+_WANTED = {
+    pa.bool_(): "true or false, as in: score >= 3",
+    pa.float64(): "one number, as in: 1 + score / 2",
+    None: "one value",
+}
 
 
 class Expression:
-    """Over the columns of `table` and of `joined`. `flag` gave the `text`, and `result` is boolean or float64."""
+    """The one way to evaluate a user's SQL, over the columns of `table` and of `joined`. `flag` gave the `text`.
+
+    `result` is boolean or float64, or None for whatever type the expression has.
+    """
 
     def __init__(
         self,
         connection: Any,
         table: DocumentTable,
-        joined: JoinedColumns | None,
         flag: str,
         text: str,
-        result: pa.DataType,
+        result: pa.DataType | None = None,
+        joined: JoinedColumns | None = None,
     ) -> None:
         self._connection, self._table, self._joined = connection, table, joined
         self._flag, self._text, self._result = flag, text, result
         self._duckdb = import_extra("duckdb", "curate")
-        if re.search(r"\brandom\s*\(", _without_texts(text), re.IGNORECASE):
-            raise TokenloomError(f"{flag}: random() differs on every run. --repeat 0.5 and --tokens draw by --seed.")
         self._own_columns = _mentioned(text, table.names)
         self._joined_columns = _mentioned(text, joined.names) if joined else []
         if joined:
             joined.refuse_ambiguous(self._own_columns)
-        no_documents = np.zeros(0, np.int64)
-        self.evaluate(no_documents, no_documents)  # so that a slip is reported even if no document gets this far
+        self._sql = self._checked_sql()
+        self.evaluate(np.zeros(0, np.int64))  # so that a slip is reported even if no document gets this far
 
-    def evaluate(self, documents: Int64s, lengths: Int64s) -> pa.Array:
-        """For ascending documents. The caller has their lengths at hand."""
-        rows = self._rows(documents, lengths)
+    def evaluate(self, documents: Int64s) -> pa.Array:
+        """A value for each of these ascending documents. Pass a block of them at a time, so that memory stays flat."""
+        rows = self._rows(documents)
         try:
-            expression = self._duckdb.SQLExpression(self._text)
+            expression, number = self._duckdb.SQLExpression(self._sql), self._duckdb.ColumnExpression("document")
             relation = self._connection.from_arrow(ArrowRows(rows))
             # As a filter it may hold no aggregate or window, which here would see one block and not all documents.
             relation.filter(expression.isnull())
-            values = pa.RecordBatchReader.from_stream(relation.select(expression)).read_all()
+            found = pa.RecordBatchReader.from_stream(relation.select(number, expression)).read_all()
         except (self._duckdb.Error, pa.ArrowException, OSError) as error:
             raise self._explained(error, rows.schema) from None
-        kind = values.schema[0].type
-        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-        if values.num_columns > 1 or (pa.float64() if is_number else kind) != self._result:
-            found = " and ".join(map(str, values.schema.types))
-            raise TokenloomError(f"{self._flag} {self._text}: it gives {found}, and must give {_WANTED[self._result]}")
-        return pa.concat_arrays(values[0].chunks or [pa.nulls(0, kind)]).cast(self._result, safe=False)
+        numbers, values = as_numbers(found[0]), self._as_result(found.columns[1:])
+        if not np.array_equal(numbers, documents):  # as after a subquery, which `= any(list)` is too
+            order = np.argsort(numbers)
+            assert np.array_equal(numbers[order], documents), "an expression that can be a filter keeps each row once"
+            values = values.take(as_arrow(order))
+        return values
 
-    def _rows(self, documents: Int64s, lengths: Int64s) -> pa.Table:
-        own = self._table.rows(documents, [name for name in self._own_columns if name != "num_tokens"])
-        columns = {name: own[name] for name in own.column_names} | {"num_tokens": as_arrow(lengths)}
+    def _checked_sql(self) -> str:
+        used = [*self._own_columns, *self._joined_columns]
+        try:
+            parsed = ParsedExpression(self._connection, self._text)
+            if unstable := parsed.unstable_part(used):
+                raise TokenloomError(
+                    f"{self._flag}: {unstable} differs from run to run. Write a date out; for a random draw, use "
+                    "--repeat 0.5 or --tokens, which go by --seed."
+                )
+            return parsed.with_nan_as_null()
+        except RecursionError:
+            raise TokenloomError(
+                f"{self._flag}: it is nested too deeply. Put long lists in a file for --join."
+            ) from None
+        except Unparsable as error:
+            query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
+            reserved = {word for (word,) in self._connection.execute(query).fetchall()}
+            words = [name for name in used if name.lower() in reserved]
+            advice = "".join(
+                f" {name} is a word of SQL, so the column needs quotes: {identifier(name)}." for name in words
+            )
+            raise TokenloomError(f"{self._flag} {self._text}: {error}.{advice}") from None
+
+    def _rows(self, documents: Int64s) -> pa.Table:
+        own = self._table.rows(documents, list(dict.fromkeys(["document", *self._own_columns])))
+        columns = {name: own[name] for name in own.column_names}
         if self._joined and self._joined_columns:
             joined = self._joined.rows(documents)
             columns |= {name: joined[name] for name in self._joined_columns}
         return pa.Table.from_arrays(list(map(nan_as_null, columns.values())), list(columns))
+
+    def _as_result(self, columns: list[pa.ChunkedArray]) -> pa.Array:
+        kind = columns[0].type
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        if len(columns) > 1 or self._result not in (None, pa.float64() if is_number else kind):
+            found, wanted = " and ".join(str(each.type) for each in columns), _WANTED[self._result]
+            raise TokenloomError(f"{self._flag} {self._text}: it gives {found}, and must give {wanted}")
+        values = pa.concat_arrays(nan_as_null(columns[0]).chunks or [pa.nulls(0, kind)])
+        return values if self._result is None else values.cast(self._result, safe=False)
 
     def _explained(self, error: Exception, schema: pa.Schema) -> TokenloomError:
         reason, used = reason_of(error), [*self._own_columns, *self._joined_columns]
@@ -75,13 +113,6 @@ class Expression:
             return TokenloomError(f"{self._flag}: {self._about_unknown(unknown[1], used)}")
         if "cannot contain" in reason:
             reason = "it may look at one document only. `tokenloom info --by COLUMN` helps to choose a threshold"
-        elif isinstance(error, self._duckdb.ParserException):
-            query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
-            reserved = {word for (word,) in self._connection.execute(query).fetchall()}
-            words = [name for name in used if name.lower() in reserved]
-            reason += "".join(
-                f". {name} is a word of SQL, so the column needs quotes: {identifier(name)}" for name in words
-            )
         elif isinstance(error, self._duckdb.BinderException | self._duckdb.ConversionException):
             reason += "".join(f". {self._about_type(name, schema.field(name).type)}" for name in used)
         return TokenloomError(f"{self._flag} {self._text}: {reason}.")

@@ -1,116 +1,220 @@
-"""The files of `--join`, as clean local copies. DuckDB may open those, and nothing else."""
+"""The files of `--join` as one table. They are read as `prepare` reads them, and typed as `--keep` types a column."""
 
 import contextlib
-import csv
 import itertools
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
 
 from tokenloom import storage
-from tokenloom.curation.sql import literal
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, suggest
 from tokenloom.inputs.base import Input, numbered_blocks
-from tokenloom.inputs.blocks import BadRecord
+from tokenloom.inputs.blocks import BadRecord, Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.file_search import find_inputs
 from tokenloom.inputs.formats import format_of
+from tokenloom.inputs.formats.base import seekable
+from tokenloom.inputs.formats.record_batches import damaged_from
 from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.inputs.stored_values import Clash, common_type, from_array, from_values
+from tokenloom.preparation.kept_columns import CellSpelling, filled_cells, kept_field
 from tokenloom.settings import ReadSettings
-from tokenloom.storage import text
-from tokenloom.storage.compression import BrokenArchive, unpacked
+from tokenloom.shards.columns import spelled_as
 from tokenloom.storage.files import naming_failures
 
-_BUFFER_BYTES = 1 << 20
-# With `sample_size = -1`, a file is read whole before its types are settled.
-_READ_OPTIONS = {
-    "parquet": [],
-    "json": ["sample_size = -1", "records = true"],
-    "csv": ["sample_size = -1", "header = true", "skip = 0", "delim = ','", "quote = '\"'", "escape = '\"'"],
-}
-
-
-class TableFile(NamedTuple):
-    input: Input
-    format: str
-    copy: str
-
-    @property
-    def name(self) -> str:
-        return self.input.name
-
-    def raise_first_fault(self) -> None:
-        """For JSON that DuckDB refused, whose own line numbers are off. `prepare`'s reader finds the right one."""
-        if self.format == "json" and not sum(1 for _ in _records(self.input, ())):
-            raise _no_rows(self.input)
-
-    def reader(self, types: dict[str, str] | None = None) -> str:
-        """SQL that reads it. `types` gives every column its SQL type, in a format that records none."""
-        options = [literal(self.copy), "hive_partitioning = false", *_READ_OPTIONS[self.format]]
-        if types and self.format != "parquet":
-            pairs = ", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in types.items())
-            options.append(f"columns = {{{pairs}}}")
-        return f"read_{self.format}({', '.join(options)})"
+_MAX_COLUMNS = 10_000
+_PARQUET_ROWS = 1 << 18
+_WHOLE_NUMBER = r"^\s*\+?(?P<digits>-?\d+)(?:\.0*)?\s*$"
+_AS_FOUND = kept_field("")
+_AS_TEXT = _AS_FOUND._replace(stored_as="text")
+# Splits have scores too, equal rows count once, and only a line that names the keys can be the header. Whether an
+# unknown file matters shows only after the join.
+_HARMLESS = ("held-out-files", "compressed-copies", "title-rows", "unknown-files")
 
 
 @contextlib.contextmanager
-def local_copies(path: storage.PathLike, keys: Sequence[str]) -> Iterator[list[TableFile]]:
-    """One for each file that `path` stands for. The names of the `keys` show which line of a CSV is its header."""
-    with tempfile.TemporaryDirectory(prefix="tokenloom-join-") as folder:
-        files = []
-        for number, input in enumerate(find_inputs(path, ReadSettings()).inputs):
-            kind = "csv" if format_of(input.name) == "tsv" else format_of(input.name)
-            if kind not in _READ_OPTIONS:
-                raise TokenloomError(f"{input.name}: --join reads files that end in .parquet, .csv, .tsv or .jsonl.")
-            file = TableFile(input, kind, f"{folder}/{number}.{kind}")
-            with naming_failures(file.copy):
-                if kind == "csv":
-                    _copy_cells(input, keys, file.copy)
-                else:
-                    _copy_bytes(file)
-            files.append(file)
-        yield files
+def read_tables(path: storage.PathLike, keys: pa.Schema) -> Iterator["TableFiles"]:
+    """`path` is a file, a folder or a glob. `keys` are the dataset's columns that the files must have too."""
+    with tempfile.TemporaryFile() as spool:
+        yield TableFiles(path, keys, spool)
 
 
-def _copy_bytes(file: TableFile) -> None:
-    with storage.open_stream(file.name) as stream, open(file.copy, "wb") as copy:
-        if file.format == "parquet":
-            shutil.copyfileobj(stream, copy, _BUFFER_BYTES)
+class TableFiles:
+    """A column's type is known only once all files are read. Until then their rows wait in `spool`."""
+
+    def __init__(self, path: storage.PathLike, keys: pa.Schema, spool: IO[bytes]) -> None:
+        found = find_inputs(path, ReadSettings(allow=_HARMLESS))
+        self.name = found.inputs[0].name if len(found.inputs) == 1 else storage.absolute(path)
+        self.unread = found.of_unknown_format
+        self.first_key: str | None = None
+        self._keys, self._spool = keys, spool
+        self._columns: dict[str, _Column] = {}  # by their names in lower case
+        self._spooled: list[tuple[int, bool]] = []  # for each block: its bytes, and whether it holds cells of CSV
+        for input in found.inputs:
+            self._read(input)
+        if not self._spooled:
+            raise TokenloomError(f"{self.name} has no rows to join. Check the path.")
+
+    @property
+    def names(self) -> list[str]:
+        """Of the columns that are no keys."""
+        return [column.name for column in self._columns.values()]
+
+    def blocks(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        """The keys and these columns, with the same types in every block."""
+        self._spool.seek(0)
+        for size, is_cells in self._spooled:
+            block = pa.ipc.open_stream(self._spool.read(size)).read_next_batch()
+            found = dict(zip(block.schema.names, block.columns, strict=True))
+            arrays = [found[key.lower()] for key in self._keys.names]
+            for name in map(str.lower, names):
+                arrays.append(self._columns[name].settled(found.get(name, pa.nulls(len(block))), is_cells))
+            yield pa.Table.from_arrays(arrays, [*self._keys.names, *names])
+
+    def _read(self, input: Input) -> None:
+        if format_of(input.name) == "text":
+            raise TokenloomError(f"{input.name} is plain text. --join reads Parquet, Arrow, CSV, TSV and JSON.")
+        is_parquet, seen = format_of(input.name) == "parquet", dict[str, None]()
+        for names, arrays in _parquet_blocks(input) if is_parquet else _record_blocks(input, self._keys.names):
+            seen |= dict.fromkeys(names)
+            if twice := _named_twice(names):
+                raise TokenloomError(f'{input.name} has two columns that SQL would both call "{twice}". Rename one.')
+            self._add(input, dict(zip(names, arrays, strict=True)))
+        for key in self._keys.names if seen else ():
+            if not spelled_as([key], list(seen)):
+                raise TokenloomError(
+                    f'{input.name} has no column "{key}" (it has: {", ".join(seen)[:200]}).{suggest(key, seen)} '
+                    "--on names a column that both it and the dataset have."
+                )
+
+    def _add(self, input: Input, columns: dict[str, pa.Array]) -> None:
+        block, rows = {}, len(next(iter(columns.values())))
+        spelled = spelled_as(self._keys.names, list(columns))
+        for key in self._keys:
+            values = columns.pop(spelled[key.name]) if key.name in spelled else pa.nulls(rows)
+            self.first_key = self.first_key or from_array(values[:1], _AS_TEXT)[0].as_py()
+            try:
+                block[key.name.lower()] = _as_key(values, key.type)
+            except pa.ArrowException as error:
+                raise TokenloomError(
+                    f'{input.name}: "{key.name}" is {key.type} in the dataset ({error}). Mend the file, or check --on.'
+                ) from None
+        for name, values in columns.items():
+            self._columns.setdefault(name.lower(), _Column(name)).see(values, not input.has_types)
+            block[name.lower()] = values
+        batch, sink = pa.RecordBatch.from_pydict(block), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        with naming_failures(tempfile.gettempdir()):
+            self._spooled.append((self._spool.write(sink.getvalue()), not input.has_types))
+
+
+class _Column:
+    """One type for all its parts. An empty part has no say, and parts that clash make it text."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._spelling: CellSpelling | None = None
+        self._kinds: dict[pa.DataType, None] = {}
+
+    def see(self, values: pa.Array, is_cells: bool) -> None:
+        if values.null_count == len(values):
             return
+        if is_cells:
+            self._spelling = self._spelling or CellSpelling()
+            self._spelling.see(values, is_cells)
+        else:
+            self._kinds[values.type] = None
+
+    def settled(self, values: pa.Array, is_cells: bool) -> pa.Array:
+        kinds = [*self._kinds, *([self._spelling.kind] if self._spelling else [])]
+        kind = (common_type(kinds) or pa.string()) if kinds else pa.float64()
+        if values.null_count == len(values):
+            return pa.nulls(len(values), kind)
+        if kind == pa.string():
+            return from_array(values, _AS_TEXT)
+        if is_cells and self._spelling:
+            values = values.cast(self._spelling.kind)
+        return values.cast(kind, safe=False)  # a whole number past 2^53 may have to stand among floats
+
+
+def _as_key(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """As the dataset's kind of value. What cannot equal one, as 1.6 cannot a whole number, is null and matches none."""
+    kind = getattr(kind, "value_type", kind) if pa.types.is_dictionary(kind) else kind
+    if kind in (pa.string(), pa.large_string(), pa.null()):
+        return from_array(values, _AS_TEXT)
+    if not pa.types.is_integer(kind):
+        return values.cast(kind)
+    if not pa.types.is_integer(values.type):
+        (values,) = pc.extract_regex(from_array(values, _AS_TEXT), _WHOLE_NUMBER).flatten()
+    return values.cast(kind if kind == pa.uint64() else pa.int64())
+
+
+def _parquet_blocks(input: Input) -> Iterator[tuple[list[str], list[pa.Array]]]:
+    """Its columns have types already, so they need not pass through Python."""
+    row = 1
+    with storage.open_stream(input.name) as stream, seekable(input.name, stream, "parquet") as file:
         try:
-            buffers = unpacked(stream, _BUFFER_BYTES)
-            head = next(buffers, b"")
-            copy.writelines(text.to_utf8(itertools.chain([head], buffers), text.encoding_of(head, None)))
-        except BrokenArchive as error:
-            raise TokenloomError(f"{file.name}: {error}") from None
+            parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+            for batch in filter(len, parquet.iter_batches(_PARQUET_ROWS)):
+                yield batch.schema.names, list(map(_plain, batch.columns))
+                row += len(batch)
+        except (pa.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):  # the storage failed, not the data
+                raise
+            raise input.error(damaged_from(row, error)) from None
 
 
-def _copy_cells(input: Input, keys: Sequence[str], path: str) -> None:
-    """Through the reader that `prepare` uses, so that both understand the same files in the same way."""
-    records = _records(input, keys)
-    first = next(records, None)
-    if first is None:
-        raise _no_rows(input)
-    with open(path, "w", encoding="utf-8", newline="") as copy:
-        writer, line = csv.writer(copy, quoting=csv.QUOTE_ALL), 1
-        try:
-            writer.writerow(first[1].keys())
-            for line, cells in itertools.chain([first], records):  # noqa: B007
-                writer.writerow(cells.values())
-        except UnicodeEncodeError:
-            raise input.error(BadRecord(line, "the text is not valid UTF-8. Save the file as UTF-8.")) from None
+def _plain(values: pa.Array) -> pa.Array:
+    """Of a type that DuckDB takes, and that does not depend on how the file stores it."""
+    values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    return values.cast(pa.float32()) if pa.types.is_float16(values.type) else from_array(values, _AS_FOUND)
 
 
-def _records(input: Input, keys: Sequence[str]) -> Iterator[tuple[int, Any]]:
-    """Each line's number and whole record, which must have the keys."""
+def _record_blocks(input: Input, keys: Sequence[str]) -> Iterator[tuple[list[str], list[pa.Array]]]:
     whole = Field.whole_record()
-    for _, block in numbered_blocks(input, ReadOptions(fields=(*(Field(f"key {key}", key) for key in keys), whole))):
+    # The names of the keys show which line of a CSV is its header.
+    fields = (whole,) if input.has_types else (*(Field(f"key {key}", key) for key in keys), whole)
+    for number, block in enumerate(filter(len, _blocks(input, ReadOptions(fields=fields, allow=_HARMLESS)))):
+        records = block.column(whole.key, ValueColumn).values
+        names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+        if len(names) > _MAX_COLUMNS:
+            raise TokenloomError(f"{input.name} has over {_MAX_COLUMNS:,} different fields. Keep only those you need.")
+        if not number and not input.has_types:  # the reader refuses two columns of one name only if it is asked for it
+            next(_blocks(input, ReadOptions(fields=_required(names), allow=_HARMLESS, enough_records=1)))
+        if names:
+            arrays = [_array(input, block, [record.get(name) for record in records]) for name in names]
+            yield [name or "unnamed" for name in names], arrays
+
+
+def _blocks(input: Input, options: ReadOptions) -> Iterator[Block]:
+    for _, block in numbered_blocks(input, options):
         if block.bad:
             remedy = "--join takes no flags for reading: mend the file, or check --on."
             raise input.error(min(block.bad)._replace(flag_advice=remedy))
-        yield from zip(block.rows.tolist(), block.column(whole.key, ValueColumn).values, strict=True)
+        yield block
 
 
-def _no_rows(input: Input) -> TokenloomError:
-    return TokenloomError(f"{input.name} has no rows to join. Check the path.")
+def _required(names: Sequence[str]) -> tuple[Field, ...]:
+    """Stored as text, because that takes any bytes. `_array` judges those."""
+    return tuple(Field(f"column {name}", name, stored_as="text") for name in names if name)
+
+
+def _array(input: Input, block: Block, values: list[Any]) -> pa.Array:
+    try:
+        array = from_values(values, _AS_FOUND)
+    except Clash as clash:
+        if input.has_types:
+            return from_values(values, _AS_TEXT)
+        bad = BadRecord(int(block.rows[clash.index]), "the text is not valid UTF-8. Save the file as UTF-8.")
+        raise input.error(bad) from None
+    return array if input.has_types else filled_cells(array)
+
+
+def _named_twice(names: list[str]) -> str | None:
+    lowered = sorted(map(str.lower, names))
+    return next((one for one, other in itertools.pairwise(lowered) if one == other), None)

@@ -1,7 +1,7 @@
 """`--join`: columns that were computed later, lined up with a dataset's documents by a key."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -10,10 +10,10 @@ from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.sql import ArrowRows, identifier, reason_of
-from tokenloom.curation.table_files import TableFile
+from tokenloom.curation.table_files import read_tables
 from tokenloom.datasets.table import DocumentTable
-from tokenloom.errors import TokenloomError, import_extra, suggest
-from tokenloom.shards.columns import BUILT_IN_COLUMNS
+from tokenloom.errors import TokenloomError, and_more, import_extra, warn
+from tokenloom.shards.columns import BUILT_IN_COLUMNS, spelled_as
 
 TABLE = "joined"  # a row per document, in order
 _UNMATCHED = identifier("the files have no row for it")
@@ -22,23 +22,29 @@ _UNMATCHED = identifier("the files have no row for it")
 class JoinedColumns:
     """The columns of the files, for each document of `table`. Where no row has a document's key, they are null."""
 
-    def __init__(self, connection: Any, files: list[TableFile], keys: Sequence[str], table: DocumentTable) -> None:
-        self._connection, self._name = connection, files[0].name if len(files) == 1 else storage.parent(files[0].name)
-        self._error = import_extra("duckdb", "curate").Error
-        key_types = self._store_keys(table, keys)
-        readings = " UNION ALL BY NAME ".join(self._reading(file, key_types) for file in files)
-        theirs = connection.sql(readings).columns
-        taken = {name.lower() for name in (*table.names, *BUILT_IN_COLUMNS)}
-        self.names = [name for name in theirs if name.lower() not in taken]
-        self._clashing = [name for name in table.names if name not in keys and name.lower() in map(str.lower, theirs)]
-        if not self.names:
-            raise TokenloomError(
-                f"{self._name} has no column that the dataset lacks. Rename those that should come in."
-            )
-        with self._naming(files):
-            columns = ", ".join(map(identifier, [*keys, *self.names]))
-            connection.execute(f"CREATE TABLE scores AS SELECT {columns} FROM ({readings})")
+    def __init__(self, connection: Any, path: storage.PathLike, keys: Sequence[str], table: DocumentTable) -> None:
+        self._connection = connection
+        with read_tables(path, table.schema_of(keys)) as files:
+            self._name, self._first_key = files.name, files.first_key
+            taken = {name.lower() for name in (*table.names, *BUILT_IN_COLUMNS)}
+            self.names = [name for name in files.names if name.lower() not in taken]
+            self._clashing = list(spelled_as(table.names, files.names))
+            if not self.names:
+                raise TokenloomError(
+                    f"{self._name} has no column that the dataset lacks. Rename those that should come in."
+                )
+            self._store("scores", files.blocks(self.names))
+        columns = list(dict.fromkeys(["document", *keys]))
+        self._store("keys", itertools.chain([table.schema_of(columns).empty_table()], table.blocks(columns)))
         self._line_up(list(map(identifier, keys)))
+        if files.unread:
+            unread = f"{files.unread[0]}{and_more(1, len(files.unread))} is not joined, as its suffix names no format"
+            if self.unmatched:
+                raise TokenloomError(
+                    f"{unread}, and {self.unmatched:,} documents have no row in the other files. Give it the suffix of "
+                    "its format, or name only the others with a pattern, as in 'scores/*.csv'."
+                )
+            warn(f"{unread}. The other files have a row for every document.")
 
     def rows(self, documents: Int64s) -> pa.Table:
         """For ascending documents, each once. It reads all rows from the first to the last."""
@@ -59,33 +65,16 @@ class JoinedColumns:
         query = f"SELECT {value} FROM {TABLE} WHERE {value} IS NOT NULL AND TRY_CAST({value} AS DOUBLE) IS NULL LIMIT 1"
         return next((str(text) for (text,) in self._connection.execute(query).fetchall()), None)
 
-    def _store_keys(self, table: DocumentTable, keys: Sequence[str]) -> dict[str, str]:
-        """Returns the SQL type of each."""
-        columns = list(dict.fromkeys(["document", *keys]))
-        self._connection.from_arrow(ArrowRows(table.schema_of(columns).empty_table())).create("keys")
-        for block in table.blocks(columns):
-            self._connection.from_arrow(ArrowRows(block)).insert_into("keys")
-        stored = self._connection.table("keys")
-        return {name: str(kind) for name, kind in zip(stored.columns, stored.types, strict=True) if name in keys}
-
-    def _reading(self, file: TableFile, key_types: dict[str, str]) -> str:
-        """A query for a file's rows. Keys are read as they are spelled, and then take the dataset's type."""
-        with self._naming([file]):
-            found = self._connection.sql(f"FROM {file.reader()}")
-            # DuckDB makes a column of mixed types JSON, whose texts would keep their quotes.
-            kinds = ("VARCHAR" if str(kind) == "JSON" else str(kind) for kind in found.types)
-            types = dict(zip(found.columns, kinds, strict=True))
-        spelled = {name.lower(): name for name in types}
-        for key in key_types:
-            if key.lower() not in spelled:
-                listed = ", ".join(types)[:200]
+    def _store(self, name: str, blocks: Iterable[pa.Table]) -> None:
+        duckdb = import_extra("duckdb", "curate")
+        for number, block in enumerate(blocks):
+            try:
+                relation = self._connection.from_arrow(ArrowRows(block))
+                (relation.insert_into if number else relation.create)(name)
+            except (duckdb.DataError, duckdb.NotSupportedError, duckdb.ProgrammingError) as error:
                 raise TokenloomError(
-                    f'{file.name} has no column "{key}" (it has: {listed}).{suggest(key, types)} --on names a column '
-                    "that both it and the dataset have."
-                )
-            types[spelled[key.lower()]] = "VARCHAR"
-        casts = ", ".join(f"CAST({identifier(key)} AS {kind}) AS {identifier(key)}" for key, kind in key_types.items())
-        return f"SELECT * REPLACE ({casts}) FROM {file.reader(types)}"
+                    f"{self._name} cannot be joined: {reason_of(error)}. Leave that column out."
+                ) from None
 
     def _line_up(self, keys: list[str]) -> None:
         run, listed = self._connection.execute, ", ".join(keys)
@@ -104,26 +93,12 @@ class JoinedColumns:
             f"CREATE TABLE matched AS SELECT keys.document, scores.{keys[0]} IS NULL AS {_UNMATCHED}, {columns} "
             f"FROM keys LEFT JOIN scores USING ({listed})"
         )
-        self.unmatched, total = run(f"SELECT count(*) FILTER ({_UNMATCHED}), count(*) FROM matched").fetchone()
+        [(self.unmatched, total)] = run(f"SELECT count(*) FILTER ({_UNMATCHED}), count(*) FROM matched").fetchall()
         if self.unmatched == total > 0:
-            ours, theirs = (
-                run(f"SELECT CAST({keys[0]} AS VARCHAR) FROM {name} LIMIT 1").fetchone() for name in ("keys", "scores")
-            )
+            [(ours,)] = run(f"SELECT CAST({keys[0]} AS VARCHAR) FROM keys WHERE document = 0").fetchall()
             raise TokenloomError(
-                f"No row of {self._name} matches a document on {listed}: the dataset's first is {ours[0]!r}, and the "
-                f"file's is {theirs and theirs[0]!r}. Check --on."
+                f"No row of {self._name} matches a document on {listed}: the dataset's first is {ours!r}, and the "
+                f"file's is {self._first_key!r}. Check --on."
             )
         run("DROP TABLE keys; DROP TABLE scores")
         run(f"CREATE TABLE {TABLE} AS SELECT * EXCLUDE {_UNMATCHED} FROM matched ORDER BY document; DROP TABLE matched")
-
-    @contextlib.contextmanager
-    def _naming(self, files: list[TableFile]) -> Iterator[None]:
-        try:
-            yield
-        except self._error as error:
-            reason = reason_of(error)
-            for file in files:
-                file.raise_first_fault()
-                reason = reason.replace(file.copy, file.name)
-            name = files[0].name if len(files) == 1 else self._name
-            raise TokenloomError(f"{name} cannot be joined: {reason}. Mend the file, or check --on.") from None

@@ -17,7 +17,8 @@ from tokenloom.datasets.prepared_folder import Manifests
 from tokenloom.datasets.raw_text import refuse_raw_text
 from tokenloom.datasets.selection_files import OWN_NAME, SELECTION, SelectionRecord, open_selection
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, is_training, narrowed_split, pick_split, refuse_split
-from tokenloom.errors import TokenloomError, suggest, warn
+from tokenloom.datasets.subtraction import why_not_subtractable
+from tokenloom.errors import TokenloomError, suggest
 from tokenloom.quantities import exact
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards import folder
@@ -41,6 +42,16 @@ class Builder:
         self._shards: dict[object, Shard] = {}
         self._files: dict[object, tuple[Node, int]] = {}  # with the number of entries in each
         self._nodes = 0
+        self._to_check: list[tuple[Place, Node]] = []
+
+    def check_exclusions(self, whole: Node) -> None:
+        """Once all is built, since a stage shuts documents out of the whole run, whichever entry it stands in."""
+        for place, excluded in self._to_check:
+            if fault := why_not_subtractable(excluded, whole):
+                raise TokenloomError(
+                    f"{place}: {fault} Take it out of the config, find the documents again, and exclude those. To go "
+                    'on as it is, or to resume a run that had it, add "allow_unmatched: true" to the stage.'
+                )
 
     def from_path(self, path: str, place: Place) -> Node:
         entry = storage.stat(path)
@@ -167,11 +178,8 @@ class Builder:
             for path in stage.exclude:
                 at = place.at(f"stages[{number}].exclude")
                 excluded = self.build(models.File(type="file", path=path), _for_exclusion(at))
-                if is_training(place.split) and not excluded.shares_shards_with(dataset):
-                    warn(
-                        f'{at}: "{excluded.name}" has no shard in common with this dataset, so it shuts nothing out. '
-                        "Find the documents again in this one."
-                    )
+                if is_training(place.split) and not stage.allow_unmatched:
+                    self._to_check.append((at, excluded))
                 exclusions.append((stage.from_tokens, excluded))
         return dataclasses.replace(dataset, exclusions=exclusions)
 

@@ -58,6 +58,7 @@ def load(
     else:
         node = builder.from_content(_plain(syntax.checked(path, place.file)), place, Name("dataset", "dataset"))
     check_one_tokenizer(node.shards)
+    builder.check_exclusions(node)
     return Dataset(node)
 
 

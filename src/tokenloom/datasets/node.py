@@ -17,7 +17,6 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.sampling.document_list import ArrayInMemory
 from tokenloom.sampling.stream import Mix, Source, Stream
 from tokenloom.shards.base import Shard
-from tokenloom.storage import overlapped
 from tokenloom.storage.random_access import StoredArray
 from tokenloom.tokenization.base import Tokenizer
 
@@ -114,10 +113,6 @@ class Node(PicklesLightly):
             renamed.members = [self.members[0].named(name, replace)]
             renamed.stream = renamed.members[0].stream
         return renamed
-
-    def shares_shards_with(self, other: "Node") -> bool:
-        overlapped(lambda shard: shard.identity, [*self.shards, *other.shards], self.stream.is_remote)
-        return not {shard.identity for shard in self.shards}.isdisjoint(shard.identity for shard in other.shards)
 
     def selections(self) -> Iterator["Node"]:
         """The selections that its documents come through: itself, its members, their parents, and so on."""

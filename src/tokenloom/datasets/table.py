@@ -14,8 +14,8 @@ from tokenloom.datasets.selected import parent_documents
 from tokenloom.errors import TokenloomError, suggest
 from tokenloom.inputs.stored_values import common_type
 from tokenloom.shards.base import Shard
-from tokenloom.shards.columns import column_schema, read_columns
-from tokenloom.shards.origins import origins_of
+from tokenloom.shards.columns import BUILT_IN_COLUMNS, SOURCE_NAME, column_schema, read_columns, spelled_as
+from tokenloom.shards.origins import origins_of, source_names
 from tokenloom.storage import overlapped
 
 BLOCK_DOCUMENTS = 1 << 18
@@ -32,10 +32,24 @@ def table_of(node: Node, first: int, end: int, columns: Sequence[str] | None = N
 
 def nan_as_null(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """SQL ranks NaN above every number, so a document that could not be scored would pass for the best."""
-    if not pa.types.is_floating(values.type):
-        return values
-    values = values.cast(pa.float32()) if pa.types.is_float16(values.type) else values
-    return pc.if_else(pc.is_nan(values), pa.nulls(len(values), values.type), values)
+    return pa.chunked_array(list(map(_nan_as_null, values.chunks)), None if values.chunks else values.type)
+
+
+def _nan_as_null(values: pa.Array) -> pa.Array:
+    """Inside lists and objects too."""
+    kind = values.type
+    if pa.types.is_floating(kind):
+        values = values.cast(pa.float32()) if pa.types.is_float16(kind) else values
+        return pc.if_else(pc.is_nan(values), pa.nulls(len(values), values.type), values)
+    if pa.types.is_struct(kind):
+        inner = list(map(_nan_as_null, values.flatten()))
+        return pa.StructArray.from_arrays(inner, [field.name for field in kind], mask=values.is_null())
+    if pa.types.is_fixed_size_list(kind):
+        return _nan_as_null(values.cast(pa.large_list(kind.value_type)))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        values = pa.concat_arrays([values])  # Arrow cannot give a mask to a slice
+        return type(values).from_arrays(values.offsets, _nan_as_null(values.values), mask=values.is_null())
+    return values
 
 
 def as_numbers(values: pa.Array | pa.ChunkedArray) -> Array:
@@ -49,7 +63,7 @@ def as_numbers(values: pa.Array | pa.ChunkedArray) -> Array:
 
 
 class DocumentTable:
-    """A column that only some members of a blend have is null for the others."""
+    """A column that only some members of a blend have is null for the others. As in SQL, a name's case is ignored."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -57,7 +71,12 @@ class DocumentTable:
 
     @property
     def names(self) -> list[str]:
-        return list(self._types)
+        return list(dict.fromkeys([*_BUILT_IN, *([] if self._stores_source_name else [SOURCE_NAME]), *self._types]))
+
+    @property
+    def stored_names(self) -> list[str]:
+        """Those that `--keep` or a selection stored."""
+        return [name for name in self._types if name not in BUILT_IN_COLUMNS]
 
     @property
     def schema(self) -> pa.Schema:
@@ -91,8 +110,9 @@ class DocumentTable:
 
     @functools.cached_property
     def _types(self) -> dict[str, dict[pa.DataType, str]]:
-        """For each column, every type that it has, with a place where it has that."""
-        types = {name: {kind: self._node.name} for name, kind in _BUILT_IN.items()}
+        """For each stored column, by its first spelling, every type that it has, with a place where it has that."""
+        types: dict[str, dict[pa.DataType, str]] = {}
+        spellings: dict[str, str] = {}
         shards = self._node.shards
         schemas = list(
             zip((s.path for s in shards), overlapped(column_schema, shards, self._node.stream.is_remote), strict=True)
@@ -103,17 +123,25 @@ class DocumentTable:
                 schemas.append((node.name, node.selection.evidence.schema))
         for place, schema in schemas:
             for field in schema:
-                types.setdefault(field.name, {}).setdefault(field.type, place)
+                name = spellings.setdefault(field.name.lower(), field.name)
+                types.setdefault(name, {}).setdefault(field.type, place)
         return types
+
+    @property
+    def _stores_source_name(self) -> bool:
+        return bool(spelled_as([SOURCE_NAME], list(self._types)))
 
     def _type_of(self, name: str) -> pa.DataType:
         if name in _BUILT_IN:
             return _BUILT_IN[name]
-        if name not in self._types:
+        if name == SOURCE_NAME and not self._stores_source_name:
+            return pa.large_string()
+        if not (spelled := spelled_as([name], list(self._types))):
             raise self.no_such_column(name)
-        kind = common_type(list(self._types[name]))
+        types = self._types[spelled[name]]
+        kind = common_type(list(types))
         if kind is None:
-            found = " and ".join(f"{each} in {place}" for each, place in self._types[name].items())
+            found = " and ".join(f"{each} in {place}" for each, place in types.items())
             raise TokenloomError(
                 f'The column "{name}" is {found}. Name only other columns, or take one member at a time.'
             )
@@ -124,8 +152,8 @@ class DocumentTable:
         if node.selection:
             numbers, evidence = parent_documents(node.selection, documents), node.selection.evidence
             own = {_PARENT_DOCUMENT: as_arrow(numbers)}
-            if evidence and (names := [name for name in evidence.schema.names if name in wanted.names]):
-                own |= dict(zip(names, evidence.take(documents, names).columns, strict=True))
+            if evidence and (spelled := spelled_as(wanted.names, evidence.schema.names)):
+                own |= dict(zip(spelled, evidence.take(documents, list(spelled.values())).columns, strict=True))
             rest = pa.schema([field for field in wanted if field.name not in own])
             return _cast(own, wanted) | (self._stored(node.selection.parent, numbers, rest) if rest else {})
         if node.sliced:
@@ -141,9 +169,14 @@ class DocumentTable:
         )
 
     def _of_shard(self, shard: Shard, documents: Int64s, wanted: pa.Schema) -> dict[str, pa.ChunkedArray]:
-        kept = self._read_kept(shard, tuple(name for name in wanted.names if name not in _ORIGIN))
-        found = {name: kept[name].take(as_arrow(documents)) for name in kept.column_names}
-        found |= _origins(shard, documents, wanted.names)
+        of_origin = [
+            name for name in wanted.names if name in _ORIGIN or (name == SOURCE_NAME and not self._stores_source_name)
+        ]
+        stored = [name for name in wanted.names if name not in of_origin]
+        kept = self._read_kept(shard, tuple(stored))
+        spelled = spelled_as(stored, kept.column_names)
+        found = {name: kept[theirs].take(as_arrow(documents)) for name, theirs in spelled.items()}
+        found |= _origins(shard, documents, of_origin)
         return _nulls(pa.schema([each for each in wanted if each.name not in found]), len(documents)) | _cast(
             found, wanted
         )
@@ -151,16 +184,15 @@ class DocumentTable:
 
 def _origins(shard: Shard, documents: Int64s, wanted: list[str]) -> dict[str, pa.Array]:
     """Nothing for another tool's shard. A row is null where the folder's manifest, which places it, is missing."""
-    origins = None if _ORIGIN.keys().isdisjoint(wanted) else origins_of(shard)
+    origins = origins_of(shard) if wanted else None
     if origins is None:
         return {}
     names, places, rows = origins.take(documents)
     is_known = pa.py_buffer(np.packbits(rows >= 0, bitorder="little"))
     columns = {"source_row": pa.Array.from_buffers(pa.int64(), len(rows), [is_known, as_arrow(rows).buffers()[1]])}
-    if "source_file" in wanted:
-        columns["source_file"] = strings_of([name.encode(errors="backslashreplace") for name in names]).take(
-            as_arrow(places)
-        )
+    for column in {"source_file", SOURCE_NAME}.intersection(wanted):
+        texts = source_names(shard, names) if column == SOURCE_NAME else names
+        columns[column] = strings_of([text.encode(errors="backslashreplace") for text in texts]).take(as_arrow(places))
     return columns
 
 

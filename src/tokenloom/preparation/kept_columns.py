@@ -21,7 +21,7 @@ _AS_TEXT = ":text"
 # How a file without types spells each. A leading zero, as in a postcode, or a 19th digit makes a number text.
 _SPELLINGS = {
     pa.int64(): r"^-?(0|[1-9]\d{0,17})$",
-    pa.float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,3})?$",
+    pa.float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,3})?$|^(?i:-?nan|[-+]?inf(inity)?)$",
     pa.bool_(): r"^(?i:true|false)$",
 }
 
@@ -95,20 +95,38 @@ def type_clash(field: Field, array: pa.Array, earlier: pa.DataType) -> Clash:
     return Clash(field, first, f"is {words_for(array.type)} here, but {words_for(earlier)} before")
 
 
+class CellSpelling:
+    """The type of a column of CSV: numbers, or booleans, if all of its filled cells spell those, and otherwise text."""
+
+    def __init__(self) -> None:
+        self._possible = list(_SPELLINGS)
+
+    def see(self, array: pa.Array, is_cells: bool) -> None:
+        """A part of the column. One from a file with types has a say only if it is text."""
+        if array.type == pa.string():
+            filled = filled_cells(array).drop_null()
+            self._possible = [kind for kind in self._possible if is_cells and holds(filled, _SPELLINGS[kind]).all()]
+
+    @property
+    def kind(self) -> pa.DataType:
+        return next(iter(self._possible), pa.string())
+
+
+def filled_cells(cells: pa.Array) -> pa.Array:
+    """With null for each empty cell."""
+    return pc.if_else(pc.binary_length(cells).cast(pa.bool_()), cells, pa.nulls(len(cells), cells.type))
+
+
 def _by_their_spelling(arrays: list[pa.Array], are_cells: list[bool]) -> list[pa.Array]:
-    """In CSV an empty cell is null, and a column whose other cells all spell numbers, or booleans, holds those."""
-    cells = {
-        number: pc.if_else(pc.equal(array, ""), None, array)
-        for number, array in enumerate(arrays)
-        if are_cells[number] and array.type == pa.string()
-    }
-    if not cells:
+    if not any(are_cells):
         return arrays
-    filled = pa.concat_arrays(list(cells.values())).drop_null()
-    kind = next((kind for kind, spelling in _SPELLINGS.items() if holds(filled, spelling).all()), pa.string())
-    if any(array.type == pa.string() for number, array in enumerate(arrays) if number not in cells):
-        kind = pa.string()  # a file with types says that the field is text
-    return [cells[number].cast(kind) if number in cells else array for number, array in enumerate(arrays)]
+    spelling, parts = CellSpelling(), list(zip(arrays, are_cells, strict=True))
+    for array, is_cells in parts:
+        spelling.see(array, is_cells)
+    return [
+        filled_cells(array).cast(spelling.kind) if is_cells and array.type == pa.string() else array
+        for array, is_cells in parts
+    ]
 
 
 def schema_text(table: pa.Table) -> str:

@@ -1,5 +1,7 @@
 """Whether a document is one of a set, whichever dataset each was reached through."""
 
+import itertools
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -28,25 +30,30 @@ class DocumentSet:
     def within(self, shards: list[Shard]) -> "DocumentSet":
         """The same documents, as far as these other shards have them.
 
-        Shards with the same data stand for each other, so a set still applies to a corpus that was copied. But where
-        the set knows the very file, only what it says of that file counts. Of two identical shards it can then hold
-        the second and not the first, as a set of duplicates does.
+        Shards with the same data stand for each other, so a set still applies to a corpus that was copied. But of
+        identical shards it may hold the second and not the first, as a set of duplicates does. So where it knows
+        several, only what it says of the very file counts, or else of those whose paths end most alike.
         """
         twins = defaultdict(list)
         for place, shard in enumerate(self._shards):
             twins[shard.identity].append(place)
         found = DocumentSet(shards)
         for place, shard in enumerate(shards):
-            same_data = twins.get(shard.identity, [])
-            same_file = [twin for twin in same_data if _file_of(self._shards[twin]) == _file_of(shard)]
-            bits = found._bits_of(place)
-            for twin in same_file or same_data:
-                bits |= self._bits_of(twin)
+            likeness = {twin: _likeness(self._shards[twin], shard) for twin in twins.get(shard.identity, [])}
+            bits, most = found._bits_of(place), max(likeness.values(), default=0)
+            for twin in likeness:
+                if likeness[twin] == most:
+                    bits |= self._bits_of(twin)
         return found
 
     def _bits_of(self, place: int) -> Array:
         return self._bits[self._first_bytes[place] : self._first_bytes[place + 1]]
 
 
-def _file_of(shard: Shard) -> object:
-    return storage.file_id(shard.tokens.file.path)
+def _likeness(one: Shard, other: Shard) -> float:
+    """How many names their paths share at the end; infinite for one file."""
+    paths = one.tokens.file.path, other.tokens.file.path
+    if storage.file_id(paths[0]) == storage.file_id(paths[1]):
+        return math.inf
+    from_the_end = zip(*(reversed(path.split("/")) for path in paths), strict=False)
+    return len(list(itertools.takewhile(lambda names: names[0] == names[1], from_the_end)))

@@ -17,6 +17,8 @@ if TYPE_CHECKING:  # reading tokens does not need Arrow
 COLUMNS = ".columns.parquet"
 # What `Dataset.table` calls its own columns.
 BUILT_IN_COLUMNS = ("document", "num_tokens", "source_file", "source_row", "parent_document")
+# Built in too, but records often have such a field, and a kept column of this name takes its place.
+SOURCE_NAME = "source_name"
 
 
 def has_columns(shard: Shard) -> bool:
@@ -38,7 +40,7 @@ def column_schema(shard: Shard) -> "pa.Schema":
 
 
 def read_columns(shard: Shard, names: Sequence[str] | None = None) -> "pa.Table":
-    """Those of the named columns that the shard has, or all of them, checked against their checksum."""
+    """Those of the named columns that the shard has in any case, or all of them, checked against their checksum."""
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -49,7 +51,13 @@ def read_columns(shard: Shard, names: Sequence[str] | None = None) -> "pa.Table"
         raise damaged(shard.stem + COLUMNS, "its checksum is not the one that the shard's description holds")
     file = pyarrow.parquet.ParquetFile(pa.BufferReader(data))
     present = file.schema_arrow.names
-    return file.read([name for name in names or present if name in present], use_threads=False)
+    return file.read(list(spelled_as(names or present, present).values()), use_threads=False)
+
+
+def spelled_as(names: Sequence[str], present: Sequence[str]) -> dict[str, str]:
+    """For each name that is present in any case, how it is spelled there. SQL does not tell cases apart."""
+    spellings = {name.lower(): name for name in present}
+    return {name: spellings[name.lower()] for name in names if name.lower() in spellings}
 
 
 def columns_bytes(table: "pa.Table") -> bytes:

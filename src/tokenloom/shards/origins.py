@@ -1,7 +1,10 @@
 """The input file and row of each document of a shard that we wrote."""
 
 import functools
+import itertools
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import xxhash
 
 from tokenloom import storage
@@ -16,6 +19,37 @@ def origins_of(shard: Shard) -> Origins | None:
     if shard.description is None or ORIGINS not in shard.description.files:
         return None
     return _origins(shard.stem + ORIGINS, shard.description.files[ORIGINS]["xxh3"])
+
+
+def named_input(given: storage.Paths) -> str | None:
+    """For a manifest: what the paths that the user named have in common. None for a hub name, or records in memory."""
+    if not given or any(path.startswith("hf://") for path in given):
+        return None
+    return _shared_start(map(storage.absolute, given))
+
+
+def source_names(shard: Shard, files: Sequence[str]) -> list[str]:
+    """The shard's input files, each as seen from the folder that the user named, or that holds all that they named."""
+    path = storage.parent(shard.stem)
+    manifest = storage.stat(f"{path}/{folder.MANIFEST}")
+    root = (manifest and _root_of(path, manifest.version)) or _shared_start(files)
+    return [file.removeprefix(_shared_start([root, storage.parent(file)]) + "/") for file in files]
+
+
+@functools.lru_cache(maxsize=8)
+def _root_of(path: str, version: str) -> str:
+    """Where the manifest does not say what was named, the first and the last input stand for all."""
+    manifest = folder.read_manifest(path) or {}
+    if root := manifest.get("named_input"):
+        return str(root)
+    in_order = sorted(manifest.get("shards", ()), key=lambda name: name.rsplit("-", 2)[1:])
+    ends = filter(storage.exists, (f"{path}/{name}{ORIGINS}" for name in in_order[:1] + in_order[-1:]))
+    return _shared_start(name for end in ends for name in Origins(end, {}).take(np.zeros(0, np.int64))[0])
+
+
+def _shared_start(paths: Iterable[str]) -> str:
+    levels = zip(*(path.split("/") for path in paths), strict=False)
+    return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 # By path and not by shard: a shard that is held here would keep its files open after its dataset is dropped.

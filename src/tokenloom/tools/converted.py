@@ -15,7 +15,6 @@ from tokenloom.errors import TokenloomError
 from tokenloom.lazy import lazy
 from tokenloom.sampling.sample_order import Order
 from tokenloom.shards.base import MASKED, Shard
-from tokenloom.shards.columns import BUILT_IN_COLUMNS
 
 
 class Converted(ABC):
@@ -92,7 +91,7 @@ class AllDocuments(Converted):
 
     @property
     def kept_columns(self) -> list[str]:
-        return [name for name in self._table.names if name not in BUILT_IN_COLUMNS]
+        return self._table.stored_names
 
 
 class DrawnSamples(Converted):

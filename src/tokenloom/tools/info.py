@@ -1,6 +1,7 @@
 """`tl.info`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,13 @@ from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
-from tokenloom.shards.columns import BUILT_IN_COLUMNS, has_columns
+from tokenloom.shards.columns import has_columns
 
 _STEP_DOCUMENTS, _STEP_TOKENS = 1 << 20, 1 << 22
 
 
 def info(
-    path: Loadable, *, by: str | None = None, split: str | None = None, dtype: str | None = None
+    path: Loadable, *, by: str | Sequence[str] | None = None, split: str | None = None, dtype: str | None = None
 ) -> dict[str, Any]:
     """Counts, tokenizer, markers, columns, document lengths and how a selection came about, as plain JSON data.
 
@@ -28,6 +29,7 @@ def info(
     Args:
         path: anything that `tl.load` takes.
         by: a column. "by" then lists the documents and tokens of each value, or of each range of its numbers.
+            With several, as in "lang,score", each row has the value or range of each column under "of".
         split, dtype: as for `tl.load`.
     """
     root = folder_of(path)
@@ -81,13 +83,13 @@ def _columns(node: Node) -> list[str]:
         return []
     from tokenloom.datasets.table import DocumentTable
 
-    return [name for name in DocumentTable(node).names if name not in BUILT_IN_COLUMNS]
+    return DocumentTable(node).stored_names
 
 
-def _breakdown(node: Node, column: str) -> list[dict[str, Any]]:
+def _breakdown(node: Node, by: str | Sequence[str]) -> list[dict[str, Any]]:
     from tokenloom.tools.breakdown import breakdown
 
-    return breakdown(node, column)
+    return breakdown(node, by)
 
 
 def _trained_tokens(stream: Stream) -> int:
