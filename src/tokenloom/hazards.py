@@ -19,6 +19,29 @@ HAZARDS = {
     "title-rows": "Lines above the header of a CSV file are left out as a title, though they could be rows.",
     "stray-quotes": "A quote that breaks the rules of CSV is taken to have no bearing on other lines.",
     "unused-fields": "A filled field that changes what a record should train, such as a system prompt, is ignored.",
+    "idle-settings": "A flag changes nothing, because no record fills its field or the template never reads it.",
+    "bad-answers": "Answers whose label is false, as in KTO data, are trained on like the good ones.",
+    "images": "Only the text of a record with images is stored.",
+    "loss-keys": "A key of a message that looks like a switch for loss is not obeyed.",
+    "dropped-messages": "The chat template leaves out a message or a tool call.",
+    "dropped-tools": "The chat template leaves out the tools.",
+    "dropped-reasoning": "The chat template leaves out the reasoning of a trained turn.",
+    "messages-as-text": "Messages that are written as JSON are stored as that text.",
+    "doubled-markers": "A text that brings its own BOS or EOS gets a second one.",
+    "mixed-releases": "A folder is finished by other rules for messages than those by which it was begun.",
+}
+# The first release only warned of these, and its folders count them under other names.
+_UNUSED_FIELDS = ("system", "system_prompt", "tools", "functions", "input", "context", "history", "reasoning")
+_UNUSED_MASKS = ("labels", "assistant_masks", "completion_mask", "loss_mask", "attention_mask")
+_FORMER_COUNTS = {
+    "unused-fields": (*(f"unused {name}" for name in _UNUSED_FIELDS + _UNUSED_MASKS), "two_system_prompts"),
+    "bad-answers": ("unused label", "unused kto_tag"),
+    "images": ("unused images", "unused image"),
+    "dropped-messages": ("partly_rendered",),
+    "dropped-tools": ("tools_left_out",),
+    "dropped-reasoning": ("reasoning_left_out", "think_block_left_out"),
+    "messages-as-text": ("messages_as_text",),
+    "doubled-markers": ("doubled_bos", "doubled_eos"),
 }
 _COUNTED = "hazard "  # starts the name of a hazard's count
 
@@ -63,5 +86,5 @@ class Allowed:
         self.check(
             Hazard(name, f"{out} holds records that were made despite a hazard. {sentence}")
             for name, sentence in HAZARDS.items()
-            if counts.get(_COUNTED + name)
+            if any(map(counts.get, (_COUNTED + name, *_FORMER_COUNTS.get(name, ()))))
         )

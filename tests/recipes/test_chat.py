@@ -102,7 +102,9 @@ def trained_text(dataset, number=0):
     ],
 )
 def test_ids_and_masks_equal_those_of_transformers_with_tags(prepare, style, family, tags):
-    dataset = prepare(RECORDS, tags(STYLES[style]), family, tools_field="tools")
+    dataset = prepare(
+        RECORDS, tags(STYLES[style]), family, tools_field="tools", allow="dropped-tools,dropped-reasoning"
+    )
     assert ids_and_masks(dataset) == expected(RECORDS, with_tags(STYLES[style]), family)
 
 
@@ -165,16 +167,9 @@ def test_a_null_argument_in_json_is_kept(prepare):
     assert '{"unit": null}' in trained_text(prepare([{"messages": chat("?", calling("weather", unit=None))}]))
 
 
-def test_a_tools_field_that_no_record_has_is_reported(prepare):
-    with pytest.warns(tl.TokenloomWarning, match="Check --tools-field"):
+def test_a_tools_field_that_no_record_has_stops_the_run(prepare):
+    with pytest.raises(tl.TokenloomError, match='--tools-field: no record has the field "tols"'):
         prepare(RECORDS, tools_field="tols")
-
-
-def test_what_the_template_leaves_out_is_reported(prepare):
-    with pytest.warns(tl.TokenloomWarning, match="leaves out a message or a tool call in 2 conv"):
-        prepare(RECORDS, None, SMOLLM)
-    with pytest.warns(tl.TokenloomWarning, match="leaves out a message or a tool call in 1 conv"):
-        prepare(RECORDS, CHATML.replace("in messages", "in messages if m.role != 'system'"))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,10 @@ def test_alpaca(prepare):
     assert marked(dataset) == ["[user]Add.\n\n1, 2;[assistant]«3;»", *["[user]Add.;[assistant]«3;»"] * 2]
     assert not warned
     assert marked(prepare(records[:1], **options)[0]) == ["Add.\n\n1, 2«3<eos>»"]
-    assert 'No record has the field "inptu"' in prepare(records, **options | {"prompt_field": "instruction,inptu"})[1]
+    with pytest.raises(
+        tl.TokenloomError, match=r'--prompt-field: no record has the field "inptu".* --allow idle-settings'
+    ):
+        prepare(records[1:], **options | {"prompt_field": "instruction,inptu"})
 
 
 def test_a_prompt_of_messages_takes_no_loss(prepare):
@@ -73,7 +76,8 @@ def test_a_prompt_of_messages_takes_no_loss(prepare):
     assert marked(prepare(records, chat_template=PLAIN, **PAIR)[0]) == [start, start + "[tool]T;[assistant]«A;»"]
     as_text = [{key: json.dumps(value) for key, value in records[0].items()}]
     assert marked(prepare(as_text, chat=True, chat_template=PLAIN, **PAIR)[0]) == [start]
-    assert "1 records hold messages as JSON text" in prepare(as_text, **PAIR)[1]
+    with pytest.raises(tl.TokenloomError, match=r"as JSON text.* Pass --chat.* --allow messages-as-text"):
+        prepare(as_text, **PAIR)
 
 
 def test_a_prompt_that_is_written_otherwise_before_its_answer_takes_no_loss(prepare):
@@ -85,16 +89,19 @@ def test_a_prompt_that_is_written_otherwise_before_its_answer_takes_no_loss(prep
 def test_system_prompts(prepare):
     own = said("system", "Own")
     records = [{"messages": [Q, A], "s": "Field"}, {"messages": [Q, A]}, {"messages": [own, Q, A], "s": "Field"}]
-    dataset, warned = prepare(records, system_field="s", system="Flag", **CHAT)
+    dataset, _ = prepare(records, system_field="s", system="Flag", allow="unused-fields", **CHAT)
     assert marked(dataset) == [f"[system]{text};[user]Q;[assistant]«A;»" for text in ("Field", "Flag", "Own")]
-    assert warned.startswith("1 conversations have a system message that differs")
-    assert "Check --system-field" in prepare(records, system_field="x", **CHAT)[1]
+    with pytest.raises(tl.TokenloomError, match="line 3: the system message differs"):
+        prepare(records, system_field="s", **CHAT)
+    with pytest.raises(tl.TokenloomError, match="--system-field: no record has"):
+        prepare(records, system_field="x", **CHAT)
 
 
 @pytest.mark.parametrize("tags", [with_tags, without_tags])
 @pytest.mark.parametrize("style", ["chatml", "no_end"])
 def test_each_way_to_leave_a_turn_out(prepare, tags, style):
     ways = [{"weight": 0}, {"train": False}, {"training": False}, {"masked": True}, {"loss_weight": 0.0}]
+    ways += [{"loss": False}, {"trainable": False}]
     kept = said("assistant", "Right", train=True, masked=False)
     records = [{"messages": [Q, said("assistant", "Wrong", **way), Q, kept]} for way in [{}, *ways]]
     options = CHAT | {"chat_template": tags(STYLES[style])}
@@ -161,6 +168,7 @@ def test_template_arguments(prepare, cli, tmp_path):
     )
     flags += ["--tokenizer", "bytes", "--messages-field", "messages", "--chat-template", template]
     assert "never reads 'x'" in cli("prepare", source, "--out", tmp_path / "out", *flags).err
+    assert not cli("prepare", source, "--out", tmp_path / "out", *flags, "--allow", "idle-settings").code
     assert marked(tl.load(tmp_path / "out")) == right
 
 
@@ -177,7 +185,7 @@ def test_each_setting_enters_the_plan_only_when_set():
         recipe = recipe_for(Settings("in", "out", tokenizer="bytes", **PAIR, **options))
         return pickle.loads(pickle.dumps(recipe)).recorded
 
-    assert set(recorded()) == {"tokenizer", "bos", "eos", "eos_token", "parse_special_tokens"}
+    assert set(recorded()) == {"tokenizer", "bos", "eos", "eos_token", "parse_special_tokens", "message_rules"}
     changes = {"chat": True, "system": "S", "train_on": "last", "template_arg": "a=1", "template_date": "2024-01-01"}
     for name, value in (changes | {"chat_template": PLAIN}).items():
         assert recorded(**{name: value}).keys() - recorded().keys() == {name}
@@ -192,8 +200,8 @@ def test_ids_with_labels_or_a_mask(prepare):
         (masked, "mask", "completion_mask", [13, 14]),
         (record, "mask", "attention_mask", [11, 12, 13, 14]),
     ]:
-        warned = prepare([given], ids_field="input_ids")[1]
-        assert f"--{flag}-field {name}" in warned and "\n" not in warned
+        with pytest.raises(tl.TokenloomError, match=f"--{flag}-field {name}"):
+            prepare([given], ids_field="input_ids")
         dataset, warned = prepare([given], ids_field="input_ids", **{f"{flag}_field": name})
         assert documents_of(dataset) == [[11, 12, 13, 14]] and not warned
         assert dataset.document(0)[dataset.loss_mask(0)].tolist() == trained
@@ -204,53 +212,117 @@ def test_markers_are_not_doubled(prepare):
     records = [{"prompt": "<s>Q", "completion": "A</s>"}, {"prompt": "Q", "completion": "A"}]
     dataset, _ = prepare([*records, {"prompt": "", "completion": ""}], **PAIR, **options)
     assert marked(dataset) == ["<s>Q«A</s>»"] * 2
-    warned = prepare(["<s>Q</s>", "Q</s>", "Q"], **options)[1]
-    assert "1 documents bring their own BOS" in warned and "2 documents bring their own EOS" in warned
+    for side, text in (("bos", "<s>Q"), ("eos", "Q</s>")):
+        with pytest.raises(tl.TokenloomError, match=f"line 2: the text brings its own {side.upper()}.* --no-{side}"):
+            prepare(["Q", text], **options)
+        assert marked(prepare([text], **options, **{side: False})[0]) == ["«<s>Q</s>»"]
+    assert marked(prepare(["Q</s>"], **options, allow="doubled-markers")[0]) == ["«<s>Q</s></s>»"]
 
 
 THINKING = said("assistant", "<think>Hm</think>A")
 CUTS_THINKING = PLAIN.replace("m.content", "m.content.split('</think>')[-1] if not loop.last else m.content")
 
 
+CALL = said("assistant", "", tool_calls=[{"function": {"name": "tide", "arguments": {}}}])
+
+
 @pytest.mark.parametrize(
-    ("record", "options", "warning", "remedy"),
+    ("record", "options", "hazard", "cause", "remedy"),
     [
-        ({"system": "S"}, {}, 'have a "system" field', {"system_field": "system"}),
-        ({"tools": [{"name": "f"}]}, {}, "Pass --tools-field tools", None),
-        ({"images": ["a.png"]}, {}, 'have an "images" field', None),
-        ({"label": False}, {}, 'have a false "label"', {"keep": "label"}),
+        ({"system": "S"}, {}, "unused-fields", "Pass --system-field system", {"system_field": "system"}),
+        ({"system": "S", "tools": [{}]}, {}, "unused-fields", "--tools-field tools.* Also, .*--system-field", None),
+        ({"label": False}, {}, "bad-answers", "Pass --keep label=label", {"keep": "label=label"}),
+        ({"kto_tag": False}, {}, "bad-answers", "Pass --keep label=kto_tag", {"keep": "label=kto_tag"}),
+        ({"messages": [Q | {"loss": True}, A]}, {}, "loss-keys", "message 1 has the loss True, but only", None),
+        ({"messages": [Q, A | {"stepLossMask": 0}]}, {}, "loss-keys", "stepLossMask 0, which is not obeyed", None),
         (
             {"t": [{"name": "f"}]},
             {"tools_field": "t"},
-            "leaves out the tools of 2 conversations",
+            "dropped-tools",
+            "leaves out the tools",
             {"chat_template": "{{ tools | tojson }}" + PLAIN},
+        ),
+        (
+            {"messages": [said("system", "S"), Q, A]},
+            {"chat_template": PLAIN.replace("in messages", "in messages if m.role != 'system'")},
+            "dropped-messages",
+            "leaves out a message",
+            {"chat_template": PLAIN},
+        ),
+        (
+            {"messages": [Q, CALL]},
+            {"chat_template": PLAIN.replace("m.tool_calls", "m.other")},
+            "dropped-messages",
+            "leaves out a tool call",
+            {"chat_template": PLAIN},
         ),
         (
             {"messages": [Q, A | {"reasoning": "A"}]},
             {"chat_template": PLAIN.replace("m.reasoning_content", "m.other")},
-            "leaves out reasoning in 2 conversations",
+            "dropped-reasoning",
+            "leaves out the reasoning",
             {"chat_template": PLAIN},
         ),
         (
             {"messages": [Q, THINKING, Q, THINKING]},
             {"chat_template": CUTS_THINKING},
-            "leaves out a <think> block in 2 conversations",
-            {"train_on": "last"},
-        ),
-        (
-            {},
-            {"chat_template": PLAIN.replace(";", "<|im_end|>"), "tokenizer": GPT2},
-            "markers (<|im_end|>) are not tokens of openai-community/gpt2, so they are spelled out as text in 3 conv",
-            {"tokenizer": SMOLLM},
+            "dropped-reasoning",
+            "<think> block.* --train-on each",
+            {"train_on": "each"},
         ),
     ],
 )
-def test_warnings_are_counted_and_their_remedies_work(prepare, record, options, warning, remedy):
-    records = [{"messages": [Q, A]} | each for each in (record, {"system": "", "tools": [], "label": True}, record)]
-    warned = prepare(records, **CHAT | options)[1]
-    assert warning in warned and "\n" not in warned and (not record or "2 " in warned)
+def test_a_hazard_stops_wherever_it_is_and_its_remedy_works(prepare, record, options, hazard, cause, remedy):
+    harmless = {"messages": [Q | {"loss": False}, A], "system": "", "tools": [], "images": []}
+    harmless |= dict.fromkeys(record.keys() & {"label", "kto_tag"}, True)
+    records, options = [*[harmless] * 40, harmless | record], CHAT | {"shard_size": 2000, "workers": 1} | options
+    with pytest.raises(tl.TokenloomError, match=f"line 41: .*{cause}.* --allow {hazard},"):
+        prepare(records, on_error="skip", **options)
+    assert prepare(records, allow=hazard, **options)[0].num_documents == 41
     if remedy:
-        assert not prepare(records, **CHAT | options | remedy)[1]
+        assert not prepare(records, **options | remedy)[1]
+
+
+def test_a_record_with_images_is_refused_skipped_or_taken_as_text(prepare):
+    records = [{"messages": [Q, A]}, {"messages": [Q, A], "images": ["a.png"]}]
+    with pytest.raises(tl.TokenloomError, match=r'line 2: the field "images".* --allow images.* --on-error skip'):
+        prepare(records, **CHAT)
+    assert prepare(records, on_error="skip", **CHAT)[0].num_documents == 1
+    assert prepare(records, allow="images", **CHAT)[0].num_documents == 2
+
+
+def test_plain_text_has_no_hazards_in_its_other_fields(prepare):
+    record = {"text": "a", "system": "S", "input": "I", "labels": [-100], "label": False, "images": ["a.png"]}
+    assert documents_of(prepare([record])[0]) == [[*b"a", EOS]]
+
+
+def test_markers_that_are_not_tokens_are_warned_of(prepare):
+    options = CHAT | {"chat_template": PLAIN.replace(";", "<|im_end|>")}
+    assert "markers (<|im_end|>) are not tokens of" in prepare([{"messages": [Q, A]}], **options, tokenizer=GPT2)[1]
+    assert not prepare([{"messages": [Q, A]}], **options, tokenizer=SMOLLM)[1]
+
+
+def test_turns_with_and_without_reasoning_where_the_prompt_has_an_empty_block(prepare):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{{ '(' + (m.reasoning_content or '') + ')' if m.role == 'assistant' }}"
+        "{{ m.content }};{% endfor %}{% if add_generation_prompt %}[assistant]{{ '()' if think is false }}{% endif %}"
+    )
+    records = [{"messages": [Q, A]}, {"messages": [Q, A | {"reasoning": "Hm"}]}]
+    right = ["[user]Q;[assistant]()«A;»", "[user]Q;[assistant]«(Hm)A;»"]
+    assert marked(prepare(records, template_arg="think=false", **CHAT | {"chat_template": template})[0]) == right
+    off_by_default = CHAT | {"chat_template": template.replace("think is false", "not enable_thinking")}
+    with pytest.raises(tl.TokenloomError, match=r'line 2: .*"chat_template_kwargs": {"enable_thinking": true}'):
+        prepare(records, **off_by_default)
+    records[1]["chat_template_kwargs"] = {"enable_thinking": True}
+    assert marked(prepare(records, **off_by_default)[0]) == right
+
+
+def test_a_users_turn_within_an_answer_takes_no_loss(prepare):
+    records = [{"chosen": [Q, A], "rejected": [Q, A, said("user", "Thanks"), said("assistant", "B")]}]
+    dataset, _ = prepare(records, chosen_field="chosen", rejected_field="rejected", chat_template=PLAIN)
+    assert marked(dataset) == ["[user]Q;[assistant]«A;»" * 2 + "[user]Thanks;[assistant]«B;»"]
+    targets = next(iter(tl.Loader(dataset.samples(128, packing="best_fit"), 1))).targets
+    assert bytes(targets[targets >= 0].tolist()) == b"A;A;B;"
 
 
 def test_following_autotokenizer(prepare):
@@ -336,6 +408,12 @@ BAD_CALL = said("assistant", "", tool_calls=[{"function": {"name": "f", "argumen
         ({}, CHAT | {"template_arg": "messages=[]"}, "cannot set messages"),
         ({}, CHAT | {"template_date": "today"}, "is not a date"),
         ({}, CHAT | {"train_on": "first"}, "one of all, last"),
+        ({"messages": [Q, {"type": "web_search_call"}]}, CHAT, "message 2 is an item of the type 'web_search_call'"),
+        ({"messages": [Q, said("assistant", [{"type": "tool_use"}])]}, CHAT, 'of message 2 has no "name"'),
+        ({"messages": [Q, said("assistant", [{"type": "code", "text": "x"}])]}, CHAT, r"not text \('code'\)"),
+        ({"messages": [A]}, CHAT | {"prompts_only": True}, "has no prompt"),
+        ({"p": [Q, A]}, {"prompt_field": "p", "prompts_only": True}, "name it with --messages-field"),
+        ({"p": "Q"}, {"prompt_field": "p", "prompts_only": True, "eos": True}, "--eos would end a prompt"),
         ({}, {"chosen_field": "c"}, "--chosen-field --rejected-field"),
     ],
 )
@@ -366,15 +444,18 @@ def test_a_forgotten_prompt_of_preferences_in_plain_text(prepare):
     with pytest.raises(tl.TokenloomError, match=r"no prompt(.|\n)*--prompt-field prompt"):
         prepare([{"prompt": "Is it?", "chosen": "Yes", "rejected": "No"}], **sides)
     alike = [{"question": "Is it?", "chosen": "It is good", "rejected": "It is bad"}]
-    assert "--prompt-field question" in prepare(alike, **sides)[1]
+    with pytest.raises(tl.TokenloomError, match="--prompt-field question"):
+        prepare(alike, **sides)
+    assert not prepare([alike[0] | {"question": "It is"}], **sides)[1]
     assert not prepare(alike, **sides, prompt_field="question")[1]
     whole = [{"prompt": "Q", "chosen": [Q, A], "rejected": [Q, said("assistant", "B")]}]
     assert '"prompt"' not in prepare(whole, **sides, chat_template=PLAIN)[1]
 
 
 @pytest.mark.parametrize("name", ["context", "reasoning"])
-def test_more_of_an_exchange_in_a_field_of_its_own_is_warned_of(prepare, name):
-    assert f'"{name}"' in prepare([{"prompt": "Q", "completion": "A", name: "more"}], **PAIR)[1]
+def test_more_of_an_exchange_in_a_field_of_its_own_is_a_hazard(prepare, name):
+    with pytest.raises(tl.TokenloomError, match=f'"{name}" is not used'):
+        prepare([{"prompt": "Q", "completion": "A", name: "more"}], **PAIR)
 
 
 def test_a_chat_flag_without_fields_gets_the_whole_command(tmp_path, cli):

@@ -22,6 +22,7 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 MARKER = re.compile(r"<[|｜][^<>\s'\"{}]+>|<\w+[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]|</?assistant>")
 # These read only lists of parts, so they write none of the text of these messages.
 FOR_IMAGES = re.compile("idefics|llava|smolvlm(?!_v2)")
+DROPS = ["dropped-messages", "dropped-tools", "dropped-reasoning"]
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": PARAMETERS}}]
@@ -78,7 +79,8 @@ def theirs(oracle, record, **options):
 def ours(tmp_path, oracle, records):
     """Each record's ids and mask, or why it was refused."""
     with warnings.catch_warnings(action="ignore"):
-        tl.prepare(records, tmp_path, tokenizer=oracle, messages_field="messages", tools_field="tools", on_error="skip")
+        options = {"messages_field": "messages", "tools_field": "tools", "on_error": "skip", "allow": DROPS}
+        tl.prepare(records, tmp_path, tokenizer=oracle, **options)
     dataset, skipped = tl.load(tmp_path), tmp_path / "skipped.jsonl"
     results = [(dataset.document(n).tolist(), dataset.loss_mask(n)) for n in range(dataset.num_documents)]
     for fault in map(json.loads, skipped.read_text().splitlines() if skipped.exists() else []):
@@ -128,6 +130,5 @@ def test_a_completion_starts_where_trl_starts_it(tmp_path, name):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if FOR_IMAGES.match(name)])
 def test_a_template_that_writes_no_text_is_not_used_in_silence(tmp_path, name):
-    warnings.simplefilter("error", tl.TokenloomWarning)  # pytest restores the filters
-    with pytest.raises((tl.TokenloomError, tl.TokenloomWarning), match=r"cannot be|leaves out a message|refuses"):
+    with pytest.raises(tl.TokenloomError, match=r"cannot be|leaves out a message|refuses"):
         tl.prepare(RECORDS[:1], tmp_path, tokenizer=oracle_for(name), messages_field="messages")

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, model_validator
 from tokenloom import storage
 from tokenloom.config import syntax
 from tokenloom.config.base import Count, Whole
-from tokenloom.config.text_settings import TextSettings
+from tokenloom.config.text_settings import RecordTextSettings
 from tokenloom.config.validation import explain
 from tokenloom.errors import TokenloomError
 
@@ -25,7 +25,7 @@ class _InvalidSettings(TokenloomError):
         return TokenloomError, self.args
 
 
-class ChunkConfig(TextSettings):
+class ChunkConfig(RecordTextSettings):
     """The arguments of `load_chunks`, checked.
 
     Args:
@@ -47,6 +47,10 @@ class ChunkConfig(TextSettings):
         text_field, input_format, encoding, document_per, separator: as for `prepare`.
         delimiter, quoting, column_names, records_field, unknown_as_text, allow, on_error: as for `prepare`.
         eos, eos_token, parse_special_tokens, as_transformers: as for `prepare`.
+        messages_field, prompt_field, completion_field, chosen_field, rejected_field: as for `prepare`.
+        spans_field, labels_field, mask_field: as for `prepare`. Chunks have no loss mask: every token is a target.
+        chat, tools_field, system_field, system, train_on, prompts_only: as for `prepare`.
+        chat_template, template_arg, template_date: as for `prepare`.
     """
 
     source: Any

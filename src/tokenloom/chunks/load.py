@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.chunks.chunk_config import ChunkConfig
 from tokenloom.chunks.result import Chunks
-from tokenloom.config.text_settings import TextSettings
+from tokenloom.config.text_settings import RecordTextSettings
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.load import load
 from tokenloom.datasets.recognize import is_tokenized
@@ -19,7 +19,7 @@ from tokenloom.preparation.cache import prepare_cached
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
-# The settings of `TextSettings` that still mean something once the text is tokenized.
+# The settings of `RecordTextSettings` that still mean something once the text is tokenized.
 _FOR_TOKENS_TOO = ("tokenizer", "split", "n_documents", "fraction", "portion", "portion_seed")
 
 
@@ -42,6 +42,10 @@ def load_chunks(source: Any, **settings: Any) -> Chunks:
         tokenizer = None if config.tokenizer is None else _matching_tokenizer(config.tokenizer, dataset)
     else:
         dataset, tokenizer = load(prepare_cached(config.source, config)), None
+    if apart := next((each for each in node_of(dataset).shards if each.holds_pairs or each.holds_prompts), None):
+        raise TokenloomError(
+            f'"{dataset.name}" holds {apart.kind}, which chunks would cut. Use tl.load and to_dataset.'
+        )
     row_bos = _row_bos(config.tokenizer, dataset) if starts_rows else None
     seq_len = config.n_ctx - 1 if starts_rows else config.n_ctx
     available, wanted = max(dataset.num_tokens - 1, 0) // seq_len, config.n_samples or 1
@@ -51,12 +55,14 @@ def load_chunks(source: Any, **settings: Any) -> Chunks:
             f"{dataset.num_documents:,} documents ({dataset.num_tokens:,} tokens) make {available:,} chunks of "
             f"{config.n_ctx:,} tokens, too few for {wanted:,}. About {max(enough, 1):,} documents would be enough."
         )
-    samples = dataset.samples(seq_len, seed=config.seed, shuffle=bool(config.n_samples), num_samples=config.n_samples)
+    samples = dataset.samples(
+        seq_len, packing="concat", seed=config.seed, shuffle=bool(config.n_samples), num_samples=config.n_samples
+    )
     return Chunks(dataset, samples, row_bos, tokenizer)
 
 
 def _part_of_tokenized(config: ChunkConfig) -> Dataset:
-    for name in TextSettings.model_fields:
+    for name in RecordTextSettings.model_fields:
         if name not in _FOR_TOKENS_TOO and getattr(config, name) != ChunkConfig.model_fields[name].default:
             raise TokenloomError(f"{name} says how text is read or tokenized, and the source is tokens. Leave it out.")
     split, part = parse_split(config.split)

@@ -33,6 +33,8 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
     table(["split", *(column.replace("_", " ") for column in columns)], rows)
     skips = f" ({summary.empty:,} empty, {summary.bad:,} bad)" if summary.skipped else ""
     say(f"\n{summary.records:,} records read = {summary.documents:,} documents + {summary.skipped:,} skipped{skips}")
+    if summary.further_turns:
+        say(f"Each turn counts as a record: the input has {summary.records - summary.further_turns:,} conversations")
     if summary.bad and summary.finished:
         say(f"The bad records are listed in {summary.out}/skipped.jsonl")
     if summary.quoting_special_tokens:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from tokenloom.errors import TokenloomError
-from tokenloom.inputs.base import Input, RawBlock
+from tokenloom.inputs.base import Input, RawBlock, first_records
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.formats.record_batches import read_batches
@@ -139,7 +139,7 @@ class InMemoryInput(Input):
             documents += int(blocks[-1][0].is_filled().sum())
             if options.enough_records and documents >= options.enough_records:
                 break
-        return _Recorded(self.name, blocks, options)
+        return _Recorded(self, blocks, options)
 
 
 class _Recorded(Input):
@@ -147,9 +147,12 @@ class _Recorded(Input):
 
     row_word = "row"
 
-    def __init__(self, name: str, blocks: list[tuple[Block, int]], options: ReadOptions) -> None:
+    def __init__(self, source: InMemoryInput, blocks: list[tuple[Block, int]], options: ReadOptions) -> None:
         self._blocks = blocks
-        self.name, self.size = name, sum(size for _, size in blocks)
+        # An error's advice needs whole records, which the blocks no longer have.
+        may_fail = any(block.bad for block, _ in blocks) or any(field.is_optional for field in options.main_fields)
+        self._first_records = first_records(source, options) if may_fail and source.is_sized else []
+        self.name, self.size = source.name, sum(size for _, size in blocks)
         content = xxhash.xxh3_128()
         for block, _ in blocks:
             for part in _hashed_parts(block, options):
@@ -157,6 +160,9 @@ class _Recorded(Input):
         self.version = content.hexdigest()
 
     def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        if self._first_records and options.fields == (Field.whole_record(),):
+            yield from _read_records(self._first_records, options)
+            return
         position = 0
         for block, size in self._blocks:
             position += size

@@ -1,11 +1,13 @@
 """What no single record can show about stored fields: that each is there at all, and has one type in all shards."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
 
 from tokenloom.errors import TokenloomError, suggest
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import field_names
@@ -45,6 +47,15 @@ def check_folder_fields(job: Job, units: list[Unit], receipts: list[Receipt]) ->
                         f'{job.out} was begun by a release that did not read "{field.name}" from the names of '
                         "folders. Pass --overwrite."
                     )
+
+
+def check_named_fields(job: Job, first: Input, counts: Counter[str]) -> None:
+    """A field that every record leaves empty does no harm. One that none has is likely misspelled."""
+    Allowed(job.options.allow).check(
+        Hazard("idle-settings", f"{field.flag}: no record has {absent} {_AGAIN}")
+        for field in job.recipe.unfilled_fields(counts)
+        if (absent := absent_fields(job, first, [field]))
+    )
 
 
 def check_split_field(job: Job, input: Input) -> None:

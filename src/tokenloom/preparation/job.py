@@ -97,7 +97,7 @@ class Job:
             skip_bad=settings.on_error == "skip",
             shard_size=shard_size,
             format=settings.format,
-            kept=kept,
+            kept=(*kept, *(each for each in recipe.columns if each.role not in [field.role.lower() for field in kept])),
             split_by=split_by,
         )
 

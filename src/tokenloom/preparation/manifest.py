@@ -9,7 +9,7 @@ from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input
 from tokenloom.preparation.advice import command_for
-from tokenloom.preparation.column_check import check_columns
+from tokenloom.preparation.column_check import check_columns, check_named_fields
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.output_folder import checksum_of, foreign_file, plan_key
 from tokenloom.preparation.receipts import Receipt
@@ -41,6 +41,7 @@ def finish(job: Job, units: list[Unit], receipts: list[Receipt]) -> dict[str, An
     _refuse_empty(job, first_input, summed, skipped_records(job.out, receipts, rows_before))
     shards = [shard for receipt in receipts for shard in receipt.shards]
     check_columns(job, first_input, shards, rows_before)
+    check_named_fields(job, first_input, Counter(summed["counts"]))
     suffix = layout_of(job.format).named_by
     contents: dict[str, Iterable[bytes]] = {}
     if job.recipe.definition:

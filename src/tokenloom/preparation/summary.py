@@ -17,7 +17,8 @@ class Summary:
     Attributes:
         out: the folder that was written.
         finished: False after a part, while other parts are still to do. The counts are then this part's.
-        records: how many were read.
+        records: how many were read. With `train_on="each"`, each trained turn of a conversation counts as one.
+        further_turns: how many of those are not the first of their conversation.
         documents, tokens: how many were written, in all splits.
         skipped: the empty records and the bad ones.
         empty: records that have no tokens.
@@ -40,6 +41,7 @@ class Summary:
     bad: int
     quoting_special_tokens: int
     unknown_characters: int = 0
+    further_turns: int = 0
     splits: dict[str, dict[str, int]]
     encoder: str
     markers: dict[str, list[str]] = field(default_factory=dict)
@@ -70,6 +72,7 @@ def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[s
         tokens=sum(split["tokens"] for split in summed["splits"].values()),
         skipped=counts["empty"] + counts["bad"],
         **{key: counts[key] for key in ("records", "empty", "bad", "quoting_special_tokens", "unknown_characters")},
+        further_turns=counts["further_turns"],
         splits=summed["splits"],
         encoder=summed["encoder"],
         markers=job.recipe.marker_texts,

@@ -87,7 +87,9 @@ def run_task(job: Job, task: Task) -> TaskResult:
         end = first + len(block)
         own = {split: each[(first <= each) & (each < end)] - first for split, each in records.items()}
         rows = {split: block.rows[indices] for split, indices in own.items()}
-        kept = {split: [block.stored(field).take(as_arrow(own[split])) for field in job.kept] for split in own}
+        made = {field: pa.array(values[first:end], pa.string()) for field, values in tokenized.columns.items()}
+        columns = [made[field] if field in made else block.stored(field) for field in job.kept]
+        kept = {split: [column.take(as_arrow(own[split])) for column in columns] for split in own}
         refused = [
             BadRecord.of(block.row_of(index - first, error.lines_before), error)
             for index, error in tokenized.refused.items()

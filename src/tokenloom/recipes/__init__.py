@@ -16,6 +16,8 @@ RECIPES = (
     "pairs:PairRecipe",
     "preference:PreferenceRecipe",
     "chat:ChatRecipe",
+    "prompts:PromptRecipe",
+    "prompts:OpenConversationRecipe",
 )
 
 

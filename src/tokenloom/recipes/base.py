@@ -14,12 +14,14 @@ import numpy as np
 from tokenloom.arrays import Int64s
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.recipes.shapes import flags_for
-from tokenloom.recipes.side_fields import unused_field_notices
+from tokenloom.recipes.side_fields import split_off_unused
+from tokenloom.recipes.values import Values
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
 from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
@@ -28,9 +30,9 @@ from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 T = TypeVar("T")
-Values = dict[str, Any]  # a record's fields, by their role
 
 _STARTING = threading.Lock()
+_CAUSES_TOLD = 3
 
 
 @dataclass
@@ -40,12 +42,14 @@ class Tokenized:
     refused: dict[int, RecordError] = field(default_factory=dict)  # by such an index
     counts: Counter[str] = field(default_factory=Counter)
     contents: Callable[[], list[Any]] = list  # a buffer per document, whose hash picks its split
+    columns: dict[Field, list[str | None]] = field(default_factory=dict)  # the recipe's own, by record
 
 
 class Recipe(PicklesLightly, ABC):
     """It travels to the workers, and does its slow setting up there, on first use."""
 
     fields: tuple[Field, ...]  # what it wants of each record
+    columns: tuple[Field, ...] = ()  # those that it works out itself, and that are stored like the kept ones
     recorded: dict[str, Any]  # all else that decides its output, as a folder's plan records it
     definition: str | None = None  # of the tokenizer, to be kept beside the shards
     holds_the_gil = False  # if `tokenize` is mostly Python, only processes use every core
@@ -69,6 +73,10 @@ class Recipe(PicklesLightly, ABC):
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
         """What the user should be warned of, given the sum of all that `tokenize` counted."""
+        return iter(())
+
+    def unfilled_fields(self, counts: Counter[str]) -> Iterator[Field]:
+        """The optional fields that flags name and that no record filled, given that sum for the whole input."""
         return iter(())
 
     def doubt_about_markers(self, counts: Counter[str]) -> str | None:
@@ -117,6 +125,7 @@ class TokenizerRecipe(Recipe):
         self._tokenizer, self._is_as_transformers = tokenizer, settings.as_transformers
         self._asked = _AskedMarkers(settings.bos, settings.eos, settings.eos_token)
         self._parse_special = settings.parse_special_tokens
+        self._allowed = Allowed(settings.allow)
         self._may_be_fast = True
         self.fields = self._fields(settings)
         self.definition = tokenizer.definition if tokenizer else None
@@ -170,7 +179,6 @@ class TokenizerRecipe(Recipe):
             )
         if counts["unknown_characters"]:
             yield f"{counts['unknown_characters']:,} characters are not in the vocabulary, and became <unk>."
-        yield from unused_field_notices(counts)
 
     def doubt_about_markers(self, counts: Counter[str]) -> str | None:
         wants_eos = self.adds_markers and not counts["conversations"] if self._asked.eos is None else self._asked.eos
@@ -202,6 +210,38 @@ class TokenizerRecipe(Recipe):
         described = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint, "vocab_size": size, "eos_id": eos_id}
         return TokenFacts("uint16" if size <= 1 << 16 else "int32", described, {"bos": bos, "eos": eos})
 
+    def _each_record(
+        self, block: Block, convert: Callable[[Values], T], counts: Counter[str]
+    ) -> tuple[list[T], Int64s, dict[int, RecordError]]:
+        """What `convert` makes of each record's fields, which records it took, and why the others were refused."""
+        results, records, refused = [], [], {}
+        block, unused = split_off_unused(block)
+        columns = {role: block.column(role, ValueColumn).values for role in block.columns}
+        for index, row in enumerate(zip(*columns.values(), strict=True)):
+            values = Values(zip(columns, row, strict=True))
+            try:
+                result = convert(values)
+                if values.hazards or index in unused:
+                    self._check_hazards(unused.get(index, ()) + values.hazards, counts)
+            except RecordError as error:
+                refused[index] = error
+            else:
+                results.append(result)
+                records.append(index)
+        return results, np.array(records, np.int64), refused
+
+    def _check_hazards(self, hazards: tuple[Hazard, ...], counts: Counter[str]) -> None:
+        """Those of one name are told together, so that one more try mends them all."""
+        for name in dict.fromkeys(hazard.name for hazard in hazards):
+            causes = dict.fromkeys(hazard.reason for hazard in hazards if hazard.name == name)
+            try:
+                self._allowed.check_record(Hazard(name, " Also, ".join(list(causes)[:_CAUSES_TOLD])), counts)
+            except Hazard as hazard:
+                if name != "images":
+                    raise
+                # No flag can serve an image, so the record is merely bad, and may be skipped.
+                raise RecordError(f"{hazard.reason} To store its text alone, pass --allow images.") from None
+
     @lazy
     def _built(self) -> dict[Hashable, Any]:
         return {}
@@ -230,16 +270,3 @@ def without_empty(tokenized: Tokenized) -> Tokenized:
 
     documents = tokenized.documents.take(filled)
     return Tokenized(documents, tokenized.records[filled], tokenized.refused, tokenized.counts, contents)
-
-
-def each_record(block: Block, convert: Callable[[Values], T]) -> tuple[list[T], Int64s, dict[int, RecordError]]:
-    """What `convert` makes of each record's fields, which records it took, and why it refused the others."""
-    results, records, refused = [], [], {}
-    columns = {role: block.column(role, ValueColumn).values for role in block.columns}
-    for index, values in enumerate(zip(*columns.values(), strict=True)):
-        try:
-            results.append(convert(dict(zip(columns, values, strict=True))))
-            records.append(index)
-        except RecordError as error:
-            refused[index] = error
-    return results, np.array(records, np.int64), refused

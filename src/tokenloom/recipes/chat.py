@@ -1,22 +1,26 @@
 """Conversations, put through a chat template. Loss falls on the assistant's turns."""
 
+import copy
 import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import lazy
-from tokenloom.recipes.base import Values
 from tokenloom.recipes.chat_options import ChatOptions
 from tokenloom.recipes.conversations import Conversations
 from tokenloom.recipes.masked import MaskedRecipe, Rendered
 from tokenloom.recipes.messages import messages_of
-from tokenloom.recipes.side_fields import SYSTEMS, TOOLS, VERDICTS, watched
+from tokenloom.recipes.side_fields import IMAGES, SYSTEMS, TOOLS, VERDICTS, watched
+from tokenloom.recipes.values import Values
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
 
 CHAT_SETTINGS = ("tools_field", "system_field", "system", "chat_template", "template_arg", "template_date")
+# The version of the rules by which messages become documents. Plans of version 1 do not name it.
+_RULES, _RULES_VERSION = "message_rules", 2
 
 
 class TemplatedRecipe(MaskedRecipe):
@@ -25,14 +29,34 @@ class TemplatedRecipe(MaskedRecipe):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._options = ChatOptions.of(settings)
-        self.recorded |= self._options.recorded
+        self.recorded |= self._options.recorded | {_RULES: _RULES_VERSION}
 
     @abstractmethod
     def _own_fields(self, settings: Settings) -> list[Field]: ...
 
+    @abstractmethod
+    def _texts(self, values: Values) -> Sequence[Rendered]:
+        """As `_render` gives them."""
+
+    def _render(self, values: Values) -> Sequence[Rendered]:
+        texts = self._texts(values)
+        if values.was_read_otherwise and _RULES not in self.recorded:
+            values.note_hazard(
+                "mixed-releases",
+                "an earlier release began this folder, and it read such a record wrongly: its loss keys, reasoning "
+                "parts, tools or a user's turn within an answer. Pass --overwrite to make all of it anew.",
+            )
+        return texts
+
+    def as_recorded(self, earlier: Mapping[str, Any]) -> Self:
+        """A folder of version 1 goes on, up to the first record on which the two versions differ."""
+        same = copy.copy(super().as_recorded(earlier))
+        same.recorded = {key: value for key, value in same.recorded.items() if key != _RULES or key in earlier}
+        return same
+
     def _side_fields(self) -> tuple[str, ...]:
-        """Those that are counted if they are not used."""
-        return "images", "image", *VERDICTS
+        """Those that are hazards if they are filled and not used."""
+        return *IMAGES, *VERDICTS
 
     def _fields(self, settings: Settings) -> tuple[Field, ...]:
         fields, unused = self._own_fields(settings), list(self._side_fields())
@@ -48,7 +72,7 @@ class TemplatedRecipe(MaskedRecipe):
 
     @lazy
     def _conversations(self) -> Conversations:
-        return Conversations(self.tokenizer, self._options, self._parse_special)
+        return Conversations(self.tokenizer, self._options, self._parse_special, self._allowed)
 
     def _work_out_facts(self) -> TokenFacts:
         if self.adds_markers:
@@ -62,6 +86,11 @@ class TemplatedRecipe(MaskedRecipe):
         yield from super().notices(counts)
         if counts["conversations"]:
             yield from self._conversations.notices(counts)
+
+    def unfilled_fields(self, counts: Counter[str]) -> Iterator[Field]:
+        for field in self.fields:
+            if counts["conversations"] and counts[f"without_{field.role}"] == counts["conversations"]:
+                yield field
 
 
 class ChatRecipe(TemplatedRecipe):
@@ -81,6 +110,6 @@ class ChatRecipe(TemplatedRecipe):
         self._conversations.check_template()
         return super()._work_out_facts()
 
-    def _render(self, values: Values) -> Sequence[Rendered]:
-        messages = messages_of(values["messages"], "messages")
-        return [self._conversations.render(messages, values) if messages else Rendered("", (), is_chat=True)]
+    def _texts(self, values: Values) -> Sequence[Rendered]:
+        messages = messages_of(values["messages"], "messages", values)
+        return self._conversations.render(messages, values) if messages else [Rendered("", (), is_chat=True)]

@@ -30,7 +30,7 @@ class ChatOptions:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        check_choice("train_on", settings.train_on, ("all", "last"))
+        check_choice("train_on", settings.train_on, ("all", "last", "each"))
         template = None if settings.chat_template is None else os.fspath(settings.chat_template)
         if template is not None and "{%" not in template and "{{" not in template:
             template = read_tokenizer_file(template)

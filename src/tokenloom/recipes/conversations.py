@@ -1,4 +1,4 @@
-"""From a record's messages to the text of a chat template, with a count of all that is lost on the way."""
+"""From a record's messages to the text of a chat template, and the hazards of all that is lost on the way."""
 
 import contextlib
 import datetime
@@ -7,16 +7,16 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tokenloom.errors import RecordError
-from tokenloom.inputs.records import kind_of
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.lazy import lazy
-from tokenloom.recipes.base import Values
 from tokenloom.recipes.chat_options import ChatOptions, variables_of_record
 from tokenloom.recipes.masked import Rendered
-from tokenloom.recipes.values import checked_text, from_json_text
+from tokenloom.recipes.messages import text_of, tools_of
+from tokenloom.recipes.values import Values, checked_text
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.chat import tracers
 from tokenloom.tokenization.chat.quotes import ControlTokens
@@ -25,37 +25,29 @@ from tokenloom.tokenization.chat.tool_forms import ToolForms, function_of
 from tokenloom.tokenization.chat.tracers import is_trained
 from tokenloom.tokenization.chat.turns import TurnFinder
 
-_NOTES_BY_TRACER = {
-    tracers.OWN: "partly_rendered",
-    tracers.OTHERS: "partly_rendered",
-    tracers.REASONING: "reasoning_left_out",
-    tracers.THINK_BLOCK: "think_block_left_out",
-}
-_KEEP_REASONING = (
-    "Many templates keep only the last turn's: then make each answer the end of a conversation of its own, and pass "
-    "--train-on last. Otherwise pass a --chat-template that writes it."
-)
-_NOTICES = {
-    "partly_rendered": "The chat template leaves out a message or a tool call in {:,} conversations. "
-    "Check it with show, and pass a --chat-template that writes them.",
-    "tools_left_out": "The chat template leaves out the tools of {:,} conversations. "
-    "Pass a --chat-template that writes them, or describe them with --system-field.",
-    "reasoning_left_out": "The chat template leaves out reasoning in {:,} conversations. " + _KEEP_REASONING,
-    "think_block_left_out": "The chat template leaves out a <think> block in {:,} conversations. " + _KEEP_REASONING,
-    "two_system_prompts": "{:,} conversations have a system message that differs from their --system-field. "
-    "The message was used: remove it to use the field.",
-    "dated_today": "The chat template writes today's date into {:,} conversations, so another day gives other ids. "
-    "Pass --template-date YYYY-MM-DD.",
+_OTHER_TEMPLATE = "a --chat-template that writes it."
+_ONLY_THE_LAST = "If it keeps only that of the last turn, pass --train-on each (not for pairs). Otherwise pass "
+# By the tracer that a rendering lacks: the hazard, and what the template leaves out.
+_LOSSES = {
+    tracers.OTHERS: ("dropped-messages", f"a message. Pass {_OTHER_TEMPLATE}"),
+    tracers.OWN: ("dropped-messages", f"the text of an assistant's message. {_ONLY_THE_LAST}{_OTHER_TEMPLATE}"),
+    tracers.REASONING: ("dropped-reasoning", f"the reasoning of a trained turn. {_ONLY_THE_LAST}{_OTHER_TEMPLATE}"),
+    tracers.THINK_BLOCK: ("dropped-reasoning", f"a trained turn's <think> block. {_ONLY_THE_LAST}{_OTHER_TEMPLATE}"),
 }
 _MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|<(?:start|end)_of_\w+>")  # as in <|im_start|> and <end_of_turn>
 _REMEMBERED_VARIANTS = 256
+
+Writer = Callable[[ChatTemplate, list[Message], Any], str]  # one way to render messages with their tools
 
 
 class _Variant:
     """The template with one set of variables, and what is learned from it."""
 
-    def __init__(self, template: ChatTemplate, controls: ControlTokens, options: ChatOptions) -> None:
-        self.template, self.tool_forms, self._controls = template, ToolForms(template), controls
+    def __init__(
+        self, bare: ChatTemplate, variables: dict[str, Any], controls: ControlTokens, options: ChatOptions
+    ) -> None:
+        self.template = template = bare.given(variables)
+        self.tool_forms, self._bare, self._controls = ToolForms(template), bare, controls
         self.prints_today = False
         if options.date is None and "strftime_now" in template.names_read:
             with contextlib.suppress(RecordError):
@@ -64,7 +56,7 @@ class _Variant:
 
     @lazy
     def finder(self) -> TurnFinder:
-        return TurnFinder(self.template, self._controls.pattern)
+        return TurnFinder(self.template, self._controls.pattern, self._bare)
 
 
 class _Conversation(NamedTuple):
@@ -74,16 +66,24 @@ class _Conversation(NamedTuple):
     variant: _Variant
     notes: set[str]
     may_quote: bool
+    record: Values
 
 
 class Conversations:
     """Renders the conversations of one job. Any thread may call it."""
 
-    def __init__(self, tokenizer: Tokenizer, options: ChatOptions, parse_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, options: ChatOptions, parse_special_tokens: bool, allowed: Allowed
+    ) -> None:
         self._tokenizer, self._options, self._parse_special = tokenizer, options, parse_special_tokens
         self._template = functools.cache(self._compile)
         self._variant = functools.lru_cache(_REMEMBERED_VARIANTS)(self._learn)
-        self._controls = ControlTokens(tokenizer, self._template(False))
+        self._controls = ControlTokens(tokenizer, self._template(False).given(options.variables))
+        allowed.check(
+            Hazard("idle-settings", f"The chat template never reads {name!r}. Check --template-arg.")
+            for name in options.variables
+            if name not in self._template(False).names_read | self._template(True).names_read
+        )
 
     def check_template(self) -> None:
         """Refuse a template whose turns cannot be found, before any work."""
@@ -92,19 +92,40 @@ class Conversations:
     def writes_first(self, marker: str) -> bool:
         return self._probe_text.startswith(marker)
 
-    def render(self, messages: list[Message], values: Values) -> Rendered:
+    def render(self, messages: list[Message], values: Values) -> list[Rendered]:
         """With loss on the assistant's turns. `values` has the record's tools, system prompt and variables."""
-        conversation = self._prepare(messages, values)
-        traced = tracers.trace(conversation.messages)
-        turns = conversation.variant.finder.find(conversation.messages, traced, conversation.tools)
-        rendered = Rendered(turns.text, list(itertools.chain.from_iterable(turns.trained)), is_chat=True)
-        _note_calls(conversation, turns.text, turns.spans)
-        return self._finish(conversation, rendered, traced.lost_in(turns.traced_text))
+        conversation = self._prepare(self._with_trained_turns(messages), values)
+        if self._options.train_on != "each":
+            return [self._render_turns(conversation)]
+        messages = conversation.messages
+        history = without_loss(messages)
+        turns = ([*history[:place], each] for place, each in enumerate(messages) if is_trained(each))
+        return [self._render_turns(conversation._replace(messages=each), as_served=True) for each in turns]
+
+    def _render_turns(self, conversation: _Conversation, as_served: bool = False) -> Rendered:
+        """`as_served` puts the last turn after the very text that the model is given to answer."""
+        messages, tools, template = conversation.messages, conversation.tools, conversation.variant.template
+        traced = tracers.trace(messages)
+        text, spoken, trained, traced_text = conversation.variant.finder.find(messages, traced, tools)
+        _note_calls(conversation, text, spoken)
+        edges, write = list(itertools.chain.from_iterable(trained)), _write_whole
+        if as_served and (asked := _prompt_if_rewritten(template, messages[:-1], tools, text[: edges[0]])):
+            write = functools.partial(_write_after_prompt, edges[0])
+            text, edges = asked + text[edges[0] :], [edge - edges[0] + len(asked) for edge in edges]
+        return self._finish(conversation, Rendered(text, edges, is_chat=True), traced.lost_in(traced_text), write)
+
+    def render_prompt(self, messages: list[Message], values: Values) -> Rendered:
+        """Up to the header of the answer, and with no loss."""
+        conversation = self._prepare(without_loss(messages), values)
+        template, traced = conversation.variant.template, tracers.trace(conversation.messages)
+        text = _write_prompt(template, conversation.messages, conversation.tools)
+        lost = traced.lost_in(_write_prompt(template, traced.messages, conversation.tools))
+        _note_calls(conversation, text, [(0, len(text))])
+        return self._finish(conversation, Rendered(text, (), is_chat=True), lost, _write_prompt)
 
     def render_completion(self, prompt: list[Message], completion: list[Message], values: Values) -> Rendered:
         """With loss on what follows the generation prompt, to the very end as in TRL, but for other roles' messages."""
-        untrained = [each | {"weight": 0} if each["role"] == "assistant" else each for each in prompt]
-        conversation = self._prepare(untrained + completion, values)
+        conversation = self._prepare(self._with_trained_turns(without_loss(prompt) + completion), values)
         messages, tools, template = conversation.messages, conversation.tools, conversation.variant.template
         traced = tracers.trace(messages)
         text = template.render(messages, tools=tools)
@@ -117,14 +138,15 @@ class Conversations:
             edges[-1] = len(text) if is_trained(messages[-1]) else edges[-1]
             rendered = Rendered(text, edges, is_chat=True)
         _note_calls(conversation, text, spoken)
-        return self._finish(conversation, rendered, traced.lost_in(traced_text))
+        return self._finish(conversation, rendered, traced.lost_in(traced_text), _write_whole)
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
-        yield from (notice.format(counts[note]) for note, notice in _NOTICES.items() if counts[note])
+        if counts["dated_today"]:
+            yield (
+                f"The chat template writes today's date into {counts['dated_today']:,} conversations, so another day "
+                "gives other ids. Pass --template-date YYYY-MM-DD."
+            )
         total = counts["conversations"]
-        for role in ("tools", "system"):
-            if counts[f"without_{role}"] == total:
-                yield f"No conversation has {'tools' if role == 'tools' else 'a system prompt'}. Check --{role}-field."
         markers = dict.fromkeys(_MARKER.findall(self._probe_text))
         if spelled := [marker for marker in markers if self._tokenizer.token_id(marker) is None]:
             yield (
@@ -132,29 +154,26 @@ class Conversations:
                 f"they are spelled out as text in {total:,} conversations. Pass a --tokenizer that has them, or a "
                 "--chat-template that is made for this one."
             )
-        names_read = self._template(False).names_read | self._template(True).names_read
-        for name in sorted(self._options.variables.keys() - names_read):
-            yield f"The chat template never reads {name!r}, so it changed no conversation. Check --template-arg."
 
     def _compile(self, with_tools: bool) -> ChatTemplate:
-        options = self._options
-        return ChatTemplate(self._tokenizer, options.template, with_tools).at(options.moment).given(options.variables)
+        """It is given none of the user's variables yet."""
+        return ChatTemplate(self._tokenizer, self._options.template, with_tools).at(self._options.moment)
 
     def _learn(self, with_tools: bool, variables_as_json: str) -> _Variant:
-        template = self._template(with_tools).given(json.loads(variables_as_json or "{}"))
-        return _Variant(template, self._controls, self._options)
+        variables = self._options.variables | json.loads(variables_as_json or "{}")
+        return _Variant(self._template(with_tools), variables, self._controls, self._options)
 
     @lazy
     def _probe_text(self) -> str:
         with contextlib.suppress(RecordError):
-            return self._template(False).render(tracers.PROBE)
+            return self._variant(False, "").template.render(tracers.PROBE)
         return ""
 
     def _prepare(self, messages: list[Message], values: Values) -> _Conversation:
         notes = {"conversations"}
-        messages = self._with_trained_turns(self._with_system(messages, values, notes))
+        messages = self._with_system(messages, values, notes)
         variables = variables_of_record(values["variables"])
-        tools = _tools_of(variables.pop("tools", None) or values.get("tools"))
+        tools = tools_of(variables.pop("tools", None) or values.get("tools"), values)
         if "tools" in values and not tools:
             notes.add("without_tools")
         try:
@@ -168,10 +187,10 @@ class Conversations:
             raise RecordError("the conversation is nested too deeply.") from None
         written = checked_text("\0".join(strings), "content")
         may_quote = not self._parse_special and self._controls.pattern.search(written) is not None
-        return _Conversation(messages, tools, variables, variant, notes, may_quote)
+        return _Conversation(messages, tools, variables, variant, notes, may_quote, values)
 
     def _with_system(self, messages: list[Message], values: Values, notes: set[str]) -> list[Message]:
-        given = values.get("system")
+        given = text_of(values.get("system"), "the system prompt")
         if "system" in values and not given:
             notes.add("without_system")
         system = checked_text(given, "system") if given else self._options.system
@@ -180,7 +199,8 @@ class Conversations:
         if messages[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": system}, *messages]
         if given and messages[0]["content"].strip() != system.strip():
-            notes.add("two_system_prompts")
+            cause = "the system message differs from the --system-field, which is not used. Remove one of the two."
+            values.note_hazard("unused-fields", cause)
         return messages
 
     def _with_trained_turns(self, messages: list[Message]) -> list[Message]:
@@ -191,23 +211,55 @@ class Conversations:
             raise RecordError("the conversation has no assistant turn to train on.")
         return messages
 
-    def _finish(self, conversation: _Conversation, rendered: Rendered, lost_tracers: set[str]) -> Rendered:
-        messages, tools, variables, variant, notes, may_quote = conversation
-        notes.update(_NOTES_BY_TRACER[tracer] for tracer in lost_tracers)
+    def _finish(self, conversation: _Conversation, rendered: Rendered, lost: set[str], write: Writer) -> Rendered:
+        """`write` is what gave the text, and `lost` has the tracers that did not reach it."""
+        messages, tools, variables, variant, notes, may_quote, record = conversation
+        for name, what in (_LOSSES[tracer] for tracer in sorted(lost)):
+            record.note_hazard(name, f"the chat template leaves out {what}")
         if variant.prints_today:
             notes.add("dated_today")
         if tools:
             with contextlib.suppress(RecordError):  # a template that cannot do without them does use them
-                if variant.template.render(messages) == rendered.text:
-                    notes.add("tools_left_out")
+                if write(variant.template, messages, None) == rendered.text:
+                    remedy = "Pass a --chat-template that writes them, or describe them in the system prompt."
+                    record.note_hazard("dropped-tools", f"the chat template leaves out the tools. {remedy}")
         quoting = None
         if may_quote:
             messages, tools, variables = _map_strings([messages, tools, variables], self._controls.spoil)
-            spoiled = variant.template.given(variables).render(messages, tools=tools)
+            spoiled = write(variant.template.given(variables), messages, tools)
             if spoiled != rendered.text:
                 quoting = self._controls.with_aliases(rendered.text, spoiled), self._controls
-                notes.add("quoting_special_tokens")
+                notes = notes | {"quoting_special_tokens"}
         return Rendered(rendered.text, rendered.edges, True, rendered.prompt, notes, quoting)
+
+
+def without_loss(messages: list[Message]) -> list[Message]:
+    return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
+
+
+def _write_whole(template: ChatTemplate, messages: list[Message], tools: Any) -> str:
+    return template.render(messages, tools=tools)
+
+
+def _write_prompt(template: ChatTemplate, messages: list[Message], tools: Any) -> str:
+    return template.render(messages, add_generation_prompt=True, tools=tools)
+
+
+def _write_after_prompt(start: int, template: ChatTemplate, messages: list[Message], tools: Any) -> str:
+    """The last message's own text, which begins at `start` in the whole, after the prompt that the others make."""
+    return _write_prompt(template, messages[:-1], tools) + _write_whole(template, messages, tools)[start:]
+
+
+def _prompt_if_rewritten(template: ChatTemplate, prompt: list[Message], tools: Any, written: str) -> str | None:
+    """What the model is given to answer, if the template has `written` other text under the same header instead.
+
+    Once the final answer follows, gpt-oss's drops the reasoning of the tool calls that led to it.
+    """
+    with contextlib.suppress(RecordError):
+        if prompt and (asked := _write_prompt(template, prompt, tools)) != written:
+            header = asked.removeprefix(_write_whole(template, prompt, tools))
+            return asked if header and written.endswith(header) else None
+    return None
 
 
 def _generation_prompt(template: ChatTemplate, prompt: list[Message], tools: Any, whole: str) -> str | None:
@@ -226,14 +278,8 @@ def _note_calls(conversation: _Conversation, text: str, spoken: list[Span]) -> N
     if names := [str(function_of(call).get("name", "")) for each in turns for call in each["tool_calls"]]:
         said = "".join(text[begin:end] for begin, end in spoken)
         if any(said.count(name) < count for name, count in Counter(names).items()):
-            conversation.notes.add("partly_rendered")
-
-
-def _tools_of(value: Any) -> list[Any] | None:
-    tools = from_json_text(value)
-    if not isinstance(tools, list | None):
-        raise RecordError(f"the tools are {kind_of(tools)}, not a list.")
-    return list(map(from_json_text, tools)) if tools else None
+            cause = f"the chat template leaves out a tool call. Pass {_OTHER_TEMPLATE}"
+            conversation.record.note_hazard("dropped-messages", cause)
 
 
 def _strings_in(value: Any) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Ready token ids, which are checked and used as they are, and the labels or the mask that come with them."""
 
 import dataclasses
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,10 @@ from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import kind_of
-from tokenloom.recipes.base import Tokenized, TokenizerRecipe, Values, each_record, without_empty
-from tokenloom.recipes.side_fields import MASKS, split_off_unused, watched
-from tokenloom.recipes.values import from_json_text
+from tokenloom.recipes.base import Tokenized, TokenizerRecipe, without_empty
+from tokenloom.recipes.side_fields import MASKS, NO_LOSS_LABEL, watched
+from tokenloom.recipes.values import Values, from_json_text
 from tokenloom.settings import Settings
-
-_NO_LOSS = -100
 
 
 class IdsRecipe(TokenizerRecipe):
@@ -35,8 +34,8 @@ class IdsRecipe(TokenizerRecipe):
         return ids, Field.named_in(settings, "mask" if settings.labels_field is None else "labels"), padding
 
     def tokenize(self, block: Block) -> Tokenized:
-        block, counts = split_off_unused(block)
-        checked, records, refused = each_record(block, self._checked)
+        counts: Counter[str] = Counter()
+        checked, records, refused = self._each_record(block, self._checked, counts)
         documents = Documents.from_lists([ids for ids, _ in checked])
         if masks := [mask for _, mask in checked if mask is not None]:
             documents.loss_mask = np.concatenate(masks)
@@ -86,10 +85,10 @@ def _labelled(value: Any, ids: Array) -> Bools:
     labels = _whole_numbers(value, "labels")
     if len(labels) != len(ids):
         raise RecordError(f"there are {len(labels):,} labels for {len(ids):,} ids. Give one for each.")
-    is_trained: Bools = labels != _NO_LOSS
+    is_trained: Bools = labels != NO_LOSS_LABEL
     if len(wrong := np.flatnonzero(is_trained & (labels != ids))):
         raise RecordError(
-            f"label {wrong[0] + 1} is {labels[wrong[0]]}, which is neither its id, {ids[wrong[0]]}, nor {_NO_LOSS}.",
+            f"label {wrong[0] + 1} is {labels[wrong[0]]}, which is neither its id, {ids[wrong[0]]}, nor -100.",
             "Labels must not be shifted. For a list of 0 and 1, pass --mask-field.",
         )
     return is_trained

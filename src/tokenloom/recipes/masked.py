@@ -12,16 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Bools, Int64s, groups, offsets_of, ranges
+from tokenloom.arrays import Bools, Int64s, groups, offsets_of
 from tokenloom.arrow_buffers import strings_of
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import collector_paused
-from tokenloom.recipes.base import Tokenized, TokenizerRecipe, Values, each_record
-from tokenloom.recipes.side_fields import split_off_unused
-from tokenloom.recipes.values import checked_text, from_json_text
+from tokenloom.recipes.base import Tokenized, TokenizerRecipe
+from tokenloom.recipes.values import Values, checked_text, from_json_text
 from tokenloom.settings import Settings
 from tokenloom.tokenization.as_transformers import Departures, rebuilt_by_transformers
 from tokenloom.tokenization.base import Encoder
@@ -37,10 +36,11 @@ class Rendered(NamedTuple):
     prompt: str = ""  # no loss is taken for as long as the ids are those of this text alone
     notes: Collection[str] = ()  # the counts of the summary that its record adds to
     quoting: tuple[str, Encoder] | None = None  # for a chat that quotes a special token: what to encode, and with what
+    columns: tuple[str | None, ...] = ()  # its record's value for each of the recipe's own columns
 
 
 class MaskedRecipe(TokenizerRecipe):
-    texts_per_record = 1
+    texts_per_document = 1
 
     @property
     def description(self) -> str:
@@ -49,7 +49,7 @@ class MaskedRecipe(TokenizerRecipe):
 
     @abstractmethod
     def _render(self, values: Values) -> Sequence[Rendered]:
-        """The record's texts: `texts_per_record` of them."""
+        """The record's texts: `texts_per_document` for each of its documents."""
 
     def _assemble(self, texts: Documents) -> Documents:
         """The records' documents, from their encoded texts."""
@@ -62,25 +62,35 @@ class MaskedRecipe(TokenizerRecipe):
         return self._tokenize(block, compares=not self._is_as_transformers)
 
     def _tokenize(self, block: Block, compares: bool) -> Tokenized:
-        block, counts = split_off_unused(block)
+        counts: Counter[str] = Counter()
         with collector_paused():
-            by_record, records, refused = each_record(block, self._render)
+            by_record, records, refused = self._each_record(block, self._render, counts)
         rendered = list(itertools.chain.from_iterable(by_record))
         if compares:
             counts.update(self._compare_with_transformers(rendered))
         counts.update(note for each in rendered for note in each.notes)
         texts, faults = self._encode_all(rendered, counts)
-        size = self.texts_per_record
-        refused_here = {index // size: fault for index, fault in faults.items()}
-        refused |= {int(records[number]): fault for number, fault in refused_here.items()}
-        kept = np.flatnonzero(texts.is_filled().reshape(-1, size).all(axis=1))
-        counts["empty"] += len(records) - len(kept) - len(refused_here)
+        sizes = np.array(list(map(len, by_record)), np.int64)
+        owners = np.repeat(np.arange(len(by_record)), sizes)  # of each text, as a place in `by_record`
+        refused_here = {int(records[owners[index]]): fault for index, fault in faults.items()}
+        is_whole = np.bincount(owners[~texts.is_filled()], minlength=len(by_record)) == 0
+        counts["empty"] += int(np.count_nonzero(~is_whole)) - len(refused_here)
+        kept = np.flatnonzero(is_whole[owners])
+        size, documents = self.texts_per_document, self._assemble(texts.take(kept))
+        owners = owners[kept[::size]]
+        # Each further document of a record counts as a record, so that records are still documents plus skips.
+        counts["records"] = counts["further_turns"] = len(documents) - int(np.count_nonzero(is_whole))
 
         def contents() -> list[bytes]:
-            return ["".join(each.text for each in by_record[number]).encode() for number in kept.tolist()]
+            """That of a record's last document stands for all of them, so that they stay in one split."""
+            lasts = ["".join(each.text for each in own[-size:]).encode() for own in by_record]
+            return [lasts[owner] for owner in owners.tolist()]
 
-        documents = self._assemble(texts.take(ranges(kept * size, np.full(len(kept), size))))
-        return Tokenized(documents, records[kept], refused, counts, contents)
+        columns: dict[Field, list[str | None]] = {field: [None] * len(block) for field in self.columns}
+        for record, own in zip(records.tolist(), by_record, strict=True) if columns else ():
+            for column, value in zip(columns.values(), own[0].columns, strict=True):
+                column[record] = value
+        return Tokenized(documents, records[owners], refused | refused_here, counts, contents, columns)
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
         yield from super().notices(counts)

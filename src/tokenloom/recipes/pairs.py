@@ -6,12 +6,12 @@ from typing import Any
 
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.inputs.options import Field
-from tokenloom.recipes.base import Values
 from tokenloom.recipes.chat import CHAT_SETTINGS, TemplatedRecipe
+from tokenloom.recipes.conversations import without_loss
 from tokenloom.recipes.masked import Rendered
 from tokenloom.recipes.messages import messages_of
 from tokenloom.recipes.side_fields import CONTEXTS
-from tokenloom.recipes.values import checked_text, from_json_text, holds_messages
+from tokenloom.recipes.values import Values, checked_text, from_json_text, holds_messages
 from tokenloom.settings import Settings, flag_of
 from tokenloom.tokenization.chat.template import Message
 
@@ -54,7 +54,7 @@ class PromptedRecipe(TemplatedRecipe):
         parts = [checked_text(values[role], "prompt") for role in ("prompt", *present)]
         return _BETWEEN_PARTS.join(part for part in parts if part.strip()), [f"with_{role}" for role in present]
 
-    def _is_plain(self, *sides: Any) -> bool:
+    def _is_plain(self, values: Values, *sides: Any) -> bool:
         """Whether these are texts that simply run on."""
         if self._is_chat or any(isinstance(side, list | dict) for side in sides):
             return False
@@ -62,18 +62,16 @@ class PromptedRecipe(TemplatedRecipe):
             raise RecordError(
                 f"the record is plain text, on which {self._chat_flags[0]} has no effect.", "Pass --chat."
             )
+        if any(map(is_messages_as_text, sides)):
+            cause = "the record holds messages as JSON text, which would be stored as it is written. Pass --chat."
+            values.note_hazard("messages-as-text", cause)
         return True
 
-    def notices(self, counts: Counter[str]) -> Iterator[str]:
-        yield from super().notices(counts)
-        for number, name in enumerate(self._prompt_names[1:], start=2):
-            if counts["records"] and not counts[f"with_prompt_{number}"]:
-                yield f'No record has the field "{name}". Check --prompt-field.'
-        if counts["messages_as_text"]:
-            yield (
-                f"{counts['messages_as_text']:,} records hold messages as JSON text, which was trained on as it is "
-                "written. Pass --chat to read it as messages."
-            )
+    def unfilled_fields(self, counts: Counter[str]) -> Iterator[Field]:
+        yield from super().unfilled_fields(counts)
+        yield from (
+            each._replace(role="prompt") for each in self._prompt_fields()[1:] if not counts[f"with_{each.role}"]
+        )
 
 
 def is_messages_as_text(value: Any) -> bool:
@@ -81,10 +79,10 @@ def is_messages_as_text(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("[{") and holds_messages(from_json_text(value))
 
 
-def as_messages(value: Any, role: str, name: str) -> list[Message]:
+def as_messages(value: Any, role: str, name: str, record: Values) -> list[Message]:
     """A side of a pair. Text is one message of this role."""
     if isinstance(value, list | dict) or is_messages_as_text(value):
-        return messages_of([value] if isinstance(value, dict) else value, f"messages of the {name}")
+        return messages_of([value] if isinstance(value, dict) else value, f"messages of the {name}", record)
     return [{"role": role, "content": checked_text(value, name)}]
 
 
@@ -95,19 +93,19 @@ class PairRecipe(PromptedRecipe):
     def _own_fields(self, settings: Settings) -> list[Field]:
         return [*self._prompt_fields(), Field.named_in(settings, "completion")]
 
-    def _render(self, values: Values) -> Sequence[Rendered]:
+    def _texts(self, values: Values) -> Sequence[Rendered]:
         (prompt, notes), completion = self._prompt(values), values["completion"]
-        if self._is_plain(prompt, completion):
+        if self._is_plain(values, prompt, completion):
             prompt = checked_text(prompt, "prompt")
             text = prompt + checked_text(completion, "completion")
-            notes += ["messages_as_text"] if is_messages_as_text(prompt) else []
             return [Rendered(text, (len(prompt), len(text)), notes=notes)]
         if not prompt and not completion:
             return [Rendered("", (), is_chat=True)]
-        asked, answer = as_messages(prompt, "user", "prompt"), as_messages(completion, "assistant", "completion")
+        asked = as_messages(prompt, "user", "prompt", values)
+        answer = as_messages(completion, "assistant", "completion", values)
         is_one_exchange = all(isinstance(side, str) and not is_messages_as_text(side) for side in (prompt, completion))
-        if is_one_exchange:
-            rendered = self._conversations.render(asked + answer, values)
+        if is_one_exchange or self._options.train_on == "each":
+            texts = self._conversations.render(without_loss(asked) + answer, values)
         else:
-            rendered = self._conversations.render_completion(asked, answer, values)
-        return [rendered._replace(notes=[*rendered.notes, *notes])]
+            texts = [self._conversations.render_completion(asked, answer, values)]
+        return [each._replace(notes=[*each.notes, *notes]) for each in texts]

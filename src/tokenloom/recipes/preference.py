@@ -1,6 +1,7 @@
 """Preference pairs. A pair is one document: the prompt with the chosen answer, then with the rejected one.
 
-So nothing can part the two. Each answer is one span, which is found as TRL finds it, and the loss mask is on the spans.
+So nothing can part the two. Each answer is one span, which is found as TRL finds it, and the loss mask is on the spans,
+but for any turns of a user or a tool within them.
 """
 
 import dataclasses
@@ -13,12 +14,11 @@ import numpy as np
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError
 from tokenloom.inputs.options import Field
-from tokenloom.recipes.base import Values
 from tokenloom.recipes.chat import CHAT_SETTINGS
 from tokenloom.recipes.masked import Rendered, from_place_on
-from tokenloom.recipes.pairs import PromptedRecipe, as_messages, is_messages_as_text
-from tokenloom.recipes.side_fields import PROMPTS, not_counting
-from tokenloom.recipes.values import checked_text
+from tokenloom.recipes.pairs import PromptedRecipe, as_messages
+from tokenloom.recipes.side_fields import PROMPTS, is_filled
+from tokenloom.recipes.values import Values, checked_text
 from tokenloom.settings import Settings
 from tokenloom.shards.base import CHOSEN, REJECTED
 from tokenloom.shards.writer import TokenFacts
@@ -32,38 +32,39 @@ _SIDES = ("chosen", "rejected")
 class PreferenceRecipe(PromptedRecipe):
     needs = ("chosen_field", "rejected_field")
     accepts = ("prompt_field", "chat", *CHAT_SETTINGS)
-    texts_per_record = 2
+    texts_per_document = 2
 
     def _own_fields(self, settings: Settings) -> list[Field]:
-        return [*(Field.named_in(settings, side) for side in _SIDES), *self._prompt_fields()]
-
-    def _side_fields(self) -> tuple[str, ...]:
-        return super()._side_fields() + (() if self._prompt_names else PROMPTS)
+        fields = [*(Field.named_in(settings, side) for side in _SIDES), *self._prompt_fields()]
+        if self._prompt_names:
+            return fields
+        unnamed = (
+            Field(f"own {name}", name, is_optional=True, is_extra=True, is_only_watched=True) for name in PROMPTS
+        )
+        return [*fields, *unnamed]
 
     def _work_out_facts(self) -> TokenFacts:
         return dataclasses.replace(super()._work_out_facts(), pairs=True)
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
-        # Whole conversations have a prompt of their own, which such a field only repeats.
-        yield from super().notices(not_counting(PROMPTS, counts) if counts["conversations"] else counts)
+        yield from super().notices(counts)
         if counts["same_answers"]:
             yield (
                 f"In {counts['same_answers']:,} pairs the chosen and the rejected answer are the same, so they teach "
                 "nothing. Check --chosen-field and --rejected-field, or leave those records out."
             )
 
-    def _render(self, values: Values) -> Sequence[Rendered]:
+    def _texts(self, values: Values) -> Sequence[Rendered]:
         prompt, notes = self._prompt(values)
-        is_plain = self._is_plain(prompt, values["chosen"], values["rejected"])
+        is_plain = self._is_plain(values, prompt, values["chosen"], values["rejected"])
         chosen, rejected = self._render_texts(prompt, values) if is_plain else self._render_chats(prompt, values)
         notes += {*chosen.notes, *rejected.notes}
         notes += ["same_answers"] if chosen.text and chosen.text == rejected.text else []
-        notes += ["messages_as_text"] if is_plain and is_messages_as_text(values["chosen"]) else []
         # Both must have the same ids up to their answers, so the earlier start counts.
         shared = min((each.prompt or each.text[: each.edges[0]] for each in (chosen, rejected)), key=len)
         return [
-            chosen._replace(edges=(0, len(chosen.text)), prompt=shared, notes=notes),
-            rejected._replace(edges=(0, len(rejected.text)), prompt=shared, notes=()),
+            chosen._replace(edges=(0, *chosen.edges[1:]), prompt=shared, notes=notes),
+            rejected._replace(edges=(0, *rejected.edges[1:]), prompt=shared, notes=()),
         ]
 
     def _render_texts(self, prompt: Any, values: Values) -> list[Rendered]:
@@ -74,14 +75,18 @@ class PreferenceRecipe(PromptedRecipe):
         length = len(start) if self._prompt_names else _length_of_shared_prompt(*texts)
         if all(texts) and not length and not self._prompt_names:
             raise RecordError("the two answers have no prompt.", "Pass --prompt-field.")
+        for name in () if self._prompt_names else PROMPTS:
+            unnamed = values[f"own {name}"]
+            if is_filled(unnamed) and not all(str(unnamed).strip() in text for text in texts):
+                values.note_hazard("unused-fields", f'the field "{name}" is not used. Pass --prompt-field {name}.')
         return [Rendered(text, (length, len(text))) for text in texts]
 
     def _render_chats(self, prompt: Any, values: Values) -> list[Rendered]:
-        chosen, rejected = (as_messages(values[side], "assistant", side) for side in _SIDES)
+        chosen, rejected = (as_messages(values[side], "assistant", side, values) for side in _SIDES)
         shared: list[Message] = []
         while min(len(chosen), len(rejected)) > len(shared) + 1 and chosen[len(shared)] == rejected[len(shared)]:
             shared.append(chosen[len(shared)])
-        given = as_messages(prompt, "user", "prompt") if prompt else []
+        given = as_messages(prompt, "user", "prompt", values) if prompt else []
         if given and not any(each["role"] == "user" for each in shared):
             shared = []  # the answers merely start alike
         asked = _whole_prompt(given, shared)
@@ -95,16 +100,20 @@ class PreferenceRecipe(PromptedRecipe):
                 raise RecordError(f"the {side} answer has a turn that takes no loss, but answers are compared whole.")
         if not asked:
             raise RecordError("the two answers have no prompt.", "" if self._prompt_names else "Pass --prompt-field.")
+        values.was_read_otherwise |= any(len(answer) > 1 for answer in answers)
         return [self._conversations.render_completion(asked, answer, values) for answer in answers]
 
     def _assemble(self, texts: Documents) -> Documents:
         lengths = texts.lengths
-        trained = np.add.reduceat(texts.trained, texts.offsets[:-1], dtype=np.int64) if len(texts) else lengths
-        prompts = (lengths - trained).reshape(-1, 2).min(axis=1)
+        places = np.append(np.flatnonzero(texts.trained), len(texts.tokens))
+        starts = np.minimum(places[places.searchsorted(texts.offsets[:-1])] - texts.offsets[:-1], lengths)
+        prompts = starts.reshape(-1, 2).min(axis=1)
+        # An answer may start before its own mask does, since both start where the earlier one does.
+        mask = from_place_on(prompts.repeat(2), lengths) & (texts.trained | ~from_place_on(starts, lengths))
         inner = lengths[::2]
         chosen, rejected = np.column_stack([prompts, inner]), np.column_stack([inner + prompts, inner + lengths[1::2]])
         spans = {CHOSEN: list(chosen[:, None]), REJECTED: list(rejected[:, None])}
-        return Documents(texts.tokens, texts.offsets[::2].copy(), from_place_on(prompts.repeat(2), lengths), spans)
+        return Documents(texts.tokens, texts.offsets[::2].copy(), mask, spans)
 
 
 def _length_of_shared_prompt(chosen: str, rejected: str) -> int:

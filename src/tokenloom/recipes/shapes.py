@@ -6,7 +6,7 @@ from typing import Any
 from tokenloom.recipes.side_fields import CONTEXTS, MASKS, SYSTEMS, TOOLS
 from tokenloom.recipes.values import from_json_text, holds_messages
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
+_CONVERSATIONS = ("messages", "conversations", "conversation", "items")
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
 _ANSWERS = ("completion", "output", "response", "solution", "answer")
 

@@ -1,73 +1,69 @@
-"""Fields that change what a record should train, and that the user did not name. They are counted, and never used."""
+"""Fields that change what a record should train, and that the user did not name. Each is a hazard."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from tokenloom.hazards import Hazard
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.options import Field
+from tokenloom.recipes.values import from_json_text
 
-SYSTEMS = ("system", "system_prompt")
+SYSTEMS = ("system", "system_prompt", "instructions")
 TOOLS = ("tools", "functions")
 PROMPTS = ("prompt", "question")
 CONTEXTS = ("input", "context")
 MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 VERDICTS = ("label", "kto_tag")
-_UNUSED = "unused "  # starts the role of such a field, and the name of its count
+IMAGES = ("images", "image")
+NO_LOSS_LABEL = -100
+_UNUSED = "unused "  # starts the role of such a field
 
 
-def _is_filled(value: Any) -> bool:
+def is_filled(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip() not in ("", "[]", "null")
     return value is not None and (not isinstance(value, list | dict) or len(value) > 0)
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list)
-
-
-def _holds_a_zero(value: Any) -> bool:
-    return isinstance(value, list) and 0 in value
+def _holds(number: int) -> Callable[[Any], bool]:
+    return lambda value: isinstance(listed := from_json_text(value), list) and number in listed
 
 
 def _is_false(value: Any) -> bool:
-    return isinstance(value, int | str) and value in (False, "false", "False")
+    return isinstance(value, int | float | str) and str(value).lower() in ("false", "0", "0.0")
 
 
 class _SideField(NamedTuple):
-    notice: str  # follows "N records"; {0} is the field's name
-    matters: Callable[[Any], bool] = _is_filled
+    cause: str  # follows the field's name, which is {0}
+    matters: Callable[[Any], bool] = is_filled
+    hazard: str = "unused-fields"
 
 
-_SYSTEM = _SideField('have a "{0}" field that was not used. Pass --system-field {0} (with --chat, for plain text).')
-_TOOLS = _SideField('have a "{0}" field that was not used. Pass --tools-field {0} (with --chat, for plain text).')
-_PROMPT = _SideField('have a "{0}" that was not used. Unless both answers start with it, pass --prompt-field {0}.')
-_CONTEXT = _SideField('have a field "{0}" that was not used. Add it to the prompt: --prompt-field NAME,{0}.')
-_IMAGES = _SideField('have an "{0}" field, and only their text is stored. Leave out those that need their images.')
-_MASK = _SideField('have a "{0}" that was not used, so every id takes loss. Pass --mask-field {0}.', _holds_a_zero)
+_SYSTEM = _SideField("is not used. Pass --system-field {0} (with --chat, for plain text).")
+_TOOLS = _SideField("is not used. Pass --tools-field {0} (with --chat, for plain text).")
+_CONTEXT = _SideField("is not used. Add it to the prompt: --prompt-field NAME,{0}.")
+_MASK = _SideField("is not used, so every id would take loss. Pass --mask-field {0}.", _holds(0))
 _VERDICT = _SideField(
-    'have a false "{0}", which in KTO data marks a bad answer, and are trained on like the others. '
-    'Pass --keep {0}, and then run tokenloom select with --where "{0}".',
+    "is false, which in KTO data marks a bad answer, and it would be trained on like a good one. Pass --keep "
+    'label={0}. Then train on to_dataset("kto"), or select the good answers with --where label.',
     _is_false,
+    "bad-answers",
 )
 _KNOWN = {
     **dict.fromkeys(SYSTEMS, _SYSTEM),
     **dict.fromkeys(TOOLS, _TOOLS),
-    **dict.fromkeys(MASKS, _MASK),
-    **dict.fromkeys(("images", "image"), _IMAGES),
-    **dict.fromkeys(VERDICTS, _VERDICT),
-    **dict.fromkeys(PROMPTS, _PROMPT),
     **dict.fromkeys(CONTEXTS, _CONTEXT),
-    "reasoning": _SideField(
-        'have a "reasoning" field that was not used. Write the answer as a message, with it as reasoning_content.'
+    **dict.fromkeys(MASKS, _MASK),
+    **dict.fromkeys(VERDICTS, _VERDICT),
+    **dict.fromkeys(IMAGES, _SideField("is filled, and only text can be stored.", hazard="images")),
+    "reasoning": _SideField("is not used. Write the answer as a message, with it as reasoning_content."),
+    "history": _SideField("is not used. Write the whole conversation as messages, and pass --messages-field."),
+    "labels": _SideField("is not used, so every id would take loss. Pass --labels-field {0}.", _holds(NO_LOSS_LABEL)),
+    "attention_mask": _SideField(
+        "marks padding, which would take loss. If there are no labels and no other mask, pass --mask-field {0}.",
+        _holds(0),
     ),
-    "history": _SideField('have a "history" that was not used. Write it as messages, and pass --messages-field.'),
-    "labels": _SideField(
-        'have "labels" that were not used, so every token takes loss. Pass --ids-field and --labels-field labels.',
-        _is_list,
-    ),
-    "attention_mask": _SideField("hold padding, which takes loss. Pass --mask-field attention_mask.", _holds_a_zero),
 }
 
 
@@ -81,24 +77,15 @@ def watched(names: Iterable[str], used: Iterable[Field]) -> tuple[Field, ...]:
     )
 
 
-def split_off_unused(block: Block) -> tuple[Block, Counter[str]]:
-    """The block without its watched fields, and in how many records each of those matters."""
-    counts: Counter[str] = Counter()
+def split_off_unused(block: Block) -> tuple[Block, dict[int, tuple[Hazard, ...]]]:
+    """The block without its watched fields, and their hazards by the index of the record."""
+    hazards: dict[int, tuple[Hazard, ...]] = {}
     roles = [role for role in block.columns if role.startswith(_UNUSED)]
     for role in roles:
-        matters = _KNOWN[role.removeprefix(_UNUSED)].matters
-        counts[role] = sum(matters(value) for value in block.column(role, ValueColumn).values if value is not None)
-    return Block({role: each for role, each in block.columns.items() if role not in roles}, block.rows), +counts
-
-
-def not_counting(names: Iterable[str], counts: Counter[str]) -> Counter[str]:
-    """The counts, without those of these side fields."""
-    return counts - Counter({_UNUSED + name: counts[_UNUSED + name] for name in names})
-
-
-def unused_field_notices(counts: Counter[str]) -> Iterator[str]:
-    has_mask = any(counts[_UNUSED + name] for name in ("labels", *MASKS))
-    for name, side_field in _KNOWN.items():
-        is_mended_by_another = name == "attention_mask" and has_mask
-        if counts[_UNUSED + name] and not is_mended_by_another:
-            yield f"{counts[_UNUSED + name]:,} records {side_field.notice.format(name)}"
+        name = role.removeprefix(_UNUSED)
+        cause, matters, hazard_name = _KNOWN[name]
+        hazard = Hazard(hazard_name, f'the field "{name}" {cause.format(name)}')
+        for index, value in enumerate(block.column(role, ValueColumn).values):
+            if value is not None and matters(value):
+                hazards[index] = (*hazards.get(index, ()), hazard)
+    return Block({role: each for role, each in block.columns.items() if role not in roles}, block.rows), hazards

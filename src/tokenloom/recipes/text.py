@@ -1,14 +1,12 @@
 """Plain text: a record's text is its document."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tokenloom.arrays import text_buffers
-from tokenloom.documents import Documents
+from tokenloom.hazards import Hazard
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.options import Field
 from tokenloom.recipes.base import Tokenized, TokenizerRecipe, without_empty
@@ -38,20 +36,18 @@ class TextRecipe(TokenizerRecipe):
 
         encoded = self._framing_encoder.encode(block.texts())
         records = np.delete(np.arange(len(block)), list(encoded.refused))
+        tokenized = without_empty(Tokenized(encoded.documents, records, encoded.refused, encoded.counts, contents))
         if self._parse_special:
-            encoded.counts.update(self._doubled_markers(encoded.documents))
-        return without_empty(Tokenized(encoded.documents, records, encoded.refused, encoded.counts, contents))
+            self._check_for_doubled_markers(tokenized)
+        return tokenized
 
-    def _doubled_markers(self, documents: Documents) -> Counter[str]:
-        """How many documents have a marker of their own beside the one that was added."""
-        bos, eos = self.facts.markers["bos"], self.facts.markers["eos"]
-        filled = np.flatnonzero(documents.is_filled())
-        firsts = documents.tokens[documents.offsets[filled] + len(bos)]
-        lasts = documents.tokens[documents.offsets[filled + 1] - len(eos) - 1]
-        return +Counter(doubled_bos=int(np.isin(firsts, bos).sum()), doubled_eos=int(np.isin(lasts, eos).sum()))
-
-    def notices(self, counts: Counter[str]) -> Iterator[str]:
-        yield from super().notices(counts)
-        for side in ("bos", "eos"):
-            if doubled := counts[f"doubled_{side}"]:
-                yield f"{doubled:,} documents bring their own {side.upper()}, and so have two. Pass --no-{side}."
+    def _check_for_doubled_markers(self, tokenized: Tokenized) -> None:
+        documents, markers = tokenized.documents, self.facts.markers
+        firsts, lasts = documents.offsets[:-1] + len(markers["bos"]), documents.offsets[1:] - len(markers["eos"]) - 1
+        for side, places in (("bos", firsts), ("eos", lasts)):
+            cause = f"the text brings its own {side.upper()}, and would have two. Pass --no-{side}."
+            for record in tokenized.records[np.isin(documents.tokens[places], markers[side])].tolist():
+                try:
+                    self._allowed.check_record(Hazard("doubled-markers", cause), tokenized.counts)
+                except Hazard as hazard:
+                    tokenized.refused[record] = hazard

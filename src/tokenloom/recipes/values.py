@@ -1,13 +1,25 @@
-"""Checks and conversions of a field's value that several recipes share."""
+"""A record's values, and the checks and conversions of them that several recipes share."""
 
 import json
 import re
 from typing import Any
 
 from tokenloom.errors import RecordError
+from tokenloom.hazards import Hazard
 from tokenloom.inputs.records import as_utf8
 
 _RESERVED = re.compile(b"\xef\xb7[\x90-\xaf]")  # U+FDD0 to U+FDEF, which serve as marks in chat templates
+ITEM_TYPES = ("reasoning", "function_call", "function_call_output")  # those of the Responses API that have no role
+
+
+class Values(dict[str, Any]):
+    """A record's fields by their role, and what was noticed while they were read."""
+
+    hazards: tuple[Hazard, ...] = ()
+    was_read_otherwise = False  # version 1 of the rules for messages made another document of it
+
+    def note_hazard(self, name: str, cause: str) -> None:
+        self.hazards += (Hazard(name, cause),)
 
 
 def checked_text(value: Any, name: str) -> str:
@@ -28,7 +40,7 @@ def from_json_text(value: Any) -> Any:
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value)
+    return isinstance(value, dict) and ("role" in value or "from" in value or value.get("type") in ITEM_TYPES)
 
 
 def holds_messages(value: Any) -> bool:

@@ -51,7 +51,14 @@ class RecordSettings:
     tools_field: str | None = _field("A conversation's tool definitions.")
     system_field: str | None = _field("A conversation's system prompt.")
     system: str | None = setting(None, help="The system prompt of conversations that have none.", metavar="TEXT")
-    train_on: str = setting("all", help="Which of the assistant's turns take loss.", metavar="all|last")
+    train_on: str = setting(
+        "all",
+        help="Which of the assistant's turns take loss; each makes a document of every one.",
+        metavar="all|last|each",
+    )
+    prompts_only: bool = setting(
+        False, help="Store the prompt up to the header of its answer, and the answer as the column answer."
+    )
     chat_template: PathLike | None = setting(None, help="In place of the tokenizer's.", metavar="FILE")
     template_arg: Mapping[str, Any] | Sequence[str] | None = setting(
         None,

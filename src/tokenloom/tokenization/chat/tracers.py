@@ -23,13 +23,22 @@ class Traced(NamedTuple):
 
 
 def trace(messages: list[Message]) -> Traced:
-    """Reasoning is traced only where it is to be trained on: many templates rightly drop that of earlier turns."""
+    """Reasoning is traced only where it is to be trained on: many templates rightly drop that of earlier turns.
+
+    So is the text beside a tool call, which gpt-oss takes for reasoning.
+    """
     copies, tracers = [], []
     for message in messages:
         copy = message.copy()
-        if content := message["content"]:
-            tracers.append(OWN if message["role"] == "assistant" else OTHERS)
-            copy["content"] = content + tracers[-1]
+        content = message["content"]
+        if content and message["role"] != "assistant":
+            tracers.append(OTHERS)
+            # Qwen 3 knows a tool's result by the tag that ends it, so that tag must stay last.
+            end = content.rfind("</") if content.endswith(">") and "</" in content else len(content)
+            copy["content"] = content[:end] + OTHERS + content[end:]
+        elif content and (is_trained(message) or "tool_calls" not in message):
+            tracers.append(OWN)
+            copy["content"] = content + OWN
         if is_trained(message):
             if isinstance(reasoning := message.get("reasoning_content"), str) and reasoning.strip():
                 tracers.append(REASONING)

@@ -30,7 +30,8 @@ def _unknown(reason: str) -> RecordError:
 
 
 class TurnFinder:
-    def __init__(self, template: ChatTemplate, special: re.Pattern[str]) -> None:
+    def __init__(self, template: ChatTemplate, special: re.Pattern[str], bare: ChatTemplate) -> None:
+        """`bare` is the same template without the user's variables."""
         self.template, self._special = template, special
         if template.has_tags:
             return
@@ -44,8 +45,11 @@ class TurnFinder:
             raise TokenloomError(f"The assistant's turns cannot be found in this chat template. {_REMEDY}")
         leads, tails = zip(*(turn.split(OWN) for turn in turns), strict=True)
         # The model is to write all that follows the generation prompt, an empty thinking block for example.
-        prompt = asked[regions[0][0] :] if asked.startswith(text[: regions[0][0]]) else ""
-        self._headers = ([prompt] if prompt else []) + sorted(leads, key=len)
+        # A variable may put that block into the prompt. A turn that does reason then has only the bare prompt's header.
+        before = text[: regions[0][0]]
+        self._headers = _header_in(asked, before) + sorted(leads, key=len)
+        with contextlib.suppress(RecordError):
+            self._headers += _header_in(bare.render(PROBE[:1], add_generation_prompt=True), before)
         closing = self._closing(tails[0], before_user=text.partition(OTHERS)[0])
         self._closing_size = len(closing)
         self._long_tails = [tail.rstrip() for tail in tails if tail.startswith(closing) and tail.rstrip() != closing]
@@ -111,7 +115,11 @@ class TurnFinder:
         for header in headers:
             if text.startswith(header, begin, end):
                 return begin + len(header)
-        raise _unknown("an assistant turn lacks its usual header")
+        raise RecordError(
+            "the loss mask cannot be established: an assistant turn lacks its usual header.",
+            "If it reasons, and the template's prompt rules that out, switch reasoning on for its record, as in "
+            f'"chat_template_kwargs": {{"enable_thinking": true}}. If not: {_REMEDY}',
+        )
 
     def _end(self, text: str, start: int, end: int, limit: int) -> int:
         turn = text[start:end].rstrip()
@@ -124,6 +132,11 @@ class TurnFinder:
             if following and not text[end : following.start()].strip():
                 return following.end()
         return start + len(turn)
+
+
+def _header_in(asked: str, before: str) -> list[str]:
+    """What a generation prompt adds to the text `before` a turn, if it adds anything."""
+    return [asked[len(before) :]] if asked.startswith(before) and asked != before else []
 
 
 def _joined_where_they_touch(regions: list[Span]) -> list[Span]:
