@@ -10,8 +10,11 @@ from tokenloom.cli.output import say
 
 def duplicates(
     data: options.DatasetPath,
-    exact: Annotated[bool, Option(help="Only documents with the same tokens.")] = False,
-    threshold: Annotated[float, Option(help="The least Jaccard similarity of token 5-grams.", metavar="SHARE")] = 0.8,
+    on: Annotated[
+        str, Option(help="What must be alike in data with a loss mask.", metavar="all|prompt|trained")
+    ] = "all",
+    exact: Annotated[bool, Option(help="Only documents with the same tokens and loss mask.")] = False,
+    threshold: Annotated[float, Option(help="The least Jaccard similarity of word 5-grams.", metavar="SHARE")] = 0.8,
     out: searching.Out = None,
     tokenizer: searching.Tokenizer = None,
     split: options.Split = None,

@@ -1,7 +1,9 @@
 """`tl.duplicates`: the later copies of documents, exact or near.
 
-The scan reduces each document to a hash and some bands. DuckDB groups the documents by hash, and then the first of each
-group by band. Neither a hash nor a band is trusted: they only say which documents to read again and compare.
+There are four stages. The scan reduces each document to a signature (`signatures.py`). DuckDB groups the documents by
+hash, and then the first of each group by band, which gives the candidates. Neither a hash nor a band is trusted: the
+candidates are read again and compared (`similarity.py`). Last, each copy is put down to a document that stays
+(`near_copies.py`).
 """
 
 import functools
@@ -15,11 +17,14 @@ from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.findings import Findings, check_share, described, evidence_of
-from tokenloom.curation.minhash import NO_BAND, Signer
+from tokenloom.curation.minhash import NO_BAND
 from tokenloom.curation.near_copies import NEAR_COPY, NearCopies
 from tokenloom.curation.scan import Scan, Scanned
+from tokenloom.curation.signatures import VERSION, Signer
 from tokenloom.curation.sql import connect
-from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_tokenizer, tokens_of
+from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_tokenizer
+from tokenloom.curation.turns import MANY, ROLES_ON, Compared, has_prompts
+from tokenloom.curation.word_hashes import IdsAsWords, WordHasher
 from tokenloom.datasets.dataset import node_of
 from tokenloom.datasets.load import Loadable, load
 from tokenloom.documents import Documents
@@ -45,8 +50,13 @@ USING (low, high) WHERE document > original
 _BUCKETS = f"""
 CREATE TEMP VIEW banded AS SELECT document, unnest(bands) AS band FROM signed ANTI JOIN copies USING (document);
 CREATE TEMP TABLE buckets AS
-SELECT band, row_number() OVER () - 1 AS bucket
-FROM (SELECT band FROM banded WHERE band <> {NO_BAND} GROUP BY band HAVING count(*) > 1)
+SELECT band, size, row_number() OVER () - 1 AS bucket
+FROM (SELECT band, count(*) AS size FROM banded WHERE band <> {NO_BAND} GROUP BY band HAVING count(*) > 1)
+"""
+# Documents that may owe their likeness to a template. Those of one template come together.
+_CROWDED = f"""
+SELECT document FROM banded JOIN buckets USING (band) WHERE size >= {MANY}
+GROUP BY document ORDER BY max((size, band)), document
 """
 _MEMBERS = "SELECT document, bucket FROM banded JOIN buckets USING (band) ORDER BY document"
 # An exact copy of a near copy is put down to the document that stays. A near copy is its own `original`.
@@ -62,6 +72,7 @@ ORDER BY document
 def duplicates(
     data: Loadable,
     *,
+    on: str = "all",
     exact: bool = False,
     threshold: float = DEFAULT_THRESHOLD,
     out: storage.PathLike | None = None,
@@ -82,25 +93,56 @@ def duplicates(
 
     Args:
         data: a dataset, or anything that `load` takes.
-        exact: find only documents with the same tokens.
-        threshold: the least Jaccard similarity of two documents' sets of token 5-grams that makes one a copy.
+        on: what must be alike in data with a loss mask: the "prompt", what is "trained" on, or "all" of it.
+            Text that many such documents share, such as a system prompt, does not count.
+        exact: find only documents with the same tokens and the same loss mask.
+        threshold: the least Jaccard similarity of two documents' sets of word 5-grams that makes one a copy.
+            Case and spacing are ignored.
         out: a folder to store the selection in. A search with one resumes after a kill.
-        tokenizer: only to show the examples as text, for shards that do not record theirs.
+        tokenizer: for shards that do not record theirs. Without one, their ids are compared in place of words.
         split, dtype: as for `load`.
         overwrite: replace a selection that is in `out`.
         workers, engine, ray_address, part, progress: as for `prepare`. None of them changes the result.
     """
     if exact and threshold != DEFAULT_THRESHOLD:
         raise TokenloomError("--exact compares tokens, and has no use for a --threshold. Pass one of them.")
+    if on not in ROLES_ON:
+        raise TokenloomError(f"--on takes all, prompt or trained; got {on!r}.")
     least = None if exact else check_share("threshold", threshold)
     import_extra("duckdb", "curate")  # it is needed only after the scan, which may take hours
     dataset = load(data, split=split, dtype=dtype)
     settings = RunSettings(workers=workers, engine=engine, ray_address=ray_address, part=part, progress=progress)
     scan = Scan.of(dataset, out, overwrite, settings)
-    id_type = np.result_type(np.uint8, *{shard.tokens.dtype.str.replace("i", "u") for shard in scan.stream.shards})
-    signer = Signer(id_type.str, least)
-    conclude = functools.partial(_conclude, scan, signer, known_tokenizer(node_of(dataset), tokenizer))
-    return scan.run("duplicates", [least, id_type.str], signer, conclude)
+    stream, decoder = scan.stream, known_tokenizer(node_of(dataset), tokenizer)
+    _check_has(on, stream)
+    # The roles of tokens take the high bits of 32.
+    is_masked = any(map(has_prompts, stream.shards))
+    narrowest = np.uint32 if is_masked else np.uint8
+    id_type = np.result_type(narrowest, *{shard.tokens.dtype.str.replace("i", "u") for shard in stream.shards})
+    compared = _compared(on, stream, None) if exact else _compared(on, stream, decoder).without_common(stream)
+    signer = Signer(compared, id_type.str, least, is_masked)
+    question = [VERSION, on, least, id_type.str, decoder and decoder.digest]
+    return scan.run("duplicates", question, signer, functools.partial(_conclude, scan, signer, decoder), Stream.whole)
+
+
+def _check_has(on: str, stream: Stream) -> None:
+    """That no document is a copy would be a misleading answer."""
+    if stream.shards and on == "prompt" and not any(map(has_prompts, stream.shards)):
+        raise TokenloomError("--on prompt: the data has no loss mask, and so no prompts. Leave --on out.")
+    if stream.shards and on == "trained" and all(shard.holds_prompts for shard in stream.shards):
+        raise TokenloomError("--on trained: the data is prompts alone, and trains on nothing. Leave --on out.")
+
+
+def _compared(on: str, stream: Stream, tokenizer: Tokenizer | None) -> Compared:
+    none_shared = np.zeros(0, np.uint64)
+    if tokenizer is None:
+        return Compared(on, IdsAsWords(), np.zeros(0, np.int64), none_shared)
+    # Other special tokens are words, as they may be all that a document says: codes of audio, for one.
+    markers = {marker for kind in ("bos", "eos") if (marker := tokenizer.marker(kind)) is not None}
+    described = (shard.description for shard in stream.shards if shard.description)
+    markers |= {marker for each in described for ids in each.markers.values() for marker in ids}
+    special_ids = np.array([*markers, *tokenizer.special_tokens.values()], np.int64)
+    return Compared(on, WordHasher(tokenizer, markers), special_ids, none_shared)
 
 
 def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: Scanned) -> dict[str, Any]:
@@ -112,12 +154,16 @@ def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: 
         no_rows = signer(Documents(np.zeros(0, np.uint8), np.zeros(1, np.int64)))
         _create(sql, "signed", _signed(no_rows), map(_signed, scanned.rows))
         sql.execute(_COPIES)
-        near = [] if signer.threshold is None else _near_copies(sql, scan, signer.threshold, scanned.scratch)
+        near = (
+            []
+            if signer.threshold is None
+            else _near_copies(sql, scan, signer.compared, signer.threshold, scanned.scratch)
+        )
         _create(sql, "near", _columns(np.zeros(0, NEAR_COPY)), map(_columns, near))
         with scan.progress() as reached:
             for documents, originals, staying, similarities in _blocks(sql, _FOUND):
                 is_repeat = _are_one(stream, files, documents, staying)
-                is_copy = ~is_repeat & _are_equal(stream, documents, originals)
+                is_copy = ~is_repeat & _are_equal(stream, signer.compared, documents, originals)
                 evidence = {"duplicate_of": staying[is_copy], "similarity": similarities[is_copy]}
                 scanned.writer.add(documents[is_copy], evidence_of(evidence))
                 counts["repeats"] += int(is_repeat.sum())
@@ -126,16 +172,24 @@ def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: 
                     counts["exact" if is_exact else "near"] += len(rows)
                     for row in rows[: _EXAMPLES_OF_A_KIND - len(shown)]:
                         pair = int(documents[row]), int(staying[row])
-                        shown.append(_example(stream, tokenizer, *pair, float(similarities[row])))
+                        shown.append(_example(stream, signer.compared, tokenizer, *pair, float(similarities[row])))
                 reached(int(documents[-1]))
-    return {"threshold": signer.threshold, **counts, "examples": examples[True] + examples[False]}
+    return {
+        "on": signer.compared.on,
+        "threshold": signer.threshold,
+        **counts,
+        "examples": examples[True] + examples[False],
+    }
 
 
-def _near_copies(sql: Any, scan: Scan, threshold: float, scratch: str) -> Iterator[Array]:
+def _near_copies(sql: Any, scan: Scan, compared: Compared, threshold: float, scratch: str) -> Iterator[Array]:
     """They wait in a file until all are known, because the connection serves one query at a time."""
     sql.execute(_BUCKETS)
     [(num_buckets,)] = sql.execute("SELECT count(*) FROM buckets").fetchall()
-    finder, path = NearCopies(scan.stream, threshold, num_buckets, f"{scratch}/buckets"), f"{scratch}/near"
+    if any(map(has_prompts, scan.stream.shards)):  # a template may be too rare for the sample that was taken
+        for (crowded,) in _blocks(sql, _CROWDED):
+            compared = compared.without_shared(scan.stream, crowded)
+    finder, path = NearCopies(scan.stream, compared, threshold, num_buckets, f"{scratch}/buckets"), f"{scratch}/near"
     with naming_failures(path), open(path, "wb") as file, scan.progress() as reached:
         for document, copies in finder.among((block[0], block[1]) for block in _blocks(sql, _MEMBERS)):
             file.write(copies.tobytes())
@@ -179,11 +233,11 @@ def _blocks(sql: Any, query: str) -> Iterator[list[Array]]:
             yield [np.from_dlpack(column) for column in batch.slice(first, _BLOCK_ROWS).columns]
 
 
-def _are_equal(stream: Stream, documents: Int64s, originals: Int64s) -> Bools:
+def _are_equal(stream: Stream, compared: Compared, documents: Int64s, originals: Int64s) -> Bools:
     """Whether documents with the same hash have the same tokens."""
     is_equal, hashed = np.ones(len(documents), np.bool_), np.flatnonzero(documents != originals)
     for batch in batches_of(stream.lengths_of(documents[hashed])):
-        ours, theirs = tokens_of(stream, documents[hashed[batch]]), tokens_of(stream, originals[hashed[batch]])
+        ours, theirs = (compared.tokens(stream.whole(each[hashed[batch]])).joined() for each in (documents, originals))
         if not (np.array_equal(ours.offsets, theirs.offsets) and np.array_equal(ours.tokens, theirs.tokens)):
             is_equal[hashed[batch]] = [np.array_equal(ours[each], theirs[each]) for each in range(len(ours))]
     return is_equal
@@ -203,9 +257,11 @@ def _are_one(stream: Stream, files: Int64s, documents: Int64s, others: Int64s) -
     return are_one
 
 
-def _example(stream: Stream, tokenizer: Tokenizer | None, copy: int, staying: int, similarity: float) -> dict[str, Any]:
-    """Both documents, from shortly before they first differ."""
-    ours, theirs = (tokens_of(stream, np.array([document]))[0] for document in (copy, staying))
+def _example(
+    stream: Stream, compared: Compared, tokenizer: Tokenizer | None, copy: int, staying: int, similarity: float
+) -> dict[str, Any]:
+    """What was compared of both documents, from shortly before they first differ."""
+    ours, theirs = (compared.tokens(stream.whole(np.array([each]))).content.tokens for each in (copy, staying))
     shorter = min(len(ours), len(theirs))
     begin = max(int((ours[:shorter] != theirs[:shorter]).argmax()) - _SHOWN_TOKENS // 2, 0) if shorter else 0
     one, other = (

@@ -5,38 +5,45 @@ compared with a bounded number of others, and never with one that is itself a co
 lead from a document to one that is unlike it.
 """
 
-import functools
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tokenloom.arrays import Array, Int64s
-from tokenloom.curation.minhash import SHINGLE, shingles_of
+from tokenloom.curation.similarity import Similarities
 from tokenloom.curation.sorted_rows import distinct, firsts_in
-from tokenloom.curation.stored_tokens import BATCH_TOKENS, tokens_of
+from tokenloom.curation.stored_tokens import BATCH_TOKENS
+from tokenloom.curation.turns import Compared, has_prompts
+from tokenloom.sampling.provenance import origin_of
 from tokenloom.sampling.stream import Stream
+from tokenloom.storage.files import naming_failures
 
 NEAR_COPY = np.dtype([("document", "<i8"), ("duplicate_of", "<i8"), ("similarity", "<f8")])
 
 _REMEMBERED = 8  # per bucket: the first seven that stay, and the latest
+_TRIED = 8  # per document, of all that its buckets remember
+_ZEROS_AT_ONCE = 1 << 20
 
 
-def similarity(one: Array, other: Array) -> float:
-    """Jaccard's, of two arrays of distinct values."""
-    both = np.concatenate([one, other])
-    both.sort()
-    shared = int(np.count_nonzero(both[1:] == both[:-1]))
-    return shared / (len(both) - shared)
+def _mapped_zeros(path: str, shape: tuple[int, int]) -> Array:
+    """They are written out first: in a file with holes, a full disk would kill the process when a page is touched."""
+    count = shape[0] * shape[1]
+    with naming_failures(path):
+        with open(path, "wb") as file:
+            for first in range(0, count, _ZEROS_AT_ONCE):
+                file.write(bytes(8 * min(_ZEROS_AT_ONCE, count - first)))
+        return np.memmap(path, np.int64, "r+", shape=shape)
 
 
 class NearCopies:
-    def __init__(self, stream: Stream, threshold: float, num_buckets: int, path: str) -> None:
+    def __init__(self, stream: Stream, compared: Compared, threshold: float, num_buckets: int, path: str) -> None:
         """What the buckets remember is kept in a new file at `path`, as there may be more than memory holds."""
-        self._stream, self._threshold = stream, threshold
-        # Documents are stored plus one, so that the zeros of a new file are free places.
-        self._remembered = np.memmap(path, np.int64, "w+", shape=(max(num_buckets, 1), _REMEMBERED))
+        self._stream, self._compared, self._threshold = stream, compared, threshold
+        self._has_prompts = any(map(has_prompts, stream.shards))
+        # Documents are stored plus one, so that zeros are free places.
+        self._remembered = _mapped_zeros(path, (max(num_buckets, 1), _REMEMBERED))
 
     def among(self, members: Iterable[tuple[Int64s, Int64s]]) -> Iterator[tuple[int, Array]]:
         """`members` are blocks of documents and their buckets, a pair to a row, in the order of the documents.
@@ -74,22 +81,34 @@ class NearCopies:
         self, documents: Iterable[tuple[int, list[list[int]]]], needed: Int64s
     ) -> list[tuple[int, int, float]]:
         """Each document comes with what its buckets remember. One that stays is added to those."""
-        read = tokens_of(self._stream, needed)
-        hashes, offsets = shingles_of(read.tokens), read.offsets.tolist()
-        places = {document: place for place, document in enumerate(needed.tolist())}
-
-        @functools.cache
-        def shingles(document: int) -> Array:
-            return distinct(hashes[offsets[places[document]] : offsets[places[document] + 1] - SHINGLE + 1])
-
+        compared, places = self._compared, {document: place for place, document in enumerate(needed.tolist())}
+        similarities = Similarities(compared, compared.words(compared.tokens(self._stream.whole(needed))))
         copies = []
         for document, buckets in documents:
-            shared_bands = Counter(itertools.chain(*buckets))
-            for other in sorted(shared_bands, key=lambda other: (-shared_bands[other], other)):
-                if (found := similarity(shingles(document), shingles(other))) >= self._threshold:
+            for other in _likeliest(buckets):
+                found = similarities.between(places[document], places[other], self._threshold)
+                if found >= self._threshold and not self._goes_on_from(document, other):
                     copies.append((document, other, found))
                     break
             else:
                 for bucket in buckets:
                     bucket[_REMEMBERED - 1 :] = [document]
         return copies
+
+    def _goes_on_from(self, document: int, other: int) -> bool:
+        """Whether both are turns of one conversation, so that the prompt of one holds that of the other."""
+        if self._compared.on == "trained" or not self._has_prompts:
+            return False
+        (shard, number), (other_shard, other_number) = self._stream.find(document), self._stream.find(other)
+        origin = origin_of(shard, number) if shard is other_shard else None
+        return origin is not None and origin == origin_of(shard, other_number)
+
+
+def _likeliest(buckets: list[list[int]]) -> list[int]:
+    """Pages of one template fill their buckets, so to share a full one says little."""
+    weights = defaultdict[int, float](float)
+    for bucket in buckets:
+        weight = 1 if len(bucket) < _REMEMBERED else 1 / 64
+        for other in bucket:
+            weights[other] += weight
+    return sorted(sorted(weights), key=weights.__getitem__, reverse=True)[:_TRIED]

@@ -19,9 +19,9 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom._version import __version__
-from tokenloom.arrays import Array, digest
+from tokenloom.arrays import Array, Int64s, digest
 from tokenloom.curation.findings import Findings
-from tokenloom.curation.stored_tokens import batches_of, tokens_of
+from tokenloom.curation.stored_tokens import batches_of
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.load import load
 from tokenloom.datasets.selection import SelectionWriter
@@ -44,6 +44,7 @@ _ROWS_VERSION = 1
 
 # Gives a structured array whose field "document" counts within the batch and ascends. It must be able to be pickled.
 Kernel = Callable[[Documents], Array]
+Reader = Callable[[Stream, Int64s], Documents]
 
 
 class Unit(NamedTuple):
@@ -79,6 +80,7 @@ def _token_width(stream: Stream) -> int:
 @dataclass(frozen=True)
 class _Work:
     stream: Stream
+    read: Reader
     kernel: Kernel
     folder: str
     key: str  # of all that decides the rows
@@ -97,7 +99,7 @@ class _Work:
             np.lib.format.write_array(file, np.concatenate(rows), allow_pickle=False)
 
     def _rows_of(self, batch: _Batch) -> Array:
-        rows = self.kernel(tokens_of(self.stream, np.arange(batch.first, batch.end)))
+        rows = self.kernel(self.read(self.stream, np.arange(batch.first, batch.end)))
         rows["document"] += batch.first
         return rows
 
@@ -146,7 +148,12 @@ class Scan:
         return node_of(self.dataset).stream
 
     def run(
-        self, name: str, question: object, kernel: Kernel, conclude: Callable[[Scanned], dict[str, Any]]
+        self,
+        name: str,
+        question: object,
+        kernel: Kernel,
+        conclude: Callable[[Scanned], dict[str, Any]],
+        read: Reader = Stream.take,
     ) -> Findings | None:
         """None for a part that others have yet to follow.
 
@@ -154,6 +161,7 @@ class Scan:
             name: of the command, and of a selection in memory.
             question: all that decides the result but the data, as plain JSON data.
             conclude: adds the documents to the writer, and returns the report.
+            read: gives the kernel its documents; by default their tokens alone.
         """
         key, units = digest([_ROWS_VERSION, __version__, name, question, self._data_key()]), units_of(self.stream)
         if not self.overwrite and (finished := self._finished(key)):
@@ -162,7 +170,7 @@ class Scan:
             return finished
         self._writer(name)  # a folder that cannot be used shows before the work is done
         with self._scratch("rows") if self.out is None else contextlib.nullcontext(self._work_folder) as place:
-            work, part = _Work(self.stream, kernel, place, key), parse_part(self.settings.part)
+            work, part = _Work(self.stream, read, kernel, place, key), parse_part(self.settings.part)
             self._run_units(work, units[part[0] :: part[1]] if part else units)
             if work.missing(units):
                 return self._finished(key)
@@ -195,9 +203,10 @@ class Scan:
             )
 
     def _data_key(self) -> list[object]:
-        """The fingerprint of another tool's shard covers only some of its tokens, so the file's version is added."""
+        """The fingerprint of another tool's shard covers only some of its tokens, so the files' versions are added."""
         identities = overlapped(lambda shard: shard.identity, self.stream.shards, self.stream.is_remote)
-        return [self.stream.fingerprint, [each.tokens.version for each in identities if each.tokens]]
+        files = (file for each in identities for file in (each.tokens, each.mask) if file)
+        return [self.stream.fingerprint, [file.version for file in files]]
 
     def _finished(self, key: str) -> Findings | None:
         notes = read_notes(self.out) if self.out and storage.is_folder(self.out) else None

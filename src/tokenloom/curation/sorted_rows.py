@@ -19,3 +19,9 @@ def distinct(values: Array) -> Array:
     """Each value once, ascending."""
     values = np.sort(values)
     return values[firsts_in(values)]
+
+
+def is_among(values: Array, ascending: Array) -> Bools:
+    """Which values are in `ascending`, which must not be empty."""
+    is_found: Bools = ascending.take(ascending.searchsorted(values), mode="clip") == values
+    return is_found

@@ -28,10 +28,11 @@ _GAP_TOKENS, _REMOTE_GAP_TOKENS = 1 << 13, 1 << 18  # reading across such a gap 
 _MAPPED_TOKENS = 1 << 25  # a shard without an index is one document, which need not fit in memory
 
 
-def batches_of(lengths: Int64s) -> Iterator[slice]:
-    """Divide documents of these lengths into batches of about `BATCH_TOKENS`. A longer document is a batch alone."""
-    stretch = offsets_of(lengths + _DOCUMENT_COST)[:-1] // BATCH_TOKENS
-    is_first = (np.diff(stretch, prepend=-1) > 0) | (lengths > BATCH_TOKENS)
+def batches_of(lengths: Int64s, tokens: int | None = None) -> Iterator[slice]:
+    """Divide documents of these lengths into batches of about `tokens`. A longer document is a batch alone."""
+    tokens = tokens or BATCH_TOKENS
+    stretch = offsets_of(lengths + _DOCUMENT_COST)[:-1] // tokens
+    is_first = (np.diff(stretch, prepend=-1) > 0) | (lengths > tokens)
     return itertools.starmap(slice, itertools.pairwise([*np.flatnonzero(is_first).tolist(), len(lengths)]))
 
 

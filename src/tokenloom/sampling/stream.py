@@ -238,7 +238,10 @@ class Stream(PicklesLightly):
 
     def read(self, first: int, end: int) -> Documents:
         """Documents `[first, end)`, with their masks and spans. There must be at least one."""
-        documents = np.arange(first, end)
+        return self.whole(np.arange(first, end))
+
+    def whole(self, documents: Int64s) -> Documents:
+        """Like `take`, with their masks and spans."""
         return replace(self.take(documents, masks=True), spans=self._spans_of(documents))
 
     def take(self, documents: Int64s, masks: bool = False) -> Documents:

@@ -1,0 +1,99 @@
+"""How alike two documents are: as much as the least alike of their parts.
+
+The parts are each turn of the prompt, all that is trained on, and a pair's rejected answer. Two parts are compared by
+the Jaccard similarity of their shingles. If all of both was left out as shared, they must have the same words.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom.arrays import Array
+from tokenloom.curation.minhash import LONG_SHINGLE, NO_SHINGLE, SHINGLE, gathered, shingles_of
+from tokenloom.curation.sorted_rows import distinct, firsts_in, is_among
+from tokenloom.curation.turns import PROMPT, Compared, Turns
+from tokenloom.documents import Documents
+
+_AT_ONCE = 1 << 20  # shingles
+
+
+class _Part(NamedTuple):
+    role: int
+    words: Array
+    shingles: Array  # distinct and ascending
+
+
+class Similarities:
+    """Among some documents that were read together, which are numbered from 0."""
+
+    def __init__(self, compared: Compared, words: Turns) -> None:
+        self._words, self._shingles = words, gathered(compared.shingles(words), len(words.content.tokens))
+        self._parts: dict[int, list[_Part]] = {}
+
+    def between(self, one: int, other: int, least: float) -> float:
+        """Exact if it is `least` or more."""
+        ours, theirs, found = self._parts_of(one), self._parts_of(other), 1.0
+        if not ours or [part.role for part in ours] != [part.role for part in theirs]:
+            return 0
+        for our, their in zip(ours, theirs, strict=True):
+            if not len(our.shingles) and not len(their.shingles):
+                found = min(found, float(np.array_equal(our.words, their.words)))
+            elif (found := min(found, jaccard(our.shingles, their.shingles))) >= least:
+                found = min(found, _by_long_shingles(our, their))
+            if found < least:
+                break
+        return found
+
+    def _parts_of(self, document: int) -> list[_Part]:
+        if document not in self._parts:
+            turns = range(*self._words.bounds[document : document + 2].tolist())
+            roles = self._words.roles[turns.start : turns.stop].tolist()
+            prompt = [self._part([turn]) for turn, role in zip(turns, roles, strict=True) if role == PROMPT]
+            # Opening turns that many documents share, such as a system prompt, may differ or be missing.
+            opening = next((number for number, part in enumerate(prompt) if len(part.shingles)), 0)
+            self._parts[document] = prompt[opening:] + [
+                self._part([turn for turn, role in zip(turns, roles, strict=True) if role == answer])
+                for answer in sorted(set(roles) - {PROMPT})
+            ]
+        return self._parts[document]
+
+    def _part(self, turns: list[int]) -> _Part:
+        """It sorts their shingles where they lie, as a document may be large. So it is called once for each turn."""
+        content = self._words.content
+        stretches = [slice(*content.offsets[turn : turn + 2].tolist()) for turn in turns]
+        words, shingles = (
+            values[stretches[0]] if len(turns) == 1 else np.concatenate([values[each] for each in stretches])
+            for values in (content.tokens, self._shingles)
+        )
+        shingles.sort()
+        shingles[~firsts_in(shingles)] = NO_SHINGLE
+        shingles.sort()
+        return _Part(int(self._words.roles[turns[0]]), words, shingles[: shingles.searchsorted(NO_SHINGLE)])
+
+
+def jaccard(one: Array, other: Array) -> float:
+    """Of two ascending arrays of distinct values."""
+    if not len(one) or not len(other):
+        return 0
+    blocks = (one[first : first + _AT_ONCE] for first in range(0, len(one), _AT_ONCE))
+    shared = sum(int(np.count_nonzero(is_among(block, other))) for block in blocks)
+    return shared / (len(one) + len(other) - shared)
+
+
+def _by_long_shingles(one: _Part, other: _Part) -> float:
+    """Texts of a few words in random order have all short shingles in common. Only long ones tell them apart.
+
+    This gives 1 for other texts: those in which short shingles recur less than twice as often as long ones.
+    """
+    if len(one.words) <= 2 * len(one.shingles):
+        return 1
+    stride = len(one.words) // _AT_ONCE + 1  # of a large document, one shingle in so many is enough to tell
+
+    def sampled(part: _Part, width: int) -> Array:
+        words, limit = Documents(part.words, np.array([0, len(part.words)])), NO_SHINGLE // np.uint64(stride)
+        return np.concatenate([each.hashes[each.hashes < limit] for each in shingles_of(words, width)])
+
+    short, long = sampled(one, SHINGLE), sampled(one, LONG_SHINGLE)
+    if len(short) * len(distinct(long)) <= 2 * len(long) * len(distinct(short)):
+        return 1
+    return jaccard(distinct(long), distinct(sampled(other, LONG_SHINGLE)))
