@@ -15,6 +15,7 @@ from tokenloom.curation.turns import PROMPT, Compared, Turns
 from tokenloom.documents import Documents
 
 _AT_ONCE = 1 << 20  # shingles
+_FEW_WORDS, _FIRST_WORDS = 8, 256  # so many different ones, among so many
 
 
 class _Part(NamedTuple):
@@ -83,9 +84,10 @@ def jaccard(one: Array, other: Array) -> float:
 def _by_long_shingles(one: _Part, other: _Part) -> float:
     """Texts of a few words in random order have all short shingles in common. Only long ones tell them apart.
 
-    This gives 1 for other texts: those in which short shingles recur less than twice as often as long ones.
+    Such a text has few words in all, or its short shingles recur twice as often as its long ones. Others give 1.
     """
-    if len(one.words) <= 2 * len(one.shingles):
+    has_few_words = len(distinct(one.words[:_FIRST_WORDS])) <= _FEW_WORDS and len(one.words) > LONG_SHINGLE
+    if not has_few_words and len(one.words) <= 2 * len(one.shingles):
         return 1
     stride = len(one.words) // _AT_ONCE + 1  # of a large document, one shingle in so many is enough to tell
 
@@ -94,6 +96,6 @@ def _by_long_shingles(one: _Part, other: _Part) -> float:
         return np.concatenate([each.hashes[each.hashes < limit] for each in shingles_of(words, width)])
 
     short, long = sampled(one, SHINGLE), sampled(one, LONG_SHINGLE)
-    if len(short) * len(distinct(long)) <= 2 * len(long) * len(distinct(short)):
+    if not has_few_words and len(short) * len(distinct(long)) <= 2 * len(long) * len(distinct(short)):
         return 1
     return jaccard(distinct(long), distinct(sampled(other, LONG_SHINGLE)))
