@@ -196,6 +196,8 @@ def test_columns_that_differ_in_case_are_one(tmp_path):
 @pytest.mark.parametrize(
     ("named", "names"),
     [
+        ("raw", ["web/en/a.jsonl", "web/en/b.jsonl"]),
+        ("raw/web/*/*.jsonl", ["en/a.jsonl", "en/b.jsonl"]),
         ("raw/web/en/a.jsonl", ["a.jsonl"]),
         (["raw/web/en", "more/a.jsonl"], ["raw/web/en/a.jsonl", "raw/web/en/b.jsonl", "more/a.jsonl"]),
     ],

@@ -29,6 +29,7 @@ class FoundInputs:
     inputs: list[Input] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # path: why
     of_unknown_format: list[str] = field(default_factory=list)  # those of them that may well be data
+    named: storage.Paths = field(default_factory=storage.Paths)  # what the user named, if that was paths
 
     def extend(self, other: "FoundInputs") -> None:
         self.inputs += other.inputs

@@ -57,7 +57,7 @@ def _resolved(items: Iterable[Any], options: ReadSettings, choice: HubSettings, 
     if not isinstance(items, storage.Paths):
         _refuse_unused(choice)
         return FoundInputs([InMemoryInput(items)])
-    found, paths, uses_choice = FoundInputs(), list[str](), False
+    found, paths, uses_choice = FoundInputs(named=items), list[str](), False
 
     def flush() -> None:
         if paths:

@@ -16,6 +16,7 @@ from tokenloom.preparation.receipts import Receipt
 from tokenloom.preparation.skips import skipped_records
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION
+from tokenloom.shards.origins import named_input
 from tokenloom.shards.writer import layout_of
 
 
@@ -33,7 +34,7 @@ def totals(job: Job, receipts: list[Receipt]) -> dict[str, Any]:
     }
 
 
-def finish(job: Job, units: list[Unit], receipts: list[Receipt]) -> dict[str, Any]:
+def finish(job: Job, units: list[Unit], receipts: list[Receipt], named: storage.Paths) -> dict[str, Any]:
     """Returns the manifest. Any number of parts may do this at once: they all write the same bytes."""
     summed = totals(job, receipts)
     rows_before = _rows_before(units, receipts)
@@ -55,7 +56,7 @@ def finish(job: Job, units: list[Unit], receipts: list[Receipt]) -> dict[str, An
         contents[f"{split}.yaml"] = [config_bytes(ShardTree.blend(trees), f"{job.out}/{split}.yaml")]
     files = {name: _write(f"{job.out}/{name}", content) for name, content in contents.items()}
     manifest = {"plan": plan_key(units), "units": len(units), "settings": job.recorded, **summed}
-    manifest["rows_before"] = rows_before
+    manifest["rows_before"], manifest["named_input"] = rows_before, named_input(named)
     manifest["shards"] = {shard["name"]: shard["fingerprint"] for shard in shards}
     manifest["files"] = files | {shard["name"] + DESCRIPTION: shard["files"][DESCRIPTION] for shard in shards}
     folder.write_manifest(job.out, manifest)

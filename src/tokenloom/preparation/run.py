@@ -85,7 +85,8 @@ def run_job(job: Job, found: FoundInputs, settings: Settings, wait: bool = False
             run(job.by_reference(), [units[number] for number in sorted(suspect)])
             done = complete_units(out, [units[number] for number in done], receipt_names(out))
         if len(done) == len(units):
-            return summarize(job, finish(job, units, list(itertools.chain(*done.values()))), True, found.left_out)
+            manifest = finish(job, units, list(itertools.chain(*done.values())), found.named)
+            return summarize(job, manifest, True, found.left_out)
         if lost := [unit.number for unit in share if unit.number not in done]:
             raise TokenloomError(
                 f"{out}: unit {lost[0]} was run, but its shards are not there. Every worker must see the same "
