@@ -1,44 +1,31 @@
 """A hazard stops a run, `allow` goes on, and a stored result remembers."""
 
 import pickle
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from helpers import contents, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
-from tokenloom.hazards import Allowed, Hazard
-from tokenloom.recipes.text import TextRecipe
+from tokenloom.hazards import HAZARDS, Allowed, Hazard
+
+PAIRS = {"tokenizer": "bytes", "prompt_field": "prompt", "completion_field": "answer"}
 
 
 @pytest.fixture
-def risky(tmp_path, monkeypatch):
-    """A file whose line 41 has a hazard."""
-    tokenize, start = TextRecipe.tokenize, TextRecipe.__init__
-
-    def remember(self, settings):
-        start(self, settings)
-        self.allowed = Allowed(settings.allow)
-
-    def watch(self, block):
-        tokenized = tokenize(self, block)
-        if "risky" in (texts := block.texts().to_pylist()):
-            try:
-                self.allowed.check_record(Hazard("unused-fields", "it is risky."), tokenized.counts)
-            except Hazard as hazard:
-                tokenized.refused[texts.index("risky")] = hazard
-        return tokenized
-
-    monkeypatch.setattr(TextRecipe, "__init__", remember)
-    monkeypatch.setattr(TextRecipe, "tokenize", watch)
-    texts = [*some_texts(40), "risky", "last"]
-    return write_jsonl(tmp_path / "in.jsonl", texts), texts
+def risky(tmp_path):
+    """A file whose line 41 has a system prompt that no flag names, and the texts without it."""
+    records = [{"prompt": "Q", "answer": text} for text in some_texts(42)]
+    records[40]["system"] = "Be brief."
+    return write_jsonl(tmp_path / "in.jsonl", records), [f"Q{record['answer']}" for record in records]
 
 
 def test_a_hazard_is_not_skipped_and_allowing_it_resumes_the_folder(risky, tmp_path):
     (path, texts), out = risky, tmp_path / "out"
-    settings = {"tokenizer": "bytes", "shard_size": 500, "workers": 1, "on_error": "skip"}
-    with pytest.raises(tl.TokenloomError, match=r"in\.jsonl, line 41: it is risky\. .* --allow unused-fields,"):
+    settings = PAIRS | {"shard_size": 500, "workers": 1, "on_error": "skip"}
+    with pytest.raises(tl.TokenloomError, match=r"in\.jsonl, line 41: .*--system-field.* --allow unused-fields,"):
         tl.prepare(path, out, **settings)
     done = {shard: shard.stat().st_mtime_ns for shard in out.glob("*.bin")}
     assert done
@@ -53,13 +40,20 @@ def test_a_hazard_is_not_skipped_and_allowing_it_resumes_the_folder(risky, tmp_p
 
 def test_the_cache_answers_only_those_who_allow_what_it_holds(risky):
     path, texts = risky
-    entry = {"type": "text", "source": str(path), "tokenizer": "bytes"}
+    entry = {"type": "text", "source": str(path), **PAIRS}
     assert texts_of(entry | {"allow": ["unused-fields"]}) == texts
     with pytest.raises(tl.TokenloomError, match="--allow unused-fields"):
         tl.load(entry)
-    assert len(tl.load_chunks(path, tokenizer="bytes", n_ctx=8, allow="unused-fields"))
-    with pytest.raises(tl.TokenloomError, match="--allow unused-fields"):
-        tl.load_chunks(path, tokenizer="bytes", n_ctx=8)
+    (table := path.with_suffix(".csv")).write_text("Report, Q3\nid,text\n1,enough for a chunk\n")
+    assert len(tl.load_chunks(table, tokenizer="bytes", n_ctx=8, allow="title-rows")) == 2
+    with pytest.raises(tl.TokenloomError, match=r"despite a hazard.* --allow title-rows"):
+        tl.load_chunks(table, tokenizer="bytes", n_ctx=8)
+
+
+def test_the_manual_has_the_table():
+    manual = (Path(__file__).parents[2] / "docs/preparing.md").read_text()
+    section = manual.partition("## Hazards")[2].partition("\n## ")[0]
+    assert dict(re.findall(r"^\| `(.*?)` \| (.*) \|$", section, re.MULTILINE)) == HAZARDS
 
 
 def test_an_unknown_name_gets_a_suggestion(tmp_path):
