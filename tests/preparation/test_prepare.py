@@ -201,9 +201,9 @@ def test_a_full_disk_at_any_write_is_resumed_to_the_same_bytes(run, monkeypatch)
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_run_is_resumed(run, cli, stop):
     script = f"""
-import os, signal, sys, time
+import math, os, signal
 from tokenloom.cli import main
-from tokenloom import storage
+from tokenloom.storage import waiting
 from tokenloom.preparation import worker
 signal.signal(signal.SIGINT, signal.default_int_handler)
 real, calls = worker._Run._add, []
@@ -212,7 +212,7 @@ def add(self, result):
     calls.append(None)
     if len(calls) == 6:
         os.kill(os.getpid(), {int(stop)})
-        time.sleep(1)
+        waiting.pause(math.inf)  # until the main thread has heard of it
 worker._Run._add = add
 main()
 """

@@ -1,48 +1,83 @@
-"""moto's S3 server, behind a proxy that counts requests and spoils some."""
+"""moto's S3 server, behind a proxy that counts requests and spoils some; and a clock that tests drive."""
 
 import itertools
 import os
+import socket
 import subprocess
 import sys
+import threading
 import time
-import urllib.request
+from unittest import mock
 
 import pytest
 from helpers import contents
 
 from benchmarks.proxy import Proxy, client_environment, free_port
-from tokenloom.storage import files, retries
+from tokenloom.storage import waiting
 
 NUMBERS = itertools.count()
-PAGE = 50  # keys in a page of moto's listings
+PAGE = 20  # keys in a page of moto's listings
 
 
-@pytest.fixture(scope="module")
-def server():
-    import boto3
+class DrivenClock:
+    """It stands still, so a busy machine makes no request late. A thread that sleeps moves on only its own time."""
 
+    def __init__(self):
+        self.seconds, self.step, self._thread = 0, 0, threading.local()
+
+    @property
+    def slept(self):
+        return getattr(self._thread, "slept", 0)
+
+    def now(self):
+        self.seconds += self.step
+        return self.seconds + self.slept
+
+    def sleep(self, seconds):
+        self._thread.slept = self.slept + max(seconds, 1e-6)  # less would be lost in rounding
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr(waiting, "clock", clock := DrivenClock())
+    return clock
+
+
+@pytest.fixture(scope="session")
+def moto_port():
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    settings = client_environment(port) | {"MOTO_SERVICE": "s3", "MOTO_S3_DEFAULT_MAX_KEYS": str(PAGE)}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with Proxy(port) as proxy, pytest.MonkeyPatch.context() as patch:
-        for name, value in client_environment(proxy.port).items():
-            patch.setenv(name, value)
-        patch.setattr(retries, "RETRY_DELAYS", (0,) * len(retries.RETRY_DELAYS))
-        patch.setattr(retries, "OUTAGE_SECONDS", 0)
-        files._remote.cache_clear()
-        process = subprocess.Popen(command, env=os.environ | {"MOTO_S3_DEFAULT_MAX_KEYS": str(PAGE)}, **quiet)
+    with subprocess.Popen(command, env=os.environ | settings, **quiet) as process:
         try:
             while process.poll() is None:
                 try:
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}").close()
+                    socket.create_connection(("127.0.0.1", port)).close()
                     break
                 except OSError:
-                    time.sleep(0.1)
-            yield proxy, boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
+                    time.sleep(0.05)
+            yield port
         finally:
             process.kill()
-            process.wait()
-            files._remote.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def proxy_and_client(moto_port):
+    import boto3
+
+    with Proxy(moto_port) as proxy:
+        with mock.patch.dict(os.environ, client_environment(moto_port)):
+            client = boto3.client("s3")
+        yield proxy, client
+
+
+@pytest.fixture
+def server(proxy_and_client, monkeypatch):
+    for name, value in client_environment(proxy_and_client[0].port).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "0")
+    return proxy_and_client
 
 
 class Bucket:

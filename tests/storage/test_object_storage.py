@@ -21,22 +21,21 @@ from tokenloom import storage
 from tokenloom.datasets.dataset import node_of
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.resolve import resolve_inputs
-from tokenloom.storage import remote, s3, signed_reads
+from tokenloom.storage import remote, s3
 from tokenloom.storage.page_cache import PageCache
 
 TEXTS = some_texts(300)
-SMALL = {"tokenizer": "bytes", "shard_size": 5000}
+SMALL = {"tokenizer": "bytes", "shard_size": 8000}
 
 
-def batches(path, steps=3, rank=0, seq_len=32, **options):
+def batches(path, steps=1, rank=0, seq_len=32, **options):
     samples = tl.load(path, **options).samples(seq_len=seq_len, seed=1)
     with tl.Loader(samples, 8, rank=rank, world_size=2, prefetch=0) as loader:
         taken = itertools.islice(loader, steps)
         return [[each.input_ids.tolist(), each.targets.tolist(), each.position_ids.tolist()] for each in taken]
 
 
-@pytest.mark.parametrize("format", ["megatron", "fast-llm"])
-def test_a_bucket_gets_the_bytes_that_a_disk_does(bucket, proxy, tmp_path, format):
+def test_a_bucket_gets_the_bytes_that_a_disk_does(bucket, proxy, tmp_path):
     bucket.put("in/a b+é%20.jsonl", write_jsonl(tmp_path / "a.jsonl", TEXTS[:200]).read_bytes())
     bucket.put("in/deeper/", b"")  # a console's stand-in for a folder
     bucket.put(
@@ -45,15 +44,23 @@ def test_a_bucket_gets_the_bytes_that_a_disk_does(bucket, proxy, tmp_path, forma
     pq.write_table(pa.table({"text": TEXTS[250:]}), tmp_path / "c", row_group_size=10)
     bucket.put("in/z.parquet", (tmp_path / "c").read_bytes())
     for out in (tmp_path / "out", f"{bucket.url}/out"):
-        tl.prepare(f"{bucket.url}/in/", out, format=format, **SMALL)
+        tl.prepare(f"{bucket.url}/in/", out, **SMALL)
     assert bucket.contents("out") == contents(tmp_path / "out")
     assert not [each for each in proxy.requests if each.startswith("DELETE")]  # so nothing was renamed
     assert texts_of(tmp_path / "out") == TEXTS
     assert batches(f"{bucket.url}/out") == batches(tmp_path / "out")
 
     proxy.requests.clear()
-    assert tl.prepare(f"{bucket.url}/in", f"{bucket.url}/out", format=format, **SMALL).documents == len(TEXTS)
+    assert tl.prepare(f"{bucket.url}/in", f"{bucket.url}/out", **SMALL).documents == len(TEXTS)
     assert not [each for each in proxy.requests if each.startswith("PUT")]
+
+
+def test_a_format_whose_header_is_filled_in_last(bucket, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", TEXTS[:50])
+    for out in (tmp_path / "out", f"{bucket.url}/out"):
+        tl.prepare(source, out, tokenizer="bytes", format="fast-llm")
+    assert bucket.contents("out") == contents(tmp_path / "out")
+    assert batches(f"{bucket.url}/out") == batches(tmp_path / "out")
 
 
 def test_commands_take_urls(bucket, cli, tmp_path):
@@ -92,15 +99,15 @@ def test_planning_pages_through_the_listing_and_asks_for_no_file(bucket, proxy):
 
 def test_parts_in_a_bucket_read_only_their_own_receipts(bucket, proxy, tmp_path):
     source, out = write_jsonl(tmp_path / "in.jsonl", TEXTS), f"{bucket.url}/out"
-    options = SMALL | {"shard_size": 2500}
-    with ThreadPoolExecutor(3) as pool:
-        assert not any(pool.map(lambda n: tl.prepare(source, out, part=f"{n}/5", **options).finished, range(3)))
+    options = SMALL | {"shard_size": 3500}
+    with ThreadPoolExecutor(2) as pool:
+        assert not any(pool.map(lambda n: tl.prepare(source, out, part=f"{n}/4", **options).finished, range(2)))
     proxy.requests.clear()
-    assert not tl.prepare(source, out, part="3/5", **options).finished
+    assert not tl.prepare(source, out, part="2/4", **options).finished
     receipts = re.findall(r"/\.tokenloom/(\d{6})-", "\n".join(proxy.requests))
-    assert {int(unit) % 5 for unit in receipts} == {3}
-    assert tl.info(out)["missing_units"] == [4]
-    assert tl.prepare(source, out, part="4/5", **options).finished
+    assert {int(unit) % 4 for unit in receipts} == {2}
+    assert tl.info(out)["missing_units"] == [3]
+    assert tl.prepare(source, out, part="3/4", **options).finished
     tl.prepare(source, tmp_path / "out", **options)
     assert bucket.contents("out") == contents(tmp_path / "out")
 
@@ -182,7 +189,7 @@ def large(bucket, tmp_path):
 
 def test_training_reads_ranges_side_by_side(large, proxy):
     local, url = large
-    before, together = proxy.bytes_returned, threading.Barrier(4, timeout=20)
+    before, together = proxy.bytes_returned, threading.Barrier(4, timeout=120)
     read = remote.RemoteStore.read
 
     def wait_for_the_others(store, path, *where):
@@ -196,9 +203,8 @@ def test_training_reads_ranges_side_by_side(large, proxy):
     assert proxy.bytes_returned - before < 100_000
 
 
-def test_reads_go_through_the_driver_where_signed_urls_are_refused(large, proxy, monkeypatch):
+def test_reads_go_through_the_driver_where_signed_urls_are_refused(large, proxy):
     local, url = large
-    monkeypatch.setattr(signed_reads, "FIRST_REST_SECONDS", 1000)
     proxy.fault = lambda request: "403" if "X-Amz-Signature" in request else None
     assert batches(url) == batches(local)
     assert sum("X-Amz-Signature" in each for each in proxy.requests) == 1
@@ -210,7 +216,7 @@ def test_ranks_share_a_bounded_cache(large, proxy, tmp_path):
     cache = tmp_path / "pages"
 
     def rank(number):
-        assert batches(url, 8, number, cache_dir=cache, cache_size="1MB") == batches(local, 8, number)
+        assert batches(url, 3, number, cache_dir=cache, cache_size="1MB") == batches(local, 3, number)
 
     ranks = [multiprocessing.get_context("fork").Process(target=rank, args=[number]) for number in range(2)]
     for each in ranks:

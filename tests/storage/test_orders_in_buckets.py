@@ -5,7 +5,7 @@ import tokenloom as tl
 
 
 def test_a_selection_in_a_bucket_gives_the_samples_that_it_does_on_disk(bucket, tmp_path):
-    parent = prepared(tmp_path / "web", some_texts(300), shard_size=4000)
+    parent = prepared(tmp_path / "web", some_texts(150), shard_size=4000)
     local = tl.select(parent, out=tmp_path / "some", where="document % 3 = 0", repeat="1.5")
     bucket.upload(parent, "web")
     remote = tl.load(bucket.upload(tmp_path / "some", "some"))

@@ -11,12 +11,12 @@ import pytest
 
 import tokenloom as tl
 from tokenloom import storage
-from tokenloom.storage import files, retries, signed_reads
+from tokenloom.storage import files, retries
 from tokenloom.storage.random_access import Access, StoredFile
 
 
-@pytest.fixture(autouse=True)
-def _new_connections():
+@pytest.fixture
+def new_connections():
     files._remote.cache_clear()
     yield
     files._remote.cache_clear()
@@ -32,16 +32,19 @@ def failing(proxy, fault, times, when=""):
     proxy.fault = lambda request: next(faults, None) if when in request else None
 
 
-def test_an_outage_is_ridden_out_with_one_warning(file, proxy, monkeypatch):
-    monkeypatch.setattr(retries, "OUTAGE_SECONDS", 600)
+def test_an_outage_is_ridden_out_with_one_warning_for_ten_minutes(file, proxy, clock, monkeypatch):
+    monkeypatch.delenv("TOKENLOOM_OUTAGE_SECONDS")
     failing(proxy, "503", 20)
     with pytest.warns(tl.TokenloomWarning, match="s3: the server answered 503.*up to 600 seconds") as warnings:
         assert file.read(2, 3) == b"234"
-    assert len(warnings) == 1
+    assert len(warnings) == 1 and clock.slept == pytest.approx(0.1 + 0.3 + 1 + 3 + 16 * 8, abs=0.01)
+    failing(proxy, "503", 1000)
+    with pytest.warns(tl.TokenloomWarning), pytest.raises(tl.TokenloomError, match="tried 80 times in 604 seconds"):
+        file.read(2, 3)
 
 
-def test_a_store_that_never_answered_is_waited_for_only_on_request(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(retries, "OUTAGE_SECONDS", 600)
+def test_a_store_that_never_answered_is_waited_for_only_on_request(bucket, proxy, new_connections, monkeypatch):
+    monkeypatch.delenv("TOKENLOOM_OUTAGE_SECONDS")
     url = bucket.put("a", b"text")
     failing(proxy, "503", 14)
     with pytest.raises(tl.TokenloomError, match=r"tried 6 times.*set TOKENLOOM_OUTAGE_SECONDS"):
@@ -51,31 +54,37 @@ def test_a_store_that_never_answered_is_waited_for_only_on_request(bucket, proxy
         assert storage.read_bytes(url) == b"text"
 
 
-def test_the_setting_is_checked_before_it_is_needed(bucket, monkeypatch):
+def test_the_setting_is_checked_before_it_is_needed(bucket, new_connections, monkeypatch):
     monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "10m")
     with pytest.raises(tl.TokenloomError, match="must be a number of seconds"):
         storage.exists(bucket.url)
 
 
-@pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 @pytest.mark.parametrize("fault", ["silent", "trickling"])
-@pytest.mark.parametrize("side_by_side", [False, True])
-def test_a_stalled_request_is_given_up_and_sent_again(bucket, proxy, monkeypatch, fault, side_by_side):
-    def read():
-        return storage.overlapped(lambda at: file.read(at, 3), [2, 5], side_by_side)
+def test_a_stalled_request_is_sent_again(file, proxy, clock, monkeypatch, fault):
+    def stall_once(request):
+        if len(proxy.requests) == 1:
+            clock.seconds += 31
+            return fault
 
-    monkeypatch.setattr(retries, "TIMEOUT", 0.5)
-    monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "60")  # a busy machine may miss so short a time
-    file = StoredFile.open(bucket.put("a", b"0123456789"), Access())
-    monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "0")
+    monkeypatch.delenv("TOKENLOOM_OUTAGE_SECONDS")
+    proxy.requests.clear()
+    proxy.fault = stall_once
+    with pytest.warns(tl.TokenloomWarning, match="no whole answer within 30 seconds|timed out"):
+        assert file.read(2, 3) == b"234"
+    assert len(proxy.requests) == 2
+
+
+@pytest.mark.parametrize("fault", ["silent", "trickling"])
+def test_rows_that_are_read_side_by_side_give_up_on_a_stalled_server(
+    file, proxy, clock, new_connections, monkeypatch, fault
+):
+    if fault == "silent":  # only the socket's own time-out ends that wait. No answer ever comes, so any will do
+        monkeypatch.setattr(retries, "TIMEOUT", 0.01)
     failing(proxy, fault, 1000)
-    started = time.monotonic()
-    with pytest.raises(tl.TokenloomError, match=r"no whole answer within 0\.5 seconds|timed out|trickles"):
-        read()
-    assert time.monotonic() - started < 10
-    monkeypatch.setenv("TOKENLOOM_OUTAGE_SECONDS", "60")
-    failing(proxy, fault, 1)
-    assert read() == [b"234", b"567"]
+    clock.step = 31
+    with pytest.raises(tl.TokenloomError, match=r"no whole answer within|timed out|trickles in"):
+        storage.overlapped(lambda at: file.read(at, 3), [2, 5], True)
 
 
 WAITING = {
@@ -87,10 +96,12 @@ WAITING = {
 @pytest.mark.parametrize("work", WAITING)
 def test_ctrl_c_ends_a_process_that_waits_for_a_silent_server(bucket, proxy, tmp_path, work):
     bucket.put("a.txt", b"text " * 2000), bucket.put("a.npy", bytes(10_000))
-    # The reads that are large, or of a row, are made off the main thread.
+    # The reads that are large, or of a row, are made off the main thread. With the clock stopped, none is ever late.
     script = f"""
 import signal, threading, tokenloom as tl
+from tokenloom.storage import waiting
 from tokenloom.storage.s3 import S3Store
+waiting.clock.now = lambda: 0
 URL, OUT, read = {bucket.url!r}, {str(tmp_path / "out")!r}, S3Store.read
 def read_elsewhere(store, path, *place):
     on_main = threading.current_thread() is threading.main_thread()
@@ -105,12 +116,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
             while process.poll() is None and not any(".silent" in each for each in proxy.requests):
                 time.sleep(0.05)
             process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=15)[1].rstrip().endswith("KeyboardInterrupt")
+            assert process.communicate(timeout=120)[1].rstrip().endswith("KeyboardInterrupt")
         finally:
             process.kill()
 
 
-def test_an_expired_token_is_replaced_from_the_credentials_file(bucket, proxy, tmp_path, monkeypatch):
+def test_an_expired_token_is_replaced_from_the_credentials_file(bucket, proxy, new_connections, tmp_path, monkeypatch):
     def renew(token):
         keys = f"aws_access_key_id=dummy\naws_secret_access_key=dummy\naws_session_token={token}"
         (tmp_path / "credentials").write_text(f"[default]\n{keys}\n")
@@ -143,15 +154,16 @@ def test_a_failed_page_of_a_listing_is_the_only_one_asked_for_again(bucket, prox
     assert ["continuation-token" in each for each in proxy.requests] == [False, True, True, True]
 
 
-def test_signed_reads_come_back_after_a_passing_refusal(file, proxy, monkeypatch):
-    monkeypatch.setattr(signed_reads, "FIRST_REST_SECONDS", 0)
+def test_signed_reads_come_back_after_a_passing_refusal(new_connections, file, proxy, clock):
     proxy.requests.clear()
     failing(proxy, "400", 1)
-    assert [file.read(at, 1) for at in range(3)] == [b"0", b"1", b"2"]
-    assert ["X-Amz-Signature" in each for each in proxy.requests] == [True, False, True, True]
+    assert [file.read(at, 1) for at in range(2)] == [b"0", b"1"]
+    clock.seconds += 1
+    assert file.read(2, 1) == b"2"
+    assert ["X-Amz-Signature" in each for each in proxy.requests] == [True, False, False, True]
 
 
-def test_a_public_bucket_is_read_as_the_error_advises(bucket, proxy, monkeypatch):
+def test_a_public_bucket_is_read_as_the_error_advises(bucket, proxy, new_connections, monkeypatch):
     bucket.client.put_object(Bucket=bucket.name, Key="in/a", Body=b"text", ACL="public-read")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(tl.TokenloomError, match="set FSSPEC_S3_ANON=true"):

@@ -10,10 +10,11 @@ def test_parts_search_a_bucket(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "UNIT_TOKENS", 10_000)
     texts = some_texts(30, longest=200)
     data = prepared(tmp_path / "data", texts + texts[::4] + [text + "!" for text in texts[1::4]], shard_size=3000)
-    url, out = bucket.upload(data, "data"), f"{bucket.url}/copies"
-    assert tl.duplicates(url, out=out, part="1/2") is None
-    assert tl.duplicates(url, out=out, part="0/2").table() == tl.load(out).table() == tl.duplicates(data).table()
-    assert tl.duplicates(url, out=out).report["near"] > 0
+    remote, out = tl.load(bucket.upload(data, "data")), f"{bucket.url}/copies"
+    assert tl.duplicates(remote, out=out, part="1/2") is None
+    copies = tl.duplicates(remote, out=out, part="0/2")
+    assert copies.table() == tl.load(out).table() == tl.duplicates(data).table()
+    assert tl.duplicates(remote, out=out).report["near"] > 0
     assert not bucket.client.list_objects_v2(Bucket=bucket.name, Prefix="copies/.tokenloom/")["KeyCount"]
-    assert tl.find(url, "abc").table() == tl.find(data, "abc").table()
-    assert tl.leaks(url, [texts[:5]], words=4).table() == tl.leaks(data, [texts[:5]], words=4).table()
+    assert tl.find(remote, "abc").table() == tl.find(data, "abc").table()
+    assert tl.leaks(remote, [texts[:5]], words=4).table() == tl.leaks(data, [texts[:5]], words=4).table()

@@ -122,14 +122,12 @@ def test_a_whole_cache_needs_no_network_and_changes_only_when_the_client_updates
 
 
 @pytest.mark.skipif(IS_OLD_CLIENT, reason="it cannot go offline once it has made a request")
-def test_offline_a_cache_that_may_be_partial_is_used_with_a_warning(hub, monkeypatch):
+def test_offline_a_cache_that_may_be_partial_is_used_only_by_its_folder(hub, monkeypatch):
     _, config = fill_partly("tokenizer.json", "tokenizer_config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(tl.TokenloomWarning, match=r"cannot be reached.*chat_template\.jinja"):
-        assert load_tokenizer(NAME).marker("eos") == 2
-    config.unlink()
-    with pytest.raises(tl.TokenloomError, match="Cannot fetch"):
+    with pytest.raises(tl.TokenloomError, match=rf"chat_template\.jinja.*giving {config.parent} as the tokenizer"):
         load_tokenizer(NAME)
+    assert load_tokenizer(config.parent).marker("eos") == 2
 
 
 def test_a_repository_without_a_definition(hub):

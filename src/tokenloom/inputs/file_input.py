@@ -58,7 +58,7 @@ class FileInput(Input):
 
     def has_changed(self) -> bool:
         entry = storage.stat(self.name)
-        return entry is None or (entry.size, entry.version) != (self.size, self.found_version or self.version)
+        return entry is None or entry.has_changed_since(self.size, self.found_version or self.version)
 
     def as_version(self, version: str) -> Input:
         return dataclasses.replace(self, version=version, found_version=self.found_version or self.version)

@@ -1,6 +1,7 @@
 """Hugging Face datasets: on the hub, in a local repository, or written by `save_to_disk`."""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from urllib.parse import unquote
 
 from tokenloom import storage
 from tokenloom.arrays import digest
-from tokenloom.errors import TokenloomError, import_extra, suggest, warn
+from tokenloom.errors import TokenloomError, import_extra, suggest
 from tokenloom.inputs.base import Input, RawBlock
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.in_memory import read_streamed
@@ -115,28 +116,45 @@ def _files_in(folder: str) -> Iterator[storage.Entry]:
 
 
 def _resolve(repository: str, revision: str) -> str:
-    """The commit that a revision stands for. The last answer is kept, and serves when the hub cannot be asked."""
+    """The commit that a revision stands for. The last answer is kept, and serves under HF_HUB_OFFLINE."""
     if re.fullmatch("[0-9a-f]{40}", revision):
         return revision
     note = f"{storage.cache_folder()}/revisions/{digest([repository, revision])}"
-    fault = "HF_HUB_OFFLINE is set"
-    offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    if not offline:
-        from huggingface_hub import HfApi
-
-        try:
-            commit = str(HfApi().dataset_info(repository, revision=revision, timeout=20).sha)
-        except Exception as error:
-            fault = str(error).strip().splitlines()[0]
-        else:
-            storage.write_bytes(note, commit.encode())
-            return commit
-    if not storage.exists(note):
+    last_known = storage.read_bytes(note).decode() if storage.exists(note) else None
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        if last_known:
+            return last_known
+        raise _not_on_hub(repository, "HF_HUB_OFFLINE is set")
+    try:
+        commit = _ask_for_commit(repository, revision)
+    except OSError as error:
+        is_missing = isinstance(error, FileNotFoundError)
+        fault = "it has no such dataset or revision" if is_missing else str(error.strerror)
+        if not last_known and error.errno != errno.EIO:
+            raise _not_on_hub(repository, fault) from error
+        remedy = "Check the network, or try again later."
+        if last_known:
+            remedy = f"To go on with the last known one, pass --revision {last_known}, or set HF_HUB_OFFLINE=1."
         raise TokenloomError(
-            f'"{repository}" is no file or folder, and cannot be fetched as a dataset from the hub ({fault}). '
-            "Check the name, the network and `hf auth login`."
-        )
-    commit = storage.read_bytes(note).decode()
-    if not offline:
-        warn(f'The hub cannot be asked about "{repository}" ({fault}), so its last known commit {commit[:8]} is used.')
+            f'"{repository}" is no file or folder, and the hub does not say at which commit its "{revision}" is '
+            f"({fault}). {remedy}"
+        ) from error
+    if commit != last_known:
+        storage.write_bytes(note, commit.encode())
     return commit
+
+
+def _ask_for_commit(repository: str, revision: str) -> str:
+    from huggingface_hub import HfApi
+
+    from tokenloom.storage.retries import TIMEOUT, Connection
+
+    hub = Connection("the hub", HfApi)
+    return str(hub.send(lambda api: api.dataset_info(repository, revision=revision, timeout=TIMEOUT)).sha)
+
+
+def _not_on_hub(repository: str, fault: str) -> TokenloomError:
+    return TokenloomError(
+        f'"{repository}" is no file or folder, and cannot be fetched as a dataset from the hub ({fault}). '
+        "Check the name, the network and `hf auth login`."
+    )

@@ -87,7 +87,7 @@ def _downloaded(name: str, stem: str, reading: Reading) -> str:
     """The path of a web address's copy, which keeps its suffixes. Any other name stays as it is."""
     if not is_web_address(name):
         return name
-    from tokenloom.storage.download import download  # it loads ssl
+    from tokenloom.storage.web import download
 
     path = f"{stem}-" + re.sub(r"[^\w.]", "", storage.name(re.split("[?#]", name)[0]))[-40:]
     download(name, path, reading.timeout, reading.max_size)

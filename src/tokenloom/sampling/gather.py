@@ -11,7 +11,7 @@ from tokenloom.order.runs import Runs
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import Shard
 from tokenloom.storage import overlapped
-from tokenloom.storage.read_ahead import reads_reach_the_disk
+from tokenloom.storage.random_access import reads_reach_the_disk
 
 _BYTES_AT_ONCE = 1 << 18  # a gather makes a copy on the way, which at this size stays in the processor's cache
 

@@ -6,21 +6,19 @@ from tokenloom.storage.files import (
     file_id,
     is_folder,
     is_partial,
-    json_bytes,
     list_folder,
     open_stream,
     read_bytes,
     read_ends,
+    refuse_lfs_pointer,
     remove,
     scan_folder,
     size_of,
     stat,
     write_bytes,
-    write_json,
 )
-from tokenloom.storage.lfs import refuse_lfs_pointer
 from tokenloom.storage.paths import Entry, PathLike, Paths, absolute, cache_folder, is_url, join, name, parent, relative
-from tokenloom.storage.stored_json import parse_json, read_json
+from tokenloom.storage.stored_json import json_bytes, parse_json, read_json, write_json
 from tokenloom.storage.text import read_text
 from tokenloom.storage.waiting import overlapped, stop_waiting_when
 

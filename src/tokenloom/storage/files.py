@@ -3,25 +3,29 @@
 import contextlib
 import errno
 import functools
-import json
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
-from typing import Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import xxhash
 
-from tokenloom.errors import TokenloomError
-from tokenloom.storage.lfs import refuse_lfs_pointer
+from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.storage.local import LocalStore
 from tokenloom.storage.paths import Edition, Entry
-from tokenloom.storage.remote import RemoteStore
-from tokenloom.storage.s3 import S3Store
-from tokenloom.storage.web import WebStore
 
+if TYPE_CHECKING:
+    from tokenloom.storage.remote import RemoteStore
+
+LFS_POINTER_BYTES = 1024  # every pointer is shorter
+_LFS_POINTER = re.compile(
+    rb"(?:\xef\xbb\xbf)?version https://(?:git-lfs|hawser)\.github\.com/spec/v1\r?\n"
+    rb"(?:ext-\S+ \S+\r?\n)*oid \w+:\w+\r?\nsize (?P<size>\d+)\s*"
+)
 _LOCAL = LocalStore()
-_STORES: dict[str, type[RemoteStore]] = {"s3": S3Store, "s3a": S3Store, "http": WebStore, "https": WebStore}
+_S3_SCHEMES = ("s3", "s3a")
 _PARTIAL = ".tokenloom-partial"
 _WRITEBACK_BYTES = 8 << 20
 _REMEDIES = {
@@ -33,21 +37,28 @@ _REMEDIES = {
 }
 
 
-@functools.cache
-def _remote(scheme: str, host: str, process: int) -> RemoteStore:  # connections do not survive a fork
-    kind = _STORES.get(scheme, RemoteStore)
-    return kind(f"{scheme}://{host}")
-
-
-def store(path: str) -> LocalStore | RemoteStore:
-    return remote_store(path) if "://" in path else _LOCAL
-
-
-def remote_store(url: str) -> RemoteStore:
-    scheme, _, rest = url.partition("://")
+def store(path: str) -> "LocalStore | RemoteStore":
+    if "://" not in path:
+        return _LOCAL
+    scheme, _, rest = path.partition("://")
     scheme = scheme.lower()
-    host = "" if _STORES.get(scheme) is S3Store else rest.partition("/")[0]  # one driver serves every bucket
+    host = "" if scheme in _S3_SCHEMES else rest.partition("/")[0]  # one driver serves every bucket
     return _remote(scheme, host, os.getpid())
+
+
+@functools.cache
+def _remote(scheme: str, host: str, process: int) -> "RemoteStore":  # connections do not survive a fork
+    """Imported here, so that work on a disk loads nothing of the network."""
+    origin = f"{scheme}://{host}"
+    if scheme in _S3_SCHEMES:
+        import_extra("s3fs", "s3")
+        from tokenloom.storage.s3 import S3Store
+
+        return S3Store(origin)
+    from tokenloom.storage.remote import RemoteStore
+    from tokenloom.storage.web import HubStore, WebStore
+
+    return {"http": WebStore, "https": WebStore, "hf": HubStore}.get(scheme, RemoteStore)(origin)
 
 
 def failure(path: str, error: OSError) -> TokenloomError:
@@ -144,6 +155,18 @@ def read_bytes(path: str, limit: int | None = None) -> bytes:
         return store(path).read(path, 0, size)
 
 
+def refuse_lfs_pointer(path: str, head: bytes) -> None:
+    """A repository that was cloned without Git LFS has a short note in the place of each large file.
+
+    `head` is the file's first `LFS_POINTER_BYTES` bytes or more, as they are stored.
+    """
+    if pointer := _LFS_POINTER.fullmatch(head[:LFS_POINTER_BYTES]):
+        raise TokenloomError(
+            f"{path} is a Git LFS pointer: the {int(pointer['size']):,} bytes that it stands for were never "
+            "downloaded. Run `git lfs pull` in its repository."
+        )
+
+
 def remove(path: str) -> None:
     with naming_failures(path), contextlib.suppress(FileNotFoundError):
         store(path).remove(path)
@@ -224,12 +247,3 @@ class NewFile:
 def write_bytes(path: str, data: bytes) -> None:
     with NewFile(path) as file:
         file.write(data)
-
-
-def json_bytes(content: object, indent: int | None = 1) -> bytes:
-    # A file name that is not UTF-8 holds lone surrogates; their backslash form is also their JSON form.
-    return (json.dumps(content, ensure_ascii=False, indent=indent) + "\n").encode(errors="backslashreplace")
-
-
-def write_json(path: str, content: object, indent: int | None = 1) -> None:
-    write_bytes(path, json_bytes(content, indent))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tokenloom.errors import TokenloomError
 
 PathLike = str | os.PathLike[str]
+_UNKNOWN = "unknown "
 
 
 class Paths(list[str]):
@@ -21,6 +22,15 @@ class Entry(NamedTuple):
     is_folder: bool
     size: int = 0
     version: str = ""  # changes whenever the content does: a modification time or an ETag
+
+    def has_changed_since(self, size: int, version: str) -> bool:
+        """Whether it is known to have. Where the store tells no version, only the size can show that."""
+        return self.size != size or (self.version != version and not self.version.startswith(_UNKNOWN))
+
+
+def unknown_version() -> str:
+    """For a file whose store tells none. No two are equal, so nothing that was made from the file counts as fresh."""
+    return _UNKNOWN + os.urandom(8).hex()
 
 
 class Edition(NamedTuple):

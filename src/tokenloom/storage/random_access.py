@@ -2,12 +2,17 @@
 
 A map holds a file descriptor, so only as many files are mapped as the process can spare. The rest are opened for
 each read, which is why any number of shards works under a low `ulimit -n`.
+
+On a miss in a map, the kernel reads a wide window round the page. That suits a pass in order, and is mostly wasted on
+a shuffled row. So a reader of shuffled rows first asks for just their pages, which then come side by side. Asking
+costs as much as copying a row that is in memory, so it is done only while the disk is being read.
 """
 
 import functools
 import mmap
 import os
 import resource
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,15 +24,14 @@ import xxhash
 from tokenloom.arrays import Array, Int64s, groups
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.storage import files
-from tokenloom.storage.lfs import POINTER_BYTES, refuse_lfs_pointer
 from tokenloom.storage.local import edition_of
 from tokenloom.storage.page_cache import PageCache
 from tokenloom.storage.paths import Edition, Replaced, is_url
-from tokenloom.storage.read_ahead import ask_for_pages
 from tokenloom.storage.waiting import overlapped
 
 PAGE_BYTES = 256 << 10
 _HASHED_BYTES = 1 << 20
+_QUIET_SECONDS = 0.5  # after so long without a read from the disk, the data is taken to be in memory
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,8 @@ class StoredFile(PicklesLightly):
     def open(cls, path: str, access: Access) -> Self:
         edition = files.measure(path)
         file = cls(path, edition.size, access, edition)
-        if file.size < POINTER_BYTES:
-            refuse_lfs_pointer(path, file.fetch(0, file.size))
+        if file.size < files.LFS_POINTER_BYTES:
+            files.refuse_lfs_pointer(path, file.fetch(0, file.size))
         return file
 
     @lazy
@@ -181,7 +185,7 @@ class StoredArray(PicklesLightly):
         """Say that these scattered ranges are about to be read, so that the disk reads them and little else."""
         if self.file.mapped is not None:
             width = self.dtype.itemsize
-            ask_for_pages(self.file.mapped, self.offset + begins * width, self.offset + ends * width)
+            _ask_for_pages(self.file.mapped, self.offset + begins * width, self.offset + ends * width)
 
     def windows(self, starts: Int64s, length: int) -> Array | None:
         """A row of `length` items from each start, in one gather. None if the file is not mapped."""
@@ -197,3 +201,31 @@ def _block(array: StoredArray, number: int) -> Array:
     """Index look-ups return to the same few places, so unmapped arrays keep their latest blocks in memory."""
     per_block = PAGE_BYTES // array.dtype.itemsize
     return array.slice(number * per_block, min((number + 1) * per_block, array.count))
+
+
+class _DiskWatch:
+    def __init__(self) -> None:
+        self._reads, self._last_read_at = -1, 0.0
+
+    def is_busy(self) -> bool:
+        usage, now = resource.getrusage(resource.RUSAGE_SELF), time.monotonic()
+        reads = usage.ru_inblock + usage.ru_majflt
+        if reads != self._reads:
+            self._reads, self._last_read_at = reads, now
+        return now - self._last_read_at < _QUIET_SECONDS
+
+
+_DISK = _DiskWatch()
+
+
+def reads_reach_the_disk() -> bool:
+    """Whether this process has lately had to fetch anything from a disk. True at first, when nothing is known."""
+    return _DISK.is_busy()
+
+
+def _ask_for_pages(mapped: mmap.mmap, begins: Int64s, ends: Int64s) -> None:
+    """Have the kernel start to read these ranges of bytes, and nothing round them."""
+    filled = begins < ends
+    firsts = begins[filled] - begins[filled] % mmap.PAGESIZE
+    for first, length in sorted(zip(firsts.tolist(), (ends[filled] - firsts).tolist(), strict=True)):
+        mapped.madvise(mmap.MADV_WILLNEED, first, length)

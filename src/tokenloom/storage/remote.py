@@ -8,23 +8,31 @@ import tempfile
 from typing import Any, BinaryIO
 
 from tokenloom.errors import TokenloomError
-from tokenloom.storage.paths import Edition, Entry, Replaced
+from tokenloom.storage.paths import Edition, Entry, Replaced, unknown_version
 from tokenloom.storage.retries import Connection
 
 _STREAM_BUFFER = 8 << 20
 _CONTENT_TAGS = ("ETag", "etag", "generation")  # unlike times, a listing and a look-up give these alike
+_DIGESTS = ("Content-MD5", "Digest")
+_TIMES = ("mtime", "Last-Modified", "LastModified", "last_modified", "modificationTime", "modify", "created")
 
 
-def _entry(path: str, info: dict[str, Any], version_keys: tuple[str, ...]) -> Entry:
-    version = next((str(info[key]).strip('"') for key in version_keys if info.get(key)), "")
+def first_of(info: dict[str, Any], keys: tuple[str, ...]) -> str:
+    """Each driver has its own name for what tells a file's version."""
+    return next((str(info[key]).strip('"') for key in keys if info.get(key)), "")
+
+
+def _entry(path: str, info: dict[str, Any], version: str) -> Entry:
     return Entry(path, info["type"] == "directory", info.get("size") or 0, version)
 
 
 class RemoteStore:
+    refusal_advice = ""
+
     def __init__(self, origin: str) -> None:
         """`origin` is the start of a URL, with the host, account or port that the driver has to be told."""
         self.origin = origin
-        self.connection = Connection(origin.removesuffix("://"), self.connect)
+        self.connection = Connection(origin.removesuffix("://"), self.connect, self.refusal_advice)
 
     def driver_options(self) -> dict[str, Any]:
         return {}
@@ -42,21 +50,35 @@ class RemoteStore:
         """One try at what the store knows of a path."""
         return dict(driver.info(path))
 
+    def version_of(self, path: str, info: dict[str, Any]) -> str:
+        return first_of(info, (*_CONTENT_TAGS, *_DIGESTS, *_TIMES)) or unknown_version()
+
     def read_range(self, driver: Any, path: str, offset: int, length: int, edition: Edition | None) -> bytes:
-        """One try at some bytes. Drivers do not say which edition they read, so that takes a second request."""
+        """One try at some bytes."""
         data = bytes(driver.cat_file(path, start=offset, end=offset + length))
-        if edition and _edition(_described(path, self.look_up(driver, path))) != edition:
-            raise Replaced
+        self.check_edition(driver, path, edition)
         return data
+
+    def check_edition(self, driver: Any, path: str, edition: Edition | None) -> None:
+        """Drivers do not say which edition they read, so that takes a second request."""
+        if edition and self._described(driver, path).has_changed_since(*edition):
+            raise Replaced
+
+    def _described(self, driver: Any, path: str) -> Entry:
+        info = self.look_up(driver, path)
+        return _entry(path, info, self.version_of(path, info))
 
     def stat(self, path: str) -> Entry | None:
         try:
-            return _described(path, self.connection.send(lambda driver: self.look_up(driver, path)))
+            return self.connection.send(lambda driver: self._described(driver, path))
         except FileNotFoundError:
             return None
 
     def measure(self, path: str) -> Edition:
-        return _edition(self.stat(path))
+        entry = self.stat(path)
+        if entry is None or entry.is_folder:
+            raise FileNotFoundError(errno.ENOENT, "No such object")
+        return Edition(entry.size, entry.version)
 
     def scan(self, folder: str) -> dict[str, Entry]:
         own = self.connection.driver._strip_protocol(folder).rstrip("/")
@@ -64,7 +86,7 @@ class RemoteStore:
         listing = self.connection.send(lambda driver: driver.ls(folder, detail=True), size=math.inf)
         named = ((info["name"].rstrip("/"), info) for info in listing)
         inside = {name.rpartition("/")[2]: info for name, info in named if name != own}
-        return {name: _entry(f"{folder}/{name}", info, _CONTENT_TAGS) for name, info in inside.items()}
+        return {name: _entry(f"{folder}/{name}", info, first_of(info, _CONTENT_TAGS)) for name, info in inside.items()}
 
     def list(self, folder: str) -> dict[str, bool]:
         return {name: entry.is_folder for name, entry in self.scan(folder).items()}
@@ -102,14 +124,8 @@ class RemoteStore:
         self.connection.send(lambda driver: driver.rm_file(path))
 
 
-def _described(path: str, info: dict[str, Any]) -> Entry:
-    return _entry(path, info, (*_CONTENT_TAGS, "mtime", "created"))
-
-
-def _edition(entry: Entry | None) -> Edition:
-    if entry is None or entry.is_folder:
-        raise FileNotFoundError(errno.ENOENT, "No such object")
-    return Edition(entry.size, entry.version)
+def range_header(offset: int, length: int) -> str:
+    return f"bytes={offset}-{offset + length - 1}"
 
 
 class _RangeReader(io.RawIOBase):

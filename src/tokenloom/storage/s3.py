@@ -1,15 +1,30 @@
-"""S3 through s3fs. Listings and uploads are cut into single requests here, so that a fault costs only one of them."""
+"""S3 through s3fs. Listings and uploads are cut into single requests here, so that a fault costs only one of them.
+
+Ranges are read by plain HTTP requests to URLs that the driver has signed. Through the driver, a request costs
+milliseconds of Python, which would cap a loader and hold up its trainer.
+
+obstore cannot take this module's place: it hangs in a forked process, such as a DataLoader's worker, and cannot list a
+folder that has a key with a doubled slash.
+"""
 
 import contextlib
+import functools
+import http.client
+import io
 import itertools
 import os
+import time
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from tokenloom.errors import import_extra
-from tokenloom.storage import retries
+import fsspec
+import urllib3
+from botocore.utils import get_environ_proxies
+from fsspec.asyn import sync
+
+from tokenloom.storage import retries, waiting
 from tokenloom.storage.paths import Edition, Entry, Replaced
-from tokenloom.storage.remote import RemoteStore
+from tokenloom.storage.remote import RemoteStore, range_header
 from tokenloom.storage.waiting import CONCURRENT_READS, finish_within, is_overlapped, overlapped
 
 PART_BYTES = 16 << 20
@@ -17,15 +32,15 @@ _MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
 _SMALL_READ_BYTES = 1 << 20
 _ABORT_SECONDS = 3
 _RANGE_NOT_SATISFIABLE = 416
+_FIRST_REST_SECONDS = 1.0
+_TRICKLE_BYTES_PER_SECOND = 1024
+_RENEW_SECONDS = 300  # temporary keys are replaced while they have longer than this to live
 
 
 class S3Store(RemoteStore):
     """One for all buckets."""
 
     def driver_options(self) -> dict[str, Any]:
-        import fsspec
-
-        import_extra("s3fs", "s3")
         # Retries happen in one place, the connection, so that their bound is known.
         ours = {"max_pool_connections": CONCURRENT_READS, "retries": {"total_max_attempts": 1}}
         ours |= {"connect_timeout": retries.TIMEOUT, "read_timeout": retries.TIMEOUT, "signature_version": "s3v4"}
@@ -33,24 +48,22 @@ class S3Store(RemoteStore):
 
     def connect(self) -> Any:
         driver = super().connect()
-        from tokenloom.storage.signed_reads import SignedReads  # it needs what s3fs brings, so s3fs is asked for first
-
         driver.retries = 1
-        self._signed = SignedReads(driver)
+        self._signed = _SignedReads(driver)
         return driver
 
     def read(self, path: str, offset: int, length: int, edition: Edition | None = None) -> bytes:
         # A loader's rows get one try on the thread that asks: handing each to another costs half as much again.
         if is_overlapped() and 0 < length <= _SMALL_READ_BYTES:
             with contextlib.suppress(Exception):  # a fault that lasts is met again below, and dealt with
-                answer = self._signed.read(path, _range(offset, length))
+                answer = self._signed.read(path, range_header(offset, length))
                 if answer and len(answer[0]) == length:
                     self.connection.has_answered = True
                     return _bytes_of(answer, edition)
         return super().read(path, offset, length, edition)
 
     def read_range(self, driver: Any, path: str, offset: int, length: int, edition: Edition | None) -> bytes:
-        wanted = _range(offset, length)
+        wanted = range_header(offset, length)
         return _bytes_of(self._signed.read(path, wanted) or _read_through_driver(driver, path, wanted), edition)
 
     def scan(self, folder: str) -> dict[str, Entry]:
@@ -137,10 +150,6 @@ def _bucket_and_key(path: str) -> tuple[str, str]:
     return bucket, key
 
 
-def _range(offset: int, length: int) -> str:
-    return f"bytes={offset}-{offset + length - 1}"
-
-
 def _bytes_of(answer: tuple[bytes, str | None], edition: Edition | None) -> bytes:
     data, tag = answer
     if edition and tag and tag.strip('"') != edition.tag:
@@ -150,7 +159,6 @@ def _bytes_of(answer: tuple[bytes, str | None], edition: Edition | None) -> byte
 
 def _read_through_driver(driver: Any, path: str, wanted: str) -> tuple[bytes, str | None]:
     """The bytes, and the ETag that the driver's `cat_file` would keep to itself."""
-    from fsspec.asyn import sync
 
     async def drain(body: Any) -> Any:
         with contextlib.closing(body):
@@ -164,3 +172,90 @@ def _read_through_driver(driver: Any, path: str, wanted: str) -> tuple[bytes, st
             raise Replaced from error
         raise
     return sync(driver.loop, drain, response["Body"]), response.get("ETag")
+
+
+class _Rest(NamedTuple):
+    """A time for which a bucket's reads are left to the driver. It doubles with each refusal in a row."""
+
+    seconds: float
+    until: float
+
+
+class _SignedReads:
+    def __init__(self, driver: Any) -> None:
+        self._pool = urllib3.PoolManager(maxsize=CONCURRENT_READS, retries=False, timeout=retries.TIMEOUT)
+        self._pool.pool_classes_by_scheme = {
+            scheme: _watching(pool) for scheme, pool in self._pool.pool_classes_by_scheme.items()
+        }
+        self._url = functools.lru_cache(1 << 14)(functools.partial(_sign, driver))
+        self._rests: dict[str, _Rest] = {}
+
+    def read(self, path: str, wanted: str) -> tuple[bytes, str | None] | None:
+        """The bytes in a `Range`, and the object's ETag.
+
+        None where it takes the driver: a proxy, a private certificate, another region, or a refusal to explain.
+        """
+        bucket = path.split("/")[2]
+        rest = self._rests.get(bucket)
+        if rest and waiting.clock.now() < rest.until:
+            return None
+        answer = self._request(path, wanted)
+        if answer is None:
+            seconds = min(2 * rest.seconds, _RENEW_SECONDS) if rest else _FIRST_REST_SECONDS
+            self._rests[bucket] = _Rest(seconds, waiting.clock.now() + seconds)
+        elif rest:
+            self._rests.pop(bucket, None)
+        return answer
+
+    def _request(self, path: str, wanted: str) -> tuple[bytes, str | None] | None:
+        url = self._url(path, int(time.time()) // _RENEW_SECONDS)
+        if url is None:
+            return None
+        try:
+            response = self._pool.urlopen("GET", url, headers={"Range": wanted}, redirect=False, preload_content=False)
+        except urllib3.exceptions.SSLError:
+            return None
+        if response.status == 206:
+            return response.read(decode_content=False), response.headers.get("ETag")
+        response.close()
+        if retries.may_pass(response.status):
+            raise OSError(f"the server answered {response.status} {response.reason}")
+        return None
+
+
+def _sign(driver: Any, path: str, period: int) -> str | None:
+    url: str = driver.sign(path, expiration=3 * _RENEW_SECONDS)
+    return None if driver.config_kwargs.get("proxies") or get_environ_proxies(url) else url
+
+
+class _WatchedSocket(io.RawIOBase):
+    """Gives up on an answer that trickles in. A socket's own time-out starts anew with every byte."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw, self._deadline = raw, waiting.clock.now() + retries.TIMEOUT
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if waiting.clock.now() > self._deadline:
+            raise TimeoutError("the answer trickles in")
+        count: int = self._raw.readinto(buffer)
+        self._deadline += count / _TRICKLE_BYTES_PER_SECOND
+        return count
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _WatchedResponse(http.client.HTTPResponse):
+    def begin(self) -> None:
+        self.fp = io.BufferedReader(_WatchedSocket(self.fp.detach()))
+        super().begin()
+
+
+def _watching(pool: Any) -> Any:
+    """The same class of connection pool, with watched responses."""
+    connection = type("WatchedConnection", (pool.ConnectionCls,), {"response_class": _WatchedResponse})
+    return type(pool.__name__, (pool,), {"ConnectionCls": connection})

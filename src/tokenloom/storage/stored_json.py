@@ -1,4 +1,4 @@
-"""Read one of our own versioned JSON files, and say what is wrong with it if it is damaged.
+"""Write and read our own versioned JSON files, and say what is wrong with one that is damaged.
 
 A shape says what a value must look like:
 
@@ -10,6 +10,7 @@ A shape says what a value must look like:
     {"a": int, "b?": str}   an object with these keys, of which "b" may be absent. Other keys are let through
 
 It is checked by hand because `prepare` reads such files, and importing pydantic would double a small run's start.
+msgspec starts sooner, but its errors leave out the key of a mapping.
 """
 
 import json
@@ -17,7 +18,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenloom.errors import TokenloomError, check_version
-from tokenloom.storage.files import read_bytes
+from tokenloom.storage.files import read_bytes, write_bytes
 
 Shape = Any
 
@@ -31,6 +32,15 @@ _KINDS = {
     dict: "an object",
     type(None): "null",
 }
+
+
+def json_bytes(content: object, indent: int | None = 1) -> bytes:
+    # A file name that is not UTF-8 holds lone surrogates; their backslash form is also their JSON form.
+    return (json.dumps(content, ensure_ascii=False, indent=indent) + "\n").encode(errors="backslashreplace")
+
+
+def write_json(path: str, content: object, indent: int | None = 1) -> None:
+    write_bytes(path, json_bytes(content, indent))
 
 
 def read_json(path: str, newest_version: int, shape: Shape = dict, remedy: str = _RESTORE) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 
 from tokenloom import storage
 from tokenloom.arrays import digest
-from tokenloom.errors import TokenloomError, warn
-from tokenloom.tokenization.folder import DEFINITION, FILES, PATTERNS, SETTINGS, files_in
+from tokenloom.errors import TokenloomError
+from tokenloom.tokenization.folder import DEFINITION, FILES, PATTERNS, files_in
 
 _NOTE_VERSION = 1
 
@@ -56,19 +56,20 @@ def _snapshot(repo: str, revision: str) -> tuple[str, bool]:
             try:
                 wanted = _wanted(hub.list_repo_files(repo, revision=commit))
             except Exception as error:  # the client has a type for each way of being offline
-                has_answered = getattr(error, "response", None) is not None
-                if not folder or not _may_do_without_list(repo, folder, has_answered):
+                if not folder:
                     raise
+                _check_cache_is_whole(repo, folder, error)
                 return folder, False
         if not folder or _missing(folder, wanted):
             folder = _download(repo, commit, wanted)
         if missing := _missing(folder, wanted):  # the client falls back on its cache when the hub fails
             raise OSError(f"{missing[0]} did not arrive.")
+    except TokenloomError:
+        raise
     except Exception as error:
-        reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise TokenloomError(
-            f'Cannot fetch the tokenizer "{repo}": {reason} Check the name, the network and `hf auth login`, '
-            "try again later, or give a folder."
+            f'Cannot fetch the tokenizer "{repo}": {_first_line(error)} Check the name, the network and '
+            "`hf auth login`, try again later, or give a folder."
         ) from error
     return folder, True
 
@@ -89,20 +90,21 @@ def _listed_in_cache(repo: str, commit: str) -> list[str] | None:
     return None
 
 
-def _may_do_without_list(repo: str, folder: str, has_answered: bool) -> bool:
-    """A machine that has no way to the hub must trust its cache, and is told so. A busy hub is no such case."""
+def _check_cache_is_whole(repo: str, folder: str, error: Exception) -> None:
+    """Without the list, the cache must hold each file or a record that the repository has none."""
     import huggingface_hub as hub
 
     commit = os.path.basename(folder)
-    unknown = [name for name in FILES if hub.try_to_load_from_cache(repo, name, revision=commit) is None]
-    if unknown and (has_answered or SETTINGS in unknown):
-        return False
-    if unknown:
-        warn(
-            f'The hub cannot be reached, so the tokenizer "{repo}" is read from the cache, which does not say whether '
-            f"the repository also has {', '.join(unknown)}. To be sure, run once with the network, or give a folder."
-        )
-    return True
+    if unknown := [name for name in FILES if hub.try_to_load_from_cache(repo, name, revision=commit) is None]:
+        raise TokenloomError(
+            f'Cannot fetch the tokenizer "{repo}": {_first_line(error)} The cache does not say whether it also has '
+            f"{', '.join(unknown)}, which could change its markers or its template. Run once with the network, try "
+            f"again later, or take the cached files as they are by giving {folder} as the tokenizer."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
 
 
 def _download(repo: str, revision: str, wanted: list[str]) -> str:

@@ -14,7 +14,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.shards.base import Header, OpenOptions, damaged
 from tokenloom.shards.formats.bare import BareShard
 from tokenloom.shards.formats.llmc import LLMC_DTYPES
-from tokenloom.storage.lfs import POINTER_BYTES
+from tokenloom.storage.files import LFS_POINTER_BYTES
 from tokenloom.storage.text import open_text
 
 
@@ -60,7 +60,7 @@ def _numpy_layout(path: str, head: bytes, size: int) -> tuple[int, str]:
 
 
 def _document_ends(table: str) -> Int64s:
-    storage.refuse_lfs_pointer(table, storage.read_ends(table, POINTER_BYTES)[1])
+    storage.refuse_lfs_pointer(table, storage.read_ends(table, LFS_POINTER_BYTES)[1])
     try:
         with storage.open_stream(table) as stream, open_text(cast(BinaryIO, gzip.open(stream))) as rows:
             pairs = np.array([(int(row[0]), int(row[1])) for row in csv.reader(rows) if row], np.int64).reshape(-1, 2)
