@@ -30,6 +30,37 @@ def ours(path: str, field: str, shuffle: bool | str = True) -> dict:
     return _rate(iter(loader), 10_000, lambda batch: getattr(batch, field))
 
 
+def one_of_eight(path: str, balance: bool) -> dict:
+    """A rank's speed, and the slowest rank's cost of attention over the mean, with 8 ranks of 8 rows of 8,192."""
+    import tokenloom as tl
+
+    samples = tl.load(path).samples(8192, num_samples=10**7)
+    loaders = [tl.Loader(samples, 64, rank=rank, world_size=8, balance=balance) for rank in range(8)]
+    costs = np.array(
+        [[(np.diff(batch.cu_seqlens) ** 2).sum() for batch in itertools.islice(each, 200)] for each in loaders]
+    )
+    slowest = float((costs.max(axis=0) / costs.mean(axis=0)).mean())
+    return _rate(iter(loaders[0]), 10_000, lambda batch: batch.cu_seqlens) | {"slowest": slowest}
+
+
+def write_long_tail(path: str) -> None:
+    """Log-normal lengths, with a median of 400 tokens."""
+    lengths = np.random.default_rng(0).lognormal(6, 1.3, 60_000).astype(np.int64) + 1
+    megatron.write_shard(Path(path), lengths, np.ones(lengths.sum(), np.uint16))
+
+
+def balancing(bench: Bench) -> Row:
+    path = bench.scratch / "long-tail"
+    measure_function(write_long_tail, path)
+    runs = bench.medians(*(lambda each=each: measure_function(one_of_eight, path, each) for each in (True, False)))
+    balanced, plain = (
+        f"{8 * 8192 / run.seconds / 1e6:,.0f}M tokens/s, slowest rank {run.extra['slowest']:.2f}× the mean cost"
+        for run in runs
+    )
+    speedup = runs[1].seconds / runs[0].seconds
+    return Row("`Loader(balance=True)`, 8 ranks of 8 rows", balanced, f"without: {plain}", speedup, 0.5)
+
+
 def peer(prefixes: list[str], cache: str) -> dict:
     from torch.utils.data import DataLoader
 
@@ -98,4 +129,4 @@ def run(bench: Bench) -> list[Row]:
     rows[3].is_published = False
     first, far = bench.medians(*(lambda n=n: measure_function(resume, single, n) for n in (0, 10**9)), repeats=9)
     figures = f"{1000 * far.seconds:.0f} ms", f"at step 0: {1000 * first.seconds:.0f} ms", first.seconds / far.seconds
-    return [*rows, Row("Load, resume at step 10^9, first batch", *figures, is_published=False)]
+    return [*rows, balancing(bench), Row("Load, resume at step 10^9, first batch", *figures, is_published=False)]

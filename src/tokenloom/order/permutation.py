@@ -51,7 +51,10 @@ def _walk(network: Network, starts: npt.ArrayLike, sizes: npt.ArrayLike, keys: n
     for first in range(0, len(places), _AT_ONCE):
         pending = np.arange(first, min(first + _AT_ONCE, len(places)))
         while len(pending):
-            round_keys = subkeys(key[pending], np.arange(_ROUNDS)[:, None])
+            is_new = np.append(True, key[pending[1:]] != key[pending[:-1]])  # most share the key of the one before
+            round_keys = subkeys(key[pending[is_new]], np.arange(_ROUNDS)[:, None])
+            if round_keys.shape[1] > 1:
+                round_keys = round_keys.take(np.cumsum(is_new) - 1, axis=1)
             places[pending] = network(places[pending], width[pending], height[pending], round_keys)
             pending = pending[places[pending] >= size[pending]]
     return places.astype(np.int64)

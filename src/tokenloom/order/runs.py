@@ -33,9 +33,9 @@ class Runs(NamedTuple):
         if (counts == 1).all():
             return self, first
         old, parts = np.repeat(np.arange(len(counts)), counts), ranges(first, counts)
-        low, high = part_start(np.stack([parts, parts + 1]))
-        start = np.maximum(self.start[old], low)
-        column, length = self.column[old] + start - self.start[old], np.minimum(end[old], high) - start
+        start = np.maximum(self.start[old], part_start(parts))
+        stop = np.where(parts == last[old], end[old], np.roll(start, -1))  # where the next piece starts
+        column, length = self.column[old] + start - self.start[old], stop - start
         filled = np.flatnonzero(length > 0)
         return Runs(self.row[old], column, start, length).pick(filled), parts[filled]
 

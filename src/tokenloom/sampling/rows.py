@@ -31,8 +31,8 @@ class Rows:
 
     All arithmetic is done for the runs at once. What is left to do for each shard is one look-up or gather.
 
-    `separate_documents` says for each row whether it takes no loss across documents. With a `multiple` above 1, each
-    run is a sequence, and a gap of padding follows it up to the next multiple.
+    In a row that `is_packed`, each run lies within one document, and no loss is taken across them. With a `multiple`
+    above 1, a gap of padding follows each run up to the next multiple.
     """
 
     def __init__(
@@ -42,14 +42,16 @@ class Rows:
         sources: Int64s,
         seq_len: int,
         *,
-        separate_documents: Bools,
+        is_packed: Bools,
+        separate_documents: bool,
         multiple: int,
         is_shuffled: bool,
         is_excluded: ExclusionTest | None,
     ) -> None:
         self.space, self._runs, self._count, self._width = space, runs, len(sources), seq_len + 1
         self.sources = sources  # each row's place in `Mix.sources`; -1 for a row of padding
-        self._separate_documents, self._is_shuffled, self._is_excluded = separate_documents, is_shuffled, is_excluded
+        self._separate_documents, self._all_packed = is_packed | separate_documents, is_packed.all()
+        self._is_shuffled, self._is_excluded = is_shuffled, is_excluded
         self._multiple, self._gaps = multiple, _gaps_after(runs, multiple, seq_len)
         self._num_tokens = np.bincount(runs.row, runs.length, self._count).astype(np.int64)
         self._filled = self._num_tokens + np.bincount(self._gaps.row, self._gaps.length, self._count).astype(np.int64)
@@ -101,7 +103,7 @@ class Rows:
         """For each row, the sum of the squares of its sequences' lengths."""
         starts, seq_len = self.sequence_starts, self._width - 1
         lengths = np.diff(starts, append=self._count * seq_len)
-        return np.add.reduceat(lengths * lengths, np.flatnonzero(starts % seq_len == 0))
+        return np.add.reduceat(lengths * lengths, starts.searchsorted(np.arange(self._count) * seq_len))
 
     @property
     def has_sequence_starts(self) -> bool:
@@ -141,7 +143,7 @@ class Rows:
 
     @lazy
     def _by_document(self) -> tuple[Runs, Int64s]:
-        return self.space.by_document(self._runs)
+        return self.space.by_document(self._runs.pick(np.argsort(self._runs.start)))  # a search in order is quicker
 
     @lazy
     def _excluded(self) -> Int64s:
@@ -154,7 +156,7 @@ class Rows:
     @lazy
     def _fresh_starts(self) -> tuple[Int64s, Int64s]:
         """The row and column where each piece of a document, each rejected half and each row's padding begins."""
-        pieces, pairs = self._by_document[0], self.pairs
+        pieces, pairs = self._runs if self._all_packed else self._by_document[0], self.pairs
         padded = np.flatnonzero(self._filled < self._width)
         rows, columns = [pieces.row, padded], [pieces.column, self._filled[padded]]
         if self._multiple == 1:  # or else the halves are pieces of their own

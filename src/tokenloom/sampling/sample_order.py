@@ -118,8 +118,8 @@ class Order(PicklesLightly):
             runs = runs.cropped(parts * self.seq_len, self.seq_len + 1)
         sources = np.full(len(indices), -1)
         sources[real] = self._places_in_mix[epochs.source]
-        is_separate = np.full(len(indices), separate_documents)
-        is_separate[real] |= self._is_packed[epochs.source]
+        is_packed = np.zeros(len(indices), np.bool_)
+        is_packed[real] = self._is_packed[epochs.source]
 
         def is_excluded(rows: Int64s, documents: Int64s) -> Bools:
             return indices[rows] >= self._shut_out.first_samples(documents)
@@ -129,7 +129,8 @@ class Order(PicklesLightly):
             runs._replace(row=real[runs.row]),
             sources,
             self.seq_len,
-            separate_documents=is_separate,
+            is_packed=is_packed,
+            separate_documents=separate_documents,
             multiple=self._multiple,
             is_shuffled=bool(epochs.is_shuffled.any()),
             is_excluded=is_excluded if indices.max(initial=-1) >= self._shut_out.first_sample else None,
