@@ -42,6 +42,17 @@ def test_by_default_each_source_of_a_blend_has_its_own_packing(root, shuffle):
             assert np.array_equal(getattr(batch, field)[batch.sources == source], getattr(alone, field))
 
 
+def test_plan_reads_the_lengths_of_packed_sources_alone(root):
+    sources = tl.plan(blend([tl.load(root / "text"), tl.load(root / "chats")], [1, 1]), seq_len=16)["sources"]
+    assert [(each["packed_by"], "packing" in each) for each in sources] == [("concat", False), ("best_fit", True)]
+
+
+def test_prompts_alone_have_no_samples(tmp_path):
+    prompts = tl.load(prepared(tmp_path / "prompts", CHATS, prompt_field="prompt", prompts_only=True))
+    with pytest.raises(tl.TokenloomError, match="prompts without answers"):
+        prompts.samples(16)
+
+
 def test_evaluation_of_both_kinds_scores_each_target_once(root):
     text, chats = tl.load(root / "text"), tl.load(root / "chats")
     batches = tl.Loader(blend([text, chats], [1, 1]).samples(16), 8, evaluate=True)

@@ -47,9 +47,8 @@ def plan(
         table(["stage", *(f"from {short_count(stage['from_tokens'])}" for stage in stages)], rows)
     if planned["exclusions"]:
         _print_exclusions(planned)
-    if "packing" in sources[0]:
+    if rows := [_waste(each, name, seq_len) for each in sources for name in each.get("packing", ())]:
         say()
-        rows = [_waste(each, name, seq_len) for each in sources for name in each["packing"]]
         table(["per epoch", "packing", "rows", "padding", "documents cut", "documents dropped", "tokens dropped"], rows)
     for warning in planned["warnings"]:
         notice("Warning", warning)

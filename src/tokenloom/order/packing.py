@@ -4,7 +4,7 @@ Done item by item this is a Python loop per document. But items of one length ar
 with the same room, so whole classes of them are matched at once and the loop runs per distinct length.
 
 Every rank of a job packs all documents, so each array here has the narrowest type that holds its numbers, and what
-NumPy would widen to 8 bytes an item is done in blocks.
+NumPy would widen to 8 bytes an item is done in blocks. `next_fit` is the packing that keeps the items' order.
 """
 
 import bisect

@@ -112,6 +112,7 @@ class DrawnSamples(Converted):
         ]
         steering = [repr(mix.stages), [[tokens, stream.fingerprint] for tokens, stream in mix.exclusions]]
         sizes = [order.seq_len, order.window, order.seed, order.shuffle, order.packing, order.overlong, num_samples]
+        sizes += [len(each.untrained) for each in order.layout.packed.values() if len(each.untrained)]  # dropped
         self.version = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
 
     def offset(self, document: int) -> int:

@@ -51,8 +51,8 @@ def plan(
         tokens: the length of the run, such as "1.4T"; one pass by default.
         seq_len, overlong, pad_documents_to: as in the run.
         seed, shuffle: as in the run. They change only how many excluded tokens are drawn.
-        packing: as in the run. If it is given, or a source is packed whole, each source's padding and cut documents
-            are reported under "concat", "best_fit" and its own packing. That reads all document lengths.
+        packing: as in the run. If it is given, or for a source that is packed whole, padding and cut documents
+            are reported under "concat", "best_fit" and its own packing. That reads the source's document lengths.
         plot: an image file in which to draw shares and epochs over the run.
         data_path: return only "data_path": the blend as the words of Megatron's `--data-path`.
     """
@@ -75,8 +75,8 @@ def plan(
     for source, members in zip(mix.sources, node.joined_members(), strict=True):
         samples, times, padding = drawn.get(id(source), (0, 0.0, 0))
         row = _source_row(source, members, samples * seq_len, times, total) | {"excluded_tokens": padding}
-        if packing or order.packing != "concat":
-            row["packed_by"] = packing_of(source, packing)
+        row["packed_by"] = packing_of(source, packing)
+        if packing or row["packed_by"] != "concat":
             names = dict.fromkeys(["concat", "best_fit", row["packed_by"]])
             row["packing"] = {name: _waste(order, source, name) for name in names}
         sources.append(row)
