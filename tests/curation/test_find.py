@@ -36,15 +36,22 @@ def occurrences(phrase, text):
 def test_it_finds_exactly_the_documents_whose_decoded_text_holds_a_phrase(name, tmp_path):
     markers = {"eos_token": "[SEP]"} if name == BERT else {}
     data = tl.load(prepared(tmp_path / "data", TEXTS, tokenizer=tokenizer_of(name), **markers))
-    texts, rng = [data.decode(ids) for ids in documents_of(data)], random.Random(0)
-    pieces = [text[at : at + rng.choice([1, 2, 5, 12, 70])] for text in texts for at in [rng.randrange(len(text))]]
+    has_bos = len({ids[0] for ids in documents_of(data)}) == 1
+    texts, rng = [data.decode(ids[has_bos:-1]) for ids in documents_of(data)], random.Random(0)
+
+    def is_as_stored(piece):
+        return phrases.as_stored(piece, tokenizer_of(name)) == piece or name in (GPT2, "llama2")
+
+    pieces = [
+        text[at : at + rng.choice([1, 2, 5, 12, 70])] for text in texts if text for at in [rng.randrange(len(text))]
+    ]
     # Spaces that decoding drops, and text that runs on into the next document.
     pieces += [" " + text[:6] for text in texts[::4]] + [texts[n][-3:] + texts[n + 1][:3] for n in range(9)]
-    pieces = [piece for piece in dict.fromkeys(pieces) if "\ufffd" not in piece]
+    pieces = [piece for piece in dict.fromkeys(pieces) if "\ufffd" not in piece and is_as_stored(piece)]
     counted = {each["phrase"]: each["documents"] for each in tl.find(data, pieces).report["phrases"]}
     assert counted == {piece: sum(piece in text for text in texts) for piece in pieces}
     assert 0 in counted.values() and max(counted.values()) > 20
-    for wanted in (pieces[3:4], pieces[10:14], ["\ufffd", "License"]):
+    for wanted in (pieces[3:4], pieces[10:14], ["\ufffd", "license"]):
         assert numbers_of(tl.find(data, wanted)) == [n for n, text in enumerate(texts) if any(map(text.count, wanted))]
 
 
@@ -68,8 +75,38 @@ def test_every_match_is_found_however_the_text_is_cut(draws):
             starts = [at for at in range(len(text)) if text.startswith(phrase, at)]
             expected += [(number, owners[at], owners[at + len(phrase) - 1] + 1) for at in starts]
     documents = Documents.from_lists(lists)
-    matcher = phrases.text_matcher(wanted, _Made([each.encode() for each in vocabulary]), documents.tokens[:5])
+    tokenizer, markers = _Made([each.encode() for each in vocabulary]), phrases.Markers(set(), set())
+    matcher = phrases.text_matcher(wanted, tokenizer, markers, documents.tokens[:5])
     assert sorted(each for part in matcher.matches(documents) for each in zip(*part, strict=True)) == sorted(expected)
+
+
+@given(st.text("ab", min_size=1, max_size=7), st.text("ab", max_size=40))
+def test_overlapping_occurrences(phrase, text):
+    expected = [at for at in range(len(text)) if text.startswith(phrase, at)]
+    assert phrases._occurrences(phrase.encode(), text.encode()).tolist() == expected
+
+
+def test_a_phrase_that_is_everywhere_is_not_walked_from_each_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(phrases, "_SPELLED_AT_ONCE", 700)
+    monkeypatch.delattr(phrases.AnchoredMatcher, "_walk")
+    texts, phrase = ["0 " * 3000 + "1 " + "0 " * 300, "0 " * 199, "0 " * 200], "0 " * 200
+    found = rows_of(tl.find(prepared(tmp_path / "data", texts, tokenizer=GPT2), phrase))
+    assert [row["matches"] for row in found] == [occurrences(phrase, texts[0]), 1]
+
+
+def test_a_phrase_is_changed_as_the_tokenizer_changed_the_text(tmp_path):
+    texts = ["The Harbour Café opens at six, and doesn't take cards.", "Another cat 😀"]
+    data = prepared(tmp_path / "data", texts, tokenizer=tokenizer_of(BERT), eos_token="[SEP]")
+    wanted = {"Harbour Café": 1, "doesn't  take": 1, "cards.": 1, "at": 2, " at ": 1, "🐈": 0}
+    assert {each["phrase"]: each["documents"] for each in tl.find(data, list(wanted)).report["phrases"]} == wanted
+
+
+@pytest.mark.filterwarnings("ignore:.*quote a special token")
+def test_markers_are_not_text(tmp_path):
+    data = prepared(tmp_path / "data", ["The end.", "It ends with <|endoftext|>"], tokenizer=GPT2, bos=True)
+    for wanted in (["<|endoftext|>", ".<", ">The"], ["endoftext", "\ufffd"]):
+        assert [(row["parent_document"], row["matches"]) for row in rows_of(tl.find(data, wanted))] == [(1, 1)]
+    assert numbers_of(tl.find(data, ids=[50256])) == [0, 1]
 
 
 def test_the_evidence_places_the_first_match_and_counts_all(tmp_path):

@@ -94,9 +94,10 @@ def test_an_instruction_that_items_share_does_not_count(tmp_path):
     rng = random.Random(0)
     instruction, questions = sentence(rng, 40), [sentence(rng, 9) for _ in range(10)]
     items = [f"{instruction} {question}" for question in questions] + [instruction + " why"]
-    data = prepared(tmp_path / "data", [instruction, questions[3], items[4], f"{instruction} {questions[5][:12]}"])
+    texts = [instruction, questions[3], items[4], f"{instruction} {questions[5][:12]}", items[10]]
+    data = prepared(tmp_path / "data", texts)
     found = tl.leaks(data, [items])
-    assert evidence_of(found) == {1: (3, 1), 2: (4, 1)} and found.report["benchmarks"][0]["too_short"] == 1
+    assert evidence_of(found) == {1: (3, 1), 2: (4, 1), 4: (10, 1)} and not found.report["benchmarks"][0]["too_short"]
     assert 0 in evidence_of(tl.leaks(data, [items], common=20))
 
 
@@ -110,7 +111,7 @@ def test_short_items_are_matched_whole_and_repeated_ones_are_not_common(tmp_path
     assert 3 in evidence_of(tl.leaks(data, [[short, "yes it is"]], min_words=3))
 
 
-def test_fields_are_matched_apart_and_together(tmp_path):
+def test_any_long_field_makes_a_leak_and_short_ones_do_together(tmp_path):
     rng = random.Random(0)
     records = [
         {"question": sentence(rng, 10), "answer": sentence(rng, 30)},
@@ -120,7 +121,7 @@ def test_fields_are_matched_apart_and_together(tmp_path):
     texts = [f"Q: {one['question']} Answer: {one['answer']}", one["answer"], one["question"]]
     texts.append(f"{other['question']}? {other['answer']['choices']}")
     found = tl.leaks(prepared(tmp_path / "data", texts), iter(records), fields=["question", "answer"])
-    assert evidence_of(found) == {0: (0, 1), 1: (0, 0.75), 3: (1, 1)}
+    assert evidence_of(found) == {0: (0, 1), 1: (0, 1), 2: (0, 1), 3: (1, 1)}
 
 
 def test_several_benchmarks_in_any_format_and_the_report(tmp_path, cli, monkeypatch):
@@ -149,7 +150,8 @@ def test_against_a_dataset_with_another_tokenizer_and_against_a_split(tmp_path):
     rng = random.Random(0)
     texts = [sentence(rng, 30) for _ in range(40)]
     data, held_out = prepared(tmp_path / "data", texts), prepared(tmp_path / "held", texts[5:7], tokenizer=GPT2)
-    for against in (held_out, tl.load(held_out), held_out / "train.yaml", [tl.load(held_out)]):
+    (config := tmp_path / "config.json").write_text(json.dumps({"type": "file", "path": "held"}))
+    for against in (held_out, tl.load(held_out), held_out / "train.yaml", config, [tl.load(held_out)]):
         assert evidence_of(tl.leaks(data, against)) == {5: (0, 1), 6: (1, 1)}
     both = prepared(tmp_path / "both", texts + [text.upper() for text in texts], splits="train=0.8,validation=0.2")
     train, validation = (
@@ -157,7 +159,7 @@ def test_against_a_dataset_with_another_tokenizer_and_against_a_split(tmp_path):
         for data in (tl.load(both), tl.load(both, split="validation"))
     )
     assert tl.leaks(both, both, against_split="validation").num_documents == len(train & validation) > 0
-    with pytest.warns(tl.TokenloomWarning, match="--against-split"):
+    with pytest.raises(tl.TokenloomError, match="--against-split"):
         tl.leaks(both, both)
 
 
@@ -171,6 +173,7 @@ def test_against_a_dataset_with_another_tokenizer_and_against_a_split(tmp_path):
         ('{"text": "a"}', ["--against-split", "test"], "Leave them out"),
         ('{"text": "a"}', ["--fields", "text,"], "commas between them"),
         ('{"text": "a"}', ["--words", "0"], "at least 1"),
+        ('{"text": "a b"}\n{"text": "(c)"}\n{"text": ""}', [], "no item has 8 words"),
         (json.dumps({"text": "a" * 2000}), [], "the limit"),
     ],
 )
@@ -181,9 +184,90 @@ def test_bad_benchmarks(content, arguments, message, tmp_path, cli, monkeypatch)
     assert outcome.code == 1 and message in outcome.err
 
 
-def test_a_benchmark_that_cannot_be_judged_is_not_called_clean_in_silence(tmp_path):
-    with pytest.warns(tl.TokenloomWarning, match="--min-words"):
-        assert tl.leaks(prepared(tmp_path / "data", ["a b"]), [["a b", "c d"]]).num_documents == 0
+QUESTION, CHOICES = "What stops a boat drifting sideways?", ["the keel", "the stern flag", "an anchor rope", "a lamp"]
+
+
+def lettered(labels, choices=CHOICES):
+    return QUESTION + "".join(f"\n{label} {choice}" for label, choice in zip(labels, choices, strict=True))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": QUESTION, "choices": CHOICES, "answer": 0},
+        {"question": QUESTION, "choices": {"text": CHOICES, "label": list("ABCD")}, "answer": "A"},
+        {"question": QUESTION, "choices": lettered(["(A)", "(B)", "(C)", "(D)"]).splitlines()[1:]},
+        {"question": QUESTION} | dict(zip("abcd", CHOICES, strict=True)),
+        {"question": lettered(["a)", "b)", "c)", "d)"])},
+    ],
+)
+def test_choices_are_found_however_either_side_letters_them(record, tmp_path, monkeypatch):
+    monkeypatch.setattr(words, "_PIECE_TOKENS", 37)
+    styles = ["A. B. C. D.", "(1) (2) (3) (4)", "i) ii) iii) iv)", "- - - -", "甲 乙 丙 丁", "Option:1 2 3 4"]
+    copies = [*(lettered(style.split()) for style in styles), lettered("ABCD", CHOICES[::-1])]
+    apart = [f"{QUESTION} {'and so on ' * 30} {' '.join(CHOICES)}", QUESTION, " ".join(CHOICES)]
+    data = prepared(tmp_path / "data", [*copies, *apart, lettered("ABCD", ["the keel", "wind", "an oar", "luck"])])
+    assert evidence_of(tl.leaks(data, iter([record]), fields=list(record))) == dict.fromkeys(range(7), (0, 1))
+
+
+def test_the_choices_of_a_long_question_prove_nothing_alone(tmp_path):
+    question = sentence(random.Random(0), 15)
+    choices = ["I only", "I and II only", "II and III only", "the supply curve will shift to the right"]
+    data = prepared(tmp_path / "data", [f"Which hold? {choices}", question])
+    found = tl.leaks(data, [{"question": question, "choices": choices}], fields="question,choices")
+    assert evidence_of(found) == {1: (0, 1)}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{name} has {a} {things} and buys {b} more. {name} gives {c} to {other}. How many {things} are left?",
+        "Every day before school {name} walks to the old barn behind the house and collects {a} {things}, to share "
+        "them equally with {c} friends from the village. How many does each of the friends get?",
+        "What is {a} {sign} {b}? Work it out in your head, and then write down only the number.",
+        "Complete the sequence, making sure that all the brackets are closed properly. Input: {brackets}",
+        "{brackets}",
+    ],
+)
+def test_items_from_a_template_are_told_from_its_other_instances(template, tmp_path):
+    rng, names, instances = random.Random(0), ["Ann", "Tom", "Raj", "Olga", "Chen", "Femi"], {}
+    while len(instances) < 300:
+        slots = {"name": rng.choice(names), "other": rng.choice(names), "things": rng.choice(["eggs", "pens", "nuts"])}
+        slots |= {"a": rng.randrange(10, 30), "b": rng.randrange(10, 30), "c": rng.randrange(2, 9)}
+        instances[template.format(**slots, sign=rng.choice("+-*"), brackets=" ".join(rng.choices("([<>])", k=14)))] = 0
+    data = prepared(tmp_path / "data", [f"Homework. {each.upper()} Good luck!" for each in instances])
+    found = tl.leaks(data, [list(instances)[:150]])
+    assert evidence_of(found) == {number: (number, 1) for number in range(150)}
+
+
+def test_symbols_count_in_an_item_that_has_little_else(tmp_path):
+    items = ["(1 + 2) * (3 - 4) / (5 + 6) - 7 * 8 + 9 = ?", "Close them: ( [ { < ( ( [ ] ) ) > }", "48213*7741-(9/3)=≥"]
+    texts = [
+        "Go to page: 1 2 3 4 5 6 7 8 9 10",
+        "CLOSE THEM ([{<(([]))>}",
+        "So 48213 * 7741 - (9 / 3) = ≥",
+        "Close them",
+    ]
+    found = tl.leaks(prepared(tmp_path / "data", texts, tokenizer=GPT2), [items])
+    assert evidence_of(found) == {1: (1, 1), 2: (2, 1)} and not found.report["benchmarks"][0]["too_short"]
+    assert found.report["examples"][0]["text"].startswith(texts[1])
+
+
+def test_the_advice_for_lines_of_text_and_for_csv_without_a_header_finds_every_item(tmp_path, cli):
+    rng = random.Random(0)
+    questions = [sentence(rng, 15) for _ in range(3)]
+    data = prepared(tmp_path / "data", questions)
+    (tmp_path / "test.txt").write_text("\n".join(questions))
+    (tmp_path / "test.csv").write_text("".join(f"{n},{each},yes\n" for n, each in enumerate(questions)))
+    for name in ("test.txt", "test.csv"):
+        command = ["leaks", data, "--against", tmp_path / name, "--json"]
+        advice = re.search(r"(--[\w-]+) ([\w,]*\w)", cli(*command).err).groups()
+        assert json.loads(cli(*command, *advice).out)["benchmarks"][0]["leaked"] == 3
+
+
+def test_the_split_of_a_hub_dataset_is_not_guessed(tmp_path):
+    with pytest.raises(tl.TokenloomError, match="--against-split test"):
+        tl.leaks(prepared(tmp_path / "data", ["a"]), f"hf://{tmp_path}")
 
 
 def test_a_benchmark_in_one_record_is_not_taken_for_one_item(tmp_path, cli):

@@ -25,8 +25,9 @@ def find(
     # With a --shuffle, "documents" after it would be taken for a phrase.
     no_shuffle: Annotated[bool, Option(help="If the run has shuffle=False.")] = False,
     shuffle_documents: run_options.ShuffleDocuments = False,
-    packing: run_options.Packing = "concat",
-    overlong: options.Overlong = "split",
+    packing: run_options.Packing = None,
+    overlong: options.Overlong = None,
+    pad_documents_to: run_options.PadDocumentsTo = None,
     max_seq_len: run_options.MaxSeqLen = None,
     tokenizer: searching.Tokenizer = None,
     split: options.Split = None,

@@ -18,10 +18,10 @@ def leaks(
         Option(help="A benchmark: any input that prepare reads, or a dataset. May be repeated.", metavar="FILE"),
     ],
     fields: Annotated[
-        list[str] | None, Option(help="Those that make up an item.  [default: text]", metavar="question,answer")
+        list[str] | None, Option(help="Of an item. Any one can leak.  [default: text]", metavar="question,answer")
     ] = None,
     out: searching.Out = None,
-    threshold: Annotated[float, Option(help="How much of an item a document must hold.", metavar="SHARE")] = 0.5,
+    threshold: Annotated[float, Option(help="How much of a field a document must hold.", metavar="SHARE")] = 0.5,
     words: Annotated[int, Option(help="How many in a row make a match.", metavar="N")] = 13,
     min_words: Annotated[int, Option(help="An item with fewer is too short to judge.", metavar="N")] = 8,
     common: Annotated[int, Option(help="Text that so many items have does not count.", metavar="N")] = 5,
@@ -34,14 +34,16 @@ def leaks(
     input_format: options.InputFormat = None,
     encoding: options.Encoding = None,
     document_per: Annotated[
-        str, Option(help="How plain text is divided into items.", metavar="file|line|paragraph")
-    ] = "file",
+        str | None, Option(help="What an item of plain text is.", metavar="line|paragraph|file")
+    ] = None,
     separator: Annotated[
         str | None, Option(help="Divide plain text into items at this string.", metavar="TEXT")
     ] = None,
     delimiter: options.Delimiter = None,
     quoting: options.Quoting = None,
+    column_names: options.ColumnNames = None,
     records_field: options.RecordsField = None,
+    allow: options.Allow = None,
     tokenizer: searching.Tokenizer = None,
     split: options.Split = None,
     dtype: options.Dtype = None,

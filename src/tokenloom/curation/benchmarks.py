@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,26 +14,26 @@ from tokenloom import storage
 from tokenloom.arrays import text_buffers
 from tokenloom.arrow_buffers import strings_of
 from tokenloom.curation.findings import place_of
-from tokenloom.curation.overlap import Items
+from tokenloom.curation.item_runs import Items
+from tokenloom.curation.item_texts import Text, texts_in, texts_of_item
 from tokenloom.curation.stored_tokens import batches_of, known_tokenizer, tokens_of
 from tokenloom.curation.words import Speller, Words
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.load import load
 from tokenloom.datasets.node import Node
-from tokenloom.datasets.selection_files import SELECTION
+from tokenloom.datasets.recognize import is_tokenized
 from tokenloom.documents import Documents
-from tokenloom.errors import TokenloomError, suggest, warn
+from tokenloom.errors import TokenloomError, and_more, suggest, warn
 from tokenloom.inputs import hub
 from tokenloom.inputs.base import Input, first_records, read_blocks
 from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.file_input import FileInput
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.path_rule import as_paths_or_records
 from tokenloom.inputs.records import SAVE_AS_RECORDS
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.settings import HubSettings, ReadSettings
-from tokenloom.shards import folder
-from tokenloom.shards.lookup import shard_at
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.raw_bytes import ByteTokenizer
 
@@ -54,6 +55,7 @@ class Reading:
 
     fields: list[str] | None
     files: ReadSettings
+    is_divided: bool  # the user has said what an item of plain text is
     part: HubSettings  # its split is also that of a prepared folder
     dtype: str | None
     tokenizer: Tokenizer  # for a dataset that does not record its own
@@ -69,12 +71,10 @@ def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
         )
     for source in sources:
         part = reading.part if _has_parts(source) else HubSettings()
-        if _is_dataset(source):
+        if _is_dataset(source, reading):
             benchmarks.append(_from_dataset(source, part.split, reading))
         else:
-            if isinstance(source, str) and source.startswith(hub.SCHEME) and part.split is None:
-                warn(f'{source}: its "train" split is read. For another, pass --against-split test.')
-            inputs = resolve_inputs(source, reading.files, part).inputs
+            inputs = _inputs_of(source, part, reading.files)
             benchmarks.append(_from_inputs(_name_of(source) or inputs[0].name, inputs, reading, found_fields))
             all_inputs += inputs
         if not benchmarks[-1].items.count:
@@ -85,9 +85,10 @@ def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
     return benchmarks
 
 
-def speller_of(node: Node, tokenizer: Tokenizer) -> Speller:
+def speller_of(node: Node, tokenizer: Tokenizer, symbols: bool = False) -> Speller:
     described = (shard.description for shard in node.shards if shard.description)
-    return Speller(tokenizer, {marker for each in described for ids in each.markers.values() for marker in ids})
+    markers = {marker for each in described for ids in each.markers.values() for marker in ids}
+    return Speller(tokenizer, markers, symbols=symbols)
 
 
 def _sources(against: Any) -> list[Any]:
@@ -108,15 +109,21 @@ def _name_of(source: Any) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else ""
 
 
-def _is_dataset(source: Any) -> bool:
-    if not isinstance(source, str):
-        return isinstance(source, Dataset | Mapping)
-    if source.startswith(hub.SCHEME) or format_of(source):
-        return False
-    path = storage.absolute(source)
-    if storage.is_folder(path):
-        return not {folder.MANIFEST, folder.WORK, SELECTION}.isdisjoint(storage.list_folder(path))
-    return path.endswith((".yaml", ".yml")) or shard_at(path) is not None
+def _is_dataset(source: Any, reading: Reading) -> bool:
+    """A JSON object that has one of the fields is a record, and not a config."""
+    return isinstance(source, Mapping) or all(is_tokenized(source, name) for name in reading.fields or [_DEFAULT_FIELD])
+
+
+def _inputs_of(source: Any, part: HubSettings, files: ReadSettings) -> list[Input]:
+    if isinstance(source, str) and source.startswith(hub.SCHEME) and not format_of(source) and part.split is None:
+        raise TokenloomError(f"{source}: say which split holds the items, as in --against-split test.")
+    # Test files are what is wanted here, and an item that is read twice is looked for once.
+    allow = ["held-out-files", "compressed-copies", *np.atleast_1d(files.allow or []).tolist()]
+    found = resolve_inputs(source, dataclasses.replace(files, allow=allow), part)
+    if found.left_out:
+        path, why = next(iter(found.left_out.items()))
+        warn(f"Left out {path} ({why}){and_more(1, len(found.left_out))}.")
+    return found.inputs
 
 
 def _has_parts(source: Any) -> bool:
@@ -144,7 +151,8 @@ def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark
     stream, tokenizer = node.stream, known_tokenizer(node, None) or reading.tokenizer
     documents = np.arange(stream.num_documents)
     batches = (tokens_of(stream, documents[batch]) for batch in batches_of(stream.document_lengths()))
-    items = Items(_words_of(speller_of(node, tokenizer), batches), documents, len(documents))
+    words = _words_of(speller_of(node, tokenizer, symbols=True), batches)
+    items = Items(words, documents, np.zeros(len(documents), np.bool_), len(documents))
 
     def describe(item: int) -> tuple[str, str]:
         return place_of(stream, item), tokenizer.decode(tokens_of(stream, np.array([item]))[0][:1000])
@@ -153,31 +161,39 @@ def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark
 
 
 def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields: set[str]) -> Benchmark:
-    records: list[tuple[Input, int, list[str]]] = []
+    records: list[tuple[Input, int, list[Text]]] = []
     size = 0
     for input in inputs:
         for row, texts in _records_of(input, reading, found_fields):
             records.append((input, row, texts))
-            _check_size((size := size + sum(map(len, texts))) // 2)  # a first look, to stop early on a huge file
-    fields = [text.encode(errors="replace") for _, _, texts in records for text in texts]
-    as_tokens = Documents(*text_buffers(strings_of(fields)))
-    words = _words_of(Speller(ByteTokenizer("bytes", ByteTokenizer.DEFINITION)), iter([as_tokens]))
-    item_of_field = np.repeat(np.arange(len(records)), [len(texts) for _, _, texts in records])
+            size += sum(len(each.text) for each in texts)
+            _check_size(size // 2)  # a first look, to stop early on a huge file
+    every = [each for _, _, texts in records for each in texts]
+    as_tokens = Documents(*text_buffers(strings_of([each.text.encode(errors="replace") for each in every])))
+    words = _words_of(Speller(ByteTokenizer("bytes", ByteTokenizer.DEFINITION), symbols=True), iter([as_tokens]))
+    item_of_text = np.repeat(np.arange(len(records)), [len(texts) for _, _, texts in records])
+    items = Items(words, item_of_text, np.array([each.is_listed for each in every], np.bool_), len(records))
 
     def describe(item: int) -> tuple[str, str]:
         input, row, texts = records[item]
-        return f"{input.name}, {input.row_word} {row}", "\n".join(texts)
+        return f"{input.name}, {input.row_word} {row}", "\n".join(each.text for each in texts)
 
-    return Benchmark(name, Items(words, item_of_field, len(records)), describe)
+    return Benchmark(name, items, describe)
 
 
-def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[str]]]:
+def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[Text]]]:
     """Each record's row and texts. Benchmarks name their fields differently, so an input need only have one of them."""
     options = ReadOptions.of(reading.files)
     first = first_records(input, options)
     if not first:  # it is plain text, or has a fault that this read will name
         for _, block in read_blocks([input], options):
-            yield from zip(block.rows.tolist(), ([text] for text in block.texts().to_pylist()), strict=True)
+            for row, text in zip(block.rows.tolist(), block.texts().to_pylist(), strict=True):
+                if not reading.is_divided and "\n" in text.strip():
+                    raise TokenloomError(
+                        f"{input.name} is plain text of several lines. Say what one item is: --document-per line, "
+                        "--document-per paragraph or --document-per file."
+                    )
+                yield row, texts_of_item([text])
         return
     names = reading.fields or [_DEFAULT_FIELD]
     if len(first) == 1 and not options.records_field:
@@ -190,7 +206,7 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
         found_fields |= filled
         has_fields |= bool(filled)
         for row, *values in zip(block.rows.tolist(), *columns, strict=True):
-            yield row, list(_texts_in(values))
+            yield row, texts_of_item(values)
     if not has_fields:
         raise _no_such_field(input, names[0], reading)
 
@@ -206,24 +222,16 @@ def _refuse_a_table_in_one_record(input: Input, record: Any, names: list[str]) -
     raise TokenloomError(f'{input.name} is a single record, whose "{key}" has {len(several[key]):,} values. {remedy}')
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    """Every text and number in a field, however deep: a list of choices, say, or a conversation."""
-    if isinstance(value, Mapping):
-        yield from _texts_in(list(value.values()))
-    elif isinstance(value, bytes):
-        yield value.decode(errors="replace")
-    elif isinstance(value, str | int | float):
-        yield str(value)
-    elif isinstance(value, Sequence | np.ndarray):
-        for each in value:
-            yield from _texts_in(each)
-
-
 def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
     sizes: dict[str, int] = {}
     for record in first_records(input, ReadOptions.of(reading.files)):
         for key, value in record.items() if isinstance(record, Mapping) else []:
-            sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in _texts_in(value))
+            sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in texts_in(value))
     longest = max(sizes, key=sizes.__getitem__, default="question")
     advice = suggest(name, sizes) or f" Name those that hold the items, as in --fields {shlex.quote(longest)}."
+    if isinstance(input, FileInput) and input.format in ("csv", "tsv") and not reading.files.column_names:
+        names = ",".join(name if key == longest else f"c{number}" for number, key in enumerate(sizes, 1))
+        # To take an item for a name would lose it, so only what looks like a name is offered as one.
+        advice = advice if re.fullmatch(r"\w+([ .-]\w+){0,2}", longest) else ""
+        advice += f" If the top row is an item and not a header, name every column, as in --column-names {names}."
     return TokenloomError(f'{input.name}: no field "{name}" (found: {", ".join(sizes) or "none"}).{advice}')

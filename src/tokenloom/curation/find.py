@@ -12,7 +12,7 @@ from tokenloom import storage
 from tokenloom.arrays import Array, Int64s, offsets_of
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.findings import Findings, described, evidence_of, named
-from tokenloom.curation.phrases import IdMatcher, Matcher, document_of, text_matcher
+from tokenloom.curation.phrases import IdMatcher, Markers, Matcher, as_stored, document_of, text_matcher
 from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.sorted_rows import firsts_in
 from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_tokenizer, tokens_of
@@ -49,8 +49,9 @@ def find(
     tokens: int | float | str | None = None,
     seed: int = 0,
     shuffle: bool | str = True,
-    packing: str = "concat",
-    overlong: str = "split",
+    packing: str | None = None,
+    overlong: str | None = None,
+    pad_documents_to: int | None = None,
     max_seq_len: int | None = None,
     tokenizer: TokenizerLike | None = None,
     split: str | None = None,
@@ -70,11 +71,12 @@ def find(
 
     Args:
         data: a dataset, or anything that `load` takes.
-        phrases: one or several. Case and spacing count.
-        ids: a run of token ids to find, or several.
+        phrases: one or several. Case and spacing count, as far as the tokenizer keeps them.
+        ids: a run of token ids to find, or several. Only these match the markers round a document, such as EOS.
         out: a folder to store the selection in. A search with one resumes after a kill.
         state: a loader's state, or a JSON file of it. It holds the run's seed and sizes.
-        seq_len, seed, shuffle, packing, overlong, max_seq_len: without a state, the run's arguments of `samples`.
+        seq_len, seed, shuffle, packing, overlong: without a state, the run's arguments of `samples`.
+        pad_documents_to, max_seq_len: likewise.
         global_batch_size: the run's, as `Loader` takes it. With a state, that of the steps to come, if it changes.
         tokens: the length of the run. By default the state's, or else up to the end of the current pass.
         tokenizer: for shards that do not record theirs.
@@ -89,6 +91,7 @@ def find(
     run = None
     sizes = {"seq_len": seq_len, "global_batch_size": global_batch_size, "tokens": tokens}
     order = {"seed": seed, "shuffle": shuffle, "packing": packing, "overlong": overlong, "max_seq_len": max_seq_len}
+    order["pad_documents_to"] = pad_documents_to
     if state is not None or seed or any(size is not None for size in sizes.values()):
         described_run: dict[str, Any] = {**sizes, **order}
         run = run_of(dataset, state, **described_run)
@@ -97,7 +100,8 @@ def find(
     decoder = known_tokenizer(node, tokenizer)
     if texts := {number: each for number, each in enumerate(wanted) if isinstance(each, str)}:
         decoder = decoder or node.tokenizer
-        matchers.append(text_matcher(texts, decoder, _sample_of(node.stream)))
+        texts = {number: as_stored(phrase, decoder) for number, phrase in texts.items()}
+        matchers.append(text_matcher(texts, decoder, _markers_of(node.stream, decoder), _sample_of(node.stream)))
     saved = state if state is None or isinstance(state, Mapping) else storage.read_bytes(storage.absolute(state))
     question = [wanted, decoder and decoder.digest, run and repr([saved, sizes, order])]
     conclusion = _Conclusion(node.stream, wanted, matchers, decoder, run)
@@ -124,6 +128,16 @@ def _checked(phrases: Any, ids: Any) -> list[Phrase]:
     if not wanted:
         raise TokenloomError("There is nothing to look for. Give a phrase, or --ids.")
     return list(wanted.values())
+
+
+def _markers_of(stream: Stream, tokenizer: Tokenizer) -> Markers:
+    """Another tool's shard does not record them, and is taken to have the tokenizer's."""
+
+    def of_kind(kind: str) -> set[tuple[int, ...]]:
+        usual = [] if (marker := tokenizer.marker(kind)) is None else [marker]
+        return {tuple(each.description.markers.get(kind, []) if each.description else usual) for each in stream.shards}
+
+    return Markers(of_kind("bos"), of_kind("eos"))
 
 
 def _sample_of(stream: Stream) -> Array:

@@ -10,16 +10,17 @@ import numpy as np
 import xxhash
 
 from tokenloom import storage
-from tokenloom.arrays import Array
+from tokenloom.arrays import Array, offsets_of
 from tokenloom.curation.benchmarks import Benchmark, Reading, read_benchmarks, speller_of
 from tokenloom.curation.findings import Findings, check_share, described, evidence_of, named
-from tokenloom.curation.overlap import OVERLAP, Items, OverlapFinder, Rules
+from tokenloom.curation.item_runs import ItemRuns, Items, Rules
+from tokenloom.curation.overlap import OVERLAP, OverlapFinder
 from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.sorted_rows import firsts_in
 from tokenloom.curation.stored_tokens import decoded_between, known_tokenizer, tokens_of
 from tokenloom.datasets.dataset import node_of
 from tokenloom.datasets.load import Loadable, load
-from tokenloom.errors import TokenloomError, check_integer, warn
+from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.sampling.stream import Stream
 from tokenloom.settings import HubSettings, ReadSettings, RunSettings
 from tokenloom.tokenization.base import Tokenizer
@@ -44,11 +45,13 @@ def leaks(
     against_config: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
-    document_per: str = "file",
+    document_per: str | None = None,
     separator: str | None = None,
     delimiter: str | None = None,
     quoting: str | None = None,
+    column_names: str | Sequence[str] | None = None,
     records_field: str | None = None,
+    allow: str | Sequence[str] | None = None,
     tokenizer: TokenizerLike | None = None,
     split: str | None = None,
     dtype: str | None = None,
@@ -61,23 +64,25 @@ def leaks(
 ) -> Findings | None:
     """Select the documents that hold a benchmark's items, whatever their case, punctuation, spacing and tokens.
 
-    The evidence is the `benchmark` and the `item` (from 0) that a document holds most of, and that `overlap`.
+    The evidence is the `benchmark` and the `item` (from 0) that a document holds most of, and that `overlap`:
+    the largest share of any one of its fields.
     The result is None for a part that others have yet to follow.
 
     Args:
         data: a dataset, or anything that `load` takes.
         against: a benchmark, or a list of them. Each is any input that `prepare` reads, or a dataset.
         fields: those of a record that make up its item, as a list or with commas; "text" by default.
-            A benchmark need not have them all.
+            Any one that is long enough makes a leak. A benchmark need not have them all.
         out: a folder to store the selection in. A search with one resumes after a kill.
-        threshold: the share of an item's words that a document must hold.
+        threshold: the share of a field's words that a document must hold.
         words: how many in a row make a match. In scripts without spaces, each character is a word.
-        min_words: a shorter item is matched whole, if it has at least so many. The others are counted, not judged.
+        min_words: a shorter field is matched whole, if it has so many. An item with fewer is counted, not judged.
         common: text that so many different items of a benchmark have, such as an instruction, does not count.
         against_split: which split of a prepared folder or a Hugging Face dataset in `against`.
         against_config: which config of a Hugging Face dataset in `against`.
-        input_format, encoding, document_per, separator: how files in `against` are read, as for `prepare`.
-        delimiter, quoting, records_field: likewise.
+        document_per: what an item of plain text is: "line", "paragraph" or "file". A file of several lines needs it.
+        input_format, encoding, separator: how files in `against` are read, as for `prepare`.
+        delimiter, quoting, column_names, records_field, allow: likewise.
         tokenizer: for shards that do not record theirs.
         split, dtype: as for `load`.
         overwrite: replace a selection that is in `out`.
@@ -93,26 +98,41 @@ def leaks(
     files = ReadSettings(
         input_format=input_format,
         encoding=encoding,
-        document_per=document_per,
+        document_per=document_per or "file",
         separator=separator,
         delimiter=delimiter,
         quoting=quoting,
+        column_names=column_names,
         records_field=records_field,
+        allow=allow,
     )
-    reading = Reading(_names(fields), files, HubSettings(split=against_split, config=against_config), dtype, decoder)
+    choice, is_divided = HubSettings(split=against_split, config=against_config), bool(document_per or separator)
+    reading = Reading(_names(fields), files, is_divided, choice, dtype, decoder)
     benchmarks = read_benchmarks(against, reading)
     for benchmark in benchmarks:
         if benchmark.node and benchmark.node.stream.identity == node.stream.identity:
-            warn(f"{benchmark.name} is the data that is searched. For another of its splits, pass --against-split.")
-    finder = OverlapFinder([benchmark.items for benchmark in benchmarks], rules, speller_of(node, decoder))
-    for benchmark, is_judged in zip(benchmarks, np.split(finder.is_judged, finder.item_bounds[1:-1]), strict=True):
-        if not is_judged.any():
-            warn(
-                f"{benchmark.name}: no item has {rules.min_words} words of its own, so none can be found. "
-                "Check --fields, or lower --min-words."
+            raise TokenloomError(
+                f"{benchmark.name} is the data that is searched, so every document would be found. For another of "
+                "its splits, pass --against-split. For copies within it, use `tokenloom duplicates`."
             )
+    runs = _runs_of(benchmarks, rules)
+    symbol_speller = speller_of(node, decoder, symbols=True) if len(runs.of_symbols.texts) else None
+    finder = OverlapFinder(runs, rules.threshold, speller_of(node, decoder), symbol_speller)
     question = [rules, decoder.digest, [[benchmark.name, _digest(benchmark.items)] for benchmark in benchmarks]]
-    return scan.run("leaks", question, finder, functools.partial(_conclude, node.stream, decoder, benchmarks, finder))
+    conclude = functools.partial(_conclude, node.stream, decoder, benchmarks, runs, finder)
+    return scan.run("leaks", question, finder, conclude)
+
+
+def _runs_of(benchmarks: list[Benchmark], rules: Rules) -> ItemRuns:
+    """Items count on across the benchmarks."""
+    benchmark_of_item = np.repeat(np.arange(len(benchmarks)), [benchmark.items.count for benchmark in benchmarks])
+    runs = ItemRuns(Items.join([benchmark.items for benchmark in benchmarks]), benchmark_of_item, rules)
+    if unjudged := np.setdiff1d(benchmark_of_item, benchmark_of_item[runs.is_judged]).tolist():
+        raise TokenloomError(
+            f"{benchmarks[unjudged[0]].name}: no item has {rules.min_words} words, so none could be found. "
+            "Name longer fields with --fields, or lower --min-words."
+        )
+    return runs
 
 
 def _names(fields: str | Sequence[str] | None) -> list[str] | None:
@@ -125,14 +145,20 @@ def _names(fields: str | Sequence[str] | None) -> list[str] | None:
 
 
 def _digest(items: Items) -> list[object]:
-    arrays = items.words.letters, items.words.bounds, items.words.document_ends, items.item_of_field
+    arrays = items.words.letters, items.words.bounds, items.words.document_ends, items.item_of_text, items.is_listed
     return [items.count, *(xxhash.xxh3_64_hexdigest(array.data) for array in arrays)]
 
 
 def _conclude(
-    stream: Stream, tokenizer: Tokenizer, benchmarks: list[Benchmark], finder: OverlapFinder, scanned: Scanned
+    stream: Stream,
+    tokenizer: Tokenizer,
+    benchmarks: list[Benchmark],
+    runs: ItemRuns,
+    finder: OverlapFinder,
+    scanned: Scanned,
 ) -> dict[str, Any]:
-    names, bounds = [benchmark.name for benchmark in benchmarks], finder.item_bounds
+    names = [benchmark.name for benchmark in benchmarks]
+    bounds = offsets_of([benchmark.items.count for benchmark in benchmarks])
     is_leaked, documents = np.zeros(bounds[-1], np.bool_), np.zeros(len(names), np.int64)
     examples: list[list[dict[str, Any]]] = [[] for _ in names]
     # The first rows are none, so that an empty selection has the columns too.
@@ -154,7 +180,7 @@ def _conclude(
 
     summaries = []
     for name, first, end, count in zip(names, bounds.tolist(), bounds[1:].tolist(), documents.tolist(), strict=False):
-        leaked, judged = int(is_leaked[finder.same_as[first:end]].sum()), int(finder.is_judged[first:end].sum())
+        leaked, judged = int(is_leaked[runs.same_as[first:end]].sum()), int(runs.is_judged[first:end].sum())
         counts = {"items": end - first, "too_short": end - first - judged, "leaked": leaked}
         summaries.append({"name": name, **counts, "share": leaked / (end - first), "documents": count})
     return {"benchmarks": summaries, "examples": list(itertools.chain(*examples))}

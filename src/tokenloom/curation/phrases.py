@@ -3,20 +3,25 @@
 Wherever a phrase occurs, some token holds its k-th byte. Few tokens can: they must agree with the phrase wherever they
 overlap it. So one byte of each phrase is taken as its anchor, the one whose tokens are rarest in a sample of the data,
 and the scan is one table look-up per token. From each token that it finds, a walk to either side checks the neighbours.
+Where those tokens are so many that the walks would cover the same ground again and again, the text is spelled instead.
 """
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
+from tokenloom.arrow_buffers import take_runs
 from tokenloom.curation.stored_tokens import BATCH_TOKENS, check_ids, looked_up
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.token_bytes import Decoding
 
 _WALKS_AT_ONCE = 1 << 17
+_SPELLED_AT_ONCE = 1 << 17
 _ANCHORS_TRIED = 48
 _LEADING_TOKENS = 8  # decoders drop spaces only at the very start of a text
 
@@ -37,20 +42,47 @@ class Matcher(Protocol):
         """Every occurrence, a part at a time and in no particular order."""
 
 
-def text_matcher(phrases: dict[int, str], tokenizer: Tokenizer, sample: Array) -> Matcher:
+class Markers(NamedTuple):
+    """The runs of ids that may have been put before and after a document. They are no part of its text."""
+
+    before: set[tuple[int, ...]]
+    after: set[tuple[int, ...]]
+
+    def text_of(self, documents: Documents, chosen: Int64s) -> tuple[Int64s, Int64s]:
+        """The tokens at which the text of each of these documents begins and ends."""
+        firsts, ends = documents.offsets[chosen], documents.offsets[chosen + 1]
+
+        def size_of(ids: tuple[int, ...], starts: Int64s) -> Int64s:
+            tokens = documents.tokens.take(starts[:, None] + np.arange(len(ids)), mode="clip")
+            return np.where((ends - firsts >= len(ids)) & (tokens == ids).all(axis=1), len(ids), 0)
+
+        none = np.zeros_like(firsts)
+        opening = np.max([none, *(size_of(ids, firsts) for ids in self.before)], axis=0)
+        return firsts + opening, ends - np.max([none, *(size_of(ids, ends - len(ids)) for ids in self.after)], axis=0)
+
+
+def as_stored(phrase: str, tokenizer: Tokenizer) -> str:
+    """The phrase as it is decoded from a document that had it: a tokenizer may change case, accents and spacing."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.special_pattern.search(phrase):
+        return phrase
+    # White space at the ends of a text may be dropped or added, so a digit stands beyond any that the phrase has.
+    before, after = ("0" if end.isspace() else "" for end in (phrase[0], phrase[-1]))
+    ids = tokenizer.encode_exactly([before + phrase + after], parse_special_tokens=False).tokens
+    if np.isin(ids, list(tokenizer.special_tokens.values())).any():  # the unknown token would match any other text
+        return phrase
+    return tokenizer.decode(ids).strip(" ").removeprefix(before).removesuffix(after) or phrase
+
+
+def text_matcher(phrases: dict[int, str], tokenizer: Tokenizer, markers: Markers, sample: Array) -> Matcher:
     """`phrases` are by their numbers. `sample` is some of the data's tokens, and decides only the speed."""
     # U+FFFD in decoded text stands for bytes that are not UTF-8, so no tokens spell it.
     if tokenizer.token_bytes.decoding is Decoding.OTHER or any("\ufffd" in each for each in phrases.values()):
-        return DecodingMatcher(phrases, tokenizer)
-    return AnchoredMatcher(phrases, tokenizer, sample)
+        return DecodingMatcher(phrases, tokenizer, markers)
+    return AnchoredMatcher(phrases, tokenizer, markers, sample)
 
 
 def document_of(documents: Documents, positions: Int64s) -> Int64s:
     return documents.offsets.searchsorted(positions, "right") - 1
-
-
-def _within_documents(matches: Matches, documents: Documents) -> Matches:
-    return matches.where(matches.ends <= documents.offsets[document_of(documents, matches.begins) + 1])
 
 
 class IdMatcher(NamedTuple):
@@ -66,7 +98,8 @@ class IdMatcher(NamedTuple):
                 begins = first + np.flatnonzero(tokens[first : min(first + BATCH_TOKENS, places)] == ids[0])
                 for distance, wanted in enumerate(ids[1:], start=1):
                     begins = begins[tokens[begins + distance] == wanted]
-                yield _within_documents(Matches(np.full(len(begins), number), begins, begins + len(ids)), documents)
+                begins = begins[begins + len(ids) <= documents.offsets[document_of(documents, begins) + 1]]
+                yield Matches(np.full(len(begins), number), begins, begins + len(ids))
 
 
 class DecodingMatcher(NamedTuple):
@@ -74,14 +107,14 @@ class DecodingMatcher(NamedTuple):
 
     phrases: dict[int, str]
     tokenizer: Tokenizer
+    markers: Markers
 
     def matches(self, documents: Documents) -> Iterator[Matches]:
         check_ids(documents.tokens, self.tokenizer.vocab_size, self.tokenizer.name)
-        for document in range(len(documents)):
-            text = self.tokenizer.decode(documents[document])
+        for begin, end in zip(*self.markers.text_of(documents, np.flatnonzero(documents.lengths)), strict=True):
+            text = self.tokenizer.decode(documents.tokens[begin:end])
             numbers = np.repeat(list(self.phrases), [text.count(phrase) for phrase in self.phrases.values()])
             if len(numbers):
-                begin, end = documents.offsets[document : document + 2]
                 yield Matches(numbers, np.full(len(numbers), begin), np.full(len(numbers), end))
 
 
@@ -91,7 +124,8 @@ class AnchoredMatcher:
     The start is negative for a token that begins before the phrase does.
     """
 
-    def __init__(self, phrases: dict[int, str], tokenizer: Tokenizer, sample: Array) -> None:
+    def __init__(self, phrases: dict[int, str], tokenizer: Tokenizer, markers: Markers, sample: Array) -> None:
+        self._markers = markers
         self._phrases, self._tokenizer, self._vocabulary = phrases, tokenizer, tokenizer.token_bytes
         encoded = [phrase.encode() for phrase in phrases.values()]
         self._text = np.frombuffer(b"".join(encoded), np.uint8)
@@ -102,27 +136,52 @@ class AnchoredMatcher:
         # A token that the sample lacks is rare, and is left out while anchors are compared.
         counts = np.bincount(sample.astype(np.int64), minlength=len(self._vocabulary))
         seen, every = self._bytes_of(np.flatnonzero(counts)), self._bytes_of(np.arange(len(counts)))
-        placed = []
+        placed, self._anchor_bytes = [], []
         for phrase, length in enumerate(self._lengths.tolist()):
             anchors = np.arange(0, length, -(-length // _ANCHORS_TRIED))
             tried, ids, _ = self._placements(phrase, anchors, seen)
             rarest = np.bincount(tried, counts[ids], len(anchors)).argmin()
             _, ids, starts = self._placements(phrase, anchors[rarest : rarest + 1], every)
+            self._anchor_bytes.append(int(anchors[rarest]))
             placed.append(np.stack([ids, np.full(len(ids), phrase), starts]))
         table = np.concatenate(placed, axis=1)
-        ids, self._placed_phrases, self._placed_starts = table[:, np.argsort(table[0], kind="stable")]
-        self._placement_counts = np.bincount(ids, minlength=len(counts))
+        self._placed_ids, self._placed_phrases, self._placed_starts = table[:, np.argsort(table[0], kind="stable")]
+        self._placement_counts = np.bincount(self._placed_ids, minlength=len(counts))
         self._first_placements = offsets_of(self._placement_counts)
         self._is_anchor = self._placement_counts > 0
 
     def matches(self, documents: Documents) -> Iterator[Matches]:
         tokens, numbers = documents.tokens, np.array(list(self._phrases))
         for first in range(0, len(tokens), BATCH_TOKENS):
-            found = first + self._anchors_in(tokens[first : first + BATCH_TOKENS])
+            for matches in self._anchored_in(tokens, first, min(first + BATCH_TOKENS, len(tokens))):
+                yield self._within_texts(matches._replace(phrases=numbers[matches.phrases]), documents)
+
+    def _anchored_in(self, tokens: Array, first: int, end: int) -> Iterator[Matches]:
+        """The matches whose anchor is in tokens `[first, end)`."""
+        check_ids(tokens[first:end], len(self._vocabulary), self._tokenizer.name)
+        found = first + np.flatnonzero(looked_up(self._is_anchor, tokens[first:end]))
+        counts = np.bincount(tokens[found].astype(np.int64), minlength=len(self._vocabulary))
+        most_steps = np.bincount(self._placed_phrases, counts[self._placed_ids], len(self._lengths)) * self._lengths
+        is_walked = most_steps <= end - first
+        for phrase in np.flatnonzero(~is_walked).tolist():
+            for low in range(first, end, _SPELLED_AT_ONCE):
+                yield self._spelled(phrase, tokens, low, min(low + _SPELLED_AT_ONCE, end))
+        if is_walked.any():
             walks = np.cumsum(self._placement_counts[tokens[found]])
             for anchors in np.split(found, np.flatnonzero(np.diff(walks // _WALKS_AT_ONCE)) + 1):
-                matches = _within_documents(self._walk(tokens, anchors), documents)
-                yield self._as_decoded(matches._replace(phrases=numbers[matches.phrases]), documents)
+                yield self._walk(tokens, anchors, is_walked)
+
+    def _spelled(self, phrase: int, tokens: Array, first: int, end: int) -> Matches:
+        """As `_anchored_in`, for one phrase, in time that does not depend on it."""
+        wanted = self._text[self._offsets[phrase] : self._offsets[phrase + 1]].tobytes()
+        low = max(first - len(wanted), 0)
+        ids = tokens[low : end + len(wanted)].astype(np.int64).clip(0, len(self._vocabulary) - 1)
+        text = take_runs(self._vocabulary.data, self._vocabulary.offsets, ids).tobytes()
+        starts, offsets = _occurrences(wanted, text), offsets_of(self._vocabulary.lengths[ids])
+        anchors = starts + self._anchor_bytes[phrase]
+        starts = starts[(anchors >= offsets[first - low]) & (anchors < offsets[end - low])]
+        begins, ends = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(starts + len(wanted))
+        return Matches(np.full(len(starts), phrase), low + begins, low + ends)
 
     def _bytes_of(self, ids: Int64s) -> tuple[Int64s, Int64s, Int64s]:
         """Each byte of these tokens as an id and a place in that token, ordered by value; and each value's first."""
@@ -157,11 +216,7 @@ class AnchoredMatcher:
             undecided = undecided[agree & (sizes[undecided] > compared)]
         return fits
 
-    def _anchors_in(self, tokens: Array) -> Int64s:
-        check_ids(tokens, len(self._vocabulary), self._tokenizer.name)
-        return np.flatnonzero(looked_up(self._is_anchor, tokens))
-
-    def _walk(self, tokens: Array, anchors: Int64s) -> Matches:
+    def _walk(self, tokens: Array, anchors: Int64s, is_walked: Bools) -> Matches:
         """Grow each placement of these tokens by a token at a time, until it holds its phrase or disagrees with it."""
         ids, lengths = tokens[anchors], self._vocabulary.lengths
         placements = ranges(self._first_placements[ids], self._placement_counts[ids])
@@ -169,7 +224,7 @@ class AnchoredMatcher:
         phrases, starts = self._placed_phrases[placements], self._placed_starts[placements]
         # Tokens `[begin, end)` agree with bytes `[start, stop)` of the phrase.
         walks = np.stack([phrases, begins, begins + 1, starts, starts + lengths[tokens[begins]]])
-        whole = [walks[:3, :0]]
+        walks, whole = walks[:, is_walked[phrases]], [walks[:3, :0]]
         while walks.shape[1]:
             phrases, begins, ends, starts, stops = walks
             goes_left = starts > 0
@@ -185,13 +240,26 @@ class AnchoredMatcher:
             walks[3], walks[4] = np.minimum(walks[3], places), np.maximum(walks[4], places + lengths[ids[going]])
         return Matches(*np.concatenate(whole, axis=1))
 
-    def _as_decoded(self, matches: Matches, documents: Documents) -> Matches:
-        """Without the matches that rest on a space which decoding drops from the start of a document."""
+    def _within_texts(self, matches: Matches, documents: Documents) -> Matches:
+        """Without those that rest on a marker, on the next document, or on a first space that decoding drops."""
+        firsts, ends = self._markers.text_of(documents, document_of(documents, matches.begins))
+        holds = (matches.begins >= firsts) & (matches.ends <= ends)
         if self._vocabulary.decoding is Decoding.JOINED:
-            return matches
-        firsts = documents.offsets[document_of(documents, matches.begins)]
-        holds = np.ones(len(firsts), np.bool_)
-        for match in np.flatnonzero(matches.begins - firsts < _LEADING_TOKENS).tolist():
+            return matches.where(holds)
+        for match in np.flatnonzero(holds & (matches.begins - firsts < _LEADING_TOKENS)).tolist():
             if (phrase := self._phrases[matches.phrases[match]]).startswith(" "):
                 holds[match] = phrase in self._tokenizer.decode(documents.tokens[firsts[match] : matches.ends[match]])
         return matches.where(holds)
+
+
+def _occurrences(phrase: bytes, text: bytes) -> Int64s:
+    """Where each starts. Those that overlap by all but the phrase's period, as in "0 0 0", are found in one step."""
+    period = next(step for step in range(1, len(phrase) + 1) if phrase.startswith(memoryview(phrase)[step:]))
+    chain = re.compile(b"%s(?:%s)*+" % (re.escape(phrase), re.escape(phrase[-period:])))
+    spans, place = [], 0
+    while found := chain.search(text, place):
+        spans.append(found.span())
+        place = found.end() - len(phrase) + 1
+    begins, ends = np.array(spans, np.int64).reshape(-1, 2).T
+    counts = (ends - begins - len(phrase)) // period + 1
+    return np.repeat(begins, counts) + period * ranges(np.zeros_like(begins), counts)

@@ -108,14 +108,22 @@ class RunIndex:
             sieves = _Sieve(beginnings), _Sieve(own * _MULTIPLIER)  # mixed again, so that they err independently
             self._levels.append(_Level(width, *sieves, distinct(own)[kept], kept_lengths))
 
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def entries_of(self, runs: Int64s) -> Int64s:
+        places = np.empty_like(self._runs)
+        places[self._runs] = np.arange(len(self))
+        return self._entry_bounds.searchsorted(places[runs], "right") - 1
+
     def runs_of(self, entries: Int64s) -> tuple[Int64s, Int64s]:
         """Each run of these entries, after its entry's place among them."""
         firsts = self._entry_bounds[entries]
         counts = self._entry_bounds[entries + 1] - firsts
         return np.repeat(np.arange(len(entries)), counts), self._runs[ranges(firsts, counts)]
 
-    def found_in(self, words: Words) -> Iterator[tuple[Int64s, Int64s]]:
-        """Runs that are whole words of one document: the number of each document within `words`, and the entry."""
+    def found_in(self, words: Words) -> Iterator[tuple[Int64s, Int64s, Int64s]]:
+        """Runs that are whole words of one document: that document within `words`, the entry, the first letter."""
         starts, hashes, done = words.bounds, np.zeros(0, np.uint64), 0
         for level in self._levels:
             hashes, done = _extended(hashes, words.letters, starts, done, level.width), level.width
@@ -135,7 +143,7 @@ class RunIndex:
                 lengths = level.lengths[ranges(firsts[part], counts[part])]
                 yield self._confirmed(words, np.repeat(starts[own[part]], counts[part]), lengths)
 
-    def _confirmed(self, words: Words, starts: Int64s, lengths: Int64s) -> tuple[Int64s, Int64s]:
+    def _confirmed(self, words: Words, starts: Int64s, lengths: Int64s) -> tuple[Int64s, Int64s, Int64s]:
         ends = starts + lengths
         documents = words.document_ends.searchsorted(starts, "right")
         is_whole = words.bounds.take(words.bounds.searchsorted(ends), mode="clip") == ends
@@ -143,4 +151,4 @@ class RunIndex:
         hashes = hashes_of(words.letters, starts[is_whole], lengths[is_whole])
         entries = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
         is_known = self._hashes[entries] == hashes
-        return documents[is_whole][is_known], entries[is_known]
+        return documents[is_whole][is_known], entries[is_known], starts[is_whole][is_known]

@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges, text_buffers
 from tokenloom.arrow_buffers import strings_of, take_runs
+from tokenloom.curation.sorted_rows import firsts_in
 from tokenloom.curation.stored_tokens import check_ids, looked_up
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Tokenizer
@@ -45,14 +47,11 @@ class Words:
     @classmethod
     def of(cls, plain: Array) -> Self:
         """A word counts only with a space or a document's end on both sides."""
-        places = np.flatnonzero(plain > _SPACE)
-        letters = np.zeros(len(places) + PADDING, np.uint8)
-        plain.take(places, out=letters[: len(places)], mode="wrap")  # the mode spares a copy
-        # Before each letter, and after the last: whether anything was left out there.
-        is_bound = np.empty(len(places) + 1, np.bool_)
-        np.greater(np.diff(places), 1, out=is_bound[1:-1])
-        is_bound[0], is_bound[-1] = (plain[:1] <= _SPACE).any(), (plain[-1:] <= _SPACE).any()
-        return cls(letters, np.flatnonzero(is_bound), places.searchsorted(np.flatnonzero(plain == _DOCUMENT_END)))
+        is_letter = plain > _SPACE
+        letters = np.concatenate([plain.compress(is_letter), np.zeros(PADDING, np.uint8)])
+        gaps = np.flatnonzero(~is_letter)
+        places = gaps - np.arange(len(gaps))  # among the letters
+        return cls(letters, places.compress(firsts_in(places)), places[plain.take(gaps) == _DOCUMENT_END])
 
     def last(self, count: int) -> Array:
         """The plain text of the last `count` letters, without the ends of documents before the last one."""
@@ -72,14 +71,16 @@ class Speller:
         """
         self._name, self._folding = tokenizer.name, Folding(_symbol_as_word if symbols else _as_space)
         tokens = self._folding.of_ascii_in(tokenizer)
-        tokens = [re.sub(b"  +", b" ", token) if b"  " in token else token for token in tokens]
         for marker in {*markers, *tokenizer.special_tokens.values()}:
             tokens[marker] = b" "
         self._end_id = len(tokens)
         tokens.append(b"\n")
         # Half of the tokens of code are blank. They are skipped, and the next is spelled with a space before it.
-        self._steps_to_spaced = np.array([len(tokens) if token == b" " else 0 for token in tokens], np.int32)
-        self._data, self._offsets = text_buffers(strings_of(tokens + [b" " + token for token in tokens]))
+        data, offsets = text_buffers(pc.replace_substring_regex(strings_of(tokens).view("large_binary"), "  +", " "))
+        is_blank = (np.diff(offsets) == 1) & (data[offsets[:-1]] == _SPACE)
+        self._steps_to_spaced = (is_blank * len(tokens)).astype(np.int32)
+        self._data = np.concatenate([data, np.insert(data, offsets[:-1], _SPACE)])
+        self._offsets = np.append(offsets[:-1], len(data) + offsets + np.arange(len(offsets)))
 
     def pieces(self, documents: Documents) -> Iterator[Array]:
         """The documents' plain text, each followed by a line end, in pieces that are cut between characters."""
@@ -88,18 +89,20 @@ class Speller:
             tokens = documents.tokens[first : first + _PIECE_TOKENS]
             check_ids(tokens, self._end_id, self._name)
             inside = ends[ends.searchsorted(first) : ends.searchsorted(first + _PIECE_TOKENS)] - first
-            text = np.concatenate([held, self._spelled(np.insert(tokens.astype(np.int32), inside, self._end_id))])
+            text = np.concatenate([held, self._spelled(tokens.astype(np.int32), inside)])
             tail = text[-3:].tobytes()
             whole = len(text) - len(tail) + codecs.utf_8_decode(tail, "ignore", False)[1]
             held = text[whole:]
             yield self._folding.beyond_ascii(text[:whole])
 
-    def _spelled(self, ids: Array) -> Array:
+    def _spelled(self, ids: Array, ends: Int64s) -> Array:
         steps = looked_up(self._steps_to_spaced, ids)
         is_spelled = steps == 0
         is_spelled[-1:] = True  # it has no next token in this piece
         ids[1:] += steps[:-1]
-        return take_runs(self._data, self._offsets, ids.compress(is_spelled))
+        places = np.flatnonzero(is_spelled)
+        ids = np.insert(ids.take(places), places.searchsorted(ends), self._end_id)
+        return take_runs(self._data, self._offsets, ids)
 
 
 class Folding:
