@@ -30,7 +30,8 @@ def plan(
 ) -> None:
     """Show what a run will draw from each source."""
     arguments = options.passed_on(locals(), "json", "shuffle_documents")
-    planned = tl.plan(**arguments | {"shuffle": run_options.shuffle_of(shuffle, shuffle_documents)})
+    arguments["shuffle"] = run_options.shuffle_of(shuffle, shuffle_documents)
+    planned = tl.plan(**arguments)
     if json:
         print_json(planned)
         return

@@ -199,7 +199,7 @@ class RunIdentity:
         order, free = self._order, {"seq_len", "max_seq_len"} if _window(then) == _window(now) else set()
         entered = [weights for start, weights in order.stages if start * order.window < max(saved.tokens, 1)]
         drawn = [number for number in range(len(order.sources)) if any(weights[number] for weights in entered)]
-        if all(packing_of(order.sources[number], then["packing"]) == order.packings[number] for number in drawn):
+        if all(packing_of(order.sources[n], saved.settings["packing"]) == order.packings[n] for n in drawn):
             free.add("packing")
         packed = [order.layout.packed[number] for number in drawn if number in order.layout.packed]
         if not packed and "packing" in free:
