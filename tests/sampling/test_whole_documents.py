@@ -75,6 +75,9 @@ def test_commands_have_the_same_default(root, cli, tmp_path):
     assert json.loads(cli("plan", root / "chats", "--seq-len", 16, "--json").out)["samples"] == len(samples)
     assert not cli("convert", root / "chats", "--out", tmp_path / "out", "--seq-len", 16, "--tokens", 64).code
     assert documents_of(tl.load(tmp_path / "out")) == samples[:4].tolist()
+    for padding in (None, 8):
+        steps = tl.find(root / "chats", "Q13?", seq_len=16, pad_documents_to=padding).table()["steps"].to_pylist()
+        assert steps == [tl.load(root / "chats").samples(16, pad_documents_to=padding).indices_of(13)]
 
 
 @pytest.mark.parametrize("how", [None, "best_fit", "in_order"])
