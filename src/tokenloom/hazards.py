@@ -28,6 +28,10 @@ HAZARDS = {
     "dropped-reasoning": "The chat template leaves out the reasoning of a trained turn.",
     "messages-as-text": "Messages that are written as JSON are stored as that text.",
     "doubled-markers": "A text that brings its own BOS or EOS gets a second one.",
+    "total-rows": "The last row of a trace is replayed as a request, though it is the sum of all the others.",
+    "partial-trace": "A trace is replayed without its shared prefixes or arrival times, which cannot be read.",
+    "inexact-lengths": "Chat prompts are counted with a template that vLLM does not use for the model.",
+    "wrong-vocabulary": "A `TextDataset` gives `<unk>` for much of a text that its vocabulary does not fit.",
     "mixed-releases": "A folder is finished by other rules for messages than those by which it was begun.",
 }
 # The first release only warned of these, and its folders count them under other names.

@@ -94,7 +94,7 @@ def test_any_text_in_blocks_of_any_size(tmp_path_factory, split_on_char, text, d
         {"lower_rate": int(case is str.lower), "upper_rate": int(case is str.upper)},
     )
     dataset = tl.TextDataset(path, vocabulary, expand_vocab, forward, split_on_char, True, delimiter, False, **rates)
-    dataset._options = ReadOptions(block_bytes=size)
+    dataset._options = ReadOptions(block_bytes=size, allow="wrong-vocabulary")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(file_documents, "_RUN_BYTES", size)
         patch.setattr("tokenloom.tokenization.vocabulary.units._STEP_BYTES", size)
@@ -262,7 +262,9 @@ def test_evaluation_text_is_flipped_only_if_asked(corpus, ascii_vocabulary):
 
 def test_reading_loads_neither_torch_nor_pandas(corpus):
     code = "import sys, tokenloom as tl; tl.TextDataset(sys.argv[1], tl.vocab(sys.argv[1]))[0]; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code, corpus], capture_output=True, text=True, check=True).stdout
+    loaded = subprocess.run(
+        [sys.executable, "-c", code, corpus / "train"], capture_output=True, text=True, check=True
+    ).stdout
     assert {"pyarrow", "torch", "pandas"} & set(loaded.split()) == {"pyarrow"}
 
 
@@ -277,12 +279,15 @@ def test_a_text_can_be_read_whole(tmp_path, cli):
 
 
 @pytest.mark.parametrize("of_characters", [True, False])
-def test_a_vocabulary_of_the_other_kind_is_warned_of(tmp_path, of_characters):
+def test_a_vocabulary_of_the_other_kind_is_refused(tmp_path, of_characters):
     path = saved(tmp_path / "a.txt", "the cat sat on a mat\n" * 3)
     vocabulary = tl.vocab(path, split_on_char=of_characters)
-    with pytest.warns(tl.TokenloomWarning, match=rf"a.txt: \d+% .* <unk>.* pass split_on_char={of_characters}"):
+    with pytest.raises(tl.TokenloomError, match=rf"a.txt: \d+% .* <unk>.* pass split_on_char={of_characters}"):
         tl.TextDataset(path, vocabulary, split_on_char=not of_characters, **PLAIN)[0]
     with warnings.catch_warnings(action="error"):
         assert 0 not in tl.TextDataset(path, vocabulary, split_on_char=of_characters, **PLAIN)[0]
     with pytest.warns(tl.TokenloomWarning, match="Build the vocabulary from this text"):
+        tl.TextDataset(saved(path, "the cat sat где же\n" * 3), vocabulary, split_on_char=of_characters, **PLAIN)[0]
+    with pytest.raises(tl.TokenloomError, match="--allow wrong-vocabulary"):
         tl.TextDataset(saved(path, "где же ты был весь день"), vocabulary, split_on_char=of_characters)[0]
+    assert 0 in tl.TextDataset(path, vocabulary, split_on_char=of_characters, allow="wrong-vocabulary")[0]

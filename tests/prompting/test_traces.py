@@ -66,8 +66,9 @@ def test_prompts_share_the_blocks_of_the_trace_at_exact_lengths(tmp_path, name, 
 
 def test_hash_ids_of_another_size(tmp_path):
     trace = mooncake(tmp_path / "t.jsonl", [(60, [0, 1, 2, 3]), (64, [0, 1, 4, 5])])
-    with pytest.warns(tl.TokenloomWarning, match="share no prefixes.*--trace-block-size 16"):
+    with pytest.raises(tl.TokenloomError, match=r"share no prefixes.*--trace-block-size 16"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace)
+    assert shared(*tl.prompts(BOOK, tokenizer="bytes", trace=trace, allow="partial-trace").texts) < 16
     assert 32 <= shared(*tl.prompts(BOOK, tokenizer="bytes", trace=trace, trace_block_size=16).texts) < 40
     with pytest.raises(tl.TokenloomError, match="--trace-block-size 16"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace, trace_block_size=8)
@@ -104,8 +105,8 @@ def test_arrival_times(tmp_path, header, times, unit):
     records, command = written("guidellm", unit)
     assert [each["relative_timestamp"] for each in records] == [0, 1.5] and "kind=replay" in command
     if unit:
-        with pytest.warns(tl.TokenloomWarning, match="--trace-time-unit"):
-            assert "timestamp" not in written("aiperf", None)[0][0]
+        with pytest.raises(tl.TokenloomError, match=r"--trace-time-unit.*--allow partial-trace"):
+            written("aiperf", None)
 
 
 def test_a_total_is_no_request(tmp_path):
@@ -114,8 +115,19 @@ def test_a_total_is_no_request(tmp_path):
     with pytest.warns(tl.TokenloomWarning, match="line 7: rows that are labelled as totals"):
         assert tl.prompts(BOOK, tokenizer="bytes", trace=trace).input_lens == [20, 30, 40]
     trace.write_text(rows + ",90,7\n")
-    with pytest.warns(tl.TokenloomWarning, match="sum of all others"):
+    with pytest.raises(tl.TokenloomError, match="sum of all others"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace)
+    assert tl.prompts(BOOK, tokenizer="bytes", trace=trace, allow="total-rows").input_lens == [20, 30, 40, 90]
+
+
+def test_a_trace_without_output_lengths(tmp_path):
+    (trace := tmp_path / "t.csv").write_text("timestamp,input_length\n0,20\n150,32\n")
+    made = tl.prompts(BOOK, tokenizer="bytes", trace=trace, output_len=16)
+    assert (made.input_lens, made.output_lens, made.arrivals) == ([20, 32], [16, 16], [0, 150])
+    with pytest.raises(tl.TokenloomError, match=r"line 2 has no output length\. Pass --output-len"):
+        tl.prompts(BOOK, tokenizer="bytes", trace=trace)
+    with pytest.raises(tl.TokenloomError, match="Leave out --output-len"):
+        tl.prompts(BOOK, tokenizer="bytes", trace=mooncake(tmp_path / "t.jsonl", [(20, [0])]), output_len=16)
 
 
 @pytest.mark.parametrize("format", ["vllm", "aiperf", "guidellm", "sglang"])
@@ -150,11 +162,14 @@ def test_templates_that_vllm_bypasses(tmp_path, tokens, named):
     (template := tmp_path / "t.jinja").write_text(TEMPLATE)
     with pytest.warns(tl.TokenloomWarning, match=f"vLLM renders chats for .*{named}"):
         tl.prompts(BOOK, tokenizer=tokenizer, num_prompts=1, input_len=60, chat_template=template)
+    with pytest.raises(tl.TokenloomError, match="--allow inexact-lengths"):
+        tl.prompts(BOOK, tmp_path / "p.jsonl", tokenizer=tokenizer, num_prompts=1, input_len=60, chat_template=template)
 
 
-def test_sglang_restores_the_pre_tokenizer():
-    with pytest.warns(tl.TokenloomWarning, match="SGLang restores .* path of its tokenizer.json"):
-        tl.prompts(BOOK, tokenizer=tokenizer_of(SMOLLM), num_prompts=1, input_len=20, format="sglang")
+def test_prompts_for_sglang_are_counted_by_the_pre_tokenizer_that_it_restores():
+    text, tokenizer = [BOOK[0][:9000].replace(" ", "    1 ") + "\n"], tokenizer_of(SMOLLM)
+    made = tl.prompts(text, tokenizer=tokenizer, num_prompts=3, input_len=50, format="sglang")
+    assert [len(each) for each in Tokenizer.from_str(tokenizer.definition).encode_batch(made.texts)] == [50] * 3
 
 
 def test_a_selection_gives_the_prompts_of_a_copy_of_its_documents(tmp_path):

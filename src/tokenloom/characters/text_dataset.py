@@ -16,13 +16,14 @@ from tokenloom.characters.document_blocks import PathOrPaths, check_delimiter, d
 from tokenloom.characters.epochs import Epochs
 from tokenloom.characters.file_documents import FileDocuments
 from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.hazards import Allowed
 from tokenloom.inputs.base import Input
 from tokenloom.inputs.blocks import BadRecord
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.quantities import exact
 from tokenloom.settings import Settings
 from tokenloom.tokenization.vocabulary.units import first_unknown
-from tokenloom.tokenization.vocabulary.unknown_rate import warn_of_many_unknowns
+from tokenloom.tokenization.vocabulary.unknown_rate import check_unknowns
 from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary, lookup_of, set_table, table_of
 
 
@@ -127,7 +128,8 @@ class TextDataset:
             unknowns.update(missing)
         self.vocabulary.unknowns.update(unknowns)
         array = np.frombuffer(ids, self.vocabulary.dtype)
-        warn_of_many_unknowns(input.name, unknowns, len(array), table_of(self.vocabulary).ids, self.split_on_char)
+        items, allowed = table_of(self.vocabulary).ids, Allowed(self._options.allow)
+        check_unknowns(input.name, unknowns, len(array), items, self.split_on_char, allowed)
         return array
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, check_choice, check_integer, warn
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.order.permutation import key_of
 from tokenloom.prompting import caveats, formats, lengths
@@ -22,7 +23,6 @@ from tokenloom.prompting.server import Server
 from tokenloom.prompting.traces import BLOCK_TOKENS, MILLISECONDS_PER, Trace, read_trace
 from tokenloom.quantities import parse_size
 from tokenloom.settings import HubSettings, Settings
-from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
 from tokenloom.tokenization.base import AuditMismatch
 from tokenloom.tokenization.chat.template import ChatTemplate
 from tokenloom.tokenization.encoders import encoder_for
@@ -121,7 +121,7 @@ def prompts(
         tokenizer: the server's.
         num_prompts: 1,000 by default, or all of the `trace`.
         input_len: tokens in a prompt, with special tokens, the chat template and `prefix_len`; 1,024 by default.
-        output_len: tokens to ask for; 128 by default.
+        output_len: tokens to ask for; 128 by default. With a `trace`, only if that has none.
         range_ratio: spread the lengths evenly by this share, or by `{"input": share, "output": share}`.
         input_std, output_std: spread them normally, with this deviation.
         trace: a file of requests to replay: their lengths, and their `hash_ids` and arrival times if it has those.
@@ -159,7 +159,7 @@ def prompts(
     if num_prefixes > 1 and not prefix_len:
         raise TokenloomError("--num-prefixes needs --prefix-len, the number of tokens in each prefix.")
     ratios = lengths.parse_range_ratio(range_ratio)
-    if trace is not None and (input_len is not None or output_len is not None or any([*ratios, input_std, output_std])):
+    if trace is not None and (input_len is not None or any([*ratios, input_std, output_std])):
         raise TokenloomError("--trace gives every length. Leave out the other flags that set or spread lengths.")
     if path and trace is not None and storage.file_id(path) == storage.file_id(storage.absolute(trace)):
         raise TokenloomError(f"{path} is both --trace and --out. Write the prompts somewhere else.")
@@ -184,7 +184,12 @@ def prompts(
     loaded = load_tokenizer(tokenizer)
     source = None if chat_template is None else read_tokenizer_file(chat_template)
     template = ChatTemplate(loaded, source) if chat or source is not None else None
-    served = rebuilt_by_transformers(loaded) or loaded
+    served, allowed = caveats.as_served(loaded, format), Allowed(allow)
+    if template and (bypass := caveats.bypassed_template(served)):
+        if format == "vllm" and path:
+            allowed.check([Hazard("inexact-lengths", bypass)])
+        else:  # the server may be another
+            warn(bypass)
     encoder = encoder_for(served, parse_special_tokens=True)
     server = Server(served, encoder, template)
     rival = None if served is loaded else Server(loaded, encoder_for(loaded, parse_special_tokens=True), template)
@@ -192,10 +197,11 @@ def prompts(
     floors = _floors(server, prefix_len, answering)
     tree, arrivals, replays = None, None, format in formats.REPLAYING and path is not None
     if trace is not None:
-        requests = read_trace(trace, count, floors, allow)
+        asked = None if output_len is None else check_integer("--output-len", output_len, 1)
+        requests = read_trace(trace, count, floors, asked, allow)
         input_lens, output_lens = requests.lengths
-        tree = _tree(requests, trace_block_size, prefix_len, server)
-        arrivals = _arrivals(requests, trace_time_unit, are_needed=replays or path is None)
+        tree = _tree(requests, trace_block_size, prefix_len, server, allowed)
+        arrivals = _arrivals(requests, trace_time_unit, allowed, replays, path is None)
     else:
         means = 1024 if input_len is None else input_len, 128 if output_len is None else output_len
         sides = zip(("input", "output"), means, ratios, (input_std, output_std), floors, strict=True)
@@ -212,9 +218,7 @@ def prompts(
                 made = cutter.cut(input_lens, output_lens, format == "ids", answering)
     records, sources, rate, disputed = made
     if rival:
-        caveats.warn_of_two_counts(loaded, served, format, disputed, len(records))
-    if template:
-        caveats.warn_of_bypassed_template(served)
+        caveats.warn_of_two_counts(loaded, served, disputed, len(records))
 
     command = None
     if out is not None and path:
@@ -249,7 +253,7 @@ def _floors(server: Server, prefix_len: int, answering: Server | None) -> tuple[
     return inputs if inputs.tokens else dropped, outputs if outputs.tokens else dropped
 
 
-def _tree(trace: Trace, block_size: int | None, prefix_len: int, server: Server) -> Branch | None:
+def _tree(trace: Trace, block_size: int | None, prefix_len: int, server: Server, allowed: Allowed) -> Branch | None:
     """The prefixes that the trace's requests share, if it says."""
     if not trace.has_hash_ids:
         return None
@@ -259,17 +263,20 @@ def _tree(trace: Trace, block_size: int | None, prefix_len: int, server: Server)
     try:
         blocks = trace.blocks(block_size or BLOCK_TOKENS)
     except ValueError as error:
-        if block_size:
-            raise TokenloomError(f"{trace.name}: {error}") from None
-        warn(f"{trace.name}: its hash_ids were left out, and the prompts share no prefixes, because {error}")
+        allowed.check([Hazard("partial-trace", f"{trace.name}: the prompts would share no prefixes, because {error}")])
         return None
     return prefix_tree(blocks, trace.lengths[0].tolist(), block_size or BLOCK_TOKENS, server)
 
 
-def _arrivals(trace: Trace, unit: str | None, are_needed: bool) -> list[float] | None:
+def _arrivals(
+    trace: Trace, unit: str | None, allowed: Allowed, are_written: bool, are_returned: bool
+) -> list[float] | None:
     try:
         return trace.arrivals(unit) if trace.has_times else None
     except ValueError as error:
-        if are_needed:
-            warn(f"{trace.name}: its arrival times were left out, because {error}")
+        cause = f"{trace.name}: its arrival times cannot be used, because {error}"
+        if are_written:
+            allowed.check([Hazard("partial-trace", cause)])
+        elif are_returned:
+            warn(cause)
         return None

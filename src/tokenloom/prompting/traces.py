@@ -14,6 +14,7 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, warn
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.base import Input, numbered_blocks
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.file_search import find_inputs
@@ -29,7 +30,7 @@ class Layout(NamedTuple):
     """The columns of lengths, and the unit of arrival times in the published trace that names them so."""
 
     input: str
-    output: str
+    output: str | None
     time_unit: str | None = None
 
 
@@ -100,21 +101,27 @@ class Trace:
 
 
 def read_trace(
-    path: storage.PathLike, count: int | None, floors: tuple[Floor, Floor], allow: str | Sequence[str] | None = None
+    path: storage.PathLike,
+    count: int | None,
+    floors: tuple[Floor, Floor],
+    given_output_len: int | None,
+    allow: str | Sequence[str] | None,
 ) -> Trace:
-    """The first `count` requests, or all of them."""
+    """The first `count` requests, or all of them. `given_output_len` is for a trace that has only input lengths."""
     requests: list[_Request] = []
     failed, totals, unit = 0, [], None
     inputs = find_inputs(path, ReadOptions(allow=allow), default_format="csv").inputs
-    for row in (row for input in inputs for row in _rows(input)):
+    for row in (row for input in inputs for row in _rows(input, allow)):
         if any(isinstance(cell, str) and _TOTAL.fullmatch(cell) for cell in row.cells.values()):
             totals.append(row.place)
             continue
-        input_len, output_len = (_length(row, name) for name in row.layout[:2])
+        input_len, output_len = _length(row, row.layout.input), _output_length(row, given_output_len)
         if not input_len or not output_len:
             failed += 1
             continue
-        for floor, name, length in zip(floors, row.layout[:2], (input_len, output_len), strict=True):
+        for floor, name, length in zip(
+            floors, (row.layout.input, row.layout.output or "--output-len"), (input_len, output_len), strict=True
+        ):
             floor.check(f"{row.place}: {name}", length)
         requests.append(_Request(input_len, output_len, row.cells["timestamp"], row.cells["hash_ids"]))
         unit = "s" if "chat_id" in row.cells else row.layout.time_unit  # Qwen's traces are Mooncake's, but in seconds
@@ -130,9 +137,21 @@ def read_trace(
     if totals:
         warn(f"{totals[0]}: rows that are labelled as totals were left out: {len(totals):,}.")
     trace = Trace(str(path), requests, unit)
-    if len(requests) > 3 and all(side[-1] == side[:-1].sum() for side in trace.lengths):
-        warn(f"{path}: the last request is the sum of all others. If that row is a total, remove it.")
+    sides = trace.lengths[: 1 if given_output_len else 2]
+    if len(requests) > 3 and all(side[-1] == side[:-1].sum() for side in sides):
+        cause = f"{path}: the last request is the sum of all others. If that row is a total, remove it."
+        Allowed(allow).check([Hazard("total-rows", cause)])
     return trace
+
+
+def _output_length(row: _Row, given: int | None) -> int:
+    if row.layout.output is None:
+        if given is None:
+            raise TokenloomError(f"{row.place} has no output length. Pass --output-len, such as --output-len 128.")
+        return given
+    if given is not None:
+        raise TokenloomError(f"{row.place} has its own {row.layout.output}. Leave out --output-len.")
+    return _length(row, row.layout.output)
 
 
 def _length(row: _Row, name: str) -> int:
@@ -157,15 +176,15 @@ def _milliseconds(time: Any, unit: str | None) -> float:
     return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() * 1000
 
 
-def _rows(input: Input) -> Iterator[_Row]:
+def _rows(input: Input, allow: str | Sequence[str] | None) -> Iterator[_Row]:
     """The layout is the first known one that the first row has."""
     if format_of(input.name) == "text":
         raise TokenloomError(f"{input.name}: a trace is a table. If this is one, end its name with .csv or .jsonl.")
-    lengths = [Field(name, name, is_optional=True) for layout in _LAYOUTS for name in layout[:2]]
+    lengths = [Field(name, name, is_optional=True) for layout in _LAYOUTS for name in layout[:2] if name]
     others = [Field(name, name, is_optional=True, is_extra=True) for name in ("timestamp", "hash_ids")]
     fields, layout = (*lengths, *others), None
     whole = Field.whole_record()
-    for _, block in numbered_blocks(input, ReadOptions(fields=(*fields, whole), block_bytes=1 << 16)):
+    for _, block in numbered_blocks(input, ReadOptions(fields=(*fields, whole), block_bytes=1 << 16, allow=allow)):
         bad = min(block.bad, default=None)
         columns = {field.name: block.column(field.key, ValueColumn).values for field in fields}
         for index, record in enumerate(block.column(whole.key, ValueColumn).values):
@@ -182,8 +201,11 @@ def _rows(input: Input) -> Iterator[_Row]:
 
 
 def _layout_of(input: Input, cells: Mapping[str, Any]) -> Layout:
-    for layout in _LAYOUTS:
-        if cells[layout.input] is not None and cells[layout.output] is not None:
+    with_input = [layout for layout in _LAYOUTS if cells[layout.input] is not None]
+    for layout in with_input:
+        if layout.output and cells[layout.output] is not None:
             return layout
+    if with_input:
+        return with_input[0]._replace(output=None)
     known = "; ".join(f"{layout.input} and {layout.output}" for layout in _LAYOUTS)
     raise TokenloomError(f"{input.name}: found no columns of lengths. Name them in one of these ways: {known}.")

@@ -15,7 +15,7 @@ from tokenloom.tokenization.vocabulary import stored
 from tokenloom.tokenization.vocabulary.lookup import Lookup
 from tokenloom.tokenization.vocabulary.stored import UNKNOWN, IdTable
 from tokenloom.tokenization.vocabulary.units import first_unknown
-from tokenloom.tokenization.vocabulary.unknown_rate import warn_of_many_unknowns
+from tokenloom.tokenization.vocabulary.unknown_rate import check_unknowns
 
 
 class Vocabulary:
@@ -98,7 +98,7 @@ class Vocabulary:
         ids, unknowns = self._lookup.ids_of(texts, split_on_char)
         if unknowns and self.unknown_id is None and (found := first_unknown(text, unknowns, split_on_char)):
             raise TokenloomError(f"line {found.lines_before + 1}: {found}")
-        warn_of_many_unknowns("encode", unknowns, len(ids), self._lookup.table.ids, split_on_char)
+        check_unknowns("encode", unknowns, len(ids), self._lookup.table.ids, split_on_char)
         self.unknowns.update(unknowns)
         return ids
 
