@@ -94,7 +94,8 @@ def test_another_runs_state_is_refused_with_what_differs(root, tmp_path):
             tl.Loader(samples, 4).load_state_dict(state)
     for damaged in (
         {},
-        state | {"version": 3},
+        state | {"version": 99},
+        state | {"packing": "concat"},
         state | {"position": -1},
         state | {"stages": None},
         state | {"stages": []},
