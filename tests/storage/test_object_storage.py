@@ -114,8 +114,8 @@ def test_parts_in_a_bucket_read_only_their_own_receipts(bucket, proxy, tmp_path)
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_request_may_fail_once(bucket, proxy, tmp_path, fault):
-    source = bucket.put("in/a.jsonl", write_jsonl(tmp_path / "a.jsonl", TEXTS[:50]).read_bytes())
-    tl.prepare(source, tmp_path / "out", tokenizer="bytes")
+    bucket.put("in/a.jsonl", write_jsonl(tmp_path / "a.jsonl", TEXTS[:50]).read_bytes())
+    tl.prepare(f"{bucket.url}/in", tmp_path / "out", tokenizer="bytes")
     seen = collections.Counter()
 
     def spoil(request):
