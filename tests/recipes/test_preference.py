@@ -62,10 +62,12 @@ def test_texts_that_hold_their_prompt(tmp_path):
         {"chosen": "Q? A: yes", "rejected": "Q? A: no"},
         {"chosen": "", "rejected": ""},
         {"chosen": "?a", "rejected": "?b"},
+        {"chosen": "?a", "rejected": "?ab"},
     ]
     assert pairs_of(prepared(tmp_path / "a", records, **SIDES)) == [
         ([*b"Q? A:"], [*b" yes", EOS], [*b" no", EOS]),
         ([*b"?"], [*b"a", EOS], [*b"b", EOS]),
+        ([*b"?"], [*b"a", EOS], [*b"ab", EOS]),  # each answer keeps some text
     ]
 
 

@@ -283,9 +283,10 @@ def test_a_hazard_stops_wherever_it_is_and_its_remedy_works(prepare, record, opt
         assert not prepare(records, **options | remedy)[1]
 
 
-def test_a_record_with_images_is_refused_skipped_or_taken_as_text(prepare):
-    records = [{"messages": [Q, A]}, {"messages": [Q, A], "images": ["a.png"]}]
-    with pytest.raises(tl.TokenloomError, match=r'line 2: the field "images".* --allow images.* --on-error skip'):
+@pytest.mark.parametrize("record", [{"images": ["a.png"]}, {"messages": [Q | {"images": ["a.png"]}, A]}])
+def test_a_record_with_images_is_refused_skipped_or_taken_as_text(prepare, record):
+    records = [{"messages": [Q, A]}, {"messages": [Q, A]} | record]
+    with pytest.raises(tl.TokenloomError, match=r'line 2: .* "images".* --allow images.* --on-error skip'):
         prepare(records, **CHAT)
     assert prepare(records, on_error="skip", **CHAT)[0].num_documents == 1
     assert prepare(records, allow="images", **CHAT)[0].num_documents == 2
@@ -414,6 +415,8 @@ BAD_CALL = said("assistant", "", tool_calls=[{"function": {"name": "f", "argumen
         ({"messages": [A]}, CHAT | {"prompts_only": True}, "has no prompt"),
         ({"p": [Q, A]}, {"prompt_field": "p", "prompts_only": True}, "name it with --messages-field"),
         ({"p": "Q"}, {"prompt_field": "p", "prompts_only": True, "eos": True}, "--eos would end a prompt"),
+        ({}, {"chosen_field": "c", "rejected_field": "r", "train_on": "each"}, "no use for --train-on. Leave"),
+        ({}, CHAT | {"prompts_only": True, "train_on": "each"}, "no use for --(train-on|prompts-only). Leave"),
         ({}, {"chosen_field": "c"}, "--chosen-field --rejected-field"),
     ],
 )

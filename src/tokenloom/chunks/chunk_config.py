@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, model_validator
 from tokenloom import storage
 from tokenloom.config import syntax
 from tokenloom.config.base import Count, Whole
-from tokenloom.config.text_settings import RecordTextSettings
+from tokenloom.config.text_settings import TextSettings
 from tokenloom.config.validation import explain
 from tokenloom.errors import TokenloomError
 
@@ -25,7 +25,7 @@ class _InvalidSettings(TokenloomError):
         return TokenloomError, self.args
 
 
-class ChunkConfig(RecordTextSettings):
+class ChunkConfig(TextSettings):
     """The arguments of `load_chunks`, checked.
 
     Args:
@@ -86,7 +86,7 @@ class ChunkConfig(RecordTextSettings):
         if not isinstance(settings, dict):
             raise TokenloomError(f"{file}: expected a mapping with source, tokenizer and n_ctx.")
         settings = {str(key): value for key, value in settings.items()}
-        for key in {"source", "tokenizer"} & set(settings):
+        for key in {"source", "tokenizer", "chat_template"} & set(settings):
             settings[key] = syntax.beside(settings[key], storage.parent(file))
         try:
             return cls(**settings)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.chunks.chunk_config import ChunkConfig
 from tokenloom.chunks.result import Chunks
-from tokenloom.config.text_settings import RecordTextSettings
+from tokenloom.config.text_settings import TextSettings
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.load import load
 from tokenloom.datasets.recognize import is_tokenized
@@ -19,7 +19,7 @@ from tokenloom.preparation.cache import prepare_cached
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
-# The settings of `RecordTextSettings` that still mean something once the text is tokenized.
+# The settings of `TextSettings` that still mean something once the text is tokenized.
 _FOR_TOKENS_TOO = ("tokenizer", "split", "n_documents", "fraction", "portion", "portion_seed")
 
 
@@ -62,7 +62,7 @@ def load_chunks(source: Any, **settings: Any) -> Chunks:
 
 
 def _part_of_tokenized(config: ChunkConfig) -> Dataset:
-    for name in RecordTextSettings.model_fields:
+    for name in TextSettings.model_fields:
         if name not in _FOR_TOKENS_TOO and getattr(config, name) != ChunkConfig.model_fields[name].default:
             raise TokenloomError(f"{name} says how text is read or tokenized, and the source is tokens. Leave it out.")
     split, part = parse_split(config.split)

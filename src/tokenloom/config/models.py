@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, TypeAdapter, model_validator
 
 from tokenloom.config.base import Count, DatasetPath, DatasetPaths, Model, Share, Weight, Weights, Whole
-from tokenloom.config.text_settings import RecordTextSettings
+from tokenloom.config.text_settings import TextSettings
 
 Dtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 
@@ -135,7 +135,7 @@ class Random(Entry):
     num_tokens: Annotated[Count, Field(gt=0, le=1 << 60)] = 10**9
 
 
-class Text(RecordTextSettings, Entry):
+class Text(TextSettings, Entry):
     """Raw text or a hub dataset, tokenized into the cache when first loaded."""
 
     type: Literal["text"]

@@ -1,4 +1,4 @@
-"""The settings of a config's `text` entry, most of which `load_chunks` shares."""
+"""The settings of a config's `text` entry, which `load_chunks` shares."""
 
 import dataclasses
 import datetime
@@ -51,17 +51,6 @@ class TextSettings(Model):
     parse_special_tokens: bool = _as_in_prepare("parse_special_tokens")
     as_transformers: bool = _as_in_prepare("as_transformers")
     on_error: Literal["fail", "skip"] = _as_in_prepare("on_error")
-
-    @model_validator(mode="after")
-    def _one_amount(self) -> Self:
-        if self.n_documents is not None and self.fraction is not None:
-            raise ValueError("n_documents and fraction are alternatives; give only one")
-        return self
-
-
-class RecordTextSettings(TextSettings):
-    """With the settings of records that have a loss mask, for which `load_chunks` has no place."""
-
     messages_field: str | None = _as_in_prepare("messages_field")
     prompt_field: str | None = _as_in_prepare("prompt_field")
     completion_field: str | None = _as_in_prepare("completion_field")
@@ -79,3 +68,9 @@ class RecordTextSettings(TextSettings):
     chat_template: str | None = Field(default=None, description="A Jinja file, or the template itself.")
     template_arg: dict[str, Any] | list[str] | str | None = _as_in_prepare("template_arg")
     template_date: datetime.date | str | None = _as_in_prepare("template_date")
+
+    @model_validator(mode="after")
+    def _one_amount(self) -> Self:
+        if self.n_documents is not None and self.fraction is not None:
+            raise ValueError("n_documents and fraction are alternatives; give only one")
+        return self

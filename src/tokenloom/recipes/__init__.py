@@ -1,6 +1,6 @@
 """A recipe turns a block of records into tokenized documents. A new one is a module, its settings, and a line here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import listed_class
@@ -27,16 +27,24 @@ def recipe_for(settings: Settings, advice: Callable[[], str] = str) -> Tokenizer
     for kind in _recipes():
         if set(kind.needs) <= given <= {*kind.needs, *kind.accepts}:
             return kind(settings)
+    if named := [kind for kind in _recipes() if kind.needs and set(kind.needs) <= given]:
+        nearest = min(named, key=lambda kind: len(given - {*kind.needs, *kind.accepts}))
+        excess = sorted(given - {*nearest.needs, *nearest.accepts})
+        raise TokenloomError(f"With {_listed(nearest.needs)}, there is no use for {_listed(excess)}. Leave that out.")
     fitting = [kind for kind in _recipes() if given & set(kind.needs)] or [kind for kind in _recipes() if kind.needs]
     ways = "".join(f"\n  {_usage(kind)}" for kind in fitting)
     raise TokenloomError(
-        f"No kind of record is read with just {' and '.join(map(flag_of, sorted(given)))}. "
+        f"No kind of record is read with just {_listed(sorted(given))}. "
         + (advice() or f"For plain text use --text-field, and otherwise one of:{ways}")
     )
 
 
 def _recipes() -> Iterator[type[TokenizerRecipe]]:
     return (listed_class(__name__, place) for place in RECIPES)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join(map(flag_of, names))
 
 
 def _usage(kind: type[TokenizerRecipe]) -> str:

@@ -13,7 +13,7 @@ from tokenloom.recipes.chat_options import ChatOptions
 from tokenloom.recipes.conversations import Conversations
 from tokenloom.recipes.masked import MaskedRecipe, Rendered
 from tokenloom.recipes.messages import messages_of
-from tokenloom.recipes.side_fields import IMAGES, SYSTEMS, TOOLS, VERDICTS, watched
+from tokenloom.recipes.side_fields import MEDIA, SYSTEMS, TOOLS, VERDICTS, watched
 from tokenloom.recipes.values import Values
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
@@ -56,7 +56,7 @@ class TemplatedRecipe(MaskedRecipe):
 
     def _side_fields(self) -> tuple[str, ...]:
         """Those that are hazards if they are filled and not used."""
-        return *IMAGES, *VERDICTS
+        return *MEDIA, *VERDICTS
 
     def _fields(self, settings: Settings) -> tuple[Field, ...]:
         fields, unused = self._own_fields(settings), list(self._side_fields())

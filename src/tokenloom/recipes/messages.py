@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenloom.errors import RecordError
 from tokenloom.inputs.records import kind_of
+from tokenloom.recipes.side_fields import MEDIA, is_filled
 from tokenloom.recipes.values import ITEM_TYPES, Values, from_json_text
 from tokenloom.tokenization.chat.template import Message
 from tokenloom.tokenization.chat.tool_forms import wrapped
@@ -116,6 +117,8 @@ def _messages(others: Message, number: int, record: Values) -> list[Message]:
     role, results = _ROLES[named.lower()], []
     if others and _takes_no_loss(others, role, number, record):
         others["weight"] = 0
+    for key in (key for key in MEDIA if key in others and is_filled(others[key])):
+        record.note_hazard("images", f'message {number} has "{key}", and only text can be stored.')
     if isinstance(content, list):
         if role == "assistant":
             content = _without_thoughts_and_calls(content, others, number, record)

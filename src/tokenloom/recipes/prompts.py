@@ -11,7 +11,7 @@ from tokenloom.recipes.chat import CHAT_SETTINGS
 from tokenloom.recipes.masked import Rendered
 from tokenloom.recipes.messages import messages_of
 from tokenloom.recipes.pairs import PromptedRecipe, as_messages, is_messages_as_text
-from tokenloom.recipes.side_fields import CONTEXTS, IMAGES
+from tokenloom.recipes.side_fields import CONTEXTS, MEDIA
 from tokenloom.recipes.values import Values, checked_text, holds_messages
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
@@ -37,7 +37,7 @@ class PromptRecipe(PromptedRecipe):
         return [*self._prompt_fields(), *answer]
 
     def _side_fields(self) -> tuple[str, ...]:
-        return *IMAGES, *CONTEXTS, "history"
+        return *MEDIA, *CONTEXTS, "history"
 
     def _work_out_facts(self) -> TokenFacts:
         return dataclasses.replace(super()._work_out_facts(), prompts=True)
@@ -74,7 +74,7 @@ class OpenConversationRecipe(PromptRecipe):
         return [Field.named_in(settings, "messages")]
 
     def _side_fields(self) -> tuple[str, ...]:
-        return IMAGES
+        return MEDIA
 
     def _texts(self, values: Values) -> Sequence[Rendered]:
         messages = messages_of(values["messages"], "messages", values)

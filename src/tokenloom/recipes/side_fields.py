@@ -15,7 +15,7 @@ PROMPTS = ("prompt", "question")
 CONTEXTS = ("input", "context")
 MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 VERDICTS = ("label", "kto_tag")
-IMAGES = ("images", "image")
+MEDIA = ("images", "image", "videos", "audios")
 NO_LOSS_LABEL = -100
 _UNUSED = "unused "  # starts the role of such a field
 
@@ -56,7 +56,7 @@ _KNOWN = {
     **dict.fromkeys(CONTEXTS, _CONTEXT),
     **dict.fromkeys(MASKS, _MASK),
     **dict.fromkeys(VERDICTS, _VERDICT),
-    **dict.fromkeys(IMAGES, _SideField("is filled, and only text can be stored.", hazard="images")),
+    **dict.fromkeys(MEDIA, _SideField("is filled, and only text can be stored.", hazard="images")),
     "reasoning": _SideField("is not used. Write the answer as a message, with it as reasoning_content."),
     "history": _SideField("is not used. Write the whole conversation as messages, and pass --messages-field."),
     "labels": _SideField("is not used, so every id would take loss. Pass --labels-field {0}.", _holds(NO_LOSS_LABEL)),
