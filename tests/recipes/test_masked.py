@@ -16,7 +16,7 @@ PAIRS = [{"q": q, "a": a} for q, a in zip(some_texts(80, longest=9), some_texts(
 
 def all_targets(dataset, seq_len):
     """Of the whole stream, from its second token on."""
-    batches = tl.Loader(dataset.samples(seq_len), 3, evaluate=True)
+    batches = tl.Loader(dataset.samples(seq_len, packing="concat"), 3, evaluate=True)
     return np.concatenate([batch.targets.ravel() for batch in batches])[: dataset.num_tokens - 1].tolist()
 
 
@@ -40,7 +40,7 @@ def test_masks_follow_the_tokens_through_later_epochs_and_blends(tmp_path):
     records = [{"q": "?" * (1 + n % 7), "a": "a" * (n % 5)} for n in range(50)]
     paths = [prepared(tmp_path / "pairs", records, **PAIR), prepared(tmp_path / "plain", ["plain text"] * 30)]
     blend = {"type": "blended", "datasets": [{"type": "file", "path": str(p)} for p in paths], "weights": [2, 1]}
-    samples = tl.load(blend).samples(16, num_samples=200)
+    samples = tl.load(blend).samples(16, packing="concat", num_samples=200)
     (batch,), tokens = tl.Loader(samples, 200), samples[:][:, 1:]
     assert (batch.targets == np.where(tokens == ord("?"), -100, tokens)).all()
 
