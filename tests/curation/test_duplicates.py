@@ -240,6 +240,31 @@ def test_a_system_prompt_that_only_two_chats_share(bpe, tmp_path):
     assert originals_of(prepared(tmp_path / "data", records, tokenizer=bpe, messages_field="messages")) == {}
 
 
+@pytest.mark.parametrize("has_special_tokens", [True, False])
+@pytest.mark.parametrize("on", ["all", "prompt"])
+def test_the_turns_of_one_conversation_are_no_copies_of_one_another(on, has_special_tokens, bpe, tmp_path):
+    rng, template = random.Random(0), tmp_path / "plain.jinja"
+    template.write_text(TEMPLATE if has_special_tokens else TEMPLATE.replace("<|start|>", "").replace("<|end|>", "\n"))
+    short, long = ([prose(rng, 400), "Noted.", *["Go on.", "Noted."] * more] for more in (3, 11))
+    records = [chat(*short), chat(*long), chat(*map(str.upper, short))]
+    options = {"messages_field": "messages", "train_on": "each", "chat_template": template}
+    assert originals_of(prepared(tmp_path / "data", records, tokenizer=bpe, **options), on=on) == {
+        16 + turn: turn for turn in range(4)
+    }
+
+
+def test_prompts_alone_under_one_system_prompt(bpe, tmp_path):
+    rng = random.Random(0)
+    system, requests = prose(rng, 300), [prose(rng, count) for count in (3, 5, 8, 100)]
+    requests += [requests[0], requests[1].upper(), requests[3] + " now"]
+    records = [{"p": chat(request, system=system)["messages"]} for request in requests]
+    data = prepared(tmp_path / "data", records, tokenizer=bpe, prompt_field="p", prompts_only=True)
+    assert originals_of(data) == originals_of(data, on="prompt") == {4: 0, 5: 1, 6: 3}
+    assert originals_of(data, exact=True) == {4: 0}
+    with pytest.raises(tl.TokenloomError, match="trains on nothing"):
+        tl.duplicates(data, on="trained")
+
+
 def test_a_template_that_the_sample_misses(tmp_path, monkeypatch):
     rng = random.Random(0)
     template = prose(rng, 300)

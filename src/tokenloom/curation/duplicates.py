@@ -23,7 +23,7 @@ from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.signatures import VERSION, Signer
 from tokenloom.curation.sql import connect
 from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_tokenizer
-from tokenloom.curation.turns import MANY, ROLES_ON, Compared, has_prompts
+from tokenloom.curation.turns import MANY, PROMPT, ROLES_ON, Compared, has_prompts
 from tokenloom.curation.word_hashes import IdsAsWords, WordHasher
 from tokenloom.datasets.dataset import node_of
 from tokenloom.datasets.load import Loadable, load
@@ -39,7 +39,7 @@ DEFAULT_THRESHOLD = 0.8
 _MEMORY_LIMIT = "400MB"
 _BLOCK_ROWS = 1 << 16
 _EXAMPLES_OF_A_KIND = 2
-_SHOWN_TOKENS = 60
+_SHOWN_TOKENS, _SEARCHED_TOKENS = 60, 1 << 20
 
 _COPIES = """
 CREATE TEMP TABLE copies AS
@@ -260,12 +260,19 @@ def _are_one(stream: Stream, files: Int64s, documents: Int64s, others: Int64s) -
 def _example(
     stream: Stream, compared: Compared, tokenizer: Tokenizer | None, copy: int, staying: int, similarity: float
 ) -> dict[str, Any]:
-    """What was compared of both documents, from shortly before they first differ."""
-    ours, theirs = (compared.tokens(stream.whole(np.array([each]))).content.tokens for each in (copy, staying))
+    """Both documents from shortly before they first differ, or from shortly before their first answers."""
+
+    def opening(document: int) -> tuple[Array, int]:
+        turns = compared.tokens(stream.whole(np.array([document])))
+        prompt_end = turns.content.offsets[np.append(turns.roles != PROMPT, True).argmax()]
+        return turns.content.tokens[:_SEARCHED_TOKENS].copy(), min(int(prompt_end), _SEARCHED_TOKENS)
+
+    (ours, our_answer), (theirs, their_answer) = opening(copy), opening(staying)
     shorter = min(len(ours), len(theirs))
-    begin = max(int((ours[:shorter] != theirs[:shorter]).argmax()) - _SHOWN_TOKENS // 2, 0) if shorter else 0
+    difference = int((ours[:shorter] != theirs[:shorter]).argmax()) if shorter else 0
+    our_begin, their_begin = (max((each or difference) - _SHOWN_TOKENS // 2, 0) for each in (our_answer, their_answer))
     one, other = (
         described(stream, document) | {"text": decoded_between(tokenizer, tokens, begin, begin + _SHOWN_TOKENS)}
-        for document, tokens in ((copy, ours), (staying, theirs))
+        for document, tokens, begin in ((copy, ours, our_begin), (staying, theirs, their_begin))
     )
     return one | {"similarity": similarity, "duplicate_of": other}

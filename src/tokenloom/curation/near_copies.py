@@ -71,6 +71,8 @@ class NearCopies:
             yield from self._decide(documents[middle:], buckets[middle:])
             return
         staying = [[each for each in row if each >= 0] for row in remembered.tolist()]
+        if len(firsts) == 1:  # all that its buckets remember may be too much to read
+            needed = distinct(np.array([documents[0], *_likeliest(staying)]))
         places, bounds = used.searchsorted(buckets).tolist(), [*firsts.tolist(), len(documents)]
         own_buckets = ([staying[place] for place in places[low:high]] for low, high in itertools.pairwise(bounds))
         copies = self._compare(zip(documents[firsts].tolist(), own_buckets, strict=True), needed)
@@ -81,8 +83,8 @@ class NearCopies:
         self, documents: Iterable[tuple[int, list[list[int]]]], needed: Int64s
     ) -> list[tuple[int, int, float]]:
         """Each document comes with what its buckets remember. One that stays is added to those."""
-        compared, places = self._compared, {document: place for place, document in enumerate(needed.tolist())}
-        similarities = Similarities(compared, compared.words(compared.tokens(self._stream.whole(needed))))
+        places = {document: place for place, document in enumerate(needed.tolist())}
+        similarities = Similarities(self._compared, self._compared.read_words(self._stream, needed))
         copies = []
         for document, buckets in documents:
             for other in _likeliest(buckets):

@@ -11,6 +11,7 @@ from tokenloom.documents import Documents
 
 VERSION = 2  # of the rows, and of what makes a copy. Rows and results of another version are never used
 _TOKENS_PER_WORD = 16  # a document with more is mostly symbols
+_ROUGH_LOSS = 1.25
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Signer:
         of_all, symbols = _band_of_all(rough), np.flatnonzero(tokens.content.lengths > _TOKENS_PER_WORD * rough.lengths)
         if len(symbols):
             of_all[symbols] = _band_of_all(self.compared.words_of(tokens.content.take(symbols)))
-        return np.column_stack([bands_of(shingles_of(rough), len(rough), threshold), of_all])
+        # Symbols are no rough words, so an edit changes a larger share of a document's rough shingles.
+        return np.column_stack([bands_of(shingles_of(rough), len(rough), threshold**_ROUGH_LOSS), of_all])
 
 
 def _band_of_all(words: Documents) -> Array:

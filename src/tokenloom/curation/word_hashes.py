@@ -24,7 +24,7 @@ from tokenloom.tokenization.base import Tokenizer
 
 SINGLE_LETTER = 1  # this bit is set in the hash of a word of one letter or digit, and in no other
 
-_PIECE_TOKENS = 1 << 22
+_PIECE_TOKENS = 1 << 20
 _CACHED_TOKENS = 1 << 16  # the arrays for so many stay in the processor's cache
 _BASE = 0x9E3779B5
 _PUNCTUATION = b".,;:!?'\""
@@ -131,7 +131,7 @@ class WordHasher:
         self._rough = _rough_values(data, offsets, self._kinds)
 
     def __call__(self, documents: Documents) -> Documents:
-        words, ends, count = [], [np.zeros(1, np.int64)], 0
+        words, ends, count = bytearray(), [np.zeros(1, np.int64)], 0
         # The last word so far may go on. It is held back, and takes the place of the token that it ended with.
         held, held_kind = self._texts.take(np.array([self._end])), _SYMBOLS
         for piece in self._pieces(documents):
@@ -145,18 +145,18 @@ class WordHasher:
                 held, beginnings = texts.joined(bounds), kinds.take(bounds[:-1]) & 15
                 held_kind = beginnings[-1] | kinds[-1] & 0xF0
                 hashes, more_ends = _counted(held.sums[:-1], beginnings[:-1])
-                words.append(hashes)
+                words += hashes.data  # it grows in place, where joining arrays would hold all twice
                 ends.append(count + more_ends)
                 count += len(hashes)
-        return Documents(np.concatenate([np.zeros(0, np.uint32), *words]), np.concatenate(ends))
+        return Documents(np.frombuffer(words, np.uint32), np.concatenate(ends))
 
     def roughly(self, documents: Documents) -> Documents:
         """Several times as fast, and enough to choose what to compare: a word is only the sum of its letters.
 
         Symbols are left out, and each document begins with an empty word.
         """
-        sums, ends, count, total = [np.zeros(1, np.uint32)], [np.zeros(1, np.int64)], 1, np.uint32(0)
-        last_id = self._end
+        words, ends, count = bytearray(), [np.zeros(1, np.int64)], 1
+        last_id, open_word = self._end, np.uint32(0)
         for piece in self._pieces(documents):
             for first in range(0, len(piece) - 1, _CACHED_TOKENS):
                 ids = piece[first : first + _CACHED_TOKENS + 1].astype(np.int64)
@@ -164,16 +164,17 @@ class WordHasher:
                 values = self._rough.take(ids)
                 marks = values.astype(np.uint8)
                 beginnings = marks[1:] & 3
-                starts = (beginnings > (marks[:-1] >> 2 & 1)).nonzero()[0]
+                is_last = np.ones(len(ids), np.bool_)  # of its word. The very last word may go on
+                np.greater(beginnings, marks[:-1] >> 2 & 1, out=is_last[:-1])
                 values >>= 3
-                values[0] = total
-                total = np.cumsum(values, out=values)[-1]
-                sums.append(values.take(starts))
-                ends.append(count + starts.searchsorted((beginnings == _END).nonzero()[0]))
-                count += len(starts)
-        offsets, words = np.concatenate(ends)[: len(documents) + 1], np.diff(np.concatenate(sums))
-        words = words[: offsets[-1]]
-        return Documents(words << 3 | (words & 31 == 1), offsets)
+                values[0], lasts = open_word, is_last.nonzero()[0]
+                sums = np.cumsum(values, out=values).take(lasts)
+                sums[1:] -= sums[:-1].copy()
+                words += (sums[:-1] << 3 | (sums[:-1] & 31 == 1)).data
+                ends.append(count + lasts.searchsorted((beginnings == _END).nonzero()[0]))
+                open_word, count = sums[-1], count + len(sums) - 1
+        offsets = np.concatenate(ends)[: len(documents) + 1]
+        return Documents(np.frombuffer(words, np.uint32)[: offsets[-1]], offsets)
 
     def _pieces(self, documents: Documents) -> Iterator[Array]:
         """Ids that need no spelling, cut between characters. Each piece begins with a spare place."""
