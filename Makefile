@@ -67,11 +67,13 @@ bench: .venv/bench .venv/tokenizers-1 .venv-flair/ready .venv-decon/ready .venv-
 check-flair: .venv-flair/ready
 	.venv-flair/bin/pytest -q --noconftest tests/integrations/flair_trainer_check.py
 
-# torchtitan, litgpt and transformers 4.57 pin older libraries too.
+# torchtitan, litgpt and transformers 4.57 pin older libraries too. torchtitan's GPU kernels are left out.
 .venv-trainers/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-trainers
-	.venv-trainers/bin/pip install --quiet --no-compile -e . torch==2.13.0 torchtitan==0.3.0 litgpt==0.5.13 \
-		transformers==4.57.6 accelerate pytest
+	$(PYTHON) -m venv --clear .venv-trainers
+	.venv-trainers/bin/pip install --quiet --no-compile -e . torch==2.13.0 litgpt==0.5.13 transformers==4.57.6 \
+		accelerate pytest grain==0.2.18 'datasets<4.8' einops pillow tensorboard renderers==0.1.12
+	.venv-trainers/bin/pip install --quiet --no-compile --no-deps torchtitan==0.4.0 spmd_types==0.3.1 \
+		attn-gym==0.0.17 torch_remat==0.2.2 torch_checkpointing==0.1.1
 	touch $@
 
 check-trainers: .venv-trainers/ready

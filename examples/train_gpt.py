@@ -1,5 +1,6 @@
-"""Train a tiny GPT on CPU. Stop it, go on with another number of ranks, and the losses are those of an unbroken run.
+"""Train a tiny Llama on CPU. Stop it, go on with another number of ranks, and the losses are as in an unbroken run.
 
+pip install torch transformers
 tokenloom prepare corpus.jsonl --out data/bytes --tokenizer bytes --splits train=0.99,validation=0.01
 torchrun --nproc-per-node 2 examples/train_gpt.py data/bytes --checkpoint run.pt --stop-at 50
 python examples/train_gpt.py data/bytes --checkpoint run.pt
@@ -12,45 +13,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
+import transformers
 from torch.nn import functional
 
 import tokenloom as tl
 
-WIDTH, HEADS, LAYERS = 64, 4, 2
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.attend = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
-        self.project = nn.Linear(WIDTH, WIDTH)
-        self.feed = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        )
-
-    def forward(self, x, visible):
-        query, key, value = self.attend(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.project(
-            functional.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
-        )
-        return x + self.feed(x)
-
-
-class GPT(nn.Module):
-    def __init__(self, vocab_size, seq_len):
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocab_size, WIDTH), nn.Embedding(seq_len, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, vocab_size))
-
-    def forward(self, input_ids, position_ids):
-        documents = (position_ids == 0).cumsum(1)
-        visible = (documents[:, :, None] == documents[:, None, :]).tril()[:, None]  # earlier, in the same document
-        x = self.tokens(input_ids) + self.positions(position_ids)
-        for block in self.blocks:
-            x = block(x, visible)
-        return self.head(x)
+SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
 
 
 def sum_over_ranks(tensor):
@@ -61,8 +29,9 @@ def sum_over_ranks(tensor):
 
 def losses_of(model, batch):
     """Each target's loss, 0 where none is taken, and the targets."""
-    input_ids, position_ids, targets = map(torch.from_numpy, (batch.input_ids, batch.position_ids, batch.targets))
-    return functional.cross_entropy(model(input_ids, position_ids).transpose(1, 2), targets, reduction="none"), targets
+    arguments = batch.for_transformers(model.device)
+    logits, targets = model(**arguments | {"labels": None}).logits, arguments["shift_labels"]
+    return functional.cross_entropy(logits.transpose(1, 2), targets, reduction="none"), targets
 
 
 def train_step(model, optimizer, batch, source_names):
@@ -127,7 +96,8 @@ def main():
     validation = validation_data(options, rank)
 
     torch.manual_seed(0)
-    model = GPT(tl.info(dataset)["tokenizer"]["vocab_size"], options.seq_len)
+    vocab_size = tl.info(dataset)["tokenizer"]["vocab_size"]
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocab_size, **SIZES))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if options.checkpoint and options.checkpoint.exists():
@@ -151,6 +121,7 @@ def main():
         if rank == 0:
             print(f"validation bits per byte {score:.6f}")
     if world_size > 1:
+        dist.barrier()  # so that no rank exits while its last sum is still being cleared away
         dist.destroy_process_group()
 
 

@@ -44,7 +44,7 @@ def _llama(attention):
     return model
 
 
-def loss_error(folder, attention, collator):
+def loss_error(folder, attention, collator, **options):
     """How far the loss of a step of several packed rows is from that of its documents run one by one."""
     texts = [{"text": f"{n} words " * (n % 3 + 1)} for n in range(10)]
     tl.prepare(texts, folder / "short", tokenizer="bytes")
@@ -53,9 +53,9 @@ def loss_error(folder, attention, collator):
     documents = [torch.from_numpy(dataset.document(n))[None] for n in range(10)]
     with torch.no_grad():
         total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
-    options = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    arguments = transformers.TrainingArguments(str(folder), max_steps=1, per_device_train_batch_size=4, **options)
+    quiet = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(str(folder), max_steps=1, per_device_train_batch_size=4, **quiet)
     assert 1 < len(samples) <= 4
     with _kernels_on_cpu():
-        trainer = transformers.Trainer(_llama(attention), arguments, collator, TrainerDataset(samples))
+        trainer = transformers.Trainer(_llama(attention), arguments, collator, TrainerDataset(samples, **options))
         return abs(trainer.train().training_loss - total / (dataset.num_tokens - 10))

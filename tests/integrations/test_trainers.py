@@ -1,8 +1,11 @@
 """The adapters on the real libraries. Those that need other versions of them are in `pinned_trainers_check.py`."""
 
 import copy
+import itertools
 import json
+import os
 import pickle
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,11 +22,12 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tokenloom as tl
+from tokenloom.integrations.accelerate import prepare_loader
 from tokenloom.integrations.grain import SampleSource
 from tokenloom.integrations.lightning import DataModule
 from tokenloom.integrations.megatron import MegatronDataset
 from tokenloom.integrations.torch import BatchDataset, SampleDataset
-from tokenloom.integrations.transformers import collate_documents
+from tokenloom.integrations.transformers import TrainerDataset, collate_documents
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -38,7 +42,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_two(folder):
-    return runs.on_two_ranks(folder, *RESUMED, runs.accelerate_by_default, runs.lightning_by_default)
+    others = [runs.accelerate_by_default, runs.accelerate_with_a_scheduler, runs.lightning_by_default]
+    return runs.on_two_ranks(folder, *RESUMED, *others, runs.lightning_validation, runs.fabric_sharded)
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +65,33 @@ def test_stopped_on_two_processes_and_resumed_on_one(folder, on_two, run):
 def test_defaults_that_would_train_wrongly_are_refused(on_two):
     assert all("prepare_loader" in refusal for refusals in on_two[runs.accelerate_by_default] for refusal in refusals)
     assert all("lightning.DataModule" in refusal for refusal in on_two[runs.lightning_by_default])
+
+
+def test_a_scheduler_under_accelerate_ends_with_the_loader(on_two):
+    for refusal, rates in on_two[runs.accelerate_with_a_scheduler]:
+        assert "split_batches=True" in refusal and rates == pytest.approx(range(runs.STEPS)[::-1])
+
+
+def test_fabric_resumes_from_a_sharded_checkpoint(folder, on_two):
+    assert runs.joined(on_two[runs.fabric_sharded]) == runs.unbroken(folder)
+
+
+def test_a_rank_with_no_row_left_does_not_spoil_lightnings_validation(on_two):
+    assert on_two[runs.lightning_validation] == pytest.approx([np.log(257)] * 2)
+
+
+@pytest.mark.parametrize(("size", "world_size"), [(4, 2), (8, 8), (12, 3), (48, 4)])
+def test_each_rank_has_targets_in_each_validation_batch_and_each_counts_once(masked, size, world_size):
+    samples = masked.samples(24, num_samples=13)
+    modules = [DataModule(samples, size, validation=samples, rank=n, world_size=world_size) for n in range(world_size)]
+    batches = [batch for module in modules for batch in module.val_dataloader()]
+
+    def targets(indices, targets):
+        return [(int(indices[row]), column) for row, column in np.argwhere(np.asarray(targets) != -100).tolist()]
+
+    served = [targets(batch["indices"], batch["targets"]) for batch in batches]
+    (whole,) = tl.Loader(samples, 13)
+    assert all(served) and sorted(itertools.chain(*served)) == targets(whole.indices, whole.targets)
 
 
 def test_only_a_shuffle_of_stages_is_refused(folder):
@@ -102,7 +134,7 @@ def test_a_distributed_checkpoint_of_version_1_loads_partially(tmp_path):
     stored = Path(__file__).parents[1] / "data/formats/v1"
     state = json.loads((stored / "batch-dataset-state.json").read_text())["origin"] | {"position": 4, "step": 1}
     checkpoint.save({"data": state}, checkpoint_id=tmp_path)
-    loader = tl.Loader(tl.load(stored / "staged.yaml").samples(8, seed=1, num_samples=100), 4)
+    loader = tl.Loader(tl.load(stored / "staged.yaml").samples(8, seed=1, num_samples=100, packing="concat"), 4)
     checkpoint.load(
         {"data": loader}, checkpoint_id=tmp_path, planner=checkpoint.DefaultLoadPlanner(allow_partial_load=True)
     )
@@ -139,7 +171,7 @@ def test_what_litgpt_would_train_wrongly_is_refused(folder, masked):
     for train, validation, message in [
         (plain, None, "always validates"),
         (tl.load(folder / "a").samples(8), plain, r"samples\(seq_len=16\)"),
-        (masked.samples(16), plain, "loss on every token"),
+        (masked.samples(16, packing="concat"), plain, "loss on every token"),
         (plain, tl.load(folder / "a").samples(16, packing="best_fit"), "loss on every token"),
     ]:
         with pytest.raises(tl.TokenloomError, match=message):
@@ -165,7 +197,27 @@ def test_megatrons_own_dataset_gives_the_same_items(folder, tmp_path, reset):
     for index, row in enumerate(theirs.shuffle_index):
         expected = theirs[index]
         expected["labels"] = torch.where(expected["loss_mask"] > 0, expected["labels"], 0)
-        torch.testing.assert_close(ours[int(row)], expected)
+        item = ours[int(row)]
+        if reset:  # megatron-core gives these two only in later versions, in place of the mask
+            starts = np.flatnonzero(expected["position_ids"] == 0).tolist()
+            bounds, longest = item.pop("cu_seqlens"), item.pop("max_seqlen")
+            assert bounds.tolist() == starts + [32] * (33 - len(starts)) and longest == max(np.diff([*starts, 32]))
+            assert (bounds.dtype, longest.dtype, longest.shape) == (torch.int32, torch.int32, ())
+        torch.testing.assert_close(item, expected)
+
+
+def test_the_manuals_provider_for_megatron(folder):
+    from megatron.core.datasets.utils import Split
+
+    manual = (Path(__file__).parents[2] / "docs/integrations.md").read_text()
+    (code,) = [each for each in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "datasets_provider" in each]
+    names = {"tl": tl}
+    exec(re.sub(r"data/\w+", str(folder / "a"), code).replace("2048", "16"), names)
+    train, validation, test = names["datasets_provider"]([500, None, 0])  # with --full-validation
+    assert (len(train), len(validation), test) == (500, len(tl.load(folder / "a").samples(16)), None)
+    assert (train.index_split, validation.index_split) == (Split.train, Split.valid)
+    with pytest.raises(tl.TokenloomError, match="split must be"):
+        MegatronDataset(tl.load(folder / "a").samples(16), split="valid")
 
 
 def test_megatrons_loss_is_ours_on_masked_data(masked, tmp_path, monkeypatch):
@@ -219,7 +271,7 @@ def test_grain_takes_a_checkpoint_of_the_same_data_and_no_other(folder, tmp_path
 def test_the_collator_keeps_attention_within_documents(tmp_path):
     assert loss_error(tmp_path, "sdpa", collate_documents) < 1e-4
     assert loss_error(tmp_path, "on_cpu", collate_documents) < 1e-4
-    assert loss_error(tmp_path, "on_cpu", transformers.default_data_collator) > 0.01
+    assert loss_error(tmp_path, "on_cpu", transformers.default_data_collator, within_documents=False) > 0.01
 
 
 def test_a_collator_may_change_the_items_before_default_collation(tmp_path):
@@ -229,6 +281,10 @@ def test_a_collator_may_change_the_items_before_default_collation(tmp_path):
     dataset = SampleDataset(samples)
     with pytest.raises(tl.TokenloomError, match="would train on the rejected answers"):
         MegatronDataset(samples)
+    with pytest.raises(tl.TokenloomError, match="would train on the rejected answers"):
+        TrainerDataset(samples)
+    for batch in (next(iter(tl.Loader(samples, 4))), next(iter(DataLoader(dataset, 4)))):
+        assert not {"labels", "shift_labels"} & batch.for_transformers().keys()
     apart, whole = default_collate([dataset[n] for n in range(4)]), next(iter(DataLoader(dataset, 4)))
     torch.testing.assert_close(apart, whole)
     assert (
@@ -245,25 +301,65 @@ def test_a_collator_may_change_the_items_before_default_collation(tmp_path):
     assert default_collate(items)["indices"].tolist() == [1, 0]
 
 
-def test_lightning_warns_that_another_batch_size_moves_the_end_of_its_epochs(folder, tmp_path):
+def test_lightning_refuses_a_batch_size_that_would_move_the_end_of_its_epochs(folder, tmp_path):
     samples = tl.load(folder / "a").samples(16, num_samples=48)
     trainer, model = runs.lightning_trainer(tmp_path, 0, 1, max_steps=3)
     trainer.fit(model, DataModule(samples, 8))
     trainer.save_checkpoint(tmp_path / "three.ckpt")
     trainer, model = runs.lightning_trainer(tmp_path, 0, 1, max_epochs=1)
-    with pytest.warns(tl.TokenloomWarning, match="Pass max_steps"):
+    with pytest.raises(tl.TokenloomError, match="Pass max_steps"):
         trainer.fit(model, DataModule(samples, 4), ckpt_path=tmp_path / "three.ckpt")
     trainer, model = runs.lightning_trainer(tmp_path, 0, 1, max_steps=9)
     trainer.fit(model, DataModule(samples, 4), ckpt_path=tmp_path / "three.ckpt")
     assert model.trained == samples[24:][:, :-1].reshape(-1, 4, 16).tolist()
 
 
+def accelerator_of_four(deepspeed_config=None, **sizes):
+    """What the third process sees. These layouts need GPUs, but their configs are Accelerate's own."""
+    from accelerate import DeepSpeedPlugin, ParallelismConfig
+
+    return SimpleNamespace(
+        parallelism_config=ParallelismConfig(**sizes) if sizes else None,
+        deepspeed_plugin=deepspeed_config and DeepSpeedPlugin(hf_ds_config=deepspeed_config),
+        register_for_checkpointing=lambda loader: None,
+        process_index=2,
+        num_processes=4,
+        device="cpu",
+    )
+
+
 def test_accelerates_own_way_to_resume_is_refused(folder):
     from accelerate import skip_first_batches
 
-    from tokenloom.integrations.accelerate import prepare_loader
-
-    alone = SimpleNamespace(parallelism_config=None, process_index=0, num_processes=1)
-    loader = prepare_loader(alone, tl.load(folder / "a").samples(16), 4, evaluate=True)
     with pytest.raises(tl.TokenloomError, match="Leave out skip_first_batches"):
-        skip_first_batches(loader, 2)
+        skip_first_batches(prepare_loader(accelerator_of_four(), tl.load(folder / "a").samples(16), 4), 2)
+
+
+def test_processes_that_share_rows_under_accelerate_get_the_same(folder, masked, monkeypatch):
+    def first_rows(accelerator, samples, **options):
+        return next(iter(prepare_loader(accelerator, samples, 4, evaluate=True, **options)))["indices"].tolist()
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the plugin writes its settings there
+    plain, packed = tl.load(folder / "a").samples(16), masked.samples(24)
+    by_deepspeed = accelerator_of_four({"zero_optimization": {"stage": 1}, "tensor_parallel": {"autotp_size": 2}})
+    assert first_rows(accelerator_of_four(), plain) == [2]
+    for accelerator in (by_deepspeed, accelerator_of_four(tp_size=2), accelerator_of_four(cp_size=2)):
+        assert first_rows(accelerator, plain) == [2, 3]
+    with pytest.raises(tl.TokenloomError, match="allow_attention_across_documents=True"):
+        first_rows(accelerator_of_four(cp_size=2), packed)
+    assert first_rows(accelerator_of_four(cp_size=2), packed, allow_attention_across_documents=True) == [2, 3]
+    with pytest.raises(tl.TokenloomError, match="sp_size above 1"):
+        first_rows(accelerator_of_four(sp_size=2), plain)
+
+
+def test_the_collator_refuses_layouts_that_would_lose_the_bounds(masked, monkeypatch):
+    packed, joined = ([TrainerDataset(masked.samples(24), within_documents=each)[0]] for each in (True, False))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(tl.TokenloomError, match="torchrun"):
+        collate_documents(packed)
+    assert "cu_seq_lens_q" not in collate_documents(joined)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    assert "cu_seq_lens_q" in collate_documents(packed)
+    monkeypatch.setattr("tokenloom.integrations.transformers.accelerate_state", lambda: accelerator_of_four(cp_size=2))
+    with pytest.raises(tl.TokenloomError, match="cp_size above 1"):
+        collate_documents(packed)

@@ -112,7 +112,7 @@ def after_datasets_own_methods(rows):
     return datasets.load_from_disk("saved")
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo", "reward", "kto"])
+@pytest.mark.parametrize("kind", TRAINERS)
 @pytest.mark.parametrize(("family", "as_messages"), [("llama3", True), ("mistral", False)])
 def test_the_model_reads_what_trls_own_preparation_gives(tmp_path, kind, family, as_messages):
     records, tokenizer = records_for(kind, as_messages), tokenizer_of(family)
@@ -125,7 +125,9 @@ def test_the_model_reads_what_trls_own_preparation_gives(tmp_path, kind, family,
     assert sorted(set(expected.answers)) == sorted(each["answer"] for each in records if "answer" in each)
 
 
-@pytest.mark.parametrize(("data", "takers"), [("sft", ["sft"]), ("dpo", ["dpo", "reward", "kto"])])
+@pytest.mark.parametrize(
+    ("data", "takers"), [("sft", ["sft"]), ("dpo", ["dpo", "reward", "kto"]), ("prompts", ["prompts"])]
+)
 def test_with_no_kind_each_trainer_is_right_or_fails(tmp_path, data, takers):
     records = records_for(data, as_messages=True)
     rows = loaded(tmp_path / "out", data, records, chat=True).to_dataset(columns=["answer"] * (data == "prompts"))
@@ -235,6 +237,18 @@ def test_a_quoted_special_token_does_not_become_one_on_the_way(tmp_path):
     with pytest.raises(tl.TokenloomError, match=r"1 of the 6 .*\(documents 3\).*drop_inexact=True"):
         dataset.to_dataset()
     assert list(dataset.to_dataset(drop_inexact=True, columns=["document"])["document"]) == [0, 1, 2, 4, 5]
+
+
+def test_prompts_without_the_bos_that_the_tokenizer_adds(tmp_path):
+    tokenizer = tokenizer_of.__wrapped__()
+    tokenizer.chat_template = TEMPLATE.removeprefix("{{ bos_token }}")
+    records = records_for("prompts", as_messages=True)
+    dataset = loaded(tmp_path / "out", "prompts", records, tokenizer=tokenizer, chat=True)
+    with pytest.raises(tl.TokenloomError, match="add_bos_token = False"):
+        dataset.to_dataset()
+    expected = step("prompts", datasets.Dataset.from_list(records), tokenizer)
+    tokenizer.add_bos_token = False
+    assert step("prompts", dataset.to_dataset(columns=["answer"], tokenizer=tokenizer), tokenizer) == expected
 
 
 def test_what_a_trainer_cannot_take_is_named(tmp_path):

@@ -86,13 +86,13 @@ def distributed_checkpoint(folder, rank, world_size):
     return seen
 
 
-def _accelerator(rank, world_size):
+def _accelerator(rank, world_size, **options):
     from accelerate import Accelerator
 
     if world_size > 1:
         os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
         os.environ |= {"MASTER_ADDR": "127.0.0.1"}
-    return Accelerator(cpu=True)
+    return Accelerator(cpu=True, **options)
 
 
 def accelerate(folder, rank, world_size):
@@ -121,6 +121,28 @@ def accelerate_by_default(folder, rank, world_size):
     return refusals
 
 
+def accelerate_with_a_scheduler(folder, rank, world_size):
+    """The refusal under the defaults, and with its advice, the learning rate after each step."""
+    from accelerate import DataLoaderConfiguration
+
+    from tokenloom.integrations.accelerate import prepare_loader
+
+    def rates(**options):
+        accelerator = _accelerator(rank, world_size, **options)
+        loader = prepare_loader(accelerator, samples_of(folder), SIZE)
+        optimizer = torch.optim.SGD(torch.nn.Embedding(257, 2).parameters(), lr=len(loader))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / len(loader))
+        optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+        seen = []
+        for _ in loader:
+            optimizer.step()
+            scheduler.step()
+            seen += scheduler.get_last_lr()
+        return seen
+
+    return refusal_of(rates), rates(dataloader_config=DataLoaderConfiguration(split_batches=True))
+
+
 def lightning_trainer(folder, rank, world_size, **options):
     """A trainer, and a model that notes the rows that it is given."""
     import lightning
@@ -136,6 +158,8 @@ def lightning_trainer(folder, rank, world_size, **options):
 
         def validation_step(self, batch):
             self.validated.append(batch["step"])
+            logits = torch.zeros(batch["targets"].numel(), 257)
+            self.log("loss", torch.nn.functional.cross_entropy(logits, batch["targets"].flatten()), sync_dist=True)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -166,6 +190,40 @@ def lightning_by_default(folder, rank, world_size):
     trainer, model = lightning_trainer(folder, rank, world_size, max_steps=STEPS, limit_val_batches=0)
     loader = torch.utils.data.DataLoader(SampleDataset(samples_of(folder)), batch_size=16)
     return refusal_of(lambda: trainer.fit(model, loader))
+
+
+def lightning_validation(folder, rank, world_size):
+    """The second rank has no row of the last batch."""
+    from tokenloom.integrations.lightning import DataModule
+
+    trainer, model = lightning_trainer(folder, rank, world_size)
+    data = DataModule(samples_of(folder), SIZE, validation=tl.load(folder / "a").samples(SEQ_LEN, num_samples=SIZE + 1))
+    return trainer.validate(model, data, verbose=False)[0]["loss"]
+
+
+def fabric_sharded(folder, rank, world_size):
+    """Stopped and resumed on the same ranks."""
+    import lightning
+    from lightning.fabric.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
+
+    from tokenloom.integrations.lightning import DataModule
+
+    def sharded(model, mesh):
+        return fully_shard(model, mesh=mesh["data_parallel"])
+
+    def started():
+        loader = fabric.setup_dataloaders(DataModule(samples_of(folder), SIZE).train_dataloader())
+        return {"model": fabric.setup(torch.nn.Embedding(258, 2)), "data": loader}
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=ModelParallelStrategy(sharded, 2, 1))
+    fabric.launch()
+    before, after = started(), started()
+    seen = first_steps(before["data"], world_size)
+    fabric.save(folder / "sharded", before)
+    assert (folder / "sharded").is_dir()
+    fabric.load(folder / "sharded", after)
+    return [batch["input_ids"].tolist() for batch in [*seen, *after["data"]]]
 
 
 def fabric(folder, rank, world_size):
@@ -214,23 +272,32 @@ def grain(folder, rank, world_size):
     return seen
 
 
+def let_torchtitan_import():
+    """torchtitan 0.4 wants a newer torch for its pipelined experts, which nothing here uses."""
+    from torch.distributed import pipelining
+
+    for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
+        vars(pipelining).setdefault(name, None)
+
+
 def torchtitan(folder, rank, world_size):
     """Its trainer needs a GPU, so this builds the loader and the checkpoints as that does."""
-    from torchtitan.components.checkpoint import CheckpointManager
+    let_torchtitan_import()
+    from torchtitan.components.checkpointer import DATALOADER, CheckpointManager
 
     from tokenloom.integrations.torchtitan import DataLoader
 
-    sizes = {"seq_len": SEQ_LEN, "local_batch_size": SIZE // world_size, "snapshot_every_n_steps": 1}
+    sizes = {"max_context_length": SEQ_LEN, "num_tokens_per_microbatch": SIZE // world_size * SEQ_LEN}
     config = DataLoader.Config(dataset_path=str(folder / "mix.json"))
     loader = config.build(dp_world_size=world_size, dp_rank=rank, tokenizer=None, **sizes)
     model = torch.nn.Embedding(257, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    checkpoints = CheckpointManager.Config(enable=True, interval=STOP, keep_latest_k=0).build(
-        dataloader=loader,
+    checkpoints = CheckpointManager.Config(interval=STOP, keep_latest_k=0).build(
         model_parts=[model],
         optimizers=optimizer,
         lr_schedulers=torch.optim.lr_scheduler.ConstantLR(optimizer),
-        states={},
+        ema=None,
+        extra_states={DATALOADER: loader},
         sd_adapter=None,
         base_folder=str(folder / "titan"),
     )
@@ -238,7 +305,8 @@ def torchtitan(folder, rank, world_size):
     batches = first_steps(loader, world_size)
     if world_size > 1:
         checkpoints.save(STOP)
-    return [inputs["input"].tolist() for inputs, _ in batches]
+    loader.close()
+    return [batch.input.view(-1, SEQ_LEN).tolist() for batch in batches]
 
 
 if __name__ == "__main__":

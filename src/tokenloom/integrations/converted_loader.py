@@ -26,6 +26,10 @@ class ConvertedLoader:
         """As `Loader.skip`."""
         self._loader.skip(steps)
 
+    def close(self) -> None:
+        """As `Loader.close`."""
+        self._loader.close()
+
     def state_dict(self) -> dict[str, Any]:
         return self._loader.state_dict()
 

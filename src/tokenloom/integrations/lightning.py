@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.errors import TokenloomError, import_extra, warn
+from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.integrations.converted_loader import ConvertedLoader
 from tokenloom.integrations.torch import tensors_of, torch
 from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, endless
-from tokenloom.training.ranks import ALONE, Ranks, find_ranks
+from tokenloom.training.model_arguments import IGNORED
+from tokenloom.training.ranks import ALONE, Ranks, alone, find_ranks
 from tokenloom.training.sample_reader import checked_samples, row_fields
 from tokenloom.training.state import State
 from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
@@ -30,7 +31,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         train: from `Dataset.samples`. They are one of the trainer's epochs, and the next goes on with fresh samples.
         global_batch_size: rows per forward pass over all ranks, as in `Loader`. litgpt sets it by `connect`.
         validation: samples that each validation covers once, at the first batch size.
-        loss_across_documents: as in `Loader`.
+        loss_across_documents, balance: as in `Loader`.
         rank, world_size: the data-parallel ones. By default the `Trainer`'s, and under Fabric as in `Loader`.
     """
 
@@ -41,6 +42,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         *,
         validation: Samples | None = None,
         loss_across_documents: bool = True,
+        balance: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -48,7 +50,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         self._train = checked_samples("DataModule", train)
         self._validation = None if validation is None else checked_samples("DataModule", validation)
         self._global_batch_size, self._loss_across_documents = global_batch_size, loss_across_documents
-        self._given_ranks, self._is_for_litgpt = (rank, world_size), False
+        self._balance, self._given_ranks, self._is_for_litgpt = balance, (rank, world_size), False
         self._fitting: ConvertedLoader | None = None  # one for all epochs, however often a `Trainer` asks
 
     def connect(self, tokenizer: Any = None, batch_size: int = 1, max_seq_length: int | None = None) -> None:
@@ -102,7 +104,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         """
         if self._fitting:
             self._fitting.load_state_dict(state_dict)
-            self._warn_of_shifted_epochs(State.from_dict(state_dict))
+            self._refuse_shifted_epochs(State.from_dict(state_dict))
 
     def val_dataloader(self) -> Any:
         """This rank's validation batches; none without `validation`."""
@@ -112,15 +114,27 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         size = batch_schedule(self._batch_size())[0][1]
         if self._is_for_litgpt:  # it would score padding, so it gets whole batches only
             samples = Samples(order_of(samples), max(len(samples) // size, 1) * size)
-        return self._as_taken(ConvertedLoader(self._loader(samples, size, evaluate=True), self._conversion(samples)))
+        loader, convert = self._loader(samples, size, evaluate=True), self._conversion(samples)
+        if self._is_for_litgpt or order_of(samples).space.holds_pairs:  # the targets of a pair belong together
+            return self._as_taken(ConvertedLoader(loader, convert))
 
-    def _warn_of_shifted_epochs(self, saved: State) -> None:
+        def with_targets(batch: Batch) -> Any:
+            if batch.step == len(loader) - 1:
+                whole = self._loader(samples, size, evaluate=True, ranks=ALONE)
+                whole.skip(batch.step)
+                batch = _shared_with_idle_ranks(next(iter(whole)).micro_batches(len(batch)))[self._ranks().rank]
+            return convert(batch)
+
+        return self._as_taken(ConvertedLoader(loader, with_targets))
+
+    def _refuse_shifted_epochs(self, saved: State) -> None:
         seq_len = self._train.seq_len
         unbroken = Timeline().going_on(0, 0, seq_len, batch_schedule(self._batch_size()))
-        if self.trainer.max_steps < 0 and unbroken.samples_of(saved.step).start * seq_len != saved.tokens:
-            warn(
-                "The run goes on with steps of another size. No sample is skipped or repeated, but Lightning counts "
-                "an epoch in steps, so max_epochs now ends the run at another sample. Pass max_steps to the Trainer."
+        ends_by_epochs = self.trainer.max_steps < 0 and self.trainer.max_epochs != -1
+        if ends_by_epochs and unbroken.samples_of(saved.step).start * seq_len != saved.tokens:
+            raise TokenloomError(
+                "The run goes on with steps of another size. Lightning counts an epoch in steps, so max_epochs would "
+                "end it at another sample. Pass max_steps to the Trainer in its place."
             )
 
     def _training_batches(self) -> ConvertedLoader:
@@ -135,14 +149,19 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
 
     def _ranks(self) -> Ranks:
         if self.trainer is None or self._given_ranks != (None, None):
-            return find_ranks(*self._given_ranks) or ALONE
+            return find_ranks(*self._given_ranks) or alone()
         shared = self.trainer.distributed_sampler_kwargs  # the data-parallel ranks, under any strategy
         return Ranks(shared["rank"], shared["num_replicas"]) if shared else ALONE
 
-    def _loader(self, samples: Samples, size: BatchSize, evaluate: bool = False) -> Loader:
-        rank, world_size = self._ranks()
-        across = self._loss_across_documents
-        return Loader(samples, size, rank=rank, world_size=world_size, loss_across_documents=across, evaluate=evaluate)
+    def _loader(self, samples: Samples, size: BatchSize, evaluate: bool = False, ranks: Ranks | None = None) -> Loader:
+        return Loader(
+            samples,
+            size,
+            **(ranks or self._ranks())._asdict(),
+            loss_across_documents=self._loss_across_documents,
+            evaluate=evaluate,
+            balance=self._balance and not evaluate,
+        )
 
     def _conversion(self, samples: Samples) -> Callable[[Batch], Any]:
         if self._is_for_litgpt:
@@ -151,6 +170,23 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
 
     def _as_taken(self, batches: ConvertedLoader) -> Any:
         return batches if self.trainer else _ForFabric(batches)
+
+
+def _shared_with_idle_ranks(batches: list[Batch]) -> list[Batch]:
+    """The ranks' last batches, none without a target: its mean loss would be NaN, and so would Lightning's average.
+
+    Ranks that have only padding get the fullest rank's rows, and they divide its targets among them. So each target
+    still counts once, unless there are fewer of them than of these ranks.
+    """
+    counts = [np.count_nonzero(batch.targets != IGNORED) for batch in batches]
+    fullest = int(np.argmax(counts))
+    sharing = [rank for rank, count in enumerate(counts) if rank == fullest or not count]
+    source, shared = batches[fullest], list(batches)
+    places = np.flatnonzero(source.targets != IGNORED)
+    for turn, rank in enumerate(sharing if len(places) else []):
+        (shared[rank],) = source.micro_batches(len(source))
+        np.put(shared[rank].targets, np.setdiff1d(places, places[turn % len(places) :: len(sharing)]), IGNORED)
+    return shared
 
 
 class _Epochs(ConvertedLoader):
@@ -180,3 +216,27 @@ class _ForFabric(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._batches)
+
+
+def _restoring_loaders(load_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """From a sharded checkpoint Fabric puts a loader's state in the loader's place, in a copy of the caller's dict.
+
+    The loader would start over, and nothing tells it of the checkpoint. So this hands it the state.
+    """
+
+    @functools.wraps(load_checkpoint)
+    def restoring(strategy: Any, path: Any, state: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        entries = state.items() if isinstance(state, dict) else []
+        loaders = {key: each for key, each in entries if isinstance(each, _ForFabric | Loader)}
+        remainder = load_checkpoint(strategy, path, state, *arguments, **keywords)
+        for key, loader in loaders.items():
+            if state[key] is not loader:
+                loader.load_state_dict(state[key])
+                state[key] = loader
+        return remainder
+
+    return restoring
+
+
+for _sharded in (lightning.fabric.strategies.FSDPStrategy, lightning.fabric.strategies.ModelParallelStrategy):
+    _sharded.load_checkpoint = _restoring_loaders(_sharded.load_checkpoint)

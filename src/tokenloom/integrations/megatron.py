@@ -1,12 +1,15 @@
 """A dataset with the keys of Megatron's `GPTDataset`, for its dataset provider."""
 
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
+from tokenloom.errors import TokenloomError
 from tokenloom.integrations.torch import SampleDataset, torch
 from tokenloom.sampling.samples import Samples, order_of
-from tokenloom.training.batch import IGNORED, Batch
+from tokenloom.training.batch import Batch
+from tokenloom.training.model_arguments import IGNORED
 
 __all__ = ["MegatronDataset"]
 
@@ -18,8 +21,9 @@ class MegatronDataset(SampleDataset):
 
     Args:
         samples: from `Dataset.samples`.
-        within_documents: restart positions and attention at each document, as Megatron's `--reset-position-ids` and
-            `--reset-attention-mask` do. By default only with `packing="best_fit"`.
+        split: Megatron's `Split`, by which it gives validation and test data their own batch size and sampler.
+        within_documents: restart positions and attention at each document. Items then have `cu_seqlens` and
+            `max_seqlen`, for `--dataloader-inter-document-masking`. By default wherever documents are packed whole.
         create_attention_mask: as in Megatron, where it is on by default. True hides a token.
         loss_across_documents: False is Megatron's `--eod-mask-loss`.
         allow_shuffle: as in `SampleDataset`.
@@ -31,13 +35,17 @@ class MegatronDataset(SampleDataset):
         self,
         samples: Samples,
         *,
+        split: Enum | None = None,
         within_documents: bool | None = None,
         create_attention_mask: bool = True,
         loss_across_documents: bool = True,
         allow_shuffle: bool = False,
     ) -> None:
         super().__init__(samples, loss_across_documents=loss_across_documents, allow_shuffle=allow_shuffle)
-        is_packed = order_of(samples).packing == "best_fit"
+        if not isinstance(split, Enum | None):
+            raise TokenloomError(f"split must be one of megatron.core.datasets.utils.Split; got {split!r}.")
+        self.index_split = split
+        is_packed = order_of(samples).packing != "concat"
         self._within_documents = is_packed if within_documents is None else within_documents
         self._create_attention_mask = create_attention_mask
 
@@ -51,7 +59,12 @@ class MegatronDataset(SampleDataset):
             "loss_mask": is_trained.astype(np.float32),
             "position_ids": positions,
         }
+        if self._within_documents:
+            # Rows stack only if their bounds have one length, so Megatron repeats the last of them.
+            starts = np.sort(np.where(positions == 0, places, len(places)), axis=1)
+            columns["cu_seqlens"] = np.pad(starts, ((0, 0), (0, 1)), constant_values=len(places)).astype(np.int32)
+            columns["max_seqlen"] = np.diff(columns["cu_seqlens"]).max(axis=1)
         if self._create_attention_mask:
             first_visible = (places - positions)[:, None, :, None]
             columns["attention_mask"] = (places > places[:, None]) | (places < first_visible)
-        return [{name: torch.from_numpy(rows[n]) for name, rows in columns.items()} for n in range(len(batch))]
+        return [{name: torch.as_tensor(rows[n]) for name, rows in columns.items()} for n in range(len(batch))]

@@ -1,7 +1,7 @@
 """Datasets for `torch.utils.data.DataLoader` and torchdata's `StatefulDataLoader`. Both yield dicts of tensors."""
 
 import copy
-import inspect
+import sys
 from collections import UserList
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -13,19 +13,39 @@ from tokenloom.lazy import lazy
 from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, LoaderPass
+from tokenloom.training.model_arguments import transformers_arguments
 from tokenloom.training.sample_reader import SampleReader, refuse_pairs, row_fields
 
-__all__ = ["BatchDataset", "SampleDataset"]
+__all__ = ["BatchDataset", "SampleDataset", "Tensors"]
 
 torch = import_extra("torch", "torch")
 
 _STATE_VERSION = 1
 
 
-def tensors_of(batch: Batch, fields: Sequence[str]) -> dict[str, Any]:
-    """A whole batch as a dict: these fields of its rows, its document bounds and its step."""
-    tensors = {name: torch.from_numpy(getattr(batch, name)) for name in (*fields, "cu_seqlens")}
-    return tensors | {"max_seqlen": batch.max_seqlen, "step": batch.step}
+class Tensors(dict[str, Any]):
+    """A batch as the adapters give it: a dict of the fields of `Batch`, as tensors."""
+
+    def for_transformers(self, *, within_documents: bool = True) -> dict[str, Any]:
+        """The keyword arguments of a Hugging Face model, on the device of these tensors.
+
+        Args:
+            within_documents: as in `Batch.for_transformers`.
+        """
+        return transformers_arguments(self, within_documents)
+
+
+def tensors_of(batch: Batch, fields: Sequence[str], device: Any = None) -> Tensors:
+    """A whole batch: these fields of its rows, its document bounds and its step."""
+    names = (*fields, "cu_seqlens", "cu_seqlens_unpadded")
+    tensors = {name: torch.as_tensor(getattr(batch, name), device=device) for name in names}
+    return Tensors(tensors, max_seqlen=batch.max_seqlen, step=batch.step)
+
+
+def accelerate_state() -> Any:
+    """The `AcceleratorState` of this process; None if it has made no `Accelerator`."""
+    module = sys.modules.get("accelerate.state")
+    return module.AcceleratorState() if module and module.is_initialized() else None
 
 
 def bounds_of(position_ids: Any) -> tuple[Any, int]:
@@ -85,7 +105,7 @@ def _collate(rows: Sequence[_Row], *, collate_fn_map: Any = None) -> dict[str, A
             batch["pair_ids"] = _numbered_afresh(batch["pair_ids"])
     if "position_ids" in batch:
         batch["cu_seqlens"], batch["max_seqlen"] = bounds_of(batch["position_ids"])
-    return batch
+    return Tensors(batch)
 
 
 def _numbered_afresh(pair_ids: Any) -> Any:
@@ -158,8 +178,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         Args:
             epoch: changes nothing.
         """
-        caller = inspect.stack(context=0)[1].frame.f_globals["__name__"]
-        if caller.startswith("accelerate.") and LoaderPass(self._loader).world_size > 1:
+        if accelerate_state() and LoaderPass(self._loader).world_size > 1:
             raise TokenloomError(
                 "These batches are this rank's share already, and `accelerator.prepare` would shard them again and "
                 "lose samples. Use tokenloom.integrations.accelerate.prepare_loader(accelerator, samples, "

@@ -6,11 +6,11 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenloom.arrays import Bools, Int64s, ranges
-from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.errors import TokenloomError, check_integer, import_extra
 from tokenloom.lazy import lazy
 from tokenloom.sampling.rows import Rows
+from tokenloom.training.model_arguments import IGNORED, transformers_arguments
 
-IGNORED = -100  # what PyTorch's and Hugging Face's losses leave out
 _LONG_SEQUENCE = 128
 
 
@@ -76,6 +76,16 @@ class Batch:
         counting = np.arange(self._shape[1])  # a few large copies beat arithmetic on every token
         return np.concatenate([counting[:length] for length in lengths.tolist()]).reshape(self._shape)
 
+    @property
+    def is_padding(self) -> Bools:
+        """True for each input that is no token of a document, and so for an excluded document's too."""
+        row, column, _, length = self._rows.pieces[0]
+        ours, seq_len = (row >= self._first) & (row < self._first + len(self)), self._shape[1]
+        starts, lengths = (row[ours] - self._first) * seq_len + column[ours], length[ours]
+        padding = np.ones(self._shape, np.bool_)
+        np.put(padding, ranges(starts, np.minimum(lengths, seq_len - column[ours])), False)
+        return padding
+
     @lazy
     def pair_ids(self) -> Int64s:
         """The preference pair that each input token belongs to, counted from 0 in this batch; -1 outside any."""
@@ -91,6 +101,20 @@ class Batch:
         chosen = np.zeros(self._shape, np.bool_)
         np.put(chosen, ranges(starts, ends - starts), True)
         return chosen
+
+    def for_transformers(self, device: Any = None, *, within_documents: bool = True) -> dict[str, Any]:
+        """The keyword arguments of a Hugging Face model, as torch tensors: `model(**batch.for_transformers()).loss`.
+
+        Preference pairs have no labels, so the model gives only logits.
+
+        Args:
+            device: where the tensors go; the CPU by default.
+            within_documents: False leaves the documents' positions and bounds out, so a row is read as one text.
+        """
+        torch = import_extra("torch", "torch")
+        names = ["input_ids", "targets", "position_ids", "cu_seqlens"] + ["pair_ids"] * self._rows.space.holds_pairs
+        tensors = {name: torch.as_tensor(getattr(self, name), device=device) for name in names}
+        return transformers_arguments(tensors | {"max_seqlen": self.max_seqlen}, within_documents)
 
     def micro_batches(self, size: int) -> list["Batch"]:
         """Consecutive smaller batches, for gradient accumulation. They have any edits made to the arrays.
