@@ -47,12 +47,17 @@ SELECT document, original
 FROM signed JOIN (SELECT low, high, min(document) AS original FROM signed GROUP BY ALL HAVING count(*) > 1)
 USING (low, high) WHERE document > original
 """
-_BUCKETS = f"""
-CREATE TEMP VIEW banded AS SELECT document, unnest(bands) AS band FROM signed ANTI JOIN copies USING (document);
-CREATE TEMP TABLE buckets AS
-SELECT band, size, row_number() OVER () - 1 AS bucket
-FROM (SELECT band, count(*) AS size FROM banded WHERE band <> {NO_BAND} GROUP BY band HAVING count(*) > 1)
+_BANDED = """
+CREATE TEMP VIEW originals AS FROM signed ANTI JOIN copies USING (document);
+CREATE TEMP VIEW banded AS SELECT document, unnest(list_value(*COLUMNS('^band_'))) AS band FROM originals;
+CREATE TEMP TABLE shared_bands (band UBIGINT, size BIGINT)
 """
+# One band at a time is quicker than all at once, and needs less room.
+_SHARED = f"""
+INSERT INTO shared_bands
+SELECT {{column}} AS band, count(*) FROM originals WHERE band <> {NO_BAND} GROUP BY band HAVING count(*) > 1
+"""
+_BUCKETS = "CREATE TEMP TABLE buckets AS SELECT band, size, row_number() OVER () - 1 AS bucket FROM shared_bands"
 # Documents that may owe their likeness to a template. Those of one template come together.
 _CROWDED = f"""
 SELECT document FROM banded JOIN buckets USING (band) WHERE size >= {MANY}
@@ -184,6 +189,10 @@ def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: 
 
 def _near_copies(sql: Any, scan: Scan, compared: Compared, threshold: float, scratch: str) -> Iterator[Array]:
     """They wait in a file until all are known, because the connection serves one query at a time."""
+    sql.execute(_BANDED)
+    for column in sql.table("signed").columns:
+        if column.startswith("band_"):
+            sql.execute(_SHARED.format(column=column))
     sql.execute(_BUCKETS)
     [(num_buckets,)] = sql.execute("SELECT count(*) FROM buckets").fetchall()
     if any(map(has_prompts, scan.stream.shards)):  # a template may be too rare for the sample that was taken
@@ -200,10 +209,8 @@ def _near_copies(sql: Any, scan: Scan, compared: Compared, threshold: float, scr
 
 def _signed(rows: Array) -> pa.RecordBatch:
     columns = {"document": rows["document"], "low": rows["hash"][:, 0], "high": rows["hash"][:, 1]}
-    arrays = {name: as_arrow(column) for name, column in columns.items()}
-    if count := rows["bands"].shape[1]:
-        arrays["bands"] = pa.FixedSizeListArray.from_arrays(as_arrow(rows["bands"].ravel()), count)
-    return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
+    columns |= {f"band_{number}": band for number, band in enumerate(rows["bands"].T)}
+    return pa.RecordBatch.from_arrays([as_arrow(column) for column in columns.values()], list(columns))
 
 
 def _columns(rows: Array) -> pa.RecordBatch:

@@ -47,14 +47,15 @@ def shingles_of(words: Documents, width: int = SHINGLE) -> Iterator[Shingles]:
     powers, inverses = _powers(_MULTIPLIER, _CACHED_WORDS), _powers(pow(_MULTIPLIER, -1, 2**64), _CACHED_WORDS)
     for first in range(0, len(words.tokens), _CACHED_WORDS):
         count = min(_CACHED_WORDS, len(words.tokens) - first)
-        ahead = np.zeros(count + LONG_SHINGLE, np.uint32)
+        ahead = np.zeros(count + LONG_SHINGLE, np.uint64)
         read = words.tokens[first : first + len(ahead)]
         ahead[: len(read)] = read
         sums = np.zeros(len(ahead) + 1, np.uint64)
-        np.cumsum(ahead * powers[: len(ahead)], out=sums[1:])
+        letters = ahead.astype(np.uint8) & SINGLE_LETTER
+        ahead *= powers[: len(ahead)]
+        np.cumsum(ahead, out=sums[1:])
         hashes = sums[width : width + count] - sums[:count]
 
-        letters = ahead.astype(np.uint8) & SINGLE_LETTER
         all_single = functools.reduce(np.bitwise_and, (letters[skip : skip + count] for skip in range(SHINGLE)))
         others = np.append(all_single.view(np.bool_).nonzero()[0], _within(too_few, first, count))
         document_ends = offsets[offsets.searchsorted(first + others, "right")] - first
@@ -95,7 +96,7 @@ def bins_per_band(threshold: float) -> int:
 
 def bands_of(shingles: Iterable[Shingles], num_documents: int, threshold: float) -> Array:
     """A row for each document."""
-    least = np.full(num_documents * _BINS, NO_SHINGLE)
+    least: Array = np.full(num_documents * _BINS, NO_SHINGLE)
     for hashes, documents, counts in shingles:
         places = np.repeat(documents * _BINS, counts)
         places += (hashes >> np.uint64(64 - _BIN_BITS)).view(np.int64)
@@ -117,6 +118,7 @@ def _filled(bins: Array) -> Array:
         unfilled = unfilled[(bins[unfilled] == NO_SHINGLE).any(axis=1)]
         by_bin = np.ascontiguousarray(bins[unfilled].T)
         for donors in rounds:
-            by_bin = np.where(by_bin == NO_SHINGLE, by_bin[donors], by_bin)
+            # An empty bin is all ones. This is `np.where` without its branches.
+            by_bin &= by_bin[donors] | ((by_bin == NO_SHINGLE).astype(np.uint64) - np.uint64(1))
         bins[unfilled] = by_bin.T
     return bins

@@ -37,7 +37,10 @@ class Similarities:
         if not ours or [part.role for part in ours] != [part.role for part in theirs]:
             return 0
         for our, their in zip(ours, theirs, strict=True):
-            if not len(our.shingles) and not len(their.shingles):
+            fewer, more = sorted((len(our.shingles), len(their.shingles)))
+            if more and fewer / more < least:
+                return 0
+            if not more:
                 found = min(found, float(np.array_equal(our.words, their.words)))
             elif (found := min(found, jaccard(our.shingles, their.shingles))) >= least:
                 found = min(found, _by_long_shingles(our, their))

@@ -168,9 +168,9 @@ class WordHasher:
                 np.greater(beginnings, marks[:-1] >> 2 & 1, out=is_last[:-1])
                 values >>= 3
                 values[0], lasts = open_word, is_last.nonzero()[0]
-                sums = np.cumsum(values, out=values).take(lasts)
+                sums = np.cumsum(values, dtype=np.uint32).take(lasts)
                 sums[1:] -= sums[:-1].copy()
-                words += (sums[:-1] << 3 | (sums[:-1] & 31 == 1)).data
+                words += (sums[:-1] << 3 | (sums[:-1] & 31 == 1).astype(np.uint32)).data
                 ends.append(count + lasts.searchsorted((beginnings == _END).nonzero()[0]))
                 open_word, count = sums[-1], count + len(sums) - 1
         offsets = np.concatenate(ends)[: len(documents) + 1]
