@@ -185,7 +185,7 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
     """Each record's row and texts. Benchmarks name their fields differently, so an input need only have one of them."""
     options = ReadOptions.of(reading.files)
     first = first_records(input, options)
-    if not first:  # it is plain text, or has a fault that this read will name
+    if not first and not _is_csv(input):  # it is plain text, or has a fault that this read will name
         for _, block in read_blocks([input], options):
             for row, text in zip(block.rows.tolist(), block.texts().to_pylist(), strict=True):
                 if not reading.is_divided and "\n" in text.strip():
@@ -207,8 +207,12 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
         has_fields |= bool(filled)
         for row, *values in zip(block.rows.tolist(), *columns, strict=True):
             yield row, texts_of_item(values)
-    if not has_fields:
+    if first and not has_fields:
         raise _no_such_field(input, names[0], reading)
+
+
+def _is_csv(input: Input) -> bool:
+    return isinstance(input, FileInput) and input.format in ("csv", "tsv")
 
 
 def _refuse_a_table_in_one_record(input: Input, record: Any, names: list[str]) -> None:
@@ -229,7 +233,7 @@ def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
             sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in texts_in(value))
     longest = max(sizes, key=sizes.__getitem__, default="question")
     advice = suggest(name, sizes) or f" Name those that hold the items, as in --fields {shlex.quote(longest)}."
-    if isinstance(input, FileInput) and input.format in ("csv", "tsv") and not reading.files.column_names:
+    if _is_csv(input) and not reading.files.column_names:
         names = ",".join(name if key == longest else f"c{number}" for number, key in enumerate(sizes, 1))
         # To take an item for a name would lose it, so only what looks like a name is offered as one.
         advice = advice if re.fullmatch(r"\w+([ .-]\w+){0,2}", longest) else ""

@@ -80,7 +80,7 @@ class OverlapFinder:
         more = np.concatenate([anchors, clues], axis=1) if self._has_clues else anchors
         context = max((each.reach for each in items.short_texts), default=0)
         self._words = _Search(items.of_words, speller, more, context)
-        self._symbols = symbol_speller and _Search(items.of_symbols, symbol_speller)
+        self._symbols = _Search(items.of_symbols, symbol_speller) if symbol_speller else None
 
         first_anchor = len(items.of_words.texts)
         self._first_clue = first_anchor + len(items.short_texts)

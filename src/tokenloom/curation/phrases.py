@@ -22,6 +22,7 @@ from tokenloom.tokenization.token_bytes import Decoding
 
 _WALKS_AT_ONCE = 1 << 17
 _SPELLED_AT_ONCE = 1 << 17
+_STEPS_PER_TOKEN = 4  # that walks may take at worst. Most end at their first
 _ANCHORS_TRIED = 48
 _LEADING_TOKENS = 8  # decoders drop spaces only at the very start of a text
 
@@ -65,6 +66,8 @@ def as_stored(phrase: str, tokenizer: Tokenizer) -> str:
     """The phrase as it is decoded from a document that had it: a tokenizer may change case, accents and spacing."""
     if not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.special_pattern.search(phrase):
         return phrase
+    if not tokenizer.pipeline.get("normalizer") and tokenizer.token_bytes.decoding is Decoding.JOINED:
+        return phrase  # without building the encoder, which takes longer than a small search
     # White space at the ends of a text may be dropped or added, so a digit stands beyond any that the phrase has.
     before, after = ("0" if end.isspace() else "" for end in (phrase[0], phrase[-1]))
     ids = tokenizer.encode_exactly([before + phrase + after], parse_special_tokens=False).tokens
@@ -162,7 +165,7 @@ class AnchoredMatcher:
         found = first + np.flatnonzero(looked_up(self._is_anchor, tokens[first:end]))
         counts = np.bincount(tokens[found].astype(np.int64), minlength=len(self._vocabulary))
         most_steps = np.bincount(self._placed_phrases, counts[self._placed_ids], len(self._lengths)) * self._lengths
-        is_walked = most_steps <= end - first
+        is_walked = most_steps <= _STEPS_PER_TOKEN * (end - first)
         for phrase in np.flatnonzero(~is_walked).tolist():
             for low in range(first, end, _SPELLED_AT_ONCE):
                 yield self._spelled(phrase, tokens, low, min(low + _SPELLED_AT_ONCE, end))

@@ -26,7 +26,7 @@ from tokenloom.tokenization.base import Tokenizer
 
 PADDING = 40  # zeros after the last letter, so that the letters from any word on can be read several at a time
 
-_PIECE_TOKENS = 1 << 18
+_PIECE_TOKENS = 1 << 19
 _SPACE, _DOCUMENT_END = b" \n"  # the only bytes of plain text that are not part of a word
 _OPERATORS = "()[]{}<>+-*/=^|&~#@"
 # Thai and Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Han with kana and bopomofo, Yi, and Han's later blocks.
