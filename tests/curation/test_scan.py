@@ -35,8 +35,8 @@ scan._Work.__call__ = lambda work, unit, *more: (
     os.kill(os.getpid(), signal.SIGKILL) if unit.number == int(fatal_unit) else run_unit(work, unit, *more)
 )
 if engine == "ray":
-    from tokenloom.preparation.engines.ray import connected
-    with connected(None, 1):
+    from local_ray import local_ray
+    with local_ray(1):
         for name, search in SEARCHES.items():
             search(data, out=f"{{out}}/{{name}}", engine="ray")
 else:
@@ -89,13 +89,10 @@ def test_a_killed_search_goes_on_where_it_was(data, expected, units_run, tmp_pat
     assert run_driver(data, tmp_path, "local", 3) == -signal.SIGKILL
     with pytest.raises(tl.TokenloomError):
         tl.load(tmp_path)
-    (damaged, *_) = sorted(tmp_path.rglob("*.npy"), key=lambda path: int(path.name.split("-")[1]))
+    (damaged,) = tmp_path.rglob("*-0.npy")
     damaged.write_bytes(damaged.read_bytes()[:-9])
-    with pytest.raises(tl.TokenloomError, match=f"{damaged.name}: damaged .* Delete it"):
-        tl.duplicates(data, out=tmp_path, workers=1)
-    damaged.unlink()
-    assert tl.duplicates(data, out=tmp_path).table() == expected["duplicates"][0]
-    assert units_run == [*range(3, len(scan.units_of(node_of(tl.load(data)).stream))), 0]
+    assert tl.duplicates(data, out=tmp_path, workers=1).table() == expected["duplicates"][0]
+    assert units_run == [0, *range(3, len(scan.units_of(node_of(tl.load(data)).stream, "")))]
 
 
 @pytest.mark.slow
@@ -107,7 +104,9 @@ def test_on_ray(data, expected, tmp_path):
 def test_another_question_or_other_data_never_reuses_an_answer(data, units_run, tmp_path):
     out = tmp_path / "out"
     assert tl.find(data, "a", out=out, part="0/2") is None
-    assert tl.find(data, "149:", out=out).num_documents == 1
+    with pytest.raises(tl.TokenloomError, match="--overwrite"):
+        tl.find(data, "149:", out=out)
+    assert tl.find(data, "149:", out=out, overwrite=True).num_documents == 1
     for arguments in ((data, "148:"), (tl.load(data).select([0]), "149:")):
         with pytest.raises(tl.TokenloomError, match="--overwrite"):
             tl.find(*arguments, out=out)
@@ -125,6 +124,6 @@ def test_selections_are_searched_as_their_documents_would_be(name, data, tmp_pat
     chosen = list(range(len(TEXTS)))[::-1][3:]
     of_selection = SEARCHES[name](tl.load(data).select(chosen)).table()
     of_copy = SEARCHES[name](prepared(tmp_path / "copy", [TEXTS[number] for number in chosen])).table()
-    origins = ["source_file", "source_row"]
+    origins = ["source_file", "source_name", "source_row"]
     assert of_selection.drop_columns(origins) == of_copy.drop_columns(origins)
     assert SEARCHES[name](tl.load(data).select([])).num_documents == 0

@@ -11,10 +11,13 @@ from families import DATA, INTEROP
 from helpers import EOS, contents, documents_of, prepared, some_texts, texts_of
 
 import tokenloom as tl
+from tokenloom import storage
+from tokenloom.curation.selection_job import SelectionJob, ledger_for
 from tokenloom.datasets import evidence
 from tokenloom.datasets.dataset import node_of
-from tokenloom.datasets.selection import SelectionWriter
-from tokenloom.datasets.selection_files import SELECTION, read_notes
+from tokenloom.datasets.selection_files import SELECTION, SelectionRecord
+from tokenloom.jobs.job import run_job
+from tokenloom.settings import RunSettings
 
 WEB, CODE = some_texts(60, tag="web"), some_texts(30, tag="code")
 
@@ -29,11 +32,17 @@ def root(tmp_path_factory):
 
 def store(parent, out, documents, overwrite=False, **columns):
     """Writes them a few at a time."""
-    with SelectionWriter(node_of(tl.load(parent)), out, overwrite=overwrite) as writer:
+
+    def choose(writer, scratch):
         for first in range(0, len(documents), 3):
             rows = {name: values[first : first + 3] for name, values in columns.items()}
             writer.add(documents[first : first + 3], pa.table(rows) if rows else None)
-        return writer.finish({"by": "test"})
+        return {"by": "test"}
+
+    folder = out and storage.absolute(out)
+    with ledger_for(folder) as ledger:
+        job = SelectionJob(node_of(tl.load(parent)), folder, ledger, "select", "key", choose)
+        return run_job(job, RunSettings(), overwrite)
 
 
 def blend(members, weights, **more):
@@ -52,7 +61,7 @@ def test_stored_and_in_memory_are_the_same_dataset(root, tmp_path, packing):
     assert texts_of(tmp_path / "good") == texts_of(in_memory) == [WEB[n] for n in chosen]
     for same in (returned, tl.load(tmp_path / "good", mmap=False), pickle.loads(pickle.dumps(returned))):
         assert same_samples(same, in_memory, packing=packing)
-    assert read_notes(tmp_path / "good") == {"by": "test"} and read_notes(root / "web") is None
+    assert SelectionRecord.read(str(tmp_path / "good")).notes == {"by": "test"}
     for piece in returned.samples(16, packing=packing).locate(1):
         assert (piece.dataset, piece.source) == ("good", str(root / "web.jsonl")) and piece.row - 1 in chosen
 
@@ -168,20 +177,20 @@ def test_only_a_folder_of_its_own_is_written(root, tmp_path):
     for out, message in refusals:
         with pytest.raises(tl.TokenloomError, match=message):
             store(good, out, [0], overwrite=True)
-    with pytest.raises(tl.TokenloomError, match="Pass --overwrite"):
+    with pytest.raises(tl.TokenloomError, match="pass --overwrite"):
         store(root / "web", tmp_path / "good", [0])
     (tmp_path / "good" / SELECTION).unlink()  # as after a kill
     with pytest.raises(tl.TokenloomError, match="unfinished selection"):
         tl.load(tmp_path / "good")
     assert texts_of(store(root / "web", tmp_path / "good", [0])) == WEB[:1]
-    assert sorted(os.listdir(tmp_path / "good")) == ["selection-2.documents", "selection-2.tokens", SELECTION]
+    assert sorted(os.listdir(tmp_path / "good")) == ["selection-1.documents", "selection-1.tokens", SELECTION]
 
 
 def test_damage_and_later_versions_are_named(root, tmp_path):
     store(root / "web", tmp_path / "good", [1, 2])
     record = json.loads((tmp_path / "good" / SELECTION).read_text())
     (tmp_path / "good/selection-1.tokens").write_bytes(b"\0" * 16)
-    for change, message in [({}, "16 bytes instead of 24"), ({"notes": {}}, "checksum"), ({"version": 2}, "Upgrade")]:
+    for change, message in [({}, "16 bytes instead of 24"), ({"notes": {}}, "checksum"), ({"version": 3}, "Upgrade")]:
         (tmp_path / "good" / SELECTION).write_text(json.dumps(record | change))
         with pytest.raises(tl.TokenloomError, match=message):
             tl.load(tmp_path / "good")
@@ -205,6 +214,13 @@ def test_version_1_opens_whole():
     assert selection.table()["why"].to_pylist() == list("abcde") and tl.verify(selection)["selections"] == 3
     rows = selection.samples(16, seed=1, num_samples=60, packing="best_fit")[:]
     assert xxhash.xxh3_64_hexdigest(rows.astype("<i8").tobytes()) == "e700e09002f56ae9"
+
+
+def test_version_2_opens_whole():
+    """It rests on what a search in memory found in the sample of version 1."""
+    selection = tl.load(DATA / "formats/selection-v2")
+    assert texts_of(selection) == [texts_of(DATA / "formats/v1/megatron")[3]]
+    assert selection.table()["why"].to_pylist() == ["c"] and tl.verify(selection)["selections"] == 5
 
 
 def test_a_run_on_masked_documents_goes_on_with_another_world_size(tmp_path):

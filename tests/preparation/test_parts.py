@@ -10,8 +10,9 @@ from helpers import contents, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
 from tokenloom import storage
-from tokenloom.preparation import output_folder, receipts
-from tokenloom.preparation.engines.parts import parse_part
+from tokenloom.jobs.engines import parse_part
+from tokenloom.jobs.ledger import Ledger
+from tokenloom.jobs.locks import locked
 from tokenloom.storage.local import LocalStore
 
 TEXTS = some_texts(300)
@@ -136,8 +137,8 @@ def test_an_overwrite_may_be_killed_at_any_step(source, tmp_path, monkeypatch):
 
 def test_a_part_reads_only_its_own_receipts(run, monkeypatch):
     run("0/3")
-    read, seen = receipts._read, set()
-    monkeypatch.setattr(receipts, "_read", lambda path: seen.add(int(storage.name(path)[:6])) or read(path))
+    read, seen = Ledger._read, set()
+    monkeypatch.setattr(Ledger, "_read", lambda self, path: seen.add(int(storage.name(path)[:6])) or read(self, path))
     run("1/3")
     assert seen == {1, 4}
 
@@ -153,14 +154,14 @@ def test_a_part_with_other_settings_is_refused(run, out):
 
 
 def test_different_runs_that_both_found_the_folder_empty_do_not_finish(run, out, monkeypatch):
-    write = output_folder._write_record
+    write = Ledger.write_plan
 
     def after_the_other(*arguments):
-        monkeypatch.setattr(output_folder, "_write_record", write)
+        monkeypatch.setattr(Ledger, "write_plan", write)
         run("1/2", eos=False)
         write(*arguments)
 
-    monkeypatch.setattr(output_folder, "_write_record", after_the_other)
+    monkeypatch.setattr(Ledger, "write_plan", after_the_other)
     with pytest.raises(tl.TokenloomError, match="at the same time"):
         run("0/2")
     assert not (out / "train.yaml").exists()
@@ -169,31 +170,27 @@ def test_different_runs_that_both_found_the_folder_empty_do_not_finish(run, out,
 
 
 def test_a_part_notices_that_another_run_took_its_folder(run, out, monkeypatch):
-    claim = output_folder.claim
-
-    def claim_and_lose(job, *arguments, **options):
-        claim(job, *arguments, **options)
-        output_folder._write_record(job.out, {"plan": "another", "units": 1, "settings": job.recorded})
-
-    monkeypatch.setattr(output_folder, "claim", claim_and_lose)
+    write = Ledger.write_plan
+    monkeypatch.setattr(Ledger, "write_plan", lambda self, plan: write(self, plan._replace(key="another")))
     with pytest.raises(tl.TokenloomError, match="at the same time"):
         run("0/1")
     assert not (out / "train.yaml").exists()
 
 
 def test_a_whole_run_and_parts_keep_apart(run, out):
-    with output_folder.locked(str(out)), pytest.raises(tl.TokenloomError, match="Another run"):
+    with locked(str(out)), pytest.raises(tl.TokenloomError, match="Another run"):
         run("0/2")
-    with output_folder.locked(str(out), shared=True):
+    with locked(str(out), shared=True):
         run("0/2")
         with pytest.raises(tl.TokenloomError, match="Another run"):
             run(overwrite=True)
 
 
-def test_only_a_whole_run_removes_what_killed_parts_left(run, out, whole):
+def test_only_a_run_that_is_alone_removes_what_killed_parts_left(run, out, whole):
     run("0/2")
     (left := out / ".0123.tokenloom-partial").write_text("a writer may still be at work")
-    assert run("1/2").finished and left.exists()
+    with locked(str(out), shared=True):
+        assert run("1/2").finished and left.exists()
     run()
     assert contents(out) == whole
 

@@ -14,7 +14,8 @@ from tokenizers import Tokenizer, models
 
 import tokenloom as tl
 from tokenloom import storage
-from tokenloom.preparation import output_folder, worker
+from tokenloom.jobs.locks import locked
+from tokenloom.preparation import worker
 from tokenloom.storage.local import LocalStore
 from tokenloom.tokenization.fast_path.engine import FastEncoder
 
@@ -190,7 +191,7 @@ def test_a_full_disk_at_any_write_is_resumed_to_the_same_bytes(run, monkeypatch)
         room, written[:] = limit, []
         with pytest.raises(tl.TokenloomError, match="Free some space"):
             run(f"out{limit}", workers=1)
-        with pytest.raises(tl.TokenloomError, match="unfinished" if limit > 1 else "not a prepared folder"):
+        with pytest.raises(tl.TokenloomError, match="unfinished" if limit > 1 else "Check the path"):
             tl.load(run.root / f"out{limit}")
         room, written[:] = None, []
         run(f"out{limit}")
@@ -283,7 +284,7 @@ def test_a_failed_run_goes_on_once_its_input_is_mended_or_skipped(tmp_path):
 
 
 def test_a_second_run_at_the_same_time_is_refused(run):
-    with output_folder.locked(str(run.root / "out")), pytest.raises(tl.TokenloomError, match="Another run"):
+    with locked(str(run.root / "out")), pytest.raises(tl.TokenloomError, match="Another run"):
         run()
 
 

@@ -14,7 +14,7 @@ from families import GPT2, reference_ids, tokenizer_of
 from helpers import contents, documents_of, prepared, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
-from tokenloom.preparation import worker
+from tokenloom.jobs.ledger import Ledger
 from tokenloom.storage.compression import unpacked, zstd
 from tokenloom.tokenization.fast_path.engine import FastEncoder
 
@@ -75,8 +75,8 @@ def test_a_failed_audit_redoes_what_was_committed_before_it(tmp_path, monkeypatc
             documents.tokens = documents.tokens + 1
         return documents, *others
 
-    write = worker.Receipt.write
-    monkeypatch.setattr(worker.Receipt, "write", lambda self, out: (commits.append(self.encoder), write(self, out)))
+    write = Ledger.write
+    monkeypatch.setattr(Ledger, "write", lambda self, receipt: (commits.append(receipt.encoder), write(self, receipt)))
     monkeypatch.setattr(FastEncoder, "encode", faulty)
     texts = TEXTS[:500]
     (tmp_path / f"a.{suffix}").write_bytes(gzip.compress(lines(texts)) if "gz" in suffix else lines(texts))

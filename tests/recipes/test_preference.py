@@ -7,6 +7,7 @@ from helpers import EOS, prepared
 
 import tokenloom as tl
 from tokenloom.datasets.dataset import node_of
+from tokenloom.sampling.stream import Stream
 
 SIDES = {"chosen_field": "chosen", "rejected_field": "rejected"}
 
@@ -24,7 +25,7 @@ def pairs_of(folder):
     pairs = []
     for shard in node_of(tl.load(folder)).stream.shards:
         assert shard.holds_pairs
-        documents = shard.read(0, shard.num_documents)
+        documents = Stream.of(shard).read(0, shard.num_documents)
         for number in range(len(documents)):
             ids = documents[number].tolist()
             ((start, inner),), ((second, end),) = (

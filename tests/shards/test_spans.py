@@ -8,6 +8,7 @@ import pytest
 
 import tokenloom as tl
 from tokenloom.documents import Documents
+from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.description import DESCRIPTION
 from tokenloom.shards.lookup import open_shard
@@ -31,7 +32,9 @@ def written(folder, format, spans, pairs=False):
 @pytest.mark.parametrize("spans", [PAIRS, {"rejected_spans": [[], [(0, 1), (5, 9)], []]}])
 def test_spans_read_back(format, spans, tmp_path):
     shard = written(tmp_path, format, spans)
-    found = {name: [list(map(tuple, pairs)) for pairs in each] for name, each in shard.read(0, 3).spans.items()}
+    found = {
+        name: [list(map(tuple, pairs)) for pairs in each] for name, each in Stream.of(shard).read(0, 3).spans.items()
+    }
     assert found == spans and not shard.holds_pairs
     assert "pairs" not in json.loads((tmp_path / f"shard{DESCRIPTION}").read_text())
 

@@ -1,12 +1,13 @@
 """`convert` of selections, columns and samples, and to the formats that are plain files."""
 
+import shutil
 import struct
 
 import datasets
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import documents_of, prepared, some_texts
+from helpers import documents_of, prepared, some_texts, stream_of, texts_of
 
 import tokenloom as tl
 
@@ -107,9 +108,44 @@ def test_an_export_goes_on_and_never_mixes(tmp_path, web):
         tl.convert(web, out, format="llm.c")
     tl.convert(web, out, format="llm.c", overwrite=True)
     (only,) = out.glob("*.bin")
-    next(out.glob(".*")).unlink()
+    shutil.rmtree(out / ".tokenloom")
     with pytest.raises(tl.TokenloomError, match=f"{only.name} is in the way"):
         tl.convert(web, out, format="llm.c", overwrite=True)
+
+
+def test_no_llmc_file_is_too_small_for_a_batch(tmp_path):
+    lengths = [10, 700, 100, 100, 100, 100, 100, 5]
+    tl.prepare([{"ids": [7] * length} for length in lengths], tmp_path / "ids", ids_field="ids")
+    tl.convert(tmp_path / "ids", tmp_path / "out", format="llm.c", shard_size=2000)
+    assert [len(llmc_tokens(each)) for each in sorted((tmp_path / "out").glob("*.bin"))] == [710, 505]
+
+
+def test_an_export_of_version_1_that_was_killed_is_not_discovered(tmp_path, web):
+    out = tmp_path / "out"
+    tl.convert(web, out, format="llm.c", shard_size="2kB")
+    shutil.rmtree(out / ".tokenloom")
+    (out / ".tokenloom-export-train.json").write_text('{"version": 1, "plan": "0"}')
+    tl.discover(out, tmp_path / "whole.yaml")
+    max(out.glob("*.bin")).unlink()
+    with pytest.raises(tl.TokenloomError, match="unfinished"):
+        tl.discover(out, tmp_path / "part.yaml")
+
+
+def test_whatever_reads_documents_leaves_out_the_excluded(tmp_path):
+    texts = [f"{word} {n} " * 9 for n in range(30) for word in ("kept", "SECRET")]
+    data = tl.load(prepared(tmp_path / "data", texts))
+    stages = [{"from_tokens": "1M", "exclude": [data.select(range(1, 60, 2))]}]
+    steered = tl.load({"type": "file", "path": data, "stages": stages})
+    tl.convert(steered, tmp_path / "shards")
+    tl.convert(steered, tmp_path / "table", format="parquet")
+    assert texts_of(tmp_path / "shards") == texts[::2]
+    assert [bytes(ids[:-1]).decode() for ids in pq.read_table(tmp_path / "table")["input_ids"].to_pylist()] == texts[
+        ::2
+    ]
+    chunks = tl.load_chunks(steered, n_ctx=20).input_ids.ravel().tolist()
+    assert chunks == stream_of(texts[::2])[: len(chunks)] != []
+    tl.prompts(steered, tmp_path / "prompts.jsonl", tokenizer="bytes", num_prompts=20, input_len=50, output_len=1)
+    assert "kept" in (written := (tmp_path / "prompts.jsonl").read_text()) and "SECRET" not in written
 
 
 def test_other_splits_are_named_and_the_advice_works(tmp_path, cli):

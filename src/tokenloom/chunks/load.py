@@ -9,6 +9,7 @@ from tokenloom.chunks.chunk_config import ChunkConfig
 from tokenloom.chunks.result import Chunks
 from tokenloom.config.text_settings import TextSettings
 from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.datasets.included import without_excluded
 from tokenloom.datasets.load import load
 from tokenloom.datasets.recognize import is_tokenized
 from tokenloom.datasets.recorded_tokenizers import tokenizers_of
@@ -73,7 +74,7 @@ def _part_of_tokenized(config: ChunkConfig) -> Dataset:
     if config.n_documents or config.fraction:
         wanted = Portion(config.n_documents, config.fraction, config.portion, config.portion_seed)
         dataset = dataset.select(wanted.documents(dataset.name, dataset.num_documents))
-    return dataset
+    return Dataset(without_excluded(node_of(dataset)))
 
 
 def _matching_tokenizer(given: Any, dataset: Dataset) -> Tokenizer:

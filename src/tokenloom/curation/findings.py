@@ -23,9 +23,11 @@ class Findings(Dataset):
         report: what the command prints, as plain JSON data: counts, and a few examples.
     """
 
-    def __init__(self, selection: Dataset, report: dict[str, Any]) -> None:
-        super().__init__(node_of(selection))
-        self.report = report
+    def __init__(self, found: Dataset) -> None:
+        node = node_of(found)
+        assert node.selection is not None
+        super().__init__(node)
+        self.report: dict[str, Any] = node.selection.notes["report"]
 
 
 def place_of(stream: Stream, document: int) -> str:

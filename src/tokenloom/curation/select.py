@@ -16,6 +16,7 @@ from tokenloom.arrow_buffers import as_flags
 from tokenloom.curation import sql
 from tokenloom.curation.select_copies import Chosen, Spool, spread, subset, whole_copies
 from tokenloom.curation.select_summary import Tally
+from tokenloom.curation.selection_job import SelectionJob, ledger_for, plan_key
 from tokenloom.curation.sql_expression import Expression
 from tokenloom.curation.table_join import JoinedColumns
 from tokenloom.datasets.dataset import Dataset
@@ -25,8 +26,10 @@ from tokenloom.datasets.selection import SelectionWriter
 from tokenloom.datasets.subtraction import why_not_subtractable
 from tokenloom.datasets.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.jobs.job import run_job
 from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.quantities import parse_count
+from tokenloom.settings import RunSettings
 
 MAX_REPEAT = 10_000
 _SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
@@ -71,28 +74,39 @@ def select(
         raise TokenloomError("--tokens must be above 0.")
     # A pass over a mapped index would leave all of it in this process's memory.
     node = load_node(data, split=split, dtype=dtype, mmap=out is None)
-    others = [] if without is None else without if isinstance(without, list | tuple) else [without]
+    listed = [] if without is None else without if isinstance(without, list | tuple) else [without]
+    others = [load_node(other, mmap=False) for other in listed]
     keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
-    with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(SelectionWriter(node, out, overwrite=overwrite))
-        run = _Run(node, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
-        blocks = run.all_documents(seed)
-        if where is not None:
-            blocks = run.where(blocks, str(where))
-        for other in others:
-            blocks = run.without(blocks, load_node(other, mmap=False))
-        if repeat is not None:
-            blocks = run.repeat(blocks, str(repeat))
-        if budget is not None:
-            blocks = run.subset(blocks, budget)
-        run.write(blocks, writer, may_repeat=repeat is not None)
-        given = {"where": where, "repeat": repeat, "join": join and os.fspath(join), "on": ",".join(keys) or None}
-        given |= {"tokens": tokens, "seed": seed or None}
-        flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
-        selection = writer.finish(
-            {"made_by": shlex.join(["select", *flags, *run.without_flags]), **run.tally.summary()}
-        )
-    run.tally.warn_of_surprises(budget)
+    given = {"where": where, "repeat": repeat, "join": join and os.fspath(join), "on": ",".join(keys) or None}
+    given |= {"tokens": tokens, "seed": seed or None}
+    flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
+    made_by = shlex.join(["select", *flags, *(word for other in others for word in ("--without", other.name))])
+    tally = Tally(node)
+
+    def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            run = _Run(node, tally, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
+            blocks = run.all_documents(seed)
+            if where is not None:
+                blocks = run.where(blocks, str(where))
+            for other in others:
+                blocks = run.without(blocks, other)
+            if repeat is not None:
+                blocks = run.repeat(blocks, str(repeat))
+            if budget is not None:
+                blocks = run.subset(blocks, budget)
+            run.write(blocks, writer, may_repeat=repeat is not None)
+            if run.table.has_read_origins:
+                writer.rests_on_origins()
+        # No key: that would take the selection for finished, whatever has become of the joined files.
+        return {"made_by": made_by, **tally.summary()}
+
+    folder = None if out is None else storage.absolute(out)
+    key = plan_key(node, "select", [made_by, [other.stream.fingerprint for other in others]])
+    with ledger_for(folder) as ledger:
+        selection = run_job(SelectionJob(node, folder, ledger, "select", key, choose), RunSettings(), overwrite)
+    assert selection is not None
+    tally.warn_of_surprises(budget)
     return selection if out is None or isinstance(data, Dataset) else load(out)
 
 
@@ -100,14 +114,19 @@ class _Run:
     """Each step takes blocks of chosen documents, and passes on what it leaves of them."""
 
     def __init__(
-        self, node: Node, stack: contextlib.ExitStack, uses_sql: bool, join: storage.PathLike | None, keys: list[str]
+        self,
+        node: Node,
+        tally: Tally,
+        stack: contextlib.ExitStack,
+        uses_sql: bool,
+        join: storage.PathLike | None,
+        keys: list[str],
     ) -> None:
-        self._node, self._stack, self._table = node, stack, DocumentTable(node)
-        self.tally = Tally(node)
-        self.without_flags: list[str] = []
+        self._node, self._stack, self.table = node, stack, DocumentTable(node)
+        self.tally = tally
         needs_sql = uses_sql or join is not None
         self._connection: Any = stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY)) if needs_sql else None
-        self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self._table)
+        self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self.table)
         self.tally.unmatched = self._joined.unmatched if self._joined else None
 
     def all_documents(self, seed: int) -> Iterator[Chosen]:
@@ -135,7 +154,6 @@ class _Run:
         if fault := why_not_subtractable(other, self._node):
             raise TokenloomError(f"--without: {fault} Find the documents again in this dataset.")
         holds, cause = self._node.stream.matches(other.stream), self.tally.cause(f"--without {other.name}")
-        self.without_flags += ["--without", other.name]
         return _stepped(lambda block: cause.apply(block, ~holds(block.documents)), blocks)
 
     def repeat(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
@@ -182,7 +200,7 @@ class _Run:
         return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
 
     def _expression(self, flag: str, text: str, result: pa.DataType) -> Expression:
-        return Expression(self._connection, self._table, flag, text, result, self._joined)
+        return Expression(self._connection, self.table, flag, text, result, self._joined)
 
 
 def _stepped(step: Callable[[Chosen], Chosen], blocks: Iterable[Chosen]) -> Iterator[Chosen]:

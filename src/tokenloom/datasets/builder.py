@@ -19,9 +19,9 @@ from tokenloom.datasets.selection_files import OWN_NAME, SELECTION, SelectionRec
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, is_training, narrowed_split, pick_split, refuse_split
 from tokenloom.datasets.subtraction import why_not_subtractable
 from tokenloom.errors import TokenloomError, suggest
+from tokenloom.jobs.ledger import refuse_unfinished
 from tokenloom.quantities import exact
 from tokenloom.sampling.stream import Stream
-from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.lookup import open_shard, shard_at
 from tokenloom.shards.synthetic import RandomShard
@@ -60,7 +60,7 @@ class Builder:
         if entry is None or shard_at(path):
             if entry is None and path.lower().endswith((".yaml", ".yml", ".json", ".txt")):
                 hint = suggest(storage.name(path), storage.list_folder(storage.parent(path)))
-                folder.refuse_unfinished(storage.parent(path))
+                refuse_unfinished(storage.parent(path))
                 raise TokenloomError(f"{path}: no such file. Check the path.{hint}")
             refuse_split(path, place.split)
             return self._shard_node(storage.name(path), path, self._options)
@@ -279,7 +279,7 @@ class Builder:
 
 def _configs_of_other_folder(path: str) -> dict[str, str]:
     """By split, the configs that Fast-LLM wrote in a folder."""
-    folder.refuse_unfinished(path)
+    refuse_unfinished(path)
     names = storage.list_folder(path)
     if configs := {match["split"] or "train": match[0] for match in map(FAST_LLM_CONFIG.fullmatch, names) if match}:
         return configs

@@ -1,12 +1,14 @@
 """A selection's evidence: columns with a row for each of its documents. Arrow loads only when they are used."""
 
 import contextlib
+import functools
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s, offsets_of
@@ -26,6 +28,13 @@ class EvidenceInMemory:
     def schema(self) -> "pa.Schema":
         return self.table.schema
 
+    @functools.cached_property
+    def checksum(self) -> str:
+        content = xxhash.xxh3_64(self.table.schema.serialize())
+        for batch in self.table.to_batches():
+            content.update(batch.serialize())
+        return content.hexdigest()
+
     def take(self, rows: Int64s, columns: list[str]) -> "pa.Table":
         from tokenloom.arrow_buffers import as_arrow
 
@@ -35,6 +44,7 @@ class EvidenceInMemory:
 @dataclass(frozen=True)
 class StoredEvidence:
     path: str
+    checksum: str
 
     @property
     def schema(self) -> "pa.Schema":
@@ -77,7 +87,7 @@ class EvidenceWriter:
     def __init__(self, file: storage.NewFile, schema: "pa.Schema") -> None:
         import pyarrow.parquet
 
-        self._sink = _Sink(file)
+        self._sink = ArrowSink(file)
         self._writer = pyarrow.parquet.ParquetWriter(self._sink, schema, compression="zstd", write_page_checksum=True)
         self._waiting: list[pa.Table] = []
         self._waiting_rows = 0
@@ -104,7 +114,7 @@ class EvidenceWriter:
         self._waiting, self._waiting_rows = [], 0
 
 
-class _Sink(io.RawIOBase):
+class ArrowSink(io.RawIOBase):
     """A new file, as the kind of object that Arrow writes to."""
 
     def __init__(self, file: storage.NewFile) -> None:

@@ -15,6 +15,7 @@ from tokenloom.datasets.splits import is_training
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.sampling.document_list import ArrayInMemory
+from tokenloom.sampling.identity import Identity, overrides_of
 from tokenloom.sampling.stream import Mix, Source, Stream
 from tokenloom.shards.base import Shard
 from tokenloom.storage.random_access import StoredArray
@@ -93,6 +94,11 @@ class Node(PicklesLightly):
         split = description.split if description and not is_training(description.split) else ""
         return Name(self.name, self.full_name or self.entry.get("path", self.name), split)
 
+    @property
+    def identity(self) -> Identity:
+        evidence = (each.selection.evidence for each in self.selections() if each.selection)
+        return Identity(self.mix(), [each.checksum if each else "" for each in evidence])
+
     @lazy
     def tokenizer(self) -> Tokenizer:
         described = tokenizers_of(self.shards)
@@ -159,7 +165,7 @@ class Node(PicklesLightly):
         before = 0
         for node, overrides, shares in self._flatten(starts):
             source = Source(node.name, node.stream, **overrides, first_documents=())
-            key = source.stream.identity, source.seed, source.first_shuffled_epoch, source.overlong
+            key = source.stream.identity, *overrides_of(source)
             first, source, earlier = merged.get(key, (node, source, [Fraction(0)] * len(starts)))
             source = dataclasses.replace(source, first_documents=(*source.first_documents, before))
             merged[key] = first, source, [one + other for one, other in zip(earlier, shares, strict=True)]

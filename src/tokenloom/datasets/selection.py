@@ -1,7 +1,6 @@
 """Make a selection, in memory or in a folder. Every tool that finds documents ends here."""
 
 import contextlib
-import os
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +16,7 @@ from tokenloom.datasets.names import Name, longer_names
 from tokenloom.datasets.node import Location, Node
 from tokenloom.datasets.selected import SourceSorter, parent_documents, selected_in_memory
 from tokenloom.errors import TokenloomError
+from tokenloom.jobs.job import remove_all
 from tokenloom.sampling.document_list import ListFingerprint
 from tokenloom.sampling.samples import checked_indices
 from tokenloom.shards.base import INT64
@@ -30,16 +30,18 @@ _BLOCK_DOCUMENTS = 1 << 20
 class SelectionWriter:
     """Takes documents of `parent` in their final order, and `finish` returns them as a dataset.
 
-    With `out` the selection is stored there, whole or not at all, and memory stays flat. Making the writer checks
-    that the folder may be used, and writes nothing. As a context manager it clears up after a failure.
-    `name` is for a selection in memory: a stored one is named after its folder.
+    With `out` the selection is stored there, whole or not at all, and memory stays flat. As a context manager it
+    clears up after a failure. `name` is for a selection in memory: a stored one is named after its folder.
     """
 
-    def __init__(
-        self, parent: Node, out: storage.PathLike | None = None, name: str | None = None, overwrite: bool = False
-    ) -> None:
+    def __init__(self, parent: Node, out: str | None = None, name: str | None = None, generation: int = 1) -> None:
         self._parent = parent
-        self._into = _Memory(parent, name) if out is None else _Folder(parent, storage.absolute(out), overwrite)
+        self._into = _Memory(parent, name) if out is None else _Folder(parent, out, generation)
+
+    def rests_on_origins(self) -> None:
+        """Say that documents were chosen by their source files or rows, so that it is stale once those change."""
+        if isinstance(self._into, _Folder):
+            self._into.rests_on.append("origins")
 
     def add(self, documents: npt.ArrayLike, evidence: "pa.Table | None" = None) -> None:
         """`evidence` has a row for each document. Pass it, with the same columns, to every call or to none."""
@@ -80,12 +82,9 @@ class _Memory:
 
 
 class _Folder:
-    def __init__(self, parent: Node, out: str, overwrite: bool) -> None:
-        self._parent, self._out = parent, out
-        self._is_new = not storage.exists(out)
-        self._earlier = _claim(parent, out, overwrite)
-        numbers = [int(name.partition(".")[0].split("-")[1]) for name in self._earlier if not storage.is_partial(name)]
-        self._generation = max(numbers, default=0) + 1
+    def __init__(self, parent: Node, out: str, generation: int, evidence_checksum: str = "") -> None:
+        self._parent, self._out, self._generation, self._evidence_checksum = parent, out, generation, evidence_checksum
+        self.rests_on = ["documents", "sampling", "columns"]  # parts of the parent's identity
         self._sorter = SourceSorter(parent)
         self._fingerprints = [ListFingerprint(source.stream.fingerprint) for source in self._sorter.sources]
         self._counts = [0] * len(self._sorter.sources)
@@ -126,11 +125,11 @@ class _Folder:
             ],
             files={suffix: {"size": file.size, "xxh3": file.checksum} for suffix, file in sorted(self._files.items())},
             notes=notes,
+            parent_identity=self._parent.identity.parts(self.rests_on),
+            evidence_checksum=self._evidence_checksum,
         )
         record.write(self._out)
-        self._files, self._stored_parents, self._is_new = {}, {}, False  # from here on there is nothing to discard
-        for name in self._earlier:
-            _remove(f"{self._out}/{name}")
+        self._files, self._stored_parents, self._evidence = {}, {}, None  # from here on there is nothing to discard
         return files.open_selection(self._out, record, self._parent, self._parent.shards[0].tokens.file.access)
 
     def discard(self) -> None:
@@ -138,11 +137,8 @@ class _Folder:
             self._evidence.discard()
         for file in self._files.values():
             file.discard()
-        with contextlib.suppress(TokenloomError, OSError):  # the error that led here is the one to report
-            for path in [*(file.path for file in self._files.values()), *self._stored_parents.values()]:
-                _remove(path)
-            if self._is_new:
-                os.rmdir(self._out)
+        with contextlib.suppress(TokenloomError):  # the error that led here is the one to report
+            remove_all([*(file.path for file in self._files.values()), *self._stored_parents.values()])
 
     def _file(self, suffix: str) -> storage.NewFile:
         if suffix not in self._files:
@@ -175,38 +171,14 @@ class _Folder:
         if selection not in self._stored_parents:
             out = f"{self._out}/parent-{self._generation}-{len(self._stored_parents)}"
             self._stored_parents[selection] = out
-            with SelectionWriter(selection.parent, out) as writer:
+            evidence = selection.evidence
+            stored = _Folder(selection.parent, out, 1, evidence.checksum if evidence else "")
+            try:
                 for first in range(0, node.num_documents or 1, _BLOCK_DOCUMENTS):
                     block = np.arange(first, min(first + _BLOCK_DOCUMENTS, node.num_documents))
-                    evidence = selection.evidence and selection.evidence.take(block, selection.evidence.schema.names)
-                    writer.add(parent_documents(selection, block), evidence)
-                writer.finish(selection.notes)
+                    rows = evidence and evidence.take(block, evidence.schema.names)
+                    stored.add(parent_documents(selection, block), rows)
+                stored.finish(selection.notes)
+            finally:
+                stored.discard()
         return self._stored_parents[selection]
-
-
-def _claim(parent: Node, out: str, overwrite: bool) -> list[str]:
-    """The names of what earlier runs left in the folder, if a selection may be written there."""
-    entry = storage.stat(out)
-    if entry and not entry.is_folder:
-        raise TokenloomError(f"{out} is a file, and a selection is a folder. Pick another --out.")
-    names = storage.list_folder(out)
-    earlier = [name for name in names if files.OWN_NAME.fullmatch(name) or storage.is_partial(name)]
-    if others := [name for name in names if name not in earlier and name != files.SELECTION and name[0] != "."]:
-        raise TokenloomError(f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another --out.")
-    if files.SELECTION in names:
-        stored = (node.selection.folder for node in parent.selections() if node.selection)
-        if storage.file_id(out) in map(storage.file_id, filter(None, stored)):
-            raise TokenloomError(f"{out} is the selection that the new one would rest on. Pick another --out.")
-        if not overwrite:
-            raise TokenloomError(f"{out} holds a selection. Pass --overwrite to replace it, or pick another --out.")
-    return earlier
-
-
-def _remove(path: str) -> None:
-    if not storage.is_folder(path):
-        storage.remove(path)
-        return
-    for name in storage.list_folder(path):
-        _remove(f"{path}/{name}")
-    if not storage.is_url(path):
-        os.rmdir(path)

@@ -1,7 +1,7 @@
 """The files of a stored selection, and how they become a node again. docs/formats.md describes them."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from tokenloom import storage
@@ -15,11 +15,11 @@ from tokenloom.sampling.document_list import ArrayInMemory
 from tokenloom.shards.base import INT64
 from tokenloom.storage.random_access import Access, StoredArray, StoredFile
 
-VERSION = 1
+VERSION = 2  # version 1 knows its parent only by fingerprints
 SELECTION = "tokenloom.selection.json"  # written last
 DOCUMENTS, TOKENS, EVIDENCE = ".documents", ".tokens", ".parquet"
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.
-OWN_NAME = re.compile(r"selection-\d+\.(documents|tokens|parquet)|parent-\d+-\d+")
+OWN_NAME = re.compile(r"(?:selection|parent)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|-\d+)")
 _REMEDY = "Copy it again, or make the selection again with --overwrite."
 
 
@@ -41,6 +41,8 @@ class SelectionRecord:
     sources: list[SourceList]
     files: dict[str, dict[str, Any]]  # by suffix: size, xxh3
     notes: dict[str, Any]
+    parent_identity: dict[str, str] = field(default_factory=dict)  # the parts of it that the selection rests on
+    evidence_checksum: str = ""  # that which its evidence had in memory, where that stands for the file's
 
     def write(self, folder: str) -> None:
         content = {"version": VERSION, **asdict(self)}
@@ -63,20 +65,13 @@ def file_path(folder: str, generation: int, suffix: str) -> str:
     return f"{folder}/selection-{generation}{suffix}"
 
 
-def read_notes(folder: storage.PathLike) -> dict[str, Any] | None:
-    """What was passed to `SelectionWriter.finish`. None unless the folder holds a finished selection."""
-    record = SelectionRecord.read(storage.absolute(folder))
-    return record.notes if record else None
-
-
 def open_selection(folder: str, record: SelectionRecord, parent: Node, access: Access) -> Node:
     sources = parent.sources()
     if [source.stream.fingerprint for source in sources] != [each.parent_fingerprint for each in record.sources]:
-        raise TokenloomError(
-            f'{folder}: its parent "{parent.name}" has changed since the selection was made (it had '
-            f"{sum(each.parent_documents for each in record.sources):,} documents, and has {parent.num_documents:,}). "
-            "Restore the parent, or make the selection again with --overwrite."
-        )
+        had = sum(each.parent_documents for each in record.sources)
+        raise _stale(folder, parent, f"it had {had:,} documents, and has {parent.num_documents:,}")
+    if record.parent_identity and (changes := parent.identity.changes_since(record.parent_identity)):
+        raise _stale(folder, parent, f"its {changes[0]} differ")
     documents, tokens = (_open(folder, record, suffix, access) for suffix in (DOCUMENTS, TOKENS))
     lists: list[StoredArray | ArrayInMemory] = []
     streams, before = [], 0
@@ -85,7 +80,10 @@ def open_selection(folder: str, record: SelectionRecord, parent: Node, access: A
         bounds = StoredArray(tokens, INT64.itemsize * (before + place), INT64, chosen.documents + 1)
         streams.append(source.stream.listed(lists[-1], bounds, chosen.fingerprint))
         before += chosen.documents
-    evidence = StoredEvidence(file_path(folder, record.generation, EVIDENCE)) if EVIDENCE in record.files else None
+    evidence = None
+    if EVIDENCE in record.files:
+        checksum = record.evidence_checksum or record.files[EVIDENCE]["xxh3"]
+        evidence = StoredEvidence(file_path(folder, record.generation, EVIDENCE), checksum)
     selection = Selection(parent, lists, evidence, record.notes, folder)
     node = selected_node(selection, streams, Name(storage.name(folder), folder))
     node.entry = {"type": "file", "path": Location(folder)}
@@ -98,6 +96,13 @@ def _open(folder: str, record: SelectionRecord, suffix: str, access: Access) -> 
     if file.size != expected:
         raise _damaged(path, f"it has {file.size:,} bytes instead of {expected:,}")
     return file
+
+
+def _stale(folder: str, parent: Node, how: str) -> TokenloomError:
+    return TokenloomError(
+        f'{folder}: its parent "{parent.name}" has changed since the selection was made ({how}). Restore the parent, '
+        "or make the selection again with --overwrite."
+    )
 
 
 def _damaged(path: str, what: str) -> TokenloomError:

@@ -67,6 +67,7 @@ class DocumentTable:
 
     def __init__(self, node: Node) -> None:
         self._node = node
+        self.has_read_origins = False
         self._read_kept = functools.lru_cache(maxsize=2)(read_columns)  # one shard often fills several blocks
 
     @property
@@ -89,6 +90,7 @@ class DocumentTable:
         """These documents, in this order. `columns` is all of them by default."""
         names = self.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
         schema = self.schema_of(names)
+        self.has_read_origins |= not {*_ORIGIN, SOURCE_NAME}.isdisjoint(name.lower() for name in names)
         stored = pa.schema({each.name: each.type for each in schema if each.name not in ("document", "num_tokens")})
         found = self._stored(self._node, documents, stored) if stored and len(documents) else _nulls(stored, 0)
         found["document"] = as_arrow(documents)

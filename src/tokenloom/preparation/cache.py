@@ -9,12 +9,15 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.config.text_settings import TextSettings
-from tokenloom.errors import TokenloomError, warn
+from tokenloom.errors import warn
 from tokenloom.inputs.portion import Portion, PortionInput
 from tokenloom.inputs.resolve import resolve_inputs
-from tokenloom.preparation import output_folder
+from tokenloom.jobs.ledger import WORK, Ledger
+from tokenloom.jobs.locks import FolderInUse, locked
 from tokenloom.preparation.job import Job
-from tokenloom.preparation.run import finished_manifest, run_job
+from tokenloom.preparation.receipts import ShardReceipt
+from tokenloom.preparation.recorded_inputs import recorded_inputs
+from tokenloom.preparation.run import PrepareJob, run_preparation
 from tokenloom.preparation.summary import tell_of_records
 from tokenloom.recipes import recipe_for
 from tokenloom.settings import InputLike, Settings
@@ -34,13 +37,14 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
     found.inputs = [input.pinned(limited) for input in found.inputs]
     if wanted.n_documents or wanted.fraction:
         found.inputs = [PortionInput(found.inputs, wanted)]
-    units = job.plan(found.inputs)
-    job = dataclasses.replace(job, out=f"{job.out}/{output_folder.plan_key(units)}")
-    if manifest := finished_manifest(job.out, units, units):  # a whole summary would take longer than all the rest
+    run = PrepareJob(job, found, overwrite=False)
+    job = dataclasses.replace(job, out=f"{job.out}/{run.plan.key}")
+    run.ledger = Ledger(job.out, ShardReceipt)
+    if manifest := run.result(run.units):  # a whole summary would take longer than all the rest
         tell_of_records(job, counts := Counter(manifest["counts"]))
         bad = counts["bad"]
     else:
-        bad = run_job(job, found, settings, wait=True).bad
+        bad = run_preparation(job, found, settings, wait=True).bad
     if bad:
         warn(f"{bad:,} bad records were left out. They are listed in {job.out}/{folder.SKIPPED}.")
     if unknown := found.of_unknown_format:
@@ -60,21 +64,21 @@ def cache(*, clear: bool = False) -> list[dict[str, Any]]:
     root, entries = storage.cache_folder(), []
     for name in filter(_ENTRY.fullmatch, storage.list_folder(root)):
         path = f"{root}/{name}"
-        if not storage.exists(f"{path}/{folder.WORK}"):
+        if not storage.exists(f"{path}/{WORK}"):
             continue
         counts = (folder.read_manifest(path) or {}).get("splits", {}).get("train", {})
         size = sum(os.path.getsize(f"{place}/{file}") for place, _, files in os.walk(path) for file in files)
         entry = {
             "path": path,
-            "sources": list(output_folder.recorded_inputs(path)),
+            "sources": list(recorded_inputs(path)),
             "finished": bool(counts),
             "bytes": size,
         }
         if clear:
             try:
-                with output_folder.locked(path):
+                with locked(path):
                     shutil.rmtree(path)
-            except TokenloomError:
+            except FolderInUse:
                 warn(f"{path} is being written, and was left.")
                 continue
         entries.append(entry | {key: counts.get(key, 0) for key in ("documents", "tokens")})

@@ -14,7 +14,7 @@ from tokenloom.inputs.records import field_names
 from tokenloom.inputs.stored_values import common_type
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.kept_columns import schema_of, type_clash
-from tokenloom.preparation.receipts import Receipt
+from tokenloom.preparation.receipts import ShardReceipt
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.columns import read_columns
 from tokenloom.shards.description import ORIGINS, Origins
@@ -36,7 +36,7 @@ def check_columns(job: Job, first: Input, shards: Iterable[dict[str, Any]], rows
         raise TokenloomError(f"--keep: no record has {absent} {_AGAIN}")
 
 
-def check_folder_fields(job: Job, units: list[Unit], receipts: list[Receipt]) -> None:
+def check_folder_fields(job: Job, units: list[Unit], receipts: list[ShardReceipt]) -> None:
     """Earlier releases stored null for a field that a folder's name gives. Their shards must not join ours."""
     for receipt in receipts if job.kept else ():
         ranges = units[receipt.unit].ranges

@@ -4,15 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import xxhash
+
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input
+from tokenloom.jobs.job import foreign_file
+from tokenloom.jobs.ledger import Plan
 from tokenloom.preparation.advice import command_for
 from tokenloom.preparation.column_check import check_columns, check_named_fields
 from tokenloom.preparation.job import Job, Unit
-from tokenloom.preparation.output_folder import checksum_of, foreign_file, plan_key
-from tokenloom.preparation.receipts import Receipt
+from tokenloom.preparation.receipts import ShardReceipt
 from tokenloom.preparation.skips import skipped_records
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION
@@ -20,7 +23,7 @@ from tokenloom.shards.origins import named_input
 from tokenloom.shards.writer import layout_of
 
 
-def totals(job: Job, receipts: list[Receipt]) -> dict[str, Any]:
+def totals(job: Job, receipts: list[ShardReceipt]) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     splits = {name: Counter(documents=0, tokens=0, trained_tokens=0, shards=0) for name in job.splits}
     for receipt in receipts:
@@ -34,7 +37,9 @@ def totals(job: Job, receipts: list[Receipt]) -> dict[str, Any]:
     }
 
 
-def finish(job: Job, units: list[Unit], receipts: list[Receipt], named: storage.Paths) -> dict[str, Any]:
+def finish(
+    job: Job, plan: Plan, units: list[Unit], receipts: list[ShardReceipt], named: storage.Paths
+) -> dict[str, Any]:
     """Returns the manifest. Any number of parts may do this at once: they all write the same bytes."""
     summed = totals(job, receipts)
     rows_before = _rows_before(units, receipts)
@@ -55,7 +60,7 @@ def finish(job: Job, units: list[Unit], receipts: list[Receipt], named: storage.
         trees = [ShardTree(counts["tokens"], counts["documents"], f"{job.out}/{name}{suffix}") for counts, name in own]
         contents[f"{split}.yaml"] = [config_bytes(ShardTree.blend(trees), f"{job.out}/{split}.yaml")]
     files = {name: _write(f"{job.out}/{name}", content) for name, content in contents.items()}
-    manifest = {"plan": plan_key(units), "units": len(units), "settings": job.recorded, **summed}
+    manifest = {"plan": plan.key, "units": plan.units, "settings": plan.settings, **summed}
     manifest["rows_before"], manifest["named_input"] = rows_before, named_input(named)
     manifest["shards"] = {shard["name"]: shard["fingerprint"] for shard in shards}
     manifest["files"] = files | {shard["name"] + DESCRIPTION: shard["files"][DESCRIPTION] for shard in shards}
@@ -73,7 +78,15 @@ def _write(path: str, content: Iterable[bytes]) -> dict[str, Any]:
     return {"size": file.size, "xxh3": file.checksum}
 
 
-def _rows_before(units: list[Unit], receipts: list[Receipt]) -> dict[str, int]:
+def checksum_of(path: str) -> str:
+    content = xxhash.xxh3_64()
+    with storage.open_stream(path) as file:
+        while piece := file.read(1 << 20):
+            content.update(piece)
+    return content.hexdigest()
+
+
+def _rows_before(units: list[Unit], receipts: list[ShardReceipt]) -> dict[str, int]:
     """For each unit that starts in mid-file, the lines that the units before it read there."""
     lines = {receipt.unit: receipt.cursor.rows for receipt in receipts}
     before: dict[str, int] = {}

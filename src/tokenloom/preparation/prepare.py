@@ -7,7 +7,7 @@ from tokenloom.inputs.in_memory import InMemoryInput
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.preparation.advice import command_for_shape, command_line
 from tokenloom.preparation.job import Job
-from tokenloom.preparation.run import run_job
+from tokenloom.preparation.run import run_preparation
 from tokenloom.preparation.summary import Summary
 from tokenloom.recipes import recipe_for
 from tokenloom.settings import Settings
@@ -28,4 +28,4 @@ def prepare(settings: Settings) -> Summary:
         input.pinned(job.options) if isinstance(input, InMemoryInput) and input.is_sized else input
         for input in found.inputs
     ]
-    return run_job(job, found, settings)
+    return run_preparation(job, found, settings)

@@ -8,7 +8,8 @@ from tokenloom import storage
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input
 from tokenloom.inputs.blocks import BadRecord
-from tokenloom.preparation.receipts import MAKE_IT_ANEW, Receipt
+from tokenloom.jobs.ledger import MAKE_IT_ANEW
+from tokenloom.preparation.receipts import ShardReceipt
 
 
 class SkipLog:
@@ -36,7 +37,7 @@ class SkipLog:
             self._file.discard()
 
 
-def skipped_records(out: str, receipts: list[Receipt], rows_before: dict[str, int]) -> Iterator[dict[str, Any]]:
+def skipped_records(out: str, receipts: list[ShardReceipt], rows_before: dict[str, int]) -> Iterator[dict[str, Any]]:
     """Each as `skipped.jsonl` lists it, with its row counted from the top of its file."""
     for receipt in receipts:
         for bad in _logged(out, receipt):
@@ -44,10 +45,10 @@ def skipped_records(out: str, receipts: list[Receipt], rows_before: dict[str, in
             yield {"file": bad["source"], bad["row_word"]: row, "reason": bad["reason"]}
 
 
-def _logged(out: str, receipt: Receipt) -> Iterator[dict[str, Any]]:
+def _logged(out: str, receipt: ShardReceipt) -> Iterator[dict[str, Any]]:
     yield from receipt.bad
     if receipt.skip_log:
-        with storage.open_stream(path := receipt.skip_log_path(out)) as file:
+        with storage.open_stream(path := f"{out}/{receipt.skip_log_name}") as file:
             try:
                 yield from map(json.loads, file)
             except ValueError as error:

@@ -11,11 +11,12 @@ from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input
 from tokenloom.inputs.blocks import BadRecord
+from tokenloom.jobs.ledger import Ledger
+from tokenloom.jobs.work import Mapper
 from tokenloom.preparation.advice import command_for
-from tokenloom.preparation.engines.work import Mapper
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.kept_columns import KeptRows, schema_text, tables_by_split
-from tokenloom.preparation.receipts import AUDIT_MISMATCHES, Cursor, Receipt, latest_receipt, withdraw
+from tokenloom.preparation.receipts import AUDIT_MISMATCHES, Cursor, ShardReceipt
 from tokenloom.preparation.skips import SkipLog
 from tokenloom.preparation.tasks import BlockResult, TaskResult, gather, run_task, unit_blocks
 from tokenloom.shards.description import shard_name
@@ -41,8 +42,8 @@ class UnitWork:
 
     def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
         """Goes on from the unit's last commit. `report` is told how many of its stored bytes are done."""
-        out, is_checked = self._job.out, False
-        while not (latest := latest_receipt(out, unit.number, unit.key)) or not latest.last:
+        ledger, is_checked = Ledger(self._job.out, ShardReceipt), False
+        while not (latest := ledger.latest(unit)) or not latest.last:
             if latest and latest.is_by_reference and not self._job.is_by_reference:
                 self._job = self._job.by_reference()
             try:
@@ -53,20 +54,20 @@ class UnitWork:
                     self._job = self._job.by_reference()
             except _Damaged as damaged:
                 unit, is_checked = damaged.unit, True
-            withdraw(out, {unit.number})
+            ledger.withdraw({unit.number})
         report(unit.size)
 
 
 class _Commit:
     """What has been written since the last commit."""
 
-    def __init__(self, job: Job, receipt: Receipt) -> None:
+    def __init__(self, job: Job, receipt: ShardReceipt) -> None:
         self._job, self.receipt = job, receipt
         self.size = 0
         self.counts = Counter({AUDIT_MISMATCHES: int(job.is_by_reference)})
         self.checksums: list[str] = []
         self.kept: list[KeptRows] = []
-        self.skips = SkipLog(receipt.skip_log_path(job.out))
+        self.skips = SkipLog(f"{job.out}/{receipt.skip_log_name}")
         self._writers: dict[str, ShardWriter] = {}
 
     def writer(self, split: str) -> ShardWriter:
@@ -87,7 +88,7 @@ class _Commit:
         receipt.last, receipt.cursor = last, cursor
         receipt.counts = dict(sorted((+self.counts).items()))
         receipt.skip_log, receipt.read = self.skips.commit(), digest(self.checksums)
-        receipt.write(self._job.out)
+        Ledger(self._job.out, ShardReceipt).write(receipt)
 
     def discard(self) -> None:
         self.skips.discard()
@@ -96,11 +97,11 @@ class _Commit:
 
 
 class _Run:
-    def __init__(self, job: Job, unit: Unit, latest: Receipt | None, is_checked: bool) -> None:
+    def __init__(self, job: Job, unit: Unit, latest: ShardReceipt | None, is_checked: bool) -> None:
         """`is_checked` says that the unit's inputs already end before any damage."""
         self._job, self._unit, self._is_checked = job, unit, is_checked
         self._cursor = latest.cursor if latest else Cursor()
-        self._open = _Commit(job, Receipt(unit.number, latest.commit + 1 if latest else 0, unit.key))
+        self._open = _Commit(job, ShardReceipt(unit.number, latest.commit + 1 if latest else 0, unit.key))
 
     def run(self, mapper: Mapper, report: Callable[[int], None]) -> None:
         job, ranges = self._job, self._unit.ranges
@@ -167,4 +168,4 @@ class _Run:
             if read.input.has_changed():
                 raise TokenloomError(f"{read.input.name} changed while it was read. Run again once it is complete.")
         self._open.write(self._cursor, last)
-        self._open = _Commit(self._job, Receipt(self._unit.number, self._open.receipt.commit + 1, self._unit.key))
+        self._open = _Commit(self._job, ShardReceipt(self._unit.number, self._open.receipt.commit + 1, self._unit.key))

@@ -105,11 +105,12 @@ def _is_prepared(given: object, reading: Reading) -> bool:
 
 
 def _of_dataset(given: Any, reading: Reading, tokenizer: Tokenizer) -> Weighted:
+    from tokenloom.datasets.included import without_excluded
     from tokenloom.datasets.load import load_node  # the config models are slow to import
 
     if reading.choice.config or reading.choice.revision:
         raise TokenloomError("--config and --revision pick a part of a Hugging Face dataset, and the input is not one.")
-    dataset = load_node(given, split=reading.choice.split, mmap=False)
+    dataset = without_excluded(load_node(given, split=reading.choice.split, mmap=False))
     recorded = tokenizers_of(dataset.shards)
     decoder, mix = dataset.tokenizer if recorded else tokenizer, dataset.mix()
     weighted = zip(mix.sources, mix.stages[0][1], strict=True)

@@ -246,7 +246,8 @@ class Stream(PicklesLightly):
 
     def take(self, documents: Int64s, masks: bool = False) -> Documents:
         """The tokens of these documents, in this order. There must be at least one."""
-        return self.take_parts(documents, *self.offsets(np.stack([documents, documents + 1])), masks)
+        begins, ends = self.offsets(np.stack([documents, documents + 1]))
+        return self.take_parts(documents, begins, ends, masks)
 
     def take_parts(self, documents: Int64s, begins: Int64s, ends: Int64s, masks: bool = False) -> Documents:
         """Like `take`, but of each document only tokens `[begin, end)`, which are counted in the stream."""

@@ -10,7 +10,6 @@ import xxhash
 
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, digest
-from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.description import Description
@@ -197,15 +196,6 @@ class Shard(PicklesLightly, ABC):
         ends: Int64s = pairs[counts[documents], 1]
         return ends
 
-    def read(self, first: int, end: int) -> Documents:
-        """Documents `[first, end)`, with their masks and spans."""
-        offsets = self.offset_range(first, end)
-        begin, stop = offsets[[0, -1]].tolist()
-        names = [name for name in self.span_names if name != MASKED]
-        spans = {name: [self.spans(name, document) for document in range(first, end)] for name in names}
-        mask = self.loss_mask(begin, stop) if self.has_loss_mask else None
-        return Documents(self.tokens.slice(begin, stop), offsets - begin, mask, spans)
-
     @lazy
     def _span_tables(self) -> dict[str, tuple[Int64s, Int64s]]:
         lengths, tables = np.diff(self.offset_range(0, self.num_documents)), {}
@@ -233,11 +223,7 @@ class Shard(PicklesLightly, ABC):
         """Keys the shuffle, wherever the shard lies. For another tool's shard: its sizes and a few fixed blocks."""
         if self.description:
             return self.description.fingerprint
-        last = max(self.num_tokens - _FINGERPRINT_TOKENS, 0)
-        starts = [last * block // (_FINGERPRINT_BLOCKS - 1) for block in range(_FINGERPRINT_BLOCKS)]
-        blocks = [self.tokens.slice(start, min(start + _FINGERPRINT_TOKENS, self.num_tokens)) for start in starts]
-        content = xxhash.xxh3_64_hexdigest(np.concatenate(blocks).tobytes())
-        return digest([self.tokens.dtype.name, self.num_documents, self.num_tokens, content])
+        return digest([self.tokens.dtype.name, self.num_documents, self.num_tokens, sampled_checksum(self.tokens)])
 
     @lazy
     def identity(self) -> ShardIdentity:
@@ -268,6 +254,14 @@ class Header(PicklesLightly):
 
     def array(self, offset: int, dtype: np.dtype[Any], count: int) -> StoredArray:
         return StoredArray(self.file, offset, dtype, count)
+
+
+def sampled_checksum(array: StoredArray) -> str:
+    """Of a few fixed blocks, for a file that is too large to read on opening and has no checksum of its own."""
+    last = max(array.count - _FINGERPRINT_TOKENS, 0)
+    starts = [last * block // (_FINGERPRINT_BLOCKS - 1) for block in range(_FINGERPRINT_BLOCKS)]
+    blocks = [array.slice(start, min(start + _FINGERPRINT_TOKENS, array.count)) for start in starts]
+    return xxhash.xxh3_64_hexdigest(np.concatenate(blocks).tobytes())
 
 
 def whole(array: StoredArray) -> Int64s:

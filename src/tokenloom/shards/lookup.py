@@ -7,8 +7,9 @@ import xxhash
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, suggest
+from tokenloom.jobs.ledger import MANIFEST, Ledger, Receipt
 from tokenloom.lazy import listed_class
-from tokenloom.shards import folder, formats
+from tokenloom.shards import formats
 from tokenloom.shards.base import CHOSEN, REJECTED, OpenOptions, Shard, damaged
 from tokenloom.shards.description import DESCRIPTION, MEND, OUR_NAME, Description
 from tokenloom.shards.formats import bare
@@ -64,7 +65,7 @@ def _readers_of(suffix: str) -> list[type[Shard]]:
 
 
 def _is_our_folder(path: str) -> bool:
-    return storage.exists(f"{path}/{folder.RUN}") or storage.exists(f"{path}/{folder.MANIFEST}")
+    return storage.exists(f"{path}/{MANIFEST}") or Ledger(path, Receipt).plan() is not None
 
 
 def _describe(shard: Shard, stem: str) -> None:

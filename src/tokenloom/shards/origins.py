@@ -9,6 +9,7 @@ import xxhash
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
+from tokenloom.jobs.ledger import MANIFEST
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import ORIGINS, Origins
@@ -31,7 +32,7 @@ def named_input(given: storage.Paths) -> str | None:
 def source_names(shard: Shard, files: Sequence[str]) -> list[str]:
     """The shard's input files, each as seen from the folder that the user named, or that holds all that they named."""
     path = storage.parent(shard.stem)
-    manifest = storage.stat(f"{path}/{folder.MANIFEST}")
+    manifest = storage.stat(f"{path}/{MANIFEST}")
     root = (manifest and _root_of(path, manifest.version)) or _shared_start(files)
     return [file.removeprefix(_shared_start([root, storage.parent(file)]) + "/") for file in files]
 
@@ -63,7 +64,7 @@ def _origins(path: str, checksum: str) -> Origins | None:
             f"{path}: damaged, or replaced after its shard was opened. Load the dataset again; if that does not help, "
             "restore the file from a copy."
         )
-    manifest = storage.stat(f"{storage.parent(path)}/{folder.MANIFEST}")
+    manifest = storage.stat(f"{storage.parent(path)}/{MANIFEST}")
     return Origins(path, _rows_before(storage.parent(path), manifest.version) if manifest else {}, data)
 
 

@@ -17,20 +17,21 @@ from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ArrowColumn, Column, ValueColumn
 from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.jobs.job import OtherPlan, run_job
 from tokenloom.preparation.job import Job
 from tokenloom.preparation.kept_columns import kept_field
-from tokenloom.preparation.run import run_job
+from tokenloom.preparation.run import PrepareJob, run_preparation
 from tokenloom.preparation.summary import Summary
 from tokenloom.quantities import parse_count, parse_size
 from tokenloom.recipes.base import Recipe, Tokenized
 from tokenloom.sampling.sample_order import Order
-from tokenloom.settings import Settings
+from tokenloom.settings import RunSettings, Settings
 from tokenloom.shards import folder
 from tokenloom.shards.formats import WRITTEN_FORMATS
 from tokenloom.shards.writer import TokenFacts
 from tokenloom.tokenization.tokenizer_files import read_tokenizer_file
 from tokenloom.tools.converted import AllDocuments, Converted, DrawnSamples, files_version
-from tokenloom.tools.exports import EXPORTS, export
+from tokenloom.tools.exports import EXPORTS, Export
 
 _DOCUMENTS = "documents"  # the column of its blocks that holds the tokens
 _COPIED = "none: the tokens are copied"
@@ -73,28 +74,44 @@ def convert(
     node, out = load_node(path, split=split, dtype=dtype), storage.absolute(out)
     if any(storage.parent(shard.path) == out for shard in node.shards):
         raise TokenloomError(f"{out} holds the shards being converted. Pick another --out.")
-    if not node.num_documents:
-        raise TokenloomError(f'"{node.name}" has no documents, so there is nothing to convert.')
     content = _content(node, tokens, seq_len, _Sampling(seed, shuffle, packing, overlong, max_seq_len))
+    if not content.num_documents:
+        raise TokenloomError(f'"{node.name}" has no documents, or excludes them all, so there is nothing to convert.')
     recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
     written_split = split or (recorded.pop() if len(recorded) == 1 else "train")
     if split is None:
         _warn_of_other_splits(path, written_split, can_share=format in EXPORTS)
+    try:
+        return _write(content, out, format, written_split, shard_size, overwrite, progress)
+    except OtherPlan as error:
+        if isinstance(content, DrawnSamples) and packing is None and any(shard.has_loss_mask for shard in node.shards):
+            raise TokenloomError(f"{error} If version 0.2 began it, --packing concat goes on with it.") from None
+        raise
+
+
+def _write(
+    content: Converted, out: str, format: str, split: str, shard_size: int | str, overwrite: bool, progress: bool
+) -> Summary:
     if format in EXPORTS:
-        files = export(content, out, format, written_split, parse_size("shard_size", shard_size), overwrite, progress)
-        return _summary(content, out, written_split, files)
-    found = FoundInputs(_inputs(node, content))
+        export = Export(content, out, format, split, parse_size("shard_size", shard_size), overwrite)
+        run_job(export, RunSettings(progress=progress), overwrite)
+        return _summary(content, out, split, len(export.units))
+    found = FoundInputs(_inputs(content))
     settings = Settings(
         found.inputs,
         out,
-        splits={written_split: 1},
+        splits={split: 1},
         shard_size=shard_size,
         format=format,
         overwrite=overwrite,
         progress=progress,
     )
-    job = Job.of(settings, _AsTheyAre(node, content.dtype), tuple(map(kept_field, content.kept_columns)))
-    return run_job(job, found, settings)
+    job = Job.of(settings, _AsTheyAre(content.node, content.dtype), tuple(map(kept_field, content.kept_columns)))
+    if content.version_in_old_plans and not overwrite and storage.is_folder(out):
+        old = PrepareJob(job, as_then := FoundInputs(_inputs(content, as_in_old_plans=True)), overwrite)
+        if (earlier := old.ledger.plan() or old.finished_plan()) and earlier.key == old.plan.key:
+            found = as_then
+    return run_preparation(job, found, settings)
 
 
 class _Sampling(NamedTuple):
@@ -113,9 +130,9 @@ def _content(node: Node, tokens: int | float | str | None, seq_len: int | None, 
         return DrawnSamples(node, order, -(-count // order.seq_len))
     if (tokens, seq_len, sampling) != (None, None, _Sampling()):
         raise TokenloomError("To write a run's samples, pass both --tokens and --seq-len.")
-    if node.interleaved or node.mix().exclusions:
+    if len(node.sources()) > 1:
         warn(
-            f'"{node.name}": each document is written once; the weights, stages and sampling settings are not carried '
+            f'"{node.name}": each document is written once; its weights and stages are not carried '
             "over. To write what a run would draw, pass --tokens and --seq-len."
         )
     return AllDocuments(node)
@@ -153,15 +170,17 @@ def _summary(content: Converted, out: str, split: str, files: int) -> Summary:
     )
 
 
-def _inputs(node: Node, content: Converted) -> list[Input]:
+def _inputs(content: Converted, as_in_old_plans: bool = False) -> list[Input]:
     """Each stretch of a shard is an input, so that origins name the shard and the document's number in it."""
-    if isinstance(content, DrawnSamples) or (node.stream.shard_places < 0).any():  # a selection has too many stretches
+    stream, version = content.node.stream, (as_in_old_plans and content.version_in_old_plans) or content.version
+    if isinstance(content, DrawnSamples) or (stream.shard_places < 0).any():  # a selection has too many stretches
         width = np.dtype(content.dtype).itemsize
-        return [_DocumentInput(content, content.name, content.version, range(content.num_documents), 1, width)]
+        return [_DocumentInput(content, content.name, version, range(content.num_documents), 1, width)]
     inputs: list[Input] = []
-    for segment, first in zip(node.stream.stretches(), node.stream.document_bounds.tolist(), strict=False):
+    for segment, first in zip(stream.stretches(), stream.document_bounds.tolist(), strict=False):
         shard, documents = segment.shard, range(first, first + segment.end_document - segment.first_document)
-        version = f"{shard.fingerprint} {segment.first_document} {segment.end_document} {files_version(shard)}"
+        if as_in_old_plans:
+            version = f"{shard.fingerprint} {segment.first_document} {segment.end_document} {files_version(shard)}"
         first_row, width = segment.first_document + 1, shard.tokens.dtype.itemsize
         inputs.append(_DocumentInput(content, shard.path, version, documents, first_row, width))
     return inputs

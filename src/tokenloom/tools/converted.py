@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom.arrays import digest
+from tokenloom.datasets.included import without_excluded
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.table import DocumentTable
 from tokenloom.documents import Documents
@@ -20,11 +21,12 @@ from tokenloom.shards.base import MASKED, Shard
 class Converted(ABC):
     num_documents: int
     version: str  # changes with any of them
+    version_in_old_plans: str | None  # as 0.2 spelled it; None where that said too little to go by
     has_loss_mask: bool
     span_names: list[str]
 
     def __init__(self, node: Node) -> None:
-        self.name, shards = node.name, node.shards
+        self.node, self.name, shards = node, node.name, node.shards
         common = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
         self.dtype = "uint16" if common == np.uint8 else common.name if common.itemsize <= 2 else "int32"
 
@@ -66,10 +68,13 @@ class Converted(ABC):
 
 class AllDocuments(Converted):
     def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        self._node, self._stream = node, node.stream
-        self.num_documents = node.num_documents
-        self.version = digest([node.stream.fingerprint, list(map(_content_version, node.shards))])
+        included = without_excluded(node)
+        super().__init__(included)
+        self._stream = included.stream
+        self.num_documents, self.version = included.num_documents, node.identity.key
+        has_evidence = any(each.selection and each.selection.evidence for each in node.selections())
+        old = digest([node.stream.fingerprint, list(map(_content_version, node.shards))])
+        self.version_in_old_plans = None if has_evidence or included.stream is not node.stream else old
         self.has_loss_mask = any(shard.has_loss_mask for shard in node.shards)
         self.span_names = sorted({name for shard in node.shards for name in shard.span_names} - {MASKED})
 
@@ -84,7 +89,7 @@ class AllDocuments(Converted):
 
     @lazy
     def _table(self) -> DocumentTable:
-        return DocumentTable(self._node)
+        return DocumentTable(self.node)
 
     def table(self, first: int, end: int, names: list[str] | None = None) -> pa.Table:
         return self._table.rows(np.arange(first, end), names)
@@ -113,7 +118,8 @@ class DrawnSamples(Converted):
         steering = [repr(mix.stages), [[tokens, stream.fingerprint] for tokens, stream in mix.exclusions]]
         sizes = [order.seq_len, order.window, order.seed, order.shuffle, order.packing, order.overlong, num_samples]
         sizes += [len(each.untrained) for each in order.layout.packed.values() if len(each.untrained)]  # dropped
-        self.version = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
+        self.version = digest([node.identity.key, sizes, order.packings, order.pad_documents_to])
+        self.version_in_old_plans = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
 
     def offset(self, document: int) -> int:
         return document * self._width
@@ -136,12 +142,12 @@ class DrawnSamples(Converted):
 
 
 def _content_version(shard: Shard) -> str:
-    """Our own description holds the checksums of all its files, so a copy of the shard has the same version."""
+    """Of one shard, in old plans."""
     return shard.description_checksum if shard.description and not shard.named_mask else files_version(shard)
 
 
 def files_version(shard: Shard) -> str:
-    """Changes with what a shard's fingerprint may not cover. As the first release spelled it, but for masks."""
+    """Of a shard's files, in old plans."""
     entry, mask = storage.stat(shard.tokens.file.path), shard.identity.mask
     named_mask = f" {shard.named_mask.file.path} {mask.version}" if mask and shard.named_mask else ""
     return f"{entry and entry.version}{named_mask}"

@@ -16,9 +16,11 @@ from tokenloom.datasets.recorded_tokenizers import check_one_tokenizer
 from tokenloom.datasets.selection_files import SELECTION
 from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
 from tokenloom.errors import TokenloomError, and_more, check_choice
+from tokenloom.jobs.ledger import MANIFEST, WORK, refuse_unfinished
 from tokenloom.quantities import parse_count
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
+from tokenloom.shards.formats.llmc import refuse_unfinished_export
 from tokenloom.shards.lookup import DTYPES, open_shard, shard_at
 from tokenloom.storage import overlapped
 from tokenloom.tools.data_path import cautions_of, entry_of
@@ -166,9 +168,10 @@ class _Walk:
             if SELECTION in names:
                 self.left_out[path] = "a selection; its tokens are in its parent's shards"
                 return lambda: None
-            if folder.WORK in names:
-                folder.refuse_unfinished(path)
-            if folder.MANIFEST in names:
+            if WORK in names:
+                refuse_unfinished(path)
+            refuse_unfinished_export(path, names)
+            if MANIFEST in names:
                 self._list_missing(path, names)
             self._read_split_configs(path, names)
         except TokenloomError as error:

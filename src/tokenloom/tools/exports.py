@@ -1,16 +1,14 @@
 """Formats that other programs read as a folder of plain files: llm.c's `.bin`, and Parquet.
 
-Nothing else that is visible lies in the folder, since those programs take all that they find. A file appears whole or
-not at all, and its name says how many there should be.
+Nothing else that is visible lies in the folder, since those programs take all that they find. A file's name says how
+many there should be.
 """
 
-import functools
-import io
+import itertools
 import math
-import re
 import struct
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,27 +16,26 @@ import pyarrow.parquet
 
 from tokenloom import storage
 from tokenloom.arrays import Array, digest
+from tokenloom.datasets.evidence import ArrowSink
 from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.errors import TokenloomError
-from tokenloom.preparation.engines.threads import run_on_threads
-from tokenloom.preparation.engines.work import Mapper
-from tokenloom.preparation.output_folder import foreign_file
-from tokenloom.preparation.progress import progress_bar
-from tokenloom.shards.formats.llmc import LLMC_DTYPES
+from tokenloom.jobs.job import Job, foreign_file, remove_all
+from tokenloom.jobs.ledger import Ledger, Plan, Receipt, ended_units
+from tokenloom.jobs.work import Mapper, Work
+from tokenloom.shards.formats.llmc import EXPORTED_FILE, LLMC_DTYPES, VERSION_1_EXPORT
 from tokenloom.tools.converted import Converted
 
-_VERSION = 1
-_RECORD = ".tokenloom-export-{split}.json"  # written first: files without it are someone else's
 _BLOCK_TOKENS = 1 << 22
 _LLMC_HEADER_BYTES, _LLMC_MAX_TOKENS = 1024, 2**31 - 1
 
 
 class ExportedFile(NamedTuple):
     number: int
-    name: str  # its path
+    name: str  # in the folder
     first: int  # document
     end: int
     size: int  # bytes of tokens
+    key: str
 
 
 def _blocks(content: Converted, file: ExportedFile) -> Iterator[tuple[int, int, Documents]]:
@@ -46,7 +43,7 @@ def _blocks(content: Converted, file: ExportedFile) -> Iterator[tuple[int, int, 
         yield first, end, content.read(first, end)
 
 
-def _write_llmc(content: Converted, file: ExportedFile, new: storage.NewFile) -> None:
+def _write_llmc(content: Converted, file: ExportedFile, new: storage.NewFile, columns: list[str] | None) -> None:
     dtype = "<u4" if content.dtype == "int32" else "<u2"
     count = content.offset(file.end) - content.offset(file.first)
     if count > _LLMC_MAX_TOKENS:
@@ -57,24 +54,11 @@ def _write_llmc(content: Converted, file: ExportedFile, new: storage.NewFile) ->
         new.write(np.ascontiguousarray(documents.tokens, dtype).data)
 
 
-class _Sink(io.RawIOBase):
-    """A new file, as Arrow wants to write to one."""
-
-    def __init__(self, new: storage.NewFile) -> None:
-        self._new = new
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._new.write(data)
-        return len(data)
-
-
-def _write_parquet(content: Converted, file: ExportedFile, new: storage.NewFile) -> None:
+def _write_parquet(content: Converted, file: ExportedFile, new: storage.NewFile, columns: list[str] | None) -> None:
     tables = (_with_tokens(content, content.table(first, end), each) for first, end, each in _blocks(content, file))
+    tables = (table.select(columns or table.column_names) for table in tables)
     first_table = next(tables)
-    with pyarrow.parquet.ParquetWriter(_Sink(new), first_table.schema, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(ArrowSink(new), first_table.schema, compression="zstd") as writer:
         writer.write_table(first_table)
         for table in tables:
             writer.write_table(table)
@@ -99,70 +83,107 @@ def _with_tokens(content: Converted, table: pa.Table, documents: Documents) -> p
 
 class ExportFormat(NamedTuple):
     suffix: str
-    write: Callable[[Converted, ExportedFile, storage.NewFile], None]
+    write: Callable[[Converted, ExportedFile, storage.NewFile, list[str] | None], None]
     keeps_masks: bool
+    least_share: float  # of the size asked for, that a file must have
 
 
-EXPORTS = {"llm.c": ExportFormat(".bin", _write_llmc, False), "parquet": ExportFormat(".parquet", _write_parquet, True)}
+EXPORTS = {
+    # llm.c stops unless every file holds a batch for all of its processes.
+    "llm.c": ExportFormat(".bin", _write_llmc, keeps_masks=False, least_share=0.5),
+    "parquet": ExportFormat(".parquet", _write_parquet, keeps_masks=True, least_share=0),
+}
 
 
-def export(content: Converted, out: str, format: str, split: str, size: int, overwrite: bool, progress: bool) -> int:
-    """Write the files that are not there yet, of about `size` bytes of tokens each. Returns how many there are."""
-    kind, width = EXPORTS[format], np.dtype(content.dtype).itemsize
-    if (content.has_loss_mask or content.span_names) and not kind.keeps_masks:
-        raise TokenloomError(
-            f'"{content.name}" has loss masks or padding, for which {format} files have no place, so every token would '
-            "be trained on. Pass --format parquet or megatron."
+class Export(Job[ExportedFile, Receipt, int]):
+    """Files of about `size` bytes of tokens each. Its result is their number. Other splits may share the folder."""
+
+    def __init__(self, content: Converted, out: str, format: str, split: str, size: int, overwrite: bool) -> None:
+        self._content, self._format, self._split = content, EXPORTS[format], split
+        if (content.has_loss_mask or content.span_names) and not self._format.keeps_masks:
+            raise TokenloomError(
+                f'"{content.name}" has loss masks or padding, for which {format} files have no place, so every token '
+                "would be trained on. Pass --format parquet or megatron."
+            )
+        key, width = digest([content.version, format, size]), np.dtype(content.dtype).itemsize
+        if math.ceil(content.offset(content.num_documents) * width / size) >= 10**5:
+            raise TokenloomError("That would make over 100,000 files. Raise --shard-size.")
+        bounds = _file_bounds(content, max(size // width, 1), self._format.least_share)
+        self.units = [
+            ExportedFile(
+                number,
+                f"{split}-{number:05d}-of-{len(bounds) - 1:05d}{self._format.suffix}",
+                first,
+                end,
+                (content.offset(end) - content.offset(first)) * width,
+                key,
+            )
+            for number, (first, end) in enumerate(itertools.pairwise(bounds))
+        ]
+        self.plan = Plan(key, len(self.units), {"format": format, "shard_size": size}, "convert", last_file=None)
+        self.ledger = Ledger(out, Receipt, section=f"export-{split}")
+        self._old_record = VERSION_1_EXPORT.format(split)
+        self._old_key = None if overwrite else digest([content.version_in_old_plans, format, size])
+        self._columns: list[str] | None = None
+
+    def work(self) -> Work[ExportedFile]:
+        return self._write
+
+    def _write(self, unit: ExportedFile, mapper: Mapper, report: Callable[[int], None]) -> None:
+        if not self.ledger.latest(unit):
+            with storage.NewFile(f"{self.ledger.out}/{unit.name}") as new:
+                self._format.write(self._content, unit, new, self._columns)
+            self.ledger.write_whole(unit, new.path, new.size)
+        report(unit.size)
+
+    def result(self, share: Sequence[ExportedFile]) -> int | None:
+        if (recorded := self.ledger.plan()) is None or recorded.key != self.plan.key:
+            return None
+        return (
+            len(self.units) if len(self.ledger.complete(self.units, self.ledger.names())) == len(self.units) else None
         )
-    if math.ceil(content.offset(content.num_documents) * width / size) >= 10**5:
-        raise TokenloomError("That would make over 100,000 files. Raise --shard-size.")
-    bounds = list(content.ranges(0, content.num_documents, max(size // width, 1)))
-    files = [
-        ExportedFile(
-            number,
-            f"{out}/{split}-{number:05d}-of-{len(bounds):05d}{kind.suffix}",
-            first,
-            end,
-            (content.offset(end) - content.offset(first)) * width,
-        )
-        for number, (first, end) in enumerate(bounds)
-    ]
-    present = _claim(out, split, digest([content.version, format, size]), overwrite)
-    missing = [file for file in files if file.name not in present]
-    with progress_bar(sum(file.size for file in missing), progress) as report:
-        run_on_threads(functools.partial(_write, content, kind), missing, report, None)
-    return len(files)
+
+    def finished_plan(self) -> Plan | None:
+        if recorded := self.ledger.plan():
+            return recorded if len(ended_units(self.ledger.names())) == recorded.units else None
+        if not storage.exists(path := f"{self.ledger.out}/{self._old_record}"):
+            return None
+        key = storage.read_json(path, 1, {"plan": str}, "Empty the folder.")["plan"]
+        return self.plan if key == self._old_key else self.plan._replace(key=f"of version 1: {key}")
+
+    def leftovers(self, names: Collection[str], earlier: Plan | None) -> list[Collection[str]]:
+        files = self._files_among(names)
+        if files and earlier is None:
+            raise foreign_file(f"{self.ledger.out}/{min(files)}")
+        if earlier is self.plan:  # that of version 1, whose files `begin` takes over
+            return []
+        return [{self._old_record}.intersection(names), files]
+
+    def begin(self, missing: Sequence[ExportedFile], done: list[Receipt]) -> None:
+        out = self.ledger.out
+        names = storage.list_folder(out)
+        present = [unit for unit in self.units if unit.name in names]
+        if self._old_record in names:
+            remove_all(f"{out}/{name}" for name in self._files_among(names) - {unit.name for unit in present})
+            for unit in present:
+                self.ledger.write_whole(unit, f"{out}/{unit.name}", storage.size_of(f"{out}/{unit.name}"))
+            storage.remove(f"{out}/{self._old_record}")
+        whole = next(filter(self.ledger.latest, present), None)
+        if whole and self._format.suffix == ".parquet":  # all files must have the same, whichever release began them
+            with storage.open_stream(f"{out}/{whole.name}") as file:
+                self._columns = pyarrow.parquet.read_schema(file).names
+
+    def _files_among(self, names: Collection[str]) -> set[str]:
+        return {name for name in names if (match := EXPORTED_FILE.fullmatch(name)) and match["split"] == self._split}
+
+    def finish(self, receipts: list[Receipt]) -> int:
+        return len(receipts)
 
 
-def _write(
-    content: Converted, kind: ExportFormat, file: ExportedFile, mapper: Mapper, report: Callable[[int], None]
-) -> None:
-    with storage.NewFile(file.name) as new:
-        kind.write(content, file, new)
-    report(file.size)
-
-
-def _claim(out: str, split: str, plan: str, overwrite: bool) -> set[str]:
-    """The paths of the files that an earlier run of the same export wrote. Other splits may share the folder."""
-    suffixes = "|".join(re.escape(kind.suffix) for kind in EXPORTS.values())
-    ours = re.compile(rf"{re.escape(split)}-\d+-of-\d+({suffixes})")
-    present = {f"{out}/{name}" for name in storage.list_folder(out) if ours.fullmatch(name)}
-    record = f"{out}/{_RECORD.format(split=split)}"
-    earlier = (
-        storage.read_json(record, _VERSION, {"plan": str}, "Empty the folder.")["plan"]
-        if storage.exists(record)
-        else None
-    )
-    if earlier == plan and not overwrite:
-        return present
-    if present and earlier is None:
-        raise foreign_file(min(present))
-    if present and not overwrite:
-        raise TokenloomError(
-            f'{out} holds "{split}" as it was converted from other data or by other settings. Pick another --out, or '
-            "pass --overwrite to replace what tokenloom wrote there."
-        )
-    for path in present:
-        storage.remove(path)
-    storage.write_json(record, {"version": _VERSION, "plan": plan})
-    return set()
+def _file_bounds(content: Converted, most_tokens: int, least_share: float) -> list[int]:
+    """The first document of each file, and the end. A file that would be too small joins a neighbour."""
+    bounds = [0]
+    for _, end in content.ranges(0, content.num_documents, most_tokens):
+        if content.offset(end) - content.offset(bounds[-1]) >= least_share * most_tokens:
+            bounds.append(end)
+    return [*(bounds[:-1] or [0]), content.num_documents]

@@ -11,6 +11,7 @@ from tokenloom.datasets.load import Loadable, folder_of, load_node
 from tokenloom.datasets.names import unique_names
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.recorded_tokenizers import tokenizers_of
+from tokenloom.jobs.ledger import unfinished_job
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
@@ -33,8 +34,8 @@ def info(
         split, dtype: as for `tl.load`.
     """
     root = folder_of(path)
-    if root and (state := folder.progress(root)):
-        return {"finished": False, "units": state[0], "missing_units": state[1]}
+    if root and (state := unfinished_job(root)):
+        return {"finished": False, "units": state[0].units, "missing_units": state[1]}
     manifest = (root and folder.read_manifest(root)) or {}
     if manifest and split is None and "train" not in manifest["splits"]:
         split = next(iter(manifest["splits"]))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError, check_version, warn
 from tokenloom.sampling.checks import packing_of
+from tokenloom.sampling.identity import stage_identity
 from tokenloom.sampling.sample_order import Order
 from tokenloom.training.timeline import Leg, Timeline
 
@@ -24,7 +25,7 @@ _DAMAGED = "The loader state is damaged. Pass what `Loader.state_dict()` returne
 
 
 class Stage(NamedTuple):
-    """A stage of the blend. Its last three fields are digests."""
+    """A stage of the blend. Its identity tells whether it has changed, and the three digests before that say how."""
 
     first_token: int
     sources: int
@@ -32,6 +33,7 @@ class Stage(NamedTuple):
     data: str
     weights: str
     sampling: str
+    identity: str  # empty before version 3
 
 
 class Exclusion(NamedTuple):
@@ -83,13 +85,14 @@ class State:
         try:
             content = _from_version_1(saved) if saved["version"] == 1 else saved
             packing = [content["packing"], None, True] if saved["version"] < 3 else content["packing"]
+            stages = content["stages"] if saved["version"] >= 3 else [[*row[:6], ""] for row in content["stages"]]
             state = State(
                 content["position"],
                 content["step"],
                 content["num_samples"],
                 {name: content[name] for name in _SETTINGS} | dict(zip(_PACKING, packing, strict=True)),
                 content["evaluate"],
-                _records(Stage, content["stages"]),
+                _records(Stage, stages),
                 _records(Exclusion, content["exclusions"]),
                 Timeline(_records(Leg, content["legs"])),
             )
@@ -111,7 +114,7 @@ def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     def stage_of(old: Any) -> Any:
         if isinstance(old, list):  # a partial load in place has left a fresh state's stages
             return old
-        return [old["first_sample"] * saved["seq_len"], *(old[name] for name in Stage._fields[1:])]
+        return [old["first_sample"] * saved["seq_len"], *(old[name] for name in Stage._fields[1:6])]
 
     absent: dict[str, Any] = {"num_samples": None, "max_seq_len": None, "exclusions": [], "legs": []}
     return {**saved, **absent, "stages": [stage_of(old) for old in saved["stages"]]}
@@ -146,6 +149,7 @@ class RunIdentity:
                 data=digest([source.stream.fingerprint for source, _ in drawn]),
                 weights=digest([str(weight) for _, weight in drawn]),
                 sampling=digest([[source.seed, str(source.first_shuffled_epoch)] for source, _ in drawn]),
+                identity=stage_identity(order.sources, weights),
             )
             self._stages.append(stage)
         self._exclusions = sorted(
@@ -165,7 +169,7 @@ class RunIdentity:
         if not order.keep_untrained and any(len(packed.untrained) for packed in order.layout.packed.values()):
             names.append("keep_untrained")
         settings = ", ".join(f"{name}={getattr(order, name)!r}" for name in names)
-        return f"data={digest([self._stages, self._exclusions])!r}, {settings}"
+        return f"data={digest([[stage[:6] for stage in self._stages], self._exclusions])!r}, {settings}"
 
     def position_of(self, saved: State) -> int:
         """The first of our samples of which the saved run has consumed nothing. Refuses the state of another run."""
@@ -236,6 +240,8 @@ def _changed_stages(saved: State, stages: list[Stage]) -> list[str]:
             differences.append(f"the data or its order{where} differs: it was {sizes[0]} and is now {sizes[1]}")
         else:
             changed = [name for name in ("weights", "sampling") if getattr(old, name) != getattr(new, name)]
+            if not changed and old.identity not in ("", new.identity):
+                changed = ["overlong, loss_mask_path or tokenizer of a source"]
             differences += [f"the {name}{where} changed" for name in changed]
     return differences
 

@@ -1,6 +1,9 @@
 """llm.c's `.bin`: 256 int32 of header (magic, version, count), then the tokens."""
 
+import itertools
+import re
 import struct
+from collections.abc import Collection
 
 import numpy as np
 
@@ -9,6 +12,8 @@ from tokenloom.shards.base import Header, OpenOptions, damaged
 from tokenloom.shards.formats.bare import BareShard
 
 LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
+EXPORTED_FILE = re.compile(r"(?P<split>.+)-\d+-of-(?P<count>\d+)\.(bin|parquet)")
+VERSION_1_EXPORT = ".tokenloom-export-{}.json"  # it held a split's plan, and nothing of what was done
 _LLMC_HEADER_BYTES = 1024
 
 
@@ -28,3 +33,14 @@ class LlmcShard(BareShard):
         if count < 0 or size != _LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize:
             raise damaged(path, f"its {size:,} bytes are not the {count:,} tokens in its header")
         self._lay_out(header.file, _LLMC_HEADER_BYTES, dtype)
+
+
+def refuse_unfinished_export(out: str, names: Collection[str]) -> None:
+    """An export of version 1 has no ledger to ask, but the names of its files say how many there should be."""
+    matches = sorted(filter(None, map(EXPORTED_FILE.fullmatch, names)), key=lambda match: match["split"])
+    for split, group in itertools.groupby(matches, lambda match: match["split"]):
+        counts = [int(match["count"]) for match in group]
+        if VERSION_1_EXPORT.format(split) in names and len(counts) < counts[0]:
+            raise TokenloomError(
+                f"{out} is unfinished: it has {len(counts)} of {counts[0]} files. Run its `tokenloom convert` again."
+            )

@@ -14,9 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.preparation.engines.processes import Submit, process_pool
-from tokenloom.preparation.engines.work import R, T, U, Work
-from tokenloom.preparation.progress import Report
+from tokenloom.jobs.work import R, Report, Submit, T, U, Work
 
 _BYTES_PER_TASK_AHEAD = 6 << 20  # where tasks are larger, fewer are read ahead
 _BYTES_FOR_PROCESSES = 16 << 20  # each takes about a second to start
@@ -54,8 +52,12 @@ def run_on_threads(
 ) -> None:
     workers = workers or usable_cores()
     stop, abandoned = threading.Event(), threading.Event()  # Ctrl-C sets both, and an error the first
-    in_processes = _processes_pay(units, workers) and holds_the_gil()
-    pool = process_pool(workers) if in_processes else _thread_pool(workers, abandoned)
+    if _processes_pay(units, workers) and holds_the_gil():
+        from tokenloom.jobs.processes import process_pool
+
+        pool = process_pool(workers)
+    else:
+        pool = _thread_pool(workers, abandoned)
     reading: set[int] = set()
 
     def in_order(function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:

@@ -9,8 +9,7 @@ from typing import Any
 
 from tokenloom._version import __version__
 from tokenloom.errors import TokenloomError, import_extra
-from tokenloom.preparation.engines.work import U, Work
-from tokenloom.preparation.progress import Report
+from tokenloom.jobs.work import Report, U, Work
 
 _RETRIES = 5  # after a lost worker or node; a task goes on from its unit's receipts
 _kept: dict[str, Work[Any]] = {}

@@ -9,18 +9,17 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from tokenloom.errors import TokenloomError
+from tokenloom.jobs.work import Submit
 from tokenloom.own_process import reuse_large_buffers, start_and_end_quickly
 
 _IDLE_SECONDS = 30  # after which a worker ends, so that none outlives a run that was killed
-
-Submit = Callable[[Any], Future[Any]]
 
 
 @contextlib.contextmanager

@@ -1,9 +1,34 @@
-"""Which share of the units this process runs, where several are started side by side."""
+"""Where work units run: on this machine's threads or on Ray, and shared out among parts or not."""
 
+import functools
 import os
 import re
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, check_choice, check_integer
+from tokenloom.jobs.threads import run_on_threads
+from tokenloom.jobs.work import Report, U, Work
+from tokenloom.settings import RunSettings
+
+
+class Engine(Protocol):
+    def __call__(self, work: Work[U], units: Sequence[U], report: Report) -> None:
+        """Returns once every unit is done, or raises the first error."""
+
+
+def engine_for(settings: RunSettings, holds_the_gil: Callable[[], bool] = bool) -> Engine:
+    """`holds_the_gil` tells if tasks are mostly Python. Where there is much work, they then run in processes."""
+    check_choice("engine", settings.engine, ("local", "ray"))
+    if settings.workers is not None:
+        check_integer("workers", settings.workers, 1)
+    if settings.engine == "ray":
+        from tokenloom.jobs.ray import run_on_ray
+
+        return functools.partial(run_on_ray, workers=settings.workers, address=settings.ray_address)
+    if settings.ray_address:
+        raise TokenloomError("--ray-address needs --engine ray.")
+    return functools.partial(run_on_threads, workers=settings.workers, holds_the_gil=holds_the_gil)
 
 
 def parse_part(part: str | None) -> tuple[int, int] | None:

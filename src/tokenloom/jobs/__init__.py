@@ -1,0 +1,1 @@
+"""Work that writes a folder, in units that can run anywhere and be run again after a kill."""

@@ -1,0 +1,274 @@
+"""A job from start to end: claim the folder, run the units that are missing, and finish.
+
+Parts need no coordinator. Each writes its receipts and then lists everyone's, so at least the last to end sees them
+all, and finishes. Until then a part reads only its own.
+"""
+
+import contextlib
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from tokenloom import storage
+from tokenloom.errors import TokenloomError
+from tokenloom.jobs import locks
+from tokenloom.jobs.engines import engine_for, parse_part
+from tokenloom.jobs.ledger import WORK, KeyedUnit, Ledger, Plan, R, ended_units
+from tokenloom.jobs.work import Work, WorkUnit, progress_bar
+from tokenloom.settings import RunSettings
+from tokenloom.storage.files import naming_failures
+
+_WRITERS = "writers"
+
+
+class Unit(KeyedUnit, WorkUnit, Protocol):
+    """Work that can be done anywhere, at any time, and always gives the same files."""
+
+
+U = TypeVar("U", bound=Unit)
+Result = TypeVar("Result")
+
+
+class OtherPlan(TokenloomError):
+    """The folder holds the work of another plan."""
+
+
+class Job(ABC, Generic[U, R, Result]):
+    """What one command has to say of its work. `run_job` does the rest."""
+
+    plan: Plan
+    units: Sequence[U]
+    ledger: Ledger[R]
+    keeps_its_ledger = True  # False if the units' files serve only to finish
+
+    @abstractmethod
+    def work(self) -> Work[U]:
+        """What writes a unit's files, and then its receipts."""
+
+    @abstractmethod
+    def result(self, share: Sequence[U]) -> Result | None:
+        """If the folder holds this plan's finished result, with no file of the `share` lost."""
+
+    @abstractmethod
+    def finished_plan(self) -> Plan | None:
+        """That of the finished result that the folder holds. A copy of one may lack its ledger."""
+
+    @abstractmethod
+    def leftovers(self, names: Collection[str], earlier: Plan | None) -> list[Collection[str]]:
+        """What is to be deleted of the `earlier` job's files, in groups that go one after the other.
+
+        `names` are those in the folder. It raises an error if someone else's file is in the way.
+        """
+
+    @abstractmethod
+    def finish(self, receipts: list[R]) -> Result:
+        """Where there are no locks, several parts may do this at once. So they must all write the same bytes."""
+
+    def describe(self, earlier: Plan) -> str:
+        """Another job's work, for the sentence "The folder holds ..."."""
+        return f"what `tokenloom {earlier.command}` made of other data or by other settings"
+
+    def check(self) -> None:
+        """Raise what can be known before anything is written."""
+
+    def claimed(self) -> None:
+        """Room has been made, and the plan is about to be recorded."""
+
+    def begin(self, missing: Sequence[U], done: list[R]) -> None:
+        """The folder is ours. Of this process's share, the `missing` units are about to be run."""
+
+    def holds_the_gil(self) -> bool:
+        """Whether its tasks are mostly Python."""
+        return False
+
+    def to_redo(self, done: dict[int, list[R]]) -> set[int]:
+        """Units that the others' receipts show to be unsound. They are undone, and `work` is run on them again."""
+        return set()
+
+
+def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait: bool = False) -> Result | None:
+    """None for a part that others have yet to follow. `wait` queues behind another run, instead of refusing."""
+    out, engine, part = job.ledger.out, engine_for(settings, job.holds_the_gil), parse_part(settings.part)
+    if part and overwrite:
+        raise TokenloomError("--overwrite would delete other parts' work. Empty the folder first, or pick a new one.")
+    if (entry := storage.stat(out)) and not entry.is_folder:
+        raise TokenloomError(f"{out} is a file. --out must be a folder.")
+    share = share_of(job.units, settings)
+
+    def finished() -> Result | None:
+        return None if overwrite else job.result(share)
+
+    def run(units: Sequence[U]) -> None:
+        with progress_bar(sum(unit.size for unit in units), settings.progress) as report:
+            engine(job.work(), units, report)
+
+    if (result := finished()) is None:
+        job.check()
+        try:
+            with _holding(job, is_part=bool(part), overwrite=overwrite, wait=wait):
+                if (result := finished()) is None:
+                    _claim(job, is_part=bool(part), overwrite=overwrite)
+                    result = _run_and_finish(job, share, run, finished)
+        except TokenloomError:
+            # A part with nothing to do may come just as the last of the others clears up.
+            if not part or (result := finished()) is None:
+                raise
+    # In a bucket, a part cannot know whether others are still finishing.
+    if result is not None and not (part and storage.is_url(out)):
+        with contextlib.suppress(TokenloomError):  # the folder may be read-only, or in use
+            _clear_up(job)
+    return result
+
+
+def share_of(units: Sequence[U], settings: RunSettings) -> Sequence[U]:
+    """Those that this process runs."""
+    number, count = parse_part(settings.part) or (0, 1)
+    return units[number::count]
+
+
+@contextlib.contextmanager
+def _holding(job: Job[Any, Any, Any], *, is_part: bool, overwrite: bool, wait: bool) -> Iterator[None]:
+    """Only a run that is surely alone may remove what killed writers left."""
+    out, is_new = job.ledger.out, not storage.exists(job.ledger.out)
+    with locks.locked(out, shared=is_part, wait=wait) as has_lock, contextlib.ExitStack() as stack:
+        is_alone = has_lock and not is_part
+        if not has_lock:
+            stack.enter_context(locks.announced(out, f"{job.ledger.folder}/{_WRITERS}", job.plan.key, overwrite))
+        if is_alone:
+            remove_all(_partial_files(job))
+        try:
+            yield
+        except BaseException:
+            if is_alone and is_new and not job.ledger.names() and list(storage.list_folder(out)) == [WORK]:
+                with contextlib.suppress(TokenloomError, OSError):  # the error that led here is the one to report
+                    _remove_ledger(out)
+                    os.rmdir(out)
+            raise
+
+
+def _claim(job: Job[U, R, Any], *, is_part: bool, overwrite: bool) -> None:
+    """Leave the folder holding this job's plan, and only such files as this job would write."""
+    ledger, out = job.ledger, job.ledger.out
+    if not overwrite and (recorded := ledger.plan()) and recorded.key == job.plan.key:
+        return
+    # Listed before the plan is read again: a part that started meanwhile wrote that ahead of its files.
+    names = storage.list_folder(out)
+    recorded, finished = ledger.plan(), job.finished_plan()
+    if not overwrite and recorded and recorded.key == job.plan.key:
+        return
+    earlier = recorded or finished
+    if earlier and earlier.last_file != job.plan.last_file:
+        raise TokenloomError(f"{out} holds the work of `tokenloom {earlier.command}`. Pick another --out.")
+    kept: set[str] = set()
+    if earlier and earlier.key != job.plan.key and not overwrite:
+        kept = _kept_after_mending(job, finished or earlier, is_finished=bool(finished), is_part=is_part)
+    leftovers = job.leftovers(names, earlier)
+    # In this order, a run that is killed at any step leaves a folder that is plainly unfinished, and still ours.
+    if earlier and not recorded and any(leftovers):
+        ledger.write_plan(earlier)
+    if overwrite:
+        remove_all(f"{ledger.folder}/{name}" for name in ledger.names())
+    # Other parts may have begun meanwhile. If the plan differed, a part has been refused above.
+    for group in [] if is_part else leftovers:
+        remove_all(f"{out}/{name}" for name in group if name not in kept)
+    job.claimed()
+    ledger.write_plan(job.plan)
+
+
+def _kept_after_mending(job: Job[U, R, Any], earlier: Plan, *, is_finished: bool, is_part: bool) -> set[str]:
+    """A run that failed may be changed and started again, so long as all the files that it committed still hold."""
+    remedy = "pick another --out, or pass --overwrite to replace what tokenloom wrote there"
+    if not is_finished:
+        receipts, keys = job.ledger.receipts(job.ledger.names()), {unit.number: unit.key for unit in job.units}
+        if all(keys.get(receipt.unit) == receipt.key for receipt in receipts):
+            if not is_part:
+                return {name for receipt in receipts for name in receipt.sizes}
+            remedy = "if the change is meant, stop all parts and start the command once without --part"
+    raise OtherPlan(f"{job.ledger.out} holds {job.describe(earlier)}. Old and new files are never mixed: {remedy}.")
+
+
+def _run_and_finish(
+    job: Job[U, R, Result],
+    share: Sequence[U],
+    run: Callable[[Sequence[U]], None],
+    finished: Callable[[], Result | None],
+) -> Result | None:
+    ledger = job.ledger
+    done = ledger.complete(share, ledger.names())
+    missing = [unit for unit in share if unit.number not in done]
+    job.begin(missing, list(itertools.chain(*done.values())))
+    if missing:
+        run(missing)
+    ledger.check_still_ours(job.plan)
+    names = ledger.names()
+    done = ledger.complete(job.units if len(ended_units(names)) >= len(job.units) else share, names)
+    if unsound := job.to_redo(done):
+        ledger.withdraw(unsound)
+        run([job.units[number] for number in sorted(unsound)])
+        done = ledger.complete([job.units[number] for number in done], ledger.names())
+    if lost := [unit.number for unit in share if unit.number not in done]:
+        raise TokenloomError(
+            f"{ledger.out}: unit {lost[0]} was run, but its files are not there. Every worker must see the same "
+            "folder, and no other run may write to it."
+        )
+    if len(done) < len(job.units):
+        return None
+    with locks.locked(ledger.out, "finishing", wait=True):  # parts that end together take turns
+        result = finished() if len(share) < len(job.units) else None
+        return job.finish(list(itertools.chain(*done.values()))) if result is None else result
+
+
+def _clear_up(job: Job[Any, Any, Any]) -> None:
+    """Remove what a finished job has no use for. Of several parts, the last to leave gets the lock for that."""
+    ledger = job.ledger
+    is_spent = not job.keeps_its_ledger and storage.exists(ledger.folder)
+    if not is_spent and not _partial_files(job):
+        remove_all([f"{ledger.folder}/{_WRITERS}"] if storage.is_url(ledger.out) else [])
+        return
+    with locks.locked(ledger.out) as has_lock:
+        if has_lock:
+            remove_all(_partial_files(job))
+        if is_spent and (ledger.plan() or job.plan).key == job.plan.key:
+            _remove_ledger(ledger.out)
+
+
+def _partial_files(job: Job[Any, Any, Any]) -> list[str]:
+    """What killed writers left. A file for a bucket is put together elsewhere."""
+    folders = [] if storage.is_url(job.ledger.out) else [job.ledger.out, job.ledger.folder]
+    return [
+        f"{folder}/{name}" for folder in folders for name in storage.list_folder(folder) if storage.is_partial(name)
+    ]
+
+
+def _remove_ledger(out: str) -> None:
+    """The lock goes last, since from then on another run may begin."""
+    folder = f"{out}/{WORK}"
+    remove_all(f"{folder}/{name}" for name in storage.list_folder(folder) if name != locks.LOCK)
+    if not storage.is_url(out):
+        storage.remove(f"{folder}/{locks.LOCK}")
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+
+
+def remove_all(paths: Iterable[str]) -> None:
+    """Files, and folders with all that is in them."""
+    ordered = sorted(paths)
+    storage.overlapped(_remove, ordered, any(map(storage.is_url, ordered)))
+
+
+def _remove(path: str) -> None:
+    # In a bucket, asking would double the requests for each of very many files, which all have a suffix.
+    if (storage.is_url(path) and "." in storage.name(path)) or not storage.is_folder(path):
+        storage.remove(path)
+        return
+    for name in storage.list_folder(path):
+        _remove(f"{path}/{name}")
+    if not storage.is_url(path):
+        with naming_failures(path):
+            os.rmdir(path)
+
+
+def foreign_file(path: str) -> TokenloomError:
+    return TokenloomError(f"{path} is in the way, and is not as tokenloom wrote it. Move it, or pick another --out.")
