@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
+from tokenloom.spelling import with_config_keys
+
 
 class TokenloomError(Exception):
     """A fault that the user can mend. The message names the file, the place and the remedy."""
@@ -31,7 +33,7 @@ class RecordError(Exception):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, TokenloomWarning, stacklevel=3)
+    warnings.warn(with_config_keys(message), TokenloomWarning, stacklevel=3)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

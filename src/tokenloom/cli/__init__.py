@@ -1,8 +1,5 @@
 """The command line: thin commands over the Python API. Each imports what it needs only when it runs."""
 
-import sys
-import warnings
-
 import click
 
 from tokenloom import __version__
@@ -24,8 +21,6 @@ from tokenloom.cli import (
     vocab,
 )
 from tokenloom.cli.declare import Command
-from tokenloom.cli.output import notice
-from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.own_process import start_and_end_quickly
 
 
@@ -62,11 +57,4 @@ for command in (
 
 def main(arguments: list[str] | None = None) -> None:
     start_and_end_quickly()
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", TokenloomWarning)
-        warnings.showwarning = lambda message, *details, **more: notice("Warning", str(message))
-        try:
-            app(arguments, prog_name="tokenloom")
-        except TokenloomError as error:
-            notice("Error", str(error))
-            sys.exit(1)
+    app(arguments, prog_name="tokenloom")

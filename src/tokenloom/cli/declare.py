@@ -4,8 +4,10 @@ Typer has the same idea, but importing it takes as long as tokenizing a small fi
 """
 
 import inspect
+import shlex
 import signal
 import types
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +15,10 @@ from typing import Any, get_args, get_origin
 
 import click
 
-from tokenloom.errors import TokenloomError
+from tokenloom.cli.output import notice
+from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.settings import flag_of
+from tokenloom.spelling import NO_VALUE, respelled
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,31 @@ class Command(click.Command):
     def invoke(self, context: click.Context) -> None:
         # Click gives what may be repeated as a tuple, which is empty if it was left out.
         lists = {name: list(value) or None for name, value in context.params.items() if isinstance(value, tuple)}
-        try:
-            self.function(**context.params | lists)
-        except KeyboardInterrupt:
-            context.exit(128 + signal.SIGINT)  # as shells expect; Click would make it 1
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", TokenloomWarning)
+            warnings.showwarning = lambda message, *details, **more: notice("Warning", with_flags(str(message)))
+            try:
+                self.function(**context.params | lists)
+            except TokenloomError as error:
+                notice("Error", with_flags(str(error)))
+                context.exit(1)
+            except KeyboardInterrupt:
+                context.exit(128 + signal.SIGINT)  # as shells expect; Click would make it 1
+
+    def spell(self, name: str, value: Any) -> str | None:
+        """An argument of the Python function, as it is typed after this command."""
+        if (name, value) == ("shuffle", "documents"):
+            name, value = "shuffle_documents", True
+        declared, flag = self.declared.get(name), flag_of(name)
+        if isinstance(declared, Argument):
+            return declared.metavar or name.upper() if value is NO_VALUE else shlex.quote(str(value))
+        if declared is None or value is None:
+            return None
+        if value is NO_VALUE or isinstance(value, bool):
+            return flag if value else flag_of(f"no_{name}")
+        values = value if isinstance(value, list | tuple) else [value]
+        typed = (str(each).replace("\n", "\\n").replace("\t", "\\t") for each in values)
+        return " ".join(f"{flag} {shlex.quote(each)}" for each in typed)
 
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
         given = Counter(self.make_parser(context).parse_args(list(arguments))[2])
@@ -64,7 +89,8 @@ class Command(click.Command):
             declared = self.declared.get(flag.name)
             if times > 1 and isinstance(declared, Option) and _keeps_only_the_last(flag):
                 spelled = "/".join([flag.opts[0], *flag.secondary_opts])
-                raise TokenloomError(f"{spelled} is given {times} times. Give it once. {declared.if_repeated}".rstrip())
+                notice("Error", f"{spelled} is given {times} times. Give it once. {declared.if_repeated}".rstrip())
+                context.exit(1)
         return super().parse_args(context, arguments)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
@@ -79,6 +105,14 @@ class Command(click.Command):
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)
+
+
+def with_flags(message: str) -> str:
+    """A message of the library, with the options of the running command spelled as flags."""
+    context = click.get_current_context()
+    assert isinstance(context.command, Command)
+    values = (each for value in context.params.values() for each in (value if isinstance(value, tuple) else [value]))
+    return respelled(message, context.command.spell, given=map(str, values))
 
 
 def _keeps_only_the_last(flag: click.Parameter) -> bool:

@@ -12,7 +12,7 @@ from tokenloom.config.base import Loaded
 from tokenloom.datasets import deprecated
 from tokenloom.datasets.names import Name, weights_in_order
 from tokenloom.datasets.node import Location, Node, blend, overriding
-from tokenloom.datasets.place import Place, PlacedError, already_placed
+from tokenloom.datasets.place import Place, already_placed, placing_errors
 from tokenloom.datasets.prepared_folder import Manifests
 from tokenloom.datasets.raw_text import refuse_raw_text
 from tokenloom.datasets.selection_files import OWN_NAME, SELECTION, SelectionRecord, open_selection
@@ -90,17 +90,13 @@ class Builder:
     def build(self, config: models.Config, place: Place) -> Node:
         if name := _given_name(config):
             place = dataclasses.replace(place, within=f"{place.within}/{name}" if place.within else name)
-        try:
+        with placing_errors(place, type(config).model_fields):
             self._count(1)
             if place.level > _MAX_LEVELS:
                 raise TokenloomError(f"datasets and includes are nested more than {_MAX_LEVELS} deep. Flatten them.")
             if isinstance(config, models.Memmap | models.Random | models.Text | models.ConcatenatedMemmap):
                 refuse_split(f"this {config.type} dataset", place.split)
             dataset: Node = getattr(self, f"_{config.type}")(config, place)
-        except PlacedError:
-            raise
-        except TokenloomError as error:
-            raise PlacedError(f"{place}: {error}") from error
         if name:
             dataset = dataset.named(Name(name, place.within), replace=True)
         if config.overlong:

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
+from tokenloom.spelling import in_config_entry, with_config_keys
 
 
 class PlacedError(TokenloomError):
@@ -20,6 +21,18 @@ def already_placed() -> Iterator[None]:
         yield
     except TokenloomError as error:
         raise PlacedError(str(error)) from None
+
+
+@contextlib.contextmanager
+def placing_errors(place: "Place", keys: Collection[str]) -> Iterator[None]:
+    """Errors say where the entry stands, and they and warnings name its options as the `keys` that they are."""
+    with in_config_entry(keys):
+        try:
+            yield
+        except PlacedError:
+            raise
+        except TokenloomError as error:
+            raise PlacedError(f"{place}: {with_config_keys(str(error))}") from error
 
 
 @dataclass(frozen=True)
