@@ -86,6 +86,8 @@ def test_evidence_is_kept_through_selections_slices_and_blends(root, tmp_path, m
         "source_file": [str(root / "web.jsonl")] * 4,
         "source_name": ["web.jsonl"] * 4,
         "source_row": [58, 4, 4, 25],
+        "member": ["web"] * 4,
+        "trained_tokens": [len(WEB[n].encode()) + 1 for n in (57, 3, 3, 24)],
         "parent_document": [19, 1, 1, 8],
         "rank": [1, 2, 3, 4],
         "why": [["57"], ["3"], ["3"], ["24"]],

@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
+from tokenloom.curation.percentiles import Percentiles
 from tokenloom.curation.sql import ArrowRows, identifier, reason_of
 from tokenloom.curation.sql_parsing import ParsedExpression, Unparsable
 from tokenloom.curation.table_join import JoinedColumns
 from tokenloom.datasets.table import DocumentTable, as_numbers, nan_as_null
 from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.shards.columns import spelled_as
 
 _UNKNOWN_NAME = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
 _QUOTED = re.compile("""(?P<text>'[^']*')|"[^"]*" """, re.VERBOSE)
@@ -46,8 +48,10 @@ class Expression:
         self._joined_columns = _mentioned(text, joined.names) if joined else []
         if joined:
             joined.refuse_ambiguous(self._own_columns)
-        self._sql = self._checked_sql()
-        self.evaluate(np.zeros(0, np.int64))  # so that a slip is reported even if no document gets this far
+            self._own_columns = [name for name in self._own_columns if not spelled_as([name], joined.names)]
+        self._sql, percentiles = self._checked_sql()
+        self._percentiles = {name: self._percentiles_of(arguments) for name, arguments in percentiles.items()}
+        self.type = self.evaluate(np.zeros(0, np.int64)).type  # this reports a slip even if no document gets so far
 
     def evaluate(self, documents: Int64s) -> pa.Array:
         """A value for each of these ascending documents. Pass a block of them at a time, so that memory stays flat."""
@@ -67,7 +71,8 @@ class Expression:
             values = values.take(as_arrow(order))
         return values
 
-    def _checked_sql(self) -> str:
+    def _checked_sql(self) -> tuple[str, dict[str, list[str]]]:
+        """Also the arguments of each percentile, by the column that stands for it."""
         used = [*self._own_columns, *self._joined_columns]
         try:
             parsed = ParsedExpression(self._connection, self._text)
@@ -76,7 +81,8 @@ class Expression:
                     f"{self._flag}: {unstable} differs from run to run. Write a date out; for a random draw, use "
                     "--repeat 0.5 or --tokens, which go by --seed."
                 )
-            return parsed.with_nan_as_null()
+            percentiles = parsed.take_out_percentiles()
+            return parsed.with_nan_as_null(), percentiles
         except RecursionError:
             raise TokenloomError(
                 f"{self._flag}: it is nested too deeply. Put long lists in a file for --join."
@@ -90,12 +96,23 @@ class Expression:
             )
             raise TokenloomError(f"{self._flag} {self._text}: {error}.{advice}") from None
 
+    def _percentiles_of(self, arguments: list[str]) -> Percentiles:
+        parts = [Expression(self._connection, self._table, self._flag, each, None, self._joined) for each in arguments]
+        kind = parts[0].type
+        if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind)):  # as text, 10 would rank below 9
+            advice = f" Write try_cast({arguments[0]} as double)." if kind in (pa.string(), pa.large_string()) else ""
+            raise TokenloomError(
+                f"{self._flag}: percentile ranks numbers or times, but {arguments[0]} is {kind}.{advice}"
+            )
+        return Percentiles(self._connection, self._table, [part.evaluate for part in parts])
+
     def _rows(self, documents: Int64s) -> pa.Table:
         own = self._table.rows(documents, list(dict.fromkeys(["document", *self._own_columns])))
         columns = {name: own[name] for name in own.column_names}
         if self._joined and self._joined_columns:
             joined = self._joined.rows(documents)
             columns |= {name: joined[name] for name in self._joined_columns}
+        columns |= {name: each.of(documents) for name, each in self._percentiles.items()}
         return pa.Table.from_arrays(list(map(nan_as_null, columns.values())), list(columns))
 
     def _as_result(self, columns: list[pa.ChunkedArray]) -> pa.Array:
@@ -112,7 +129,7 @@ class Expression:
         if unknown := _UNKNOWN_NAME.search(reason):
             return TokenloomError(f"{self._flag}: {self._about_unknown(unknown[1], used)}")
         if "cannot contain" in reason:
-            reason = "it may look at one document only. `tokenloom info --by COLUMN` helps to choose a threshold"
+            reason = "it may look at one document only. To compare it with the others, use percentile(x)"
         elif isinstance(error, self._duckdb.BinderException | self._duckdb.ConversionException):
             reason += "".join(f". {self._about_type(name, schema.field(name).type)}" for name in used)
         return TokenloomError(f"{self._flag} {self._text}: {reason}.")

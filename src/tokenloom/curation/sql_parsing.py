@@ -1,15 +1,19 @@
 """A user's expression, checked and amended as the tree that DuckDB's own parser makes of it."""
 
+import copy
 import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tokenloom.curation.sql import literal
+from tokenloom.curation.sql import identifier, literal
 
 _Tree = dict[str, Any]
 
 # Words that DuckDB parses as columns, and takes for the clock where there is no such column.
 _CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
+_PERCENTILE_USE = (
+    "write percentile(score), or percentile(score, lang) to rank within groups, as in: percentile(score) >= 0.7"
+)
 _NAN_AS_NULL = """
     CREATE OR REPLACE TEMP MACRO nan_as_null(x) AS
     CASE WHEN typeof(x) IN ('FLOAT', 'DOUBLE') AND isnan(TRY_CAST(x AS DOUBLE)) THEN NULL ELSE x END
@@ -42,10 +46,23 @@ class ParsedExpression:
                 return f"{name}()"
         return None
 
+    def take_out_percentiles(self) -> dict[str, list[str]]:
+        """Put a new column in the place of each call of `percentile`. Returns its arguments, as SQL, by that name."""
+        columns: dict[tuple[str, ...], str] = {}
+        for node in _nodes(self._query):
+            if _function_name(node) == "percentile":
+                arguments = tuple(map(self._as_sql, _plain_arguments(node)))
+                name = columns.setdefault(arguments, f"percentile({', '.join(arguments)}) #{len(columns)}")
+                column = _only_expression(_parsed(self._connection, f"SELECT {identifier(name)}"))
+                column["alias"] = node["alias"]  # its key, if it stands in a struct
+                node.clear()
+                node.update(column)
+        return {name: list(arguments) for arguments, name in columns.items()}
+
     def with_nan_as_null(self) -> str:
         """As SQL in which a computed NaN, such as that of 0 / 0, is null. DuckDB would rank it above every number."""
         self._connection.execute(_NAN_AS_NULL)
-        call = _parsed(self._connection, "SELECT nan_as_null(x)")["statements"][0]["node"]["select_list"][0]
+        call = _only_expression(_parsed(self._connection, "SELECT nan_as_null(x)"))
         of_floats = {name for name, kind, *_ in self._functions if kind in ("FLOAT", "DOUBLE")}
 
         def amended(tree: Any, may_be_nan: bool) -> Any:
@@ -60,9 +77,13 @@ class ParsedExpression:
             is_made_here = name in of_floats or tree.get("class") == "CAST"
             return _with_argument(call, node) if is_made_here and not may_be_nan else node
 
-        query = literal(json.dumps(amended(self._query, False)))
-        text: str = self._connection.execute(f"SELECT json_deserialize_sql({query})").fetchall()[0][0]
-        return text.removeprefix("SELECT ")
+        return self._as_sql(amended(_only_expression(self._query), False))
+
+    def _as_sql(self, expression: _Tree) -> str:
+        query = copy.deepcopy(self._query)
+        query["statements"][0]["node"]["select_list"] = [expression]
+        [(text,)] = self._connection.execute(f"SELECT json_deserialize_sql({literal(json.dumps(query))})").fetchall()
+        return str(text).removeprefix("SELECT ")
 
     def _overloads(self) -> list[tuple[str, str, str, int, str | None]]:
         """For each form of each function that it calls: name, result, stability, parameters, and a macro's text."""
@@ -90,6 +111,23 @@ def _parsed(connection: Any, query: str) -> _Tree:
     if tree["error"]:
         raise Unparsable(tree["error_message"].splitlines()[0])
     return tree
+
+
+def _only_expression(query: _Tree) -> _Tree:
+    expression: _Tree = query["statements"][0]["node"]["select_list"][0]
+    return expression
+
+
+def _plain_arguments(call: _Tree) -> list[_Tree]:
+    """Of `percentile`. Other databases have a function of that name, whose forms would here mean something else."""
+    given = call.get("arguments") or call.get("children") or []  # DuckDB 2 has the first, and wraps each with its name
+    arguments = [each.get("expression", each) for each in given]
+    has_more = any(call[key] for key in ("schema", "distinct", "filter")) or call["order_bys"]["orders"]
+    has_names = any(each.get("name") or each.get("alias") for each in given)
+    has_constant = any(all(node.get("class") != "COLUMN_REF" for node in _nodes(each)) for each in arguments)
+    if has_more or has_names or has_constant or not arguments:
+        raise Unparsable(_PERCENTILE_USE)
+    return arguments
 
 
 def _nodes(tree: Any) -> Iterator[_Tree]:

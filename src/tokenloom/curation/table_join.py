@@ -11,7 +11,7 @@ from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.sql import ArrowRows, identifier, reason_of
 from tokenloom.curation.table_files import read_tables
-from tokenloom.datasets.table import DocumentTable
+from tokenloom.datasets.table import COMPUTED, DocumentTable
 from tokenloom.errors import TokenloomError, and_more, import_extra, warn
 from tokenloom.shards.columns import BUILT_IN_COLUMNS, spelled_as
 
@@ -26,9 +26,10 @@ class JoinedColumns:
         self._connection = connection
         with read_tables(path, table.schema_of(keys)) as files:
             self._name, self._first_key = files.name, files.first_key
-            taken = {name.lower() for name in (*table.names, *BUILT_IN_COLUMNS)}
+            ours = [name for name in table.names if name not in COMPUTED or name in table.stored_names]
+            taken = {name.lower() for name in (*ours, *BUILT_IN_COLUMNS)}
             self.names = [name for name in files.names if name.lower() not in taken]
-            self._clashing = list(spelled_as(table.names, files.names))
+            self._clashing = list(spelled_as(ours, files.names))
             if not self.names:
                 raise TokenloomError(
                     f"{self._name} has no column that the dataset lacks. Rename those that should come in."

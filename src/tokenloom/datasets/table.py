@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, groups, offsets_of
 from tokenloom.arrow_buffers import as_arrow, strings_of
+from tokenloom.datasets.computed_columns import members_of, trained_tokens
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.selected import parent_documents
 from tokenloom.errors import TokenloomError, suggest
@@ -22,6 +23,9 @@ BLOCK_DOCUMENTS = 1 << 18
 
 _ORIGIN = {"source_file": pa.large_string(), "source_row": pa.int64()}
 _BUILT_IN = {"document": pa.int64(), "num_tokens": pa.int64(), **_ORIGIN}
+# Built in too, unless a stored or joined column has the name.
+COMPUTED = {"member": pa.large_string(), "trained_tokens": pa.int64()}
+_REPLACEABLE = {SOURCE_NAME: pa.large_string(), **COMPUTED}
 _PARENT_DOCUMENT = "parent_document"
 
 
@@ -72,7 +76,7 @@ class DocumentTable:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*_BUILT_IN, *([] if self._stores_source_name else [SOURCE_NAME]), *self._types]))
+        return list(dict.fromkeys([*_BUILT_IN, *filter(self._is_built_in, _REPLACEABLE), *self._types]))
 
     @property
     def stored_names(self) -> list[str]:
@@ -91,11 +95,10 @@ class DocumentTable:
         names = self.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
         schema = self.schema_of(names)
         self.has_read_origins |= not {*_ORIGIN, SOURCE_NAME}.isdisjoint(name.lower() for name in names)
-        stored = pa.schema({each.name: each.type for each in schema if each.name not in ("document", "num_tokens")})
+        computed = {name: self._computed(name, documents) for name in names if self._is_computed(name)}
+        stored = pa.schema({each.name: each.type for each in schema if each.name not in computed})
         found = self._stored(self._node, documents, stored) if stored and len(documents) else _nulls(stored, 0)
-        found["document"] = as_arrow(documents)
-        if "num_tokens" in names:
-            found["num_tokens"] = as_arrow(self._node.stream.lengths_of(documents))
+        found |= computed
         return pa.Table.from_arrays([found[name] for name in names], schema=schema)
 
     def blocks(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
@@ -129,15 +132,23 @@ class DocumentTable:
                 types.setdefault(name, {}).setdefault(field.type, place)
         return types
 
-    @property
-    def _stores_source_name(self) -> bool:
-        return bool(spelled_as([SOURCE_NAME], list(self._types)))
+    def _is_built_in(self, name: str) -> bool:
+        return name in _BUILT_IN or (name in _REPLACEABLE and not spelled_as([name], list(self._types)))
+
+    def _is_computed(self, name: str) -> bool:
+        return name in ("document", "num_tokens", *COMPUTED) and self._is_built_in(name)
+
+    def _computed(self, name: str, documents: Int64s) -> pa.Array:
+        if name == "member":
+            members, places = members_of(self._node, documents)
+            return _texts(members).take(as_arrow(places))
+        if name == "trained_tokens":
+            return as_arrow(trained_tokens(self._node.stream, documents))
+        return as_arrow(self._node.stream.lengths_of(documents) if name == "num_tokens" else documents)
 
     def _type_of(self, name: str) -> pa.DataType:
-        if name in _BUILT_IN:
-            return _BUILT_IN[name]
-        if name == SOURCE_NAME and not self._stores_source_name:
-            return pa.large_string()
+        if self._is_built_in(name):
+            return (_BUILT_IN | _REPLACEABLE)[name]
         if not (spelled := spelled_as([name], list(self._types))):
             raise self.no_such_column(name)
         types = self._types[spelled[name]]
@@ -171,9 +182,7 @@ class DocumentTable:
         )
 
     def _of_shard(self, shard: Shard, documents: Int64s, wanted: pa.Schema) -> dict[str, pa.ChunkedArray]:
-        of_origin = [
-            name for name in wanted.names if name in _ORIGIN or (name == SOURCE_NAME and not self._stores_source_name)
-        ]
+        of_origin = list(filter(self._is_built_in, wanted.names))
         stored = [name for name in wanted.names if name not in of_origin]
         kept = self._read_kept(shard, tuple(stored))
         spelled = spelled_as(stored, kept.column_names)
@@ -194,8 +203,13 @@ def _origins(shard: Shard, documents: Int64s, wanted: list[str]) -> dict[str, pa
     columns = {"source_row": pa.Array.from_buffers(pa.int64(), len(rows), [is_known, as_arrow(rows).buffers()[1]])}
     for column in {"source_file", SOURCE_NAME}.intersection(wanted):
         texts = source_names(shard, names) if column == SOURCE_NAME else names
-        columns[column] = strings_of([text.encode(errors="backslashreplace") for text in texts]).take(as_arrow(places))
+        columns[column] = _texts(texts).take(as_arrow(places))
     return columns
+
+
+def _texts(names: Sequence[str]) -> pa.Array:
+    """A file's name need not be UTF-8."""
+    return strings_of([name.encode(errors="backslashreplace") for name in names])
 
 
 def _nulls(schema: pa.Schema, count: int) -> dict[str, pa.Array]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Int64s, groups, offsets_of
+from tokenloom.datasets.computed_columns import trained_tokens
 from tokenloom.datasets.load import Loadable, folder_of, load_node
 from tokenloom.datasets.names import unique_names
 from tokenloom.datasets.node import Node
@@ -14,10 +14,9 @@ from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.jobs.ledger import unfinished_job
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards import folder
-from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import has_columns
 
-_STEP_DOCUMENTS, _STEP_TOKENS = 1 << 20, 1 << 22
+_STEP_DOCUMENTS = 1 << 20
 
 
 def info(
@@ -96,22 +95,9 @@ def _breakdown(node: Node, by: str | Sequence[str]) -> list[dict[str, Any]]:
 def _trained_tokens(stream: Stream) -> int:
     if not any(shard.has_loss_mask for shard in stream.shards):
         return stream.num_tokens
-    trained = 0
-    for first in range(0, stream.num_documents, _STEP_DOCUMENTS):
-        places, numbers = stream.locate(np.arange(first, min(first + _STEP_DOCUMENTS, stream.num_documents)))
-        trained += sum(_trained_in(stream.shards[place], numbers[at]) for place, at in groups(places))
-    return trained
-
-
-def _trained_in(shard: Shard, documents: Int64s) -> int:
-    begins, ends = shard.offsets(documents), shard.offsets(documents + 1)
-    if not shard.has_loss_mask:
-        return int((ends - begins).sum())
-    trained, last = 0, int(ends.max())
-    for start in range(begins.min(), last, _STEP_TOKENS):
-        before = offsets_of(shard.loss_mask(start, min(start + _STEP_TOKENS, last)))
-        trained += int((before.take(ends - start, mode="clip") - before.take(begins - start, mode="clip")).sum())
-    return trained
+    count = stream.num_documents
+    blocks = (np.arange(first, min(first + _STEP_DOCUMENTS, count)) for first in range(0, count, _STEP_DOCUMENTS))
+    return sum(int(trained_tokens(stream, block).sum()) for block in blocks)
 
 
 def _lengths(dataset: Node) -> dict[str, Any] | None:

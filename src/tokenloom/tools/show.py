@@ -21,8 +21,6 @@ from tokenloom.training.run import StateLike, run_of
 from tokenloom.training.timeline import BatchSize
 
 _CONTEXT = 4  # tokens decoded before a stretch, since a decoder drops a space that starts its text
-# A piece says these already.
-_COLUMNS_OF_EVERY_DATASET = ("document", "num_tokens", "source_file", "source_name", "source_row")
 
 
 def show(
@@ -131,12 +129,14 @@ def _row_of_documents(dataset: Dataset, numbers: list[int], speller: _Speller) -
     from tokenloom.datasets.table import DocumentTable  # it loads Arrow
 
     documents, node = checked_indices(numbers, dataset.num_documents, "documents"), node_of(dataset)
-    records = DocumentTable(node).rows(documents).to_pylist()
+    table = DocumentTable(node)
+    records = table.rows(documents).to_pylist()
+    shown = [name for name in table.names if name == "parent_document" or name in table.stored_names]
     positions, labels = offsets_of(node.stream.lengths_of(documents)).tolist(), node.stream.labels_of(documents)
     pieces = []
     for index, record, label, position in zip(documents.tolist(), records, labels, positions, strict=False):
         shard, number = node.stream.find(index)
-        columns = {name: value for name, value in record.items() if name not in _COLUMNS_OF_EVERY_DATASET}
+        columns = {name: record[name] for name in shown}
         piece = Piece(
             dataset=label or dataset.name,
             shard=shard.path,
