@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import json
 
 import datasets
 import numpy as np
@@ -10,10 +11,11 @@ import pytest
 import torch
 import transformers
 import trl
-from families import PROSE, train
+from families import GPT2, INTEROP, PROSE, train
 from helpers import prepared
 
 import tokenloom as tl
+from tokenloom.integrations.transformers import TrainerDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -249,6 +251,19 @@ def test_prompts_without_the_bos_that_the_tokenizer_adds(tmp_path):
     expected = step("prompts", datasets.Dataset.from_list(records), tokenizer)
     tokenizer.add_bos_token = False
     assert step("prompts", dataset.to_dataset(columns=["answer"], tokenizer=tokenizer), tokenizer) == expected
+
+
+def test_fast_llms_own_pairs_reach_only_a_trainer_of_pairs():
+    dataset = tl.load(INTEROP / "fast_llm_current/preference/fast_llm_config.yaml")
+    for refused in (dataset.samples(16).to_dataset, lambda: TrainerDataset(dataset.samples(16))):
+        with pytest.raises(tl.TokenloomError, match="preference pairs"):
+            refused()
+    with pytest.raises(tl.TokenloomError, match="tokenizer="):
+        dataset.to_dataset()
+    lines, marker = (INTEROP / "documents_preference.jsonl").read_bytes().splitlines(), "<|endoftext|>"
+    for record, row in zip(map(json.loads, lines), dataset.to_dataset(tokenizer=GPT2), strict=True):
+        for side in ("chosen", "rejected"):
+            assert [each["content"] for each in row[side]] == [marker + record["text"], record[side] + marker]
 
 
 def test_what_a_trainer_cannot_take_is_named(tmp_path):

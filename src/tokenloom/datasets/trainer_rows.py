@@ -18,7 +18,7 @@ from tokenloom.order.draws import Drawing
 from tokenloom.order.interleaving import Schedule
 from tokenloom.order.permutation import key_of
 from tokenloom.sampling import hf_datasets
-from tokenloom.shards.base import CHOSEN, REJECTED, Shard
+from tokenloom.shards.base import Shard
 from tokenloom.tokenization.tokenizer_files import TokenizerLike
 
 # What each sort of data can become. The first is its default.
@@ -81,7 +81,7 @@ def _checked_kind(node: Node, documents: Int64s, kind: str | None) -> str:
 
 
 def _sort_of(shard: Shard) -> str:
-    if {CHOSEN, REJECTED} <= set(shard.span_names):
+    if shard.has_rejected_answers:
         return "preference pairs"
     return "prompts" if shard.holds_prompts else "documents"
 

@@ -16,7 +16,7 @@ from tokenloom.training.loader import Loader, LoaderPass
 from tokenloom.training.model_arguments import transformers_arguments
 from tokenloom.training.sample_reader import SampleReader, refuse_pairs, row_fields
 
-__all__ = ["BatchDataset", "SampleDataset", "Tensors"]
+__all__ = ["BatchDataset", "SampleDataset"]
 
 torch = import_extra("torch", "torch")
 

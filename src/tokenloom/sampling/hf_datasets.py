@@ -32,7 +32,7 @@ def samples_as_dataset(order: Order, count: int, max_length: int | None, order_a
 
     `order_at_risk` names what the trainer's shuffle would undo, if anything.
     """
-    if order.space.holds_pairs:
+    if any(shard.has_rejected_answers for shard in order.space.stream.shards):
         raise TokenloomError(
             'These samples hold preference pairs, which TRL does not pack. Use dataset.to_dataset("dpo"); with '
             "num_rows=N it follows a blend's weights."

@@ -181,6 +181,11 @@ class Shard(PicklesLightly, ABC):
         return self.description is not None and self.description.pairs
 
     @property
+    def has_rejected_answers(self) -> bool:
+        """Whether it holds pairs, of ours or of Fast-LLM's. Its files record no more of them than their spans."""
+        return REJECTED in self.span_names
+
+    @property
     def holds_prompts(self) -> bool:
         """Whether each document is a prompt for the model to answer. None of its tokens takes loss."""
         return self.description is not None and self.description.prompts

@@ -28,10 +28,10 @@ def row_fields(order: Order) -> tuple[str, ...]:
 
 def refuse_pairs(taker: str, samples: Samples) -> None:
     """For batches that cannot say which side of a preference pair a token is on."""
-    if order_of(samples).space.holds_pairs:
+    if any(shard.has_rejected_answers for shard in order_of(samples).space.stream.shards):
         raise TokenloomError(
             f"These samples hold preference pairs, and {taker} would train on the rejected answers as on the chosen "
-            'ones. Use tl.Loader, whose batches tell them apart, or dataset.to_dataset("dpo") with DPOTrainer. To '
+            'ones. Use dataset.to_dataset("dpo") with DPOTrainer, or for pairs that tokenloom prepared, tl.Loader. To '
             "train on the chosen answers alone, prepare the records with --completion-field chosen."
         )
 
