@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tokenloom.prompting.prompts import Prompts, prompts
     from tokenloom.sampling.provenance import Piece
     from tokenloom.sampling.samples import Samples
+    from tokenloom.scoring.score import score
     from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
     from tokenloom.tools.convert import convert
     from tokenloom.tools.discover import discover
@@ -69,6 +70,7 @@ _HOMES = {
     "plan": "tools.plan",
     "prepare": "preparation.prepare",
     "prompts": "prompting.prompts",
+    "score": "scoring.score",
     "select": "curation.select",
     "show": "tools.show",
     "verify": "tools.verify",
@@ -103,6 +105,7 @@ __all__ = [
     "plan",
     "prepare",
     "prompts",
+    "score",
     "select",
     "show",
     "verify",

@@ -61,3 +61,12 @@ def is_valid(texts: pa.Array) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
+
+
+def trimmed_runs(values: Array, offsets: Int64s, before: Int64s, after: Int64s) -> tuple[Array, Int64s]:
+    """Each run without so many items at its start and at its end, and the new offsets."""
+    if not before.any() and not after.any():
+        return values, offsets
+    bounds = np.stack([offsets[:-1] + before, offsets[1:] - after], axis=1).ravel()
+    kept = take_runs(values, bounds, np.arange(0, len(bounds), 2))
+    return kept, offsets_of(np.diff(offsets) - before - after)

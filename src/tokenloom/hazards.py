@@ -33,6 +33,7 @@ HAZARDS = {
     "inexact-lengths": "Chat prompts are counted with a template that vLLM does not use for the model.",
     "wrong-vocabulary": "A `TextDataset` gives `<unk>` for much of a text that its vocabulary does not fit.",
     "mixed-releases": "A folder is finished by other rules for messages than those by which it was begun.",
+    "changed-function": "`tl.score` keeps stored values that its function no longer gives, as with a random one.",
 }
 # The first release only warned of these, and its folders count them under other names.
 _UNUSED_FIELDS = ("system", "system_prompt", "tools", "functions", "input", "context", "history", "reasoning")

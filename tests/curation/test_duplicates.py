@@ -381,7 +381,7 @@ def test_a_full_disk_is_an_error_and_the_scan_is_kept(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(tl.TokenloomError, match="No space left"):
         patch.setattr(near_copies, "open", full, raising=False)
         tl.duplicates(data, out=out)
-    assert len(list(out.rglob("*.npy"))) == 1
+    assert len(list(out.rglob("*.rows"))) == 1
     assert originals_of(data, out=out) == {1: 0}
 
 

@@ -82,14 +82,14 @@ def test_workers_units_and_parts_change_nothing(name, data, expected, units_run,
     assert parts[:2] == [None, None] and contents(tmp_path / "parts") == contents(tmp_path / "whole")
     again = search(out=tmp_path / "parts", part="0/3")
     assert (again.table(), again.report) == expected[name] and len(units_run) == 2 * count
-    assert not list(tmp_path.rglob("*.npy"))
+    assert not list(tmp_path.rglob("*.rows"))
 
 
 def test_a_killed_search_goes_on_where_it_was(data, expected, units_run, tmp_path):
     assert run_driver(data, tmp_path, "local", 3) == -signal.SIGKILL
     with pytest.raises(tl.TokenloomError):
         tl.load(tmp_path)
-    (damaged,) = tmp_path.rglob("*-0.npy")
+    (damaged,) = tmp_path.rglob("*-0.rows")
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert tl.duplicates(data, out=tmp_path, workers=1).table() == expected["duplicates"][0]
     assert units_run == [0, *range(3, len(scan.units_of(node_of(tl.load(data)).stream, "")))]

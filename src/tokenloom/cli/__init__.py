@@ -15,6 +15,7 @@ from tokenloom.cli import (
     prepare,
     prompts,
     schema,
+    score,
     select,
     show,
     verify,
@@ -38,6 +39,7 @@ def app() -> None:
 for command in (
     prepare.prepare,
     discover.discover,
+    score.score,
     select.select,
     find.find,
     duplicates.duplicates,

@@ -14,9 +14,10 @@ import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
 from tokenloom.arrow_buffers import take_runs
-from tokenloom.curation.stored_tokens import BATCH_TOKENS, check_ids, looked_up
+from tokenloom.curation.stored_tokens import BATCH_TOKENS, looked_up
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.decoding import check_ids
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.token_bytes import Decoding
 

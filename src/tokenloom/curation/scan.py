@@ -1,4 +1,4 @@
-"""One pass over a dataset's tokens that ends in a selection: what `find`, `duplicates` and `leaks` have in common.
+"""One pass over a dataset's tokens that ends in a selection: what `find`, `duplicates`, `leaks` and `score` share.
 
 The documents are divided into units. A unit reads a batch at a time, hands each to a kernel, and stores the rows that
 come back as one file. Once all are there, a conclusion turns the rows into the selection.
@@ -7,34 +7,48 @@ come back as one file. Once all are there, a conclusion turns the rows into the 
 import contextlib
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom.arrays import Array, Int64s
 from tokenloom.curation.findings import Findings
-from tokenloom.curation.selection_job import SelectionJob, ledger_for, plan_key
+from tokenloom.curation.selection_job import Choose, SelectionJob, ledger_for, plan_key
 from tokenloom.curation.stored_tokens import batches_of
 from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.datasets.evidence import ArrowSink
 from tokenloom.datasets.selection import SelectionWriter
-from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
+from tokenloom.jobs import locks
 from tokenloom.jobs.engines import engine_for
 from tokenloom.jobs.job import run_job
-from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt
-from tokenloom.jobs.work import Mapper, progress_bar
+from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
+from tokenloom.jobs.work import Mapper, Work, progress_bar
 from tokenloom.sampling.stream import Stream
 from tokenloom.settings import RunSettings
 
 UNIT_TOKENS = 1 << 27
 _DOCUMENT_COST = 512  # in tokens. It bounds the documents of a unit, and so the rows that it holds
 
-# Gives a structured array whose field "document" counts within the batch and ascends. It must be able to be pickled.
-Kernel = Callable[[Documents], Array]
-Reader = Callable[[Stream, Int64s], Documents]
+# A kernel is given what the reader returns, and must be able to be pickled. Its rows are a structured array whose field
+# "document" counts within the batch and ascends; or, where it has a row for each document, an Arrow table.
+Rows = Array | pa.Table
+Kernel = Callable[[Any], Rows]
+Reader = Callable[[Stream, Int64s], Any]
+_NPY_MAGIC = b"\x93NUMPY"
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a kernel's work is divided. The defaults suit one that keeps up with the disk."""
+
+    unit_tokens: int | None = None  # a kill loses the units that are under way
+    batch_tokens: int | None = None
+    in_processes: bool = False  # if there are several workers
 
 
 class Unit(NamedTuple):
@@ -55,10 +69,11 @@ class _Batch(NamedTuple):
     size: int
 
 
-def units_of(stream: Stream, key: str) -> list[Unit]:
+def units_of(stream: Stream, key: str, tokens: int | None = None) -> list[Unit]:
     """They follow from the sizes of the stream's shards alone, so no index is read."""
     costs = stream.token_bounds + _DOCUMENT_COST * stream.document_bounds
-    cuts = np.interp(np.arange(0, costs[-1], UNIT_TOKENS), costs, stream.document_bounds).astype(np.int64)
+    steps = np.arange(0, costs[-1], min(tokens or UNIT_TOKENS, UNIT_TOKENS))
+    cuts = np.interp(steps, costs, stream.document_bounds).astype(np.int64)
     bounds = sorted({0, *cuts.tolist(), stream.num_documents})
     sizes = np.diff(np.interp(bounds, stream.document_bounds, stream.token_bounds)) * _token_width(stream)
     return [Unit(number, *each, int(sizes[number]), key) for number, each in enumerate(itertools.pairwise(bounds))]
@@ -74,41 +89,93 @@ class _Work:
     read: Reader
     kernel: Kernel
     ledger: Ledger[Receipt]
+    batch_tokens: int | None
 
     def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
         offsets = self.stream.offsets(np.arange(unit.first, unit.end + 1))
         batches = [
             _Batch(unit.first + each.start, unit.first + each.stop, 2 * int(offsets[each.stop] - offsets[each.start]))
-            for each in batches_of(np.diff(offsets))
+            for each in batches_of(np.diff(offsets), self.batch_tokens)
         ]
         rows = []
         for batch, found in zip(batches, mapper(self._rows_of, iter(batches)), strict=True):
             rows.append(found)
             report(unit.size * (batch.end - unit.first) // (unit.end - unit.first))
-        with storage.NewFile(self._path_of(unit)) as file:
-            np.lib.format.write_array(file, np.concatenate(rows), allow_pickle=False)
+        with storage.NewFile(_path_of(self.ledger, unit)) as file:
+            _write_rows(file, rows)
         self.ledger.write_whole(unit, file.path, file.size)
 
-    def _rows_of(self, batch: _Batch) -> Array:
+    def _rows_of(self, batch: _Batch) -> Rows:
         rows = self.kernel(self.read(self.stream, np.arange(batch.first, batch.end)))
-        rows["document"] += batch.first
+        if isinstance(rows, np.ndarray):
+            rows["document"] += batch.first
         return rows
 
-    def _path_of(self, unit: Unit) -> str:
-        return f"{self.ledger.folder}/{unit.key}-{unit.number}.npy"
 
-    def stored_rows(self, unit: Unit) -> Array:
-        path = self._path_of(unit)
+def _path_of(ledger: Ledger[Receipt], unit: Unit) -> str:
+    return f"{ledger.folder}/{unit.key}-{unit.number}.rows"
+
+
+def joined_tables(tables: Sequence[pa.Table]) -> pa.Table:
+    """A column may be whole numbers, or all null, in one table and fractions in the next."""
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise TokenloomError(f"The values of a column must be of one type: {error}.") from error
+
+
+def _write_rows(file: storage.NewFile, rows: list[Rows]) -> None:
+    if isinstance(rows[0], np.ndarray):
+        np.lib.format.write_array(file, np.concatenate(rows), allow_pickle=False)
+        return
+    table = joined_tables(rows).combine_chunks()
+    with pa.ipc.new_stream(ArrowSink(file), table.schema) as writer:
+        writer.write_table(table)
+
+
+@dataclass(frozen=True)
+class ScanFolder:
+    """What a scan keeps until it has finished."""
+
+    ledger: Ledger[Receipt]
+    key: str
+    units: list[Unit]
+
+    def rows_of(self, unit: Unit) -> Any:
+        path = _path_of(self.ledger, unit)
+        data = storage.read_bytes(path)
         try:
-            return np.lib.format.read_array(io.BytesIO(storage.read_bytes(path)), allow_pickle=False)
-        except ValueError as error:
+            if data.startswith(_NPY_MAGIC):
+                return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+            table = pa.ipc.open_stream(data).read_all()
+            table.validate(full=True)
+            return table
+        except (ValueError, OSError) as error:
             raise TokenloomError(f"{path}: damaged ({error}). {MAKE_IT_ANEW}") from error
+
+    def some_finished(self, count: int) -> list[Unit]:
+        """Up to so many units that any run or part has done, spread from the first to the last."""
+        names = self.ledger.names()
+        chosen = spread([self.units[number] for number in sorted(ended_units(names))], count)
+        return [self.units[number] for number in self.ledger.complete(chosen, names)]
+
+    def once(self, make: Callable[[], bytes]) -> bytes:
+        """What all units rest on, such as a model. The first run or part makes it, and the others read it."""
+        path = f"{self.ledger.folder}/{self.key}.shared"
+        with locks.locked(self.ledger.out, "starting", wait=True):
+            if not storage.exists(path):
+                storage.write_bytes(path, make())
+            return storage.read_bytes(path)
+
+
+def spread(units: list[Unit], count: int) -> list[Unit]:
+    return [units[place] for place in np.linspace(0, len(units) - 1, min(count, len(units))).astype(int)]
 
 
 class Scanned(NamedTuple):
     """What a conclusion works with."""
 
-    rows: Iterator[Array]  # the kernel's, a unit at a time, numbered as the dataset's documents are
+    rows: Iterator[Any]  # the kernel's, a unit at a time, numbered as the dataset's documents are
     writer: SelectionWriter
     scratch: str  # an empty local folder, removed afterwards
 
@@ -119,6 +186,7 @@ class Scan:
     out: str | None
     overwrite: bool
     settings: RunSettings
+    pace: Pace = Pace()
 
     @classmethod
     def of(cls, dataset: Dataset, out: storage.PathLike | None, overwrite: bool, settings: RunSettings) -> Self:
@@ -148,18 +216,30 @@ class Scan:
             conclude: adds the documents to the writer, and returns the report.
             read: gives the kernel its documents; by default their tokens alone.
         """
+        return self.run_started(name, question, lambda folder: kernel, conclude, read)
+
+    def run_started(
+        self,
+        name: str,
+        question: object,
+        start: Callable[[ScanFolder], Kernel],
+        conclude: Callable[[Scanned], dict[str, Any]],
+        read: Reader,
+    ) -> Findings | None:
+        """`run`, for a kernel that is made only once the folder is ours, and never if the result is already there."""
         node = node_of(self.dataset)
-        key = plan_key(node, name, question)
-        units, searched = units_of(node.stream, key), {"documents": node.num_documents, "tokens": node.num_tokens}
+        key, searched = plan_key(node, name, question), {"documents": node.num_documents, "tokens": node.num_tokens}
         with ledger_for(self.out) as ledger:
-            work = _Work(node.stream, read, kernel, ledger)
+            folder = ScanFolder(ledger, key, units_of(node.stream, key, self.pace.unit_tokens))
+
+            def work() -> _Work:
+                return _Work(node.stream, read, start(folder), ledger, self.pace.batch_tokens)
 
             def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
-                report = conclude(Scanned(map(work.stored_rows, units), writer, scratch))
+                report = conclude(Scanned(map(folder.rows_of, folder.units), writer, scratch))
                 return {"made_by": name, "key": key, "report": {"searched": searched, **report}}
 
-            job = SelectionJob(node, self.out, ledger, name, key, choose, units, work)
-            found = run_job(job, self.settings, self.overwrite)
+            found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.overwrite)
         return None if found is None else Findings(found)
 
     @contextlib.contextmanager
@@ -168,3 +248,18 @@ class Scan:
         size = self.stream.num_tokens * _token_width(self.stream)
         with progress_bar(size, self.settings.progress) as report:
             yield lambda document: report(0, size * (document + 1) // self.stream.num_documents)
+
+
+class _ScanJob(SelectionJob[Unit]):
+    def __init__(
+        self, scan: Scan, folder: ScanFolder, name: str, choose: Choose, start: Callable[[], Work[Unit]]
+    ) -> None:
+        super().__init__(node_of(scan.dataset), scan.out, folder.ledger, name, folder.key, choose, folder.units)
+        self._start, self._in_processes = start, scan.pace.in_processes
+
+    def begin(self, missing: Sequence[Unit], done: list[Receipt]) -> None:
+        super().begin(missing, done)
+        self._work = self._start()
+
+    def wants_processes(self, size: int) -> bool:
+        return self._in_processes

@@ -15,7 +15,6 @@ from tokenloom.arrow_buffers import as_arrow
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.documents import Documents
-from tokenloom.errors import TokenloomError
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import Shard
 from tokenloom.storage import overlapped
@@ -69,16 +68,6 @@ def _read(shard: Shard, begins: Int64s, ends: Int64s) -> tuple[Array, Int64s]:
         runs = zip((begins - first).tolist(), (ends - first).tolist(), strict=True)
         tokens = np.concatenate([tokens[low:high] for low, high in runs])
     return tokens, ends - begins
-
-
-def check_ids(tokens: Array, vocab_size: int, tokenizer_name: str) -> None:
-    """Refuse tokens that a tokenizer cannot have made, before they are looked up in its tables."""
-    if len(tokens) and (tokens.max() >= vocab_size or (tokens.dtype.kind == "i" and tokens.min() < 0)):
-        wrong = tokens.max() if tokens.max() >= vocab_size else tokens.min()
-        raise TokenloomError(
-            f"The data holds the id {wrong:,}, but {tokenizer_name} has only {vocab_size:,} ids. "
-            "Check --tokenizer, and --dtype if you gave it."
-        )
 
 
 def looked_up(table: Array, ids: Array) -> Array:

@@ -17,10 +17,11 @@ import numpy as np
 
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges, scramble, text_buffers
 from tokenloom.arrow_buffers import strings_of, take_runs
-from tokenloom.curation.stored_tokens import check_ids, looked_up
+from tokenloom.curation.stored_tokens import looked_up
 from tokenloom.curation.words import Folding, spliced
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.decoding import check_ids
 
 SINGLE_LETTER = 1  # this bit is set in the hash of a word of one letter or digit, and in no other
 

@@ -20,9 +20,10 @@ import pyarrow.compute as pc
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges, text_buffers
 from tokenloom.arrow_buffers import strings_of, take_runs
 from tokenloom.curation.sorted_rows import firsts_in
-from tokenloom.curation.stored_tokens import check_ids, looked_up
+from tokenloom.curation.stored_tokens import looked_up
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.decoding import check_ids
 
 PADDING = 40  # zeros after the last letter, so that the letters from any word on can be read several at a time
 

@@ -12,11 +12,10 @@ from tokenloom.datasets.selected import selected_in_memory
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
 from tokenloom.shards.base import MASKED, Shard
+from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 
 if TYPE_CHECKING:  # training does not need Arrow
     import pyarrow as pa
-
-    from tokenloom.tokenization.tokenizer_files import TokenizerLike
 
 
 class Dataset:
@@ -78,6 +77,19 @@ class Dataset:
         """
         array = np.asarray(ids, np.int64)
         return self._node.tokenizer.decode(array[array >= 0])
+
+    def texts(self, indices: npt.ArrayLike, *, tokenizer: TokenizerLike | None = None) -> list[str]:
+        """The text of each of these documents, without the markers round it. Much faster than `decode` on each.
+
+        Args:
+            indices: document numbers, in any order and as often as wanted.
+            tokenizer: for shards that do not record theirs.
+        """
+        from tokenloom.datasets.texts import texts_of  # it loads Arrow
+
+        numbers = checked_indices(indices, self.num_documents, "documents")
+        decoder = self._node.tokenizer if tokenizer is None else load_tokenizer(tokenizer)
+        return [text for block in texts_of(self._node.stream, numbers, decoder) for text in block.to_pylist()]
 
     @property
     def token_bytes(self) -> Int64s:
@@ -149,7 +161,7 @@ class Dataset:
         overlong: Literal["drop", "truncate"] | None = None,
         num_rows: int | None = None,
         seed: int = 0,
-        tokenizer: "TokenizerLike | None" = None,
+        tokenizer: TokenizerLike | None = None,
         drop_inexact: bool = False,
     ) -> Any:
         """A plain `datasets.Dataset` with a row per document, as one of TRL's trainers reads it. Exclusions hold.

@@ -17,8 +17,8 @@ class Engine(Protocol):
         """Returns once every unit is done, or raises the first error."""
 
 
-def engine_for(settings: RunSettings, holds_the_gil: Callable[[], bool] = bool) -> Engine:
-    """`holds_the_gil` tells if tasks are mostly Python. Where there is much work, they then run in processes."""
+def engine_for(settings: RunSettings, wants_processes: Callable[[int], bool] = lambda size: False) -> Engine:
+    """`wants_processes` is told the bytes of work, and says if the local engine should use processes for threads."""
     check_choice("engine", settings.engine, ("local", "ray"))
     if settings.workers is not None:
         check_integer("workers", settings.workers, 1)
@@ -28,7 +28,7 @@ def engine_for(settings: RunSettings, holds_the_gil: Callable[[], bool] = bool) 
         return functools.partial(run_on_ray, workers=settings.workers, address=settings.ray_address)
     if settings.ray_address:
         raise TokenloomError("--ray-address needs --engine ray.")
-    return functools.partial(run_on_threads, workers=settings.workers, holds_the_gil=holds_the_gil)
+    return functools.partial(run_on_threads, workers=settings.workers, wants_processes=wants_processes)
 
 
 def parse_part(part: str | None) -> tuple[int, int] | None:

@@ -21,6 +21,7 @@ from tokenloom.settings import RunSettings
 from tokenloom.storage.files import naming_failures
 
 _WRITERS = "writers"
+_BYTES_FOR_PROCESSES = 16 << 20  # each takes about a second to start
 
 
 class Unit(KeyedUnit, WorkUnit, Protocol):
@@ -83,6 +84,10 @@ class Job(ABC, Generic[U, R, Result]):
         """Whether its tasks are mostly Python."""
         return False
 
+    def wants_processes(self, size: int) -> bool:
+        """Whether so many bytes of its units should run in processes, and not on threads."""
+        return size > _BYTES_FOR_PROCESSES and self.holds_the_gil()
+
     def to_redo(self, done: dict[int, list[R]]) -> set[int]:
         """Units that the others' receipts show to be unsound. They are undone, and `work` is run on them again."""
         return set()
@@ -90,7 +95,7 @@ class Job(ABC, Generic[U, R, Result]):
 
 def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait: bool = False) -> Result | None:
     """None for a part that others have yet to follow. `wait` queues behind another run, instead of refusing."""
-    out, engine, part = job.ledger.out, engine_for(settings, job.holds_the_gil), parse_part(settings.part)
+    out, engine, part = job.ledger.out, engine_for(settings, job.wants_processes), parse_part(settings.part)
     if part and overwrite:
         raise TokenloomError("--overwrite would delete other parts' work. Empty the folder first, or pick a new one.")
     if (entry := storage.stat(out)) and not entry.is_folder:

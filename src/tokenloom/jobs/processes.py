@@ -34,13 +34,17 @@ def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Subm
     ):
         lock = threading.Lock()
 
+        @functools.lru_cache(maxsize=1)  # each unit may bring the same one
+        def stored(function: Callable[[Any], Any]) -> Path:
+            pickled = cloudpickle.dumps(function)
+            path = Path(folder, xxhash.xxh3_64_hexdigest(pickled))
+            if not path.exists():
+                path.write_bytes(pickled)
+            return path
+
         def submitter(function: Callable[[Any], Any]) -> Submit:
             with lock:
-                pickled = cloudpickle.dumps(function)
-                path = Path(folder, xxhash.xxh3_64_hexdigest(pickled))
-                if not path.exists():
-                    path.write_bytes(pickled)
-            return functools.partial(pool.submit, _call, path)
+                return functools.partial(pool.submit, _call, stored(function))
 
         try:
             yield submitter

@@ -17,7 +17,6 @@ from tokenloom import storage
 from tokenloom.jobs.work import R, Report, Submit, T, U, Work
 
 _BYTES_PER_TASK_AHEAD = 6 << 20  # where tasks are larger, fewer are read ahead
-_BYTES_FOR_PROCESSES = 16 << 20  # each takes about a second to start
 
 
 class _Stopped(Exception):
@@ -41,18 +40,13 @@ def _thread_pool(workers: int, abandoned: threading.Event) -> Iterator[Callable[
         yield lambda function: lambda task: pool.submit(function, task)
 
 
-def _processes_pay(units: Sequence[U], workers: int) -> bool:
-    """A daemon, such as a DataLoader's worker, may have no children."""
-    is_large = sum(unit.size for unit in units) > _BYTES_FOR_PROCESSES
-    return is_large and workers > 1 and not multiprocessing.current_process().daemon
-
-
 def run_on_threads(
-    work: Work[U], units: Sequence[U], report: Report, workers: int | None, holds_the_gil: Callable[[], bool] = bool
+    work: Work[U], units: Sequence[U], report: Report, workers: int | None, wants_processes: Callable[[int], bool]
 ) -> None:
     workers = workers or usable_cores()
     stop, abandoned = threading.Event(), threading.Event()  # Ctrl-C sets both, and an error the first
-    if _processes_pay(units, workers) and holds_the_gil():
+    may_have_children = not multiprocessing.current_process().daemon  # a DataLoader's worker may not
+    if workers > 1 and may_have_children and wants_processes(sum(unit.size for unit in units)):
         from tokenloom.jobs.processes import process_pool
 
         pool = process_pool(workers)

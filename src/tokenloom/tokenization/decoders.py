@@ -66,7 +66,7 @@ def _after(step: Json, tokens: list[bytes]) -> tuple[list[bytes], Decoding]:
 
 def _after_fusing(step: Json, tokens: list[bytes]) -> tuple[list[bytes], Decoding]:
     """The step sees one string, so it could reach across tokens."""
-    if step["type"] == "Strip" and (step["content"], step["stop"]) == (" ", 0):
+    if step["type"] == "Strip" and (step["content"], step["start"], step["stop"]) == (" ", 1, 0):
         return tokens, Decoding.JOINED_BUT_FOR_LEADING_SPACES
     return _after(step, tokens)[0], Decoding.OTHER
 

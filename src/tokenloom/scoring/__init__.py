@@ -1,0 +1,1 @@
+"""`score`: compute columns for every document of a dataset."""

@@ -1,0 +1,192 @@
+"""`tl.score`: a scan whose result is a selection of all the documents, with new columns."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenloom import storage
+from tokenloom.arrays import Int64s
+from tokenloom.curation.findings import Findings
+from tokenloom.curation.scan import Kernel, Scan, ScanFolder, Scanned, joined_tables, spread, units_of
+from tokenloom.curation.stored_tokens import batches_of, known_tokenizer
+from tokenloom.datasets.dataset import node_of
+from tokenloom.datasets.load import Loadable, load
+from tokenloom.datasets.table import DocumentTable, nan_as_null
+from tokenloom.datasets.texts import bare_documents
+from tokenloom.errors import TokenloomError, check_choice
+from tokenloom.hazards import Allowed
+from tokenloom.sampling.stream import Stream
+from tokenloom.scoring.scorer import DEFAULT_NAME, Batch, ScoreKernel, Scorer
+from tokenloom.scoring.stats import Stats
+from tokenloom.scoring.user_function import UserFunction
+from tokenloom.settings import RunSettings
+from tokenloom.shards.columns import BUILT_IN_COLUMNS
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.tokenizer_files import TokenizerLike
+
+_CHECKED_UNITS = 3  # of those that are done, so many have their first batch scored again
+
+
+def score(
+    data: Loadable,
+    function: Callable[..., Any] | None = None,
+    out: storage.PathLike | None = None,
+    *,
+    name: str = DEFAULT_NAME,
+    stats: bool = False,
+    takes: str = "texts",
+    batch_size: int = 64,
+    allow: str | Sequence[str] | None = None,
+    tokenizer: TokenizerLike | None = None,
+    split: str | None = None,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    engine: str = "local",
+    ray_address: str | None = None,
+    part: str | None = None,
+    progress: bool = False,
+) -> Findings | None:
+    """Give every document new columns, to select by. It copies no tokens, and keeps the columns that are there.
+
+    The result is None for a part that others have yet to follow.
+
+    Args:
+        data: a dataset, or anything that `load` takes.
+        function: takes a list of texts, and returns a sequence with a value for each, or a dict of such sequences.
+            A class is built once for each worker, and then called.
+        out: a folder to store the result in. A run with one resumes after a kill or an exception.
+        name: of the new column. Several have names of their own, and any other `name` than "score" goes in front.
+        stats: add bytes_per_token, letter_share, repeated_share and token_prior.
+        takes: what the function is given for a document: "texts", or "tokens" for an array of ids without markers.
+        batch_size: the most documents that the function is given at once.
+        allow: "changed-function" keeps stored values, though the function no longer gives them.
+        tokenizer: for shards that do not record theirs.
+        split, dtype: as for `load`.
+        overwrite: replace a selection that is in `out`.
+        workers: all cores by default, but a function runs in this process unless it is given several.
+        engine, ray_address, part, progress: as for `prepare`. None of them changes the result.
+    """
+    check_choice("takes", takes, ("texts", "tokens"))
+    if not isinstance(name, str) or not name.strip():
+        raise TokenloomError(f'`name` must be the name of a column, such as `name="quality"`; got {name!r}.')
+    if (function is not None) + stats != 1:
+        raise TokenloomError("Say how to score, in one way at a time: pass `stats=True`, or in Python a function.")
+    dataset = load(data, split=split, dtype=dtype)
+    node = node_of(dataset)
+    known = known_tokenizer(node, tokenizer)
+    scorer: Scorer
+    if function is None:
+        scorer = Stats(node.stream, known or node.tokenizer, name)
+    else:
+        decoder = (known or node.tokenizer) if takes == "texts" else None
+        scorer = UserFunction(function, node.stream, decoder, name, batch_size, Allowed(allow))
+        workers = 1 if workers is None and engine == "local" else workers  # a model uses all cores, or the one GPU
+    settings = RunSettings(workers=workers, engine=engine, ray_address=ray_address, part=part, progress=progress)
+    scan = dataclasses.replace(Scan.of(dataset, out, overwrite, settings), pace=scorer.pace)
+    return _Scoring(scan, scorer, known).run()
+
+
+class _Scoring:
+    def __init__(self, scan: Scan, scorer: Scorer, tokenizer: Tokenizer | None) -> None:
+        self._scan, self._scorer, self._tokenizer = scan, scorer, tokenizer
+        self._taken = [*BUILT_IN_COLUMNS, *DocumentTable(node_of(scan.dataset)).names]
+        self._read = functools.partial(_batch, tokenizer)
+        self._folder: ScanFolder | None = None  # set once there proves to be work to do
+        self._fitted = b""
+
+    def run(self) -> Findings | None:
+        _check_names(self._scorer.columns, self._taken)
+        question = [self._scorer.question, self._tokenizer and self._tokenizer.digest]
+        scored = self._scan.run_started("score", question, self._start, self._conclude, self._read)
+        if scored and not self._folder:
+            table, names = DocumentTable(node_of(scored)), [each["name"] for each in scored.report["columns"]]
+            for unit in spread(units_of(self._scan.stream, "", self._scan.pace.unit_tokens), _CHECKED_UNITS):
+                numbers = self._first_batch(unit.first, unit.end)
+                self._scorer.check_earlier(self._read(self._scan.stream, numbers), table.rows(numbers, names))
+        return scored
+
+    def _start(self, folder: ScanFolder) -> Kernel:
+        self._folder, self._fitted = folder, folder.once(self._scorer.fit)
+        for unit in folder.some_finished(_CHECKED_UNITS):
+            numbers = self._first_batch(unit.first, unit.end)
+            self._scorer.check_earlier(self._read(self._scan.stream, numbers), folder.rows_of(unit)[: len(numbers)])
+        return functools.partial(_checked_rows, self._scorer.kernel(self._fitted), self._taken)
+
+    def _first_batch(self, first: int, end: int) -> Int64s:
+        numbers = np.arange(first, end)
+        return numbers[next(batches_of(self._scan.stream.lengths_of(numbers), self._scan.pace.batch_tokens))]
+
+    def _conclude(self, scanned: Scanned) -> dict[str, Any]:
+        assert self._folder
+        # Only all units together tell a column's type, so they are read twice.
+        no_rows = _no_rows(map(self._folder.rows_of, self._folder.units), self._scorer.columns)
+        summaries, first = [_Summary(field) for field in no_rows.schema], 0
+        scanned.writer.add([], no_rows)
+        for rows in scanned.rows:
+            rows = joined_tables([no_rows, rows])
+            rows = pa.Table.from_arrays(list(map(nan_as_null, rows.columns)), rows.column_names)
+            scanned.writer.add(np.arange(first, first + len(rows)), rows)
+            first += len(rows)
+            for summary, values in zip(summaries, rows.columns, strict=True):
+                summary.add(values)
+        return {"columns": [each.report() for each in summaries], **self._scorer.conclude(self._fitted, scanned.writer)}
+
+
+def _batch(tokenizer: Tokenizer | None, stream: Stream, numbers: Int64s) -> Batch:
+    return Batch(numbers, bare_documents(stream, numbers, tokenizer))
+
+
+def _checked_rows(kernel: ScoreKernel, taken: list[str], batch: Batch) -> pa.Table:
+    rows = kernel(batch)
+    _check_names(rows.column_names, taken)
+    return rows
+
+
+def _check_names(names: Sequence[str], taken: list[str]) -> None:
+    """As in SQL, a name's case is ignored."""
+    known = {each.lower(): each for each in taken}
+    for name in names:
+        if name.lower() in known:
+            raise TokenloomError(
+                f'There is a column "{known[name.lower()]}" already. Pass another name, such as `name="new"`.'
+            )
+        known[name.lower()] = name
+
+
+def _no_rows(tables: Iterable[pa.Table], columns: Sequence[str]) -> pa.Table:
+    """A table without rows, whose columns can hold those of all the others."""
+    schemas = [pa.schema([(name, pa.null()) for name in columns]), *dict.fromkeys(each.schema for each in tables)]
+    if len(sets := {frozenset(schema.names) for schema in schemas if schema.names}) > 1:
+        raise TokenloomError(
+            f"The function returned different columns for different documents: {sorted(map(sorted, sets))}. "
+            "Make it return the same keys every time, and pass `overwrite=True`."
+        )
+    return joined_tables([pa.Table.from_batches([], schema) for schema in schemas])
+
+
+class _Summary:
+    """Of one new column."""
+
+    def __init__(self, field: pa.Field) -> None:
+        self._field, self._filled, self._nulls = field, 0, 0
+        self._is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        self._least, self._most, self._total = math.inf, -math.inf, 0.0
+
+    def add(self, values: pa.ChunkedArray) -> None:
+        self._filled += len(values) - values.null_count
+        self._nulls += values.null_count
+        if self._is_number and values.null_count < len(values):
+            self._least, self._most = min(self._least, pc.min(values).as_py()), max(self._most, pc.max(values).as_py())
+            self._total += pc.sum(values.cast(pa.float64(), safe=False)).as_py()
+
+    def report(self) -> dict[str, Any]:
+        figures = {"min": self._least, "mean": self._total / (self._filled or math.nan), "max": self._most}
+        known = {key: value if self._is_number and math.isfinite(value) else None for key, value in figures.items()}
+        return {"name": self._field.name, "type": str(self._field.type), "nulls": self._nulls, **known}

@@ -1,0 +1,47 @@
+"""What each way of scoring has to say of itself. `score` does the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from tokenloom.arrays import Int64s
+from tokenloom.curation.scan import Pace
+from tokenloom.datasets.selection import SelectionWriter
+from tokenloom.documents import Documents
+
+DEFAULT_NAME = "score"
+
+
+class Batch(NamedTuple):
+    numbers: Int64s  # in the dataset; they are consecutive
+    documents: Documents  # without their markers, so one may be empty
+
+
+ScoreKernel = Callable[[Batch], pa.Table]  # gives a row for each document, and must be able to be pickled
+
+
+class Scorer(ABC):
+    question: object  # all that decides the values but the data, as plain JSON data
+    columns: Sequence[str] = ()  # as far as they are known before any work
+    pace = Pace()
+
+    def fit(self) -> bytes:
+        """What it has to learn first. A resumed run, and every part, is given the bytes that the first one made."""
+        return b""
+
+    @abstractmethod
+    def kernel(self, fitted: bytes) -> ScoreKernel: ...
+
+    def conclude(self, fitted: bytes, writer: SelectionWriter) -> dict[str, Any]:
+        """What to add to the report, as plain JSON data."""
+        return {}
+
+    def check_earlier(self, batch: Batch, rows: pa.Table) -> None:  # noqa: B027
+        """For a scorer that its `question` does not pin down: raise if it would not give these stored rows again."""
+
+
+def column_name(name: str, one_of_several: str) -> str:
+    """Several columns have names of their own, and a `name` that was chosen goes in front."""
+    return one_of_several if name == DEFAULT_NAME else f"{name}_{one_of_several}"

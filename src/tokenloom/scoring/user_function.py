@@ -1,0 +1,163 @@
+"""Scoring by the user's function: feed it, check what it returns, and notice when it has changed."""
+
+import math
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom.arrays import Int64s
+from tokenloom.arrow_buffers import as_arrow
+from tokenloom.curation.findings import place_of
+from tokenloom.curation.scan import Pace
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.hazards import Allowed, Hazard
+from tokenloom.inputs.stored_values import common_type
+from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.sampling.stream import Stream
+from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer, column_name
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.decoding import decode_all
+
+_UNITS = 200  # a function may be slow, so a kill or an exception should lose only a small share of its work
+_LEAST_UNIT_TOKENS = 1 << 16
+_BATCH_TOKENS = 1 << 18
+_TOLERANCE = {"rel_tol": 1e-3, "abs_tol": 1e-6}  # a model's last digits vary with the batch and the device
+
+
+@dataclass(eq=False)
+class UserFunction(Scorer, PicklesLightly):
+    """It is its own kernel, and each process that receives it builds a class once."""
+
+    function: Callable[..., Any]
+    stream: Stream
+    decoder: Tokenizer | None  # None if the function takes tokens
+    name: str
+    batch_size: int
+    allowed: Allowed
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TokenloomError(f"`function` must be a function or a class; got {self.function!r:.80}.")
+        self.batch_size = check_integer("batch_size", self.batch_size, 1)
+        # Not the function's name or code: one that was mended must be able to go on where it failed.
+        self.question = ["function", self.name]
+        self.pace = Pace(max(self.stream.num_tokens // _UNITS, _LEAST_UNIT_TOKENS), _BATCH_TOKENS, in_processes=True)
+        self._types: dict[str, pa.DataType] = {}  # of the columns so far
+
+    def kernel(self, fitted: bytes) -> ScoreKernel:
+        return self._rows_of
+
+    def check_earlier(self, batch: Batch, rows: pa.Table) -> None:
+        count = min(self.batch_size, len(rows))
+        again = self._rows_of(Batch(batch.numbers[:count], batch.documents.take(np.arange(count))))
+        for number, then, now in zip(batch.numbers.tolist(), rows[:count].to_pylist(), again.to_pylist(), strict=False):
+            if not _is_close(then, now):
+                cause = (
+                    f"The function now gives {now!r:.200} for document {number:,}, and the stored result has "
+                    f"{then!r:.200}. To score all documents again, pass `overwrite=True`, or pick another `out`."
+                )
+                self.allowed.check([Hazard("changed-function", cause)])
+
+    @lazy
+    def _built(self) -> Callable[..., Any]:
+        if not isinstance(self.function, type):
+            return self.function
+        try:
+            built: Callable[..., Any] = self.function()
+        except Exception as error:
+            raise TokenloomError(f"{self.function.__name__}() raised {_described(error)}.") from error
+        return built
+
+    def _rows_of(self, batch: Batch) -> pa.Table:
+        if self.decoder:
+            inputs = decode_all(self.decoder, batch.documents).to_pylist()
+        else:
+            inputs = np.split(batch.documents.tokens.astype(np.int64), batch.documents.offsets[1:-1])
+        calls = (slice(first, first + self.batch_size) for first in range(0, len(inputs), self.batch_size))
+        results = [self._columns_of(inputs[each], batch.numbers[each]) for each in calls]
+        columns = [
+            pa.concat_arrays([each[name] if each[name].type == kind else each[name].cast(kind) for each in results])
+            for name, kind in self._types.items()
+        ]
+        return pa.Table.from_arrays(columns, list(self._types))
+
+    def _columns_of(self, inputs: list[Any], numbers: Int64s) -> dict[str, pa.Array]:
+        function = self._built
+        try:
+            result = function(inputs)
+        except Exception as error:
+            raise self._fault(numbers, f"raised {_described(error)}") from error
+        if not isinstance(result, Mapping):
+            result = {self.name: result}
+        elif not result or not all(isinstance(key, str) and key for key in result):
+            raise self._fault(numbers, f"returned a dict with the keys {list(result)!r:.80}, which cannot name columns")
+        else:
+            result = {column_name(self.name, key): values for key, values in result.items()}
+        if self._types and result.keys() != self._types.keys():
+            raise self._fault(numbers, f"returned the columns {list(result)}, and {list(self._types)} before")
+        columns = {name: self._column(name, values, numbers) for name, values in result.items()}
+        self._types = {name: self._widened(name, values.type, numbers) for name, values in columns.items()}
+        return columns
+
+    def _column(self, name: str, values: Any, numbers: Int64s) -> pa.Array:
+        if isinstance(values, str | bytes | set | Mapping) or not hasattr(values, "__len__") or _is_scalar(values):
+            raise self._fault(numbers, f'returned {values!r:.60} as "{name}", and not a value for each of them')
+        if len(values) != len(numbers):
+            raise self._fault(numbers, f'returned {len(values):,} values of "{name}" for {len(numbers):,} documents')
+        try:
+            return _as_column(values)
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            raise self._fault(numbers, f'returned values of "{name}" that do not fit a column ({error})') from error
+
+    def _widened(self, name: str, kind: pa.DataType, numbers: Int64s) -> pa.DataType:
+        earlier = self._types.get(name, kind)
+        if (common := kind if kind == earlier else common_type([earlier, kind])) is None:
+            raise self._fault(numbers, f'returned "{name}" as {kind}, and as {earlier} before')
+        return common
+
+    def _fault(self, numbers: Int64s, what: str) -> TokenloomError:
+        first, last = int(numbers[0]), int(numbers[-1])
+        which = f"document {first:,} (" if first == last else f"documents {first:,} to {last:,} (from "
+        return TokenloomError(
+            f"For {which}{place_of(self.stream, first)}), the function {what}. "
+            "Mend it and call again: with `out`, the work that is done is kept."
+        )
+
+
+def _is_scalar(values: Any) -> bool:
+    return getattr(values, "ndim", 1) == 0
+
+
+def _as_column(values: Any) -> pa.Array:
+    """From a list, an Arrow array, or whatever has `tolist`, as NumPy's, PyTorch's and pandas' have."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return pa.concat_arrays(getattr(values, "chunks", [values]))
+    items = values.tolist() if hasattr(values, "tolist") else list(values)
+    if (kinds := set(map(type, items))) == {float} or (kinds == {int} and max(map(abs, items)) < 2**63):
+        return as_arrow(np.array(items))  # `pa.array` would import pandas
+    return pa.array([each.tolist() if hasattr(each, "tolist") else each for each in items])
+
+
+def _described(error: Exception) -> str:
+    """With its line, since no traceback comes back from Ray."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error!s:.500} ({place.filename}, line {place.lineno})"
+
+
+def _is_close(then: Any, now: Any) -> bool:
+    then, now = _none_for_nan(then), _none_for_nan(now)
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(_is_close(then.get(key), now.get(key)) for key in then | now)
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(_is_close, then, now))
+    if isinstance(then, float) and isinstance(now, float):
+        return math.isclose(then, now, **_TOLERANCE)
+    return bool(then == now)
+
+
+def _none_for_nan(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value
