@@ -15,19 +15,26 @@ _MASK_TOKENS = 1 << 22  # so much of a mask is held at a time
 
 
 def members_of(node: Node, documents: Int64s) -> tuple[list[str], Int64s]:
-    """The names of the outermost blend's members, and each document's place among them.
-
-    Selections, slices and wrappers are seen through. A dataset that is no blend is its own only member.
-    """
-    if node.selection:
-        return members_of(node.selection.parent, parent_documents(node.selection, documents))
-    if node.sliced:
-        return members_of(node.sliced[0], documents + node.sliced[1])
-    if len(node.members) == 1 and (node.interleaved or node.members[0].full_name):
-        return members_of(node.members[0], documents)
-    members = node.members if len(node.members) > 1 else [node]
+    """The names of the members of `blend_of`, and each document's place among them. A plain dataset is its own."""
+    blend, numbers = _in_blend(node, documents)
+    members = blend.members if len(blend.members) > 1 else [blend]
     bounds = offsets_of([member.num_documents for member in members])
-    return unique_names(list(map(_lasting_name, members))), bounds.searchsorted(documents, "right") - 1
+    return unique_names(list(map(_lasting_name, members))), bounds.searchsorted(numbers, "right") - 1
+
+
+def blend_of(node: Node) -> Node:
+    """The outermost blend, seen through selections, slices and wrappers; or else the dataset under those."""
+    return _in_blend(node, np.zeros(0, np.int64))[0]
+
+
+def _in_blend(node: Node, documents: Int64s) -> tuple[Node, Int64s]:
+    if node.selection:
+        return _in_blend(node.selection.parent, parent_documents(node.selection, documents))
+    if node.sliced:
+        return _in_blend(node.sliced[0], documents + node.sliced[1])
+    if len(node.members) == 1 and (node.interleaved or node.members[0].full_name):
+        return _in_blend(node.members[0], documents)
+    return node, documents
 
 
 def _lasting_name(node: Node) -> Name:

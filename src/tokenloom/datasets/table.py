@@ -70,7 +70,7 @@ class DocumentTable:
     """A column that only some members of a blend have is null for the others. As in SQL, a name's case is ignored."""
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self.num_documents = node, node.num_documents
         self.has_read_origins = False
         self._read_kept = functools.lru_cache(maxsize=2)(read_columns)  # one shard often fills several blocks
 
@@ -103,7 +103,7 @@ class DocumentTable:
 
     def blocks(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """All rows, a bounded number at a time."""
-        count = self._node.num_documents
+        count = self.num_documents
         for first in range(0, count, BLOCK_DOCUMENTS):
             yield self.rows(np.arange(first, min(first + BLOCK_DOCUMENTS, count)), columns)
 

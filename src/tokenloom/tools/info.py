@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom import storage
 from tokenloom.datasets.computed_columns import trained_tokens
 from tokenloom.datasets.load import Loadable, folder_of, load_node
 from tokenloom.datasets.names import unique_names
@@ -15,12 +16,18 @@ from tokenloom.jobs.ledger import unfinished_job
 from tokenloom.sampling.stream import Stream
 from tokenloom.shards import folder
 from tokenloom.shards.columns import has_columns
+from tokenloom.tools import figures
 
 _STEP_DOCUMENTS = 1 << 20
 
 
 def info(
-    path: Loadable, *, by: str | Sequence[str] | None = None, split: str | None = None, dtype: str | None = None
+    path: Loadable,
+    *,
+    by: str | Sequence[str] | None = None,
+    plot: storage.PathLike | None = None,
+    split: str | None = None,
+    dtype: str | None = None,
 ) -> dict[str, Any]:
     """Counts, tokenizer, markers, columns, document lengths and how a selection came about, as plain JSON data.
 
@@ -30,6 +37,7 @@ def info(
         path: anything that `tl.load` takes.
         by: a column. "by" then lists the documents and tokens of each value, or of each range of its numbers.
             With several, as in "lang,score", each row has the value or range of each column under "of".
+        plot: an image file in which to draw the tokens by those columns, or else by length.
         split, dtype: as for `tl.load`.
     """
     root = folder_of(path)
@@ -39,6 +47,8 @@ def info(
     if manifest and split is None and "train" not in manifest["splits"]:
         split = next(iter(manifest["splits"]))
     dataset = load_node(path, split=split, dtype=dtype)
+    if plot is not None:
+        _draw(dataset, by or "num_tokens", storage.absolute(plot))
     shards = dataset.shards
     markers = [shard.description.markers if shard.description else None for shard in shards]
     return {
@@ -90,6 +100,12 @@ def _breakdown(node: Node, by: str | Sequence[str]) -> list[dict[str, Any]]:
     from tokenloom.tools.breakdown import breakdown
 
     return breakdown(node, by)
+
+
+def _draw(node: Node, by: str | Sequence[str], path: str) -> None:
+    from tokenloom.tools.breakdown_plot import breakdown_figure
+
+    figures.save(breakdown_figure(node, by), path)
 
 
 def _trained_tokens(stream: Stream) -> int:
