@@ -394,7 +394,9 @@ def test_signatures_of_another_version_are_not_used(tmp_path, monkeypatch):
         patch.setattr(duplicates, "_conclude", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             tl.duplicates(data, out=tmp_path / "out")
-    assert originals_of(data, out=tmp_path / "out") == {1: 0}
+    with pytest.raises(tl.TokenloomError, match=r"never mixed.*overwrite"):
+        tl.duplicates(data, out=tmp_path / "out")
+    assert originals_of(data, out=tmp_path / "out", overwrite=True) == {1: 0}
 
 
 def test_two_large_near_copies_take_memory_in_proportion(tmp_path, monkeypatch):
