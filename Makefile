@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 ON_BOTH := tests/tokenization tests/recipes tests/test_promises.py tests/preparation/test_shard_bounds.py
 
-.PHONY: demo test test-slow test-floors bench reference check-flair check-server check-trainers
+.PHONY: demo test test-quick test-slow test-floors bench reference check-flair check-server check-trainers
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -30,8 +30,13 @@ test: .venv/test .venv/tokenizers-1
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -q -n 2 -p on_tokenizers_1 $(ON_BOTH)
+
+test-quick: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest -q -n 2 --dist loadfile -p quick
 
 test-slow: .venv/test .venv/tokenizers-1
 	$(BIN)/pytest -q -m slow

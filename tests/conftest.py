@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import io
 import os
+import tempfile
 from typing import NamedTuple
 
 import pytest
@@ -16,13 +18,36 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "OMP_NUM_THREADS": "1",  # the tests' models are tiny, and a thread that waits for work spins
+    "OPENBLAS_NUM_THREADS": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 
+def pytest_configure():
+    gc.set_threshold(100_000)  # as a command sets it, and before the trainers' millions of objects are imported
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so no later collection need go through it
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """No test cuts the power. The commands that tests start as processes still call the real one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which also fails on a file that is closed
+        yield
+
+
+@pytest.fixture(scope="session")
+def _caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def _own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
+def _own_cache(_caches, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE", tempfile.mkdtemp(dir=_caches))
 
 
 class Outcome(NamedTuple):

@@ -147,8 +147,7 @@ DERIVED = {
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+def root(tmp_path):
     prepare_web(tmp_path, RECORDS)
     join_scores(tmp_path, 1)
     for name, documents in (("unwanted", "id < 3"), ("unwanted-too", "id < 12")):

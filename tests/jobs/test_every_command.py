@@ -45,7 +45,6 @@ def data(tmp_path_factory):
 @pytest.fixture(params=COMMANDS)
 def command(request, data, monkeypatch):
     monkeypatch.setattr(scan, "UNIT_TOKENS", 12_000)
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
     return functools.partial(COMMANDS[request.param], data)
 
 

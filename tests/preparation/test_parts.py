@@ -88,8 +88,7 @@ class Interruption:
 
 
 @pytest.mark.parametrize("others", [["1/2"], ["0/2", "1/2"]])
-def test_other_parts_may_run_between_any_two_steps_of_a_part(source, tmp_path, monkeypatch, others):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+def test_other_parts_may_run_between_any_two_steps_of_a_part(source, tmp_path, others):
     options = OPTIONS | {"shard_size": 8000}
     tl.prepare(source, tmp_path / "whole", **options)
     for step in itertools.count():
@@ -112,8 +111,7 @@ class Killed(BaseException):
     pass
 
 
-def test_an_overwrite_may_be_killed_at_any_step(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+def test_an_overwrite_may_be_killed_at_any_step(source, tmp_path):
     old, new = OPTIONS | {"shard_size": 8000, "splits": "a=1,b=1"}, OPTIONS | {"shard_size": 20_000}
     tl.prepare(source, tmp_path / "old", **old)
     tl.prepare(source, tmp_path / "new", **new)
