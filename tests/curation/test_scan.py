@@ -39,6 +39,8 @@ if engine == "ray":
     with local_ray(1):
         for name, search in SEARCHES.items():
             search(data, out=f"{{out}}/{{name}}", engine="ray")
+        import tokenloom as tl
+        tl.score(data, lambda texts: [text.upper() for text in texts], f"{{out}}/score", engine="ray")
 else:
     SEARCHES["duplicates"](data, out=out, workers=1)
 """
@@ -99,6 +101,7 @@ def test_a_killed_search_goes_on_where_it_was(data, expected, units_run, tmp_pat
 def test_on_ray(data, expected, tmp_path):
     assert run_driver(data, tmp_path, "ray", -1) == 0
     assert {name: tl.load(tmp_path / name).table() for name in SEARCHES} == {n: e[0] for n, e in expected.items()}
+    assert tl.load(tmp_path / "score").table()["score"].to_pylist() == [text.upper() for text in TEXTS]
 
 
 def test_another_question_or_other_data_never_reuses_an_answer(data, units_run, tmp_path):

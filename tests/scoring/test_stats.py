@@ -59,6 +59,12 @@ def test_no_repeat_reaches_across_documents(lists):
     assert found.tolist() == [flag for ids in lists for flag in naive_repeated(ids)]
 
 
+def test_a_document_of_more_bytes_than_a_field_can_count(tmp_path):
+    data = prepared(tmp_path / "data", ["ab1" * 1_500_000, "é"])
+    rows = tl.score(data, stats=True).table(["bytes_per_token", "letter_share"]).to_pydict()
+    assert rows == {"bytes_per_token": [1, 1], "letter_share": [pytest.approx(2 / 3), 1]}
+
+
 def test_a_document_of_markers_alone_has_nulls(tmp_path):
     data = prepared(tmp_path / "data", [{"input_ids": ids} for ids in ([97], [256], [98, 49])], ids_field="input_ids")
     for suffix in (".bin", ".idx"):  # without its description, it is taken to have the tokenizer's markers

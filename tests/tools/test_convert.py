@@ -1,12 +1,16 @@
 """`convert` of selections, columns and samples, and to the formats that are plain files."""
 
+import datetime
+import json
 import shutil
 import struct
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from families import GPT2, HARD_TEXT
 from helpers import documents_of, prepared, some_texts, stream_of, texts_of
 
 import tokenloom as tl
@@ -52,6 +56,49 @@ def test_llmc_is_narrow_where_it_can_be_and_refuses_masks(tmp_path, web, answers
     assert tl.load(file).document(0).tolist() == llmc_tokens(file)
     with pytest.raises(tl.TokenloomError, match="loss masks"):
         tl.convert(answers, tmp_path / "masked", format="llm.c")
+
+
+def lines_in(folder):
+    return [json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_bytes().splitlines()]
+
+
+def test_jsonl_gives_back_the_text_and_prepares_to_the_same_tokens(tmp_path):
+    texts = [text for text in HARD_TEXT if text]
+    data = prepared(tmp_path / "data", [{"text": t, "n": n} for n, t in enumerate(texts)], tokenizer=GPT2, keep="n")
+    scored = tl.score(tl.load(data).select(range(len(texts) - 1, -1, -1)), lambda batch: list(map(len, batch)))
+    assert tl.convert(scored, tmp_path / "out", format="jsonl", shard_size="4kB").splits["train"]["shards"] > 1
+    rows = [(row["n"], row["text"], row["score"]) for row in lines_in(tmp_path / "out")]
+    assert rows == [(n, text, len(text)) for n, text in enumerate(texts)][::-1]
+    tl.prepare(tmp_path / "out", tmp_path / "again", tokenizer=GPT2)
+    assert documents_of(tl.load(tmp_path / "again")) == documents_of(scored)
+    max((tmp_path / "out").rglob("*-last.json")).unlink()  # as a kill leaves it
+    with pytest.raises(tl.TokenloomError, match="is unfinished"):
+        tl.prepare(tmp_path / "out", tmp_path / "partly", tokenizer=GPT2)
+
+
+def test_jsonl_spells_values_that_json_lacks(tmp_path):
+    values = {"day": datetime.date(2020, 1, 2), "raw": b"\xff\x00", "nan": float("nan"), "inf": float("inf")}
+    table = pa.Table.from_pylist([{"text": "a", **values}]).append_column("at", pa.array([1], pa.timestamp("ns")))
+    pq.write_table(table, tmp_path / "a.parquet")
+    tl.prepare(tmp_path / "a.parquet", tmp_path / "data", tokenizer="bytes", keep=[*values, "at"])
+    tl.convert(tmp_path / "data", tmp_path / "out", format="jsonl")
+    (row,) = lines_in(tmp_path / "out")
+    assert [row[name] for name in [*values, "at"]] == [
+        "2020-01-02",
+        "_wA=",
+        None,
+        "Infinity",
+        "1970-01-01 00:00:00.000000001",
+    ]
+
+
+def test_jsonl_refuses_what_it_would_lose(tmp_path, web, answers):
+    pairs = [{"chosen": "a", "rejected": "b", "prompt": "c"}]
+    pairs = prepared(tmp_path / "pairs", pairs, prompt_field="prompt", chosen_field="chosen", rejected_field="rejected")
+    for data, options in [(answers, {}), (pairs, {}), (web, {"tokens": 100, "seq_len": 10})]:
+        with pytest.raises(tl.TokenloomError, match='format="parquet"'):
+            tl.convert(data, tmp_path / "out", format="jsonl", **options)
+    assert not (tmp_path / "out").exists()
 
 
 def test_parquet_of_a_selection_has_its_columns(tmp_path, web, answers):

@@ -13,7 +13,7 @@ from tokenloom.shards.base import Shard
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all
 
-_BLOCK_TOKENS = 1 << 18  # so that what is worked out for each token stays in the processor's cache
+_BLOCK_TOKENS = 1 << 20
 
 
 def texts_of(stream: Stream, numbers: Int64s, tokenizer: Tokenizer) -> Iterator[pa.Array]:

@@ -16,6 +16,7 @@ from tokenloom.inputs.folder_hazards import hazards_of, is_named_as_archive
 from tokenloom.inputs.folder_rules import Folder
 from tokenloom.inputs.formats import INPUT_FORMATS, format_of
 from tokenloom.inputs.partitions import partitions_of
+from tokenloom.jobs.ledger import refuse_unfinished
 from tokenloom.settings import ReadSettings
 from tokenloom.storage import Entry, overlapped
 
@@ -184,6 +185,8 @@ def _walk(
     if folder.is_ours and above and _EVERYTHING in patterns:
         left_out[path] = "written by tokenloom"
         return
+    if folder.is_text_export:
+        refuse_unfinished(path)
     folder.refuse_versioned_table()
     taken: list[Entry] = []
     inside: dict[str, set[tuple[str, ...]]] = {}

@@ -13,6 +13,7 @@ _NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 _OUR_MARK = re.compile(r"\.tokenloom|tokenloom(\.\w+)?\.json")
+_EXPORTED_TEXT = re.compile(r".+-\d+-of-\d+\.jsonl")  # as `convert` names them. They are raw text again
 _BESIDE_OUR_SHARDS = re.compile(
     rf"{_OUR_MARK.pattern}|skipped\.jsonl|selection-\d+\.parquet|.+-\d{{6}}-\d{{5}}(\.\w+)*\.(json|\w+\.parquet)"
 )
@@ -23,7 +24,9 @@ class Folder:
 
     def __init__(self, path: str, names: Collection[str]) -> None:
         self._path, self._names = path, names
-        self.is_ours = any(map(_OUR_MARK.fullmatch, names))
+        marks = list(filter(_OUR_MARK.fullmatch, names))
+        self.is_text_export = marks == [".tokenloom"] and any(map(_EXPORTED_TEXT.fullmatch, names))
+        self.is_ours = bool(marks) and not self.is_text_export
 
     def why_not_data(self, name: str) -> str | None:
         if name.startswith("."):

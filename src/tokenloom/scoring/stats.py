@@ -10,25 +10,28 @@ import pyarrow as pa
 from tokenloom.arrays import Array, Bools, Int64s, scramble, text_buffers
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.scan import Pace, units_of
+from tokenloom.curation.stored_tokens import batches_of
 from tokenloom.datasets.texts import bare_documents
 from tokenloom.documents import Documents
 from tokenloom.sampling.stream import Stream
 from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
+from tokenloom.tokenization.token_bytes import TokenBytes
 
 STATS = ("bytes_per_token", "letter_share", "repeated_share", "token_prior")
-COUNTED_TOKENS = 1 << 28  # of a larger corpus, about so many give the frequencies
+COUNTED_TOKENS = 1 << 26  # of a larger corpus, about so many give the frequencies
 _COUNTED_AT_ONCE = 1 << 20
+_CACHED_TOKENS = 3 << 14  # the hash table for so many stays in the processor's cache
 _NGRAM = 8
 # An n-gram's hash is made of those of its halves. For each doubling: their length, and an odd number to mix them by.
 _DOUBLINGS = {1: 0x9E3779B97F4A7C15, 2: 0xC2B2AE3D27D4EB4F, 4: 0xD6E8FEB86659FD93}
-_MIXER = 0xBF58476D1CE4E5B9
+_FIELD, _FIELD_SHIFTS = (1 << 21) - 1, np.array([[0], [21], [42], [63]])
 _PLANES_IN_USE = range(0x40000), range(0xE0000, 0xE1000)  # all the rest of Unicode is empty or private
 
 
 class Stats(Scorer):
-    pace = Pace(batch_tokens=1 << 17)  # so that what is worked out for each token stays in the processor's cache
+    pace = Pace(batch_tokens=1 << 19)
 
     def __init__(self, stream: Stream, tokenizer: Tokenizer, name: str) -> None:
         self._stream, self._tokenizer = stream, tokenizer
@@ -48,28 +51,28 @@ class Stats(Scorer):
     def kernel(self, fitted: bytes) -> ScoreKernel:
         counts = np.frombuffer(fitted, "<i8")
         log_frequencies = np.log(np.maximum(counts, 1) / max(counts.sum(), 1))
-        return _Kernel(list(self.columns), self._tokenizer, _Characters(self._tokenizer), log_frequencies)
+        return _Kernel(
+            list(self.columns), self._tokenizer.name, _TextSizes(self._tokenizer.token_bytes), log_frequencies
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class _Kernel:
     columns: list[str]
-    tokenizer: Tokenizer
-    characters: "_Characters"
+    tokenizer_name: str
+    text_sizes: "_TextSizes"
     log_frequencies: Array
 
     def __call__(self, batch: Batch) -> pa.Table:
-        check_ids(batch.documents.tokens, len(self.log_frequencies), self.tokenizer.name)
-        ids, offsets = batch.documents.tokens.astype(np.intp), batch.documents.offsets
-        lengths = np.diff(offsets)
-        letters, characters = self.characters.count(ids, offsets)
+        tokens, offsets, lengths = batch.documents.tokens, batch.documents.offsets, batch.documents.lengths
+        check_ids(tokens, len(self.log_frequencies), self.tokenizer_name)
+        ids = tokens.astype(np.int64)
+        size, characters, letters = self.text_sizes.count(ids, offsets)
+        bounds = (offsets[some.start : some.stop + 1] for some in batches_of(lengths, _CACHED_TOKENS))
+        is_repeated = np.concatenate([_is_repeated(ids[each[0] : each[-1]], each - each[0]) for each in bounds])
+        repeated, prior = _sums(is_repeated, offsets), _sums(self.log_frequencies.take(ids), offsets)
         with np.errstate(invalid="ignore"):  # 0 / 0 is NaN, which is stored as null
-            values = [
-                _sums(self.tokenizer.token_bytes.lengths.take(ids), offsets) / lengths,
-                letters / characters,
-                _sums(_is_repeated(ids, offsets), offsets) / lengths,
-                _sums(self.log_frequencies.take(ids), offsets) / lengths,
-            ]
+            values = [size / lengths, letters / characters, repeated / lengths, prior / lengths]
         return pa.Table.from_arrays([as_arrow(each.astype(np.float32)) for each in values], self.columns)
 
 
@@ -86,41 +89,59 @@ def _is_repeated(ids: Int64s, offsets: Int64s) -> Bools:
     repeated = np.zeros(len(ids), np.bool_)
     if len(ids) <= _NGRAM:
         return repeated
-    hashes = ids.view(np.uint64)
+    hashes = (ids + 1).view(np.uint64)  # no factor would change a hash of 0
     for half, multiplier in _DOUBLINGS.items():
         hashes, second_halves = hashes[:-half] * np.uint64(multiplier), hashes[half:]
         hashes += second_halves
-    hashes += np.repeat(scramble(np.arange(len(offsets) - 1, dtype=np.uint64)), np.diff(offsets))[: len(hashes)]
-    # With its place in the low bits of each hash, one plain sort puts equal n-grams together, the earliest first.
-    places = np.uint64((1 << len(ids).bit_length()) - 1)
-    hashes *= np.uint64(_MIXER)  # which carries the last id, too, into the high bits
-    hashes &= ~places
-    hashes |= np.arange(len(hashes), dtype=np.uint64)
-    hashes.sort()
-    later = hashes[1:].take(np.flatnonzero(hashes[1:] ^ hashes[:-1] <= places))
-    repeated[(later & places).view(np.int64)] = True
+    # A factor for each document keeps them apart, and carries the last id too into the high bits.
+    factors = scramble(np.arange(1, len(offsets), dtype=np.uint64)) | np.uint64(1)
+    hashes *= np.repeat(factors, np.diff(offsets))[: len(hashes)]
+    repeated[: len(hashes)] = _came_before(hashes)
     repeated[np.maximum(offsets[1:, None] - np.arange(1, _NGRAM), 0)] = False  # these run past their document's end
     for half in _DOUBLINGS:
         repeated[half:] |= repeated[:-half].copy()
     return repeated
 
 
-class _Characters:
-    """Counts letters, with their accents and vowel signs, and all characters."""
+def _came_before(hashes: Array) -> Bools:
+    """By a hash table without chains, which is faster than a sort. Those whose slot is taken try again."""
+    bits = len(hashes).bit_length() + 2
+    slots = (hashes >> np.uint64(64 - bits)).view(np.int64)
+    places = np.arange(len(hashes), dtype=np.min_scalar_type(len(hashes)))
+    table = np.empty(1 << bits, places.dtype)
+    table[slots[::-1]] = places[::-1]  # the last to be assigned stays, which is the earliest
+    firsts = table.take(slots)
+    came_before: Bools = firsts != places
+    if len(crowded_out := np.flatnonzero(hashes.take(firsts) != hashes)):
+        came_before[crowded_out] = _came_before(hashes.take(crowded_out) * np.uint64(_DOUBLINGS[1]))
+    return came_before
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._spelling = spelling = tokenizer.token_bytes
-        self._is_letter = _letter_table()
-        self._is_split = np.array([not _is_text(spelling[number]) for number in range(len(spelling))])
-        self._letters = self._letters_in(spelling.data, spelling.offsets) * ~self._is_split
-        self._characters = _sums(spelling.data & 0xC0 != 0x80, spelling.offsets)
 
-    def count(self, ids: Int64s, offsets: Int64s) -> tuple[Int64s, Int64s]:
-        # Tokens that hold a part of a character come in runs, which are whole text when spelled without the others.
-        split = np.flatnonzero(self._is_split.take(ids))
+class _TextSizes:
+    """Counts bytes, characters, and letters with their accents and vowel signs.
+
+    An id's three counts are fields of one integer, so that one look-up and one sum serve for all. Its sign says that
+    the token holds a part of a character, whose letters only its neighbours tell.
+    """
+
+    def __init__(self, spelling: TokenBytes) -> None:
+        self._spelling, self._is_letter = spelling, _letter_table()
+        is_split = _sums(spelling.data >= 0x80, spelling.offsets) > 0
+        is_split[is_split] = [not _is_text(spelling[number]) for number in np.flatnonzero(is_split).tolist()]
+        characters = _sums(spelling.data & 0xC0 != 0x80, spelling.offsets)
+        letters = self._letters_in(spelling.data, spelling.offsets) * ~is_split
+        fields = np.stack([spelling.lengths, characters, letters, is_split])
+        self._packed = np.bitwise_or.reduce(fields << _FIELD_SHIFTS)
+        self._most_summed = max(_FIELD // int(spelling.lengths.max(initial=1)), 1)  # so that no field overflows
+
+    def count(self, ids: Int64s, offsets: Int64s) -> tuple[Int64s, Int64s, Int64s]:
+        packed, cuts = self._packed.take(ids), np.union1d(offsets, np.arange(0, len(ids), self._most_summed))
+        fields, first_cuts = (_sums(packed, cuts) >> _FIELD_SHIFTS[:3]) & _FIELD, cuts.searchsorted(offsets)
+        size, characters, letters = (_sums(field, first_cuts) for field in fields)
+        # Split tokens come in runs, which are whole text when they are spelled without the others.
+        split = np.flatnonzero(packed < 0)
         spelled = self._spelling.spell(Documents(ids.take(split), split.searchsorted(offsets)))
-        letters = _sums(self._letters.take(ids), offsets) + self._letters_in(*text_buffers(spelled))
-        return letters, _sums(self._characters.take(ids), offsets)
+        return size, characters, letters + self._letters_in(*text_buffers(spelled))
 
     def _letters_in(self, data: Array, offsets: Int64s) -> Int64s:
         """In each run of UTF-8, which need not be valid."""
@@ -142,7 +163,7 @@ _SPARE_BITS = (6 * (3 - _FOLLOWING)).astype(np.int32)
 
 
 def _is_text(token: bytes) -> bool:
-    return token.isascii() or token.decode(errors="ignore").encode() == token
+    return token.decode(errors="ignore").encode() == token
 
 
 @functools.cache

@@ -22,9 +22,9 @@ from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all
 
-_UNITS = 200  # a function may be slow, so a kill or an exception should lose only a small share of its work
+_UNITS = 100  # a function may be slow, so a kill or an exception should lose only a small share of its work
 _LEAST_UNIT_TOKENS = 1 << 16
-_BATCH_TOKENS = 1 << 18
+_BATCH_TOKENS = 1 << 20
 _TOLERANCE = {"rel_tol": 1e-3, "abs_tol": 1e-6}  # a model's last digits vary with the batch and the device
 
 

@@ -1,4 +1,4 @@
-"""Formats that other programs read as a folder of plain files: llm.c's `.bin`, and Parquet.
+"""Formats that other programs read as a folder of plain files: llm.c's `.bin`, Parquet, and JSON Lines of text.
 
 Nothing else that is visible lies in the folder, since those programs take all that they find. A file's name says how
 many there should be.
@@ -13,17 +13,21 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+import pydantic_core
 
 from tokenloom import storage
 from tokenloom.arrays import Array, digest
 from tokenloom.datasets.evidence import ArrowSink
+from tokenloom.datasets.recorded_tokenizers import tokenizers_of
+from tokenloom.datasets.table import nan_as_null
+from tokenloom.datasets.texts import texts_of
 from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.jobs.job import Job, foreign_file, remove_all
 from tokenloom.jobs.ledger import Ledger, Plan, Receipt, ended_units
 from tokenloom.jobs.work import Mapper, Work
 from tokenloom.shards.formats.llmc import EXPORTED_FILE, LLMC_DTYPES, VERSION_1_EXPORT
-from tokenloom.tools.converted import Converted
+from tokenloom.tools.converted import Converted, DrawnSamples
 
 _BLOCK_TOKENS = 1 << 22
 _LLMC_HEADER_BYTES, _LLMC_MAX_TOKENS = 1024, 2**31 - 1
@@ -74,6 +78,37 @@ def _with_tokens(content: Converted, table: pa.Table, documents: Documents) -> p
     for name in content.span_names:
         spans = documents.spans.get(name, [NO_SPANS] * len(documents))
         added[name] = pa.array([pairs.tolist() for pairs in spans], pa.list_(pa.list_(pa.int64())))
+    return _with_columns(content, table, added)
+
+
+def _write_jsonl(content: Converted, file: ExportedFile, new: storage.NewFile, columns: list[str] | None) -> None:
+    for first, end in content.ranges(file.first, file.end, _BLOCK_TOKENS):
+        table = content.table(first, end)
+        table = pa.Table.from_arrays(list(map(_for_json, table.columns)), table.column_names)
+        texts = pa.chunked_array(texts_of(content.node.stream, np.arange(first, end), content.node.tokenizer))
+        rows = _with_columns(content, table, {"text": texts}).to_pylist()
+        lines = (pydantic_core.to_json(row, bytes_mode="base64", inf_nan_mode="strings") for row in rows)
+        new.write(b"\n".join([*lines, b""]))
+
+
+def _for_json(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Python's times have no nanoseconds, and JSON has no NaN."""
+    return values.cast(pa.string()) if pa.types.is_timestamp(values.type) else nan_as_null(values)
+
+
+def _check_has_text(content: Converted) -> None:
+    if isinstance(content, DrawnSamples):
+        raise TokenloomError(
+            'Samples begin and end in mid-text, so they are written only as ids. Pass `format="parquet"`, or leave out '
+            "`tokens` and `seq_len`."
+        )
+    if not tokenizers_of(content.node.shards):
+        raise TokenloomError(
+            f'"{content.name}" does not record its tokenizer, so its text is not known. Pass `format="parquet"`.'
+        )
+
+
+def _with_columns(content: Converted, table: pa.Table, added: dict[str, pa.Array]) -> pa.Table:
     for name, column in added.items():
         if name in table.column_names:
             raise TokenloomError(f'"{content.name}" has a column "{name}" of its own. Rename it in --keep.')
@@ -92,6 +127,7 @@ EXPORTS = {
     # llm.c stops unless every file holds a batch for all of its processes.
     "llm.c": ExportFormat(".bin", _write_llmc, keeps_masks=False, least_share=0.5),
     "parquet": ExportFormat(".parquet", _write_parquet, keeps_masks=True, least_share=0),
+    "jsonl": ExportFormat(".jsonl", _write_jsonl, keeps_masks=False, least_share=0),
 }
 
 
@@ -100,10 +136,12 @@ class Export(Job[ExportedFile, Receipt, int]):
 
     def __init__(self, content: Converted, out: str, format: str, split: str, size: int, overwrite: bool) -> None:
         self._content, self._format, self._split = content, EXPORTS[format], split
+        if format == "jsonl":
+            _check_has_text(content)
         if (content.has_loss_mask or content.span_names) and not self._format.keeps_masks:
             raise TokenloomError(
-                f'"{content.name}" has loss masks or padding, for which {format} files have no place, so every token '
-                "would be trained on. Pass --format parquet or megatron."
+                f'"{content.name}" has loss masks, pairs or padding, for which {format} files have no place, so every '
+                'token would be trained on. Pass `format="parquet"` or `format="megatron"`.'
             )
         key, width = digest([content.version, format, size]), np.dtype(content.dtype).itemsize
         if math.ceil(content.offset(content.num_documents) * width / size) >= 10**5:

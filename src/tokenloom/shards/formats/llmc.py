@@ -12,7 +12,7 @@ from tokenloom.shards.base import Header, OpenOptions, damaged
 from tokenloom.shards.formats.bare import BareShard
 
 LLMC_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
-EXPORTED_FILE = re.compile(r"(?P<split>.+)-\d+-of-(?P<count>\d+)\.(bin|parquet)")
+EXPORTED_FILE = re.compile(r"(?P<split>.+)-\d+-of-(?P<count>\d+)\.(bin|parquet|jsonl)")
 VERSION_1_EXPORT = ".tokenloom-export-{}.json"  # it held a split's plan, and nothing of what was done
 _LLMC_HEADER_BYTES = 1024
 
