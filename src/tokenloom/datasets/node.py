@@ -47,6 +47,7 @@ class Selection:
     evidence: Evidence | None = None
     notes: dict[str, Any] = field(default_factory=dict)  # plain data from whatever made it
     folder: str | None = None  # where it is stored
+    model: bytes | None = None  # that gave its scores. A stored selection leaves it in its file
 
 
 class Member(NamedTuple):

@@ -49,6 +49,10 @@ class SelectionWriter:
         assert evidence is None or len(evidence) == len(numbers)
         self._into.add(numbers, evidence)
 
+    def keep_model(self, model: bytes) -> None:
+        """The one that gave the documents their scores."""
+        self._into.keep_model(model)
+
     def finish(self, notes: dict[str, Any] | None = None) -> Dataset:
         """`notes` is plain JSON data that is kept with the selection, such as a summary."""
         with self:
@@ -67,18 +71,24 @@ class _Memory:
         self._parent, self._name = parent, name
         self._documents = [np.zeros(0, np.int64)]
         self._evidence: list[pa.Table] = []
+        self._model: bytes | None = None
 
     def add(self, documents: Int64s, evidence: "pa.Table | None") -> None:
         self._documents.append(documents)
         if evidence is not None:
             self._evidence.append(evidence.cast(self._evidence[0].schema) if self._evidence else evidence)
 
+    def keep_model(self, model: bytes) -> None:
+        self._model = model
+
     def finish(self, notes: dict[str, Any]) -> Node:
         import pyarrow as pa
 
         evidence = EvidenceInMemory(pa.concat_tables(self._evidence).combine_chunks()) if self._evidence else None
         documents = np.concatenate(self._documents)
-        return selected_in_memory(self._parent, documents, self._name, evidence=evidence, notes=notes)
+        return selected_in_memory(
+            self._parent, documents, self._name, evidence=evidence, notes=notes, model=self._model
+        )
 
 
 class _Folder:
@@ -105,6 +115,9 @@ class _Folder:
         if evidence is not None:
             self._evidence = self._evidence or EvidenceWriter(self._file(files.EVIDENCE), evidence.schema)
             self._evidence.add(evidence)
+
+    def keep_model(self, model: bytes) -> None:
+        self._file(files.MODEL).write(model)
 
     def finish(self, notes: dict[str, Any]) -> Node:
         self._begin_sources(len(self._counts))
@@ -178,6 +191,8 @@ class _Folder:
                     block = np.arange(first, min(first + _BLOCK_DOCUMENTS, node.num_documents))
                     rows = evidence and evidence.take(block, evidence.schema.names)
                     stored.add(parent_documents(selection, block), rows)
+                if selection.model:
+                    stored.keep_model(selection.model)
                 stored.finish(selection.notes)
             finally:
                 stored.discard()

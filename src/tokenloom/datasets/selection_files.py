@@ -4,6 +4,8 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+import xxhash
+
 from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.datasets.evidence import StoredEvidence
@@ -17,9 +19,9 @@ from tokenloom.storage.random_access import Access, StoredArray, StoredFile
 
 VERSION = 2  # version 1 knows its parent only by fingerprints
 SELECTION = "tokenloom.selection.json"  # written last
-DOCUMENTS, TOKENS, EVIDENCE = ".documents", ".tokens", ".parquet"
+DOCUMENTS, TOKENS, EVIDENCE, MODEL = ".documents", ".tokens", ".parquet", ".model"
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.
-OWN_NAME = re.compile(r"(?:selection|parent)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|-\d+)")
+OWN_NAME = re.compile(r"(?:selection|parent)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)")
 _REMEDY = "Copy it again, or make the selection again with --overwrite."
 
 
@@ -63,6 +65,18 @@ class SelectionRecord:
 
 def file_path(folder: str, generation: int, suffix: str) -> str:
     return f"{folder}/selection-{generation}{suffix}"
+
+
+def stored_model(folder: str) -> bytes | None:
+    """The one that gave a selection its scores, if one did. The selection's parent need not be there."""
+    record = SelectionRecord.read(folder)
+    if record is None or MODEL not in record.files:
+        return None
+    path = file_path(folder, record.generation, MODEL)
+    content = storage.read_bytes(path)
+    if xxhash.xxh3_64_hexdigest(content) != record.files[MODEL]["xxh3"]:
+        raise _damaged(path, "its checksum differs")
+    return content
 
 
 def open_selection(folder: str, record: SelectionRecord, parent: Node, access: Access) -> Node:
