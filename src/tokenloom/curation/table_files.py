@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -14,7 +15,7 @@ from tokenloom import storage
 from tokenloom.errors import TokenloomError, suggest
 from tokenloom.inputs.base import Input, numbered_blocks
 from tokenloom.inputs.blocks import BadRecord, Block
-from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.columns import ArrowColumn, ValueColumn
 from tokenloom.inputs.file_search import find_inputs
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.formats.base import seekable
@@ -24,6 +25,7 @@ from tokenloom.inputs.stored_values import Clash, common_type, from_array, from_
 from tokenloom.preparation.kept_columns import CellSpelling, filled_cells, kept_field
 from tokenloom.settings import ReadSettings
 from tokenloom.shards.columns import spelled_as
+from tokenloom.spelling import option
 from tokenloom.storage.files import naming_failures
 
 _MAX_COLUMNS = 10_000
@@ -34,11 +36,17 @@ _AS_TEXT = _AS_FOUND._replace(stored_as="text")
 # Splits have scores too, equal rows count once, and only a line that names the keys can be the header. Whether an
 # unknown file matters shows only after the join.
 _HARMLESS = ("held-out-files", "compressed-copies", "title-rows", "unknown-files")
+# The last sentences of a reader's message, from the first that names an option.
+_ABOUT_OPTIONS = re.compile(r"(?<=\.) (?:(?!\. ).)*? (?:--[a-z]|`[a-z_]+[=`]).*", re.DOTALL)
+_MEND = (
+    "`join` takes no options for reading. Save the file as UTF-8, under the suffix of its format. In CSV, start with "
+    'the header, put double quotes round a cell that holds a delimiter, a quote or a line end, and write a quote as "".'
+)
 
 
 @contextlib.contextmanager
 def read_tables(path: storage.PathLike, keys: pa.Schema) -> Iterator["TableFiles"]:
-    """`path` is a file, a folder or a glob. `keys` are the dataset's columns that the files must have too."""
+    """`path` is a file, a folder or a glob. The files must have the `keys`, which have the dataset's types."""
     with tempfile.TemporaryFile() as spool:
         yield TableFiles(path, keys, spool)
 
@@ -47,10 +55,12 @@ class TableFiles:
     """A column's type is known only once all files are read. Until then their rows wait in `spool`."""
 
     def __init__(self, path: storage.PathLike, keys: pa.Schema, spool: IO[bytes]) -> None:
-        found = find_inputs(path, ReadSettings(allow=_HARMLESS))
+        with _without_reading_options():
+            found = find_inputs(path, ReadSettings(allow=_HARMLESS))
         self.name = found.inputs[0].name if len(found.inputs) == 1 else storage.absolute(path)
         self.unread = found.of_unknown_format
         self.first_key: str | None = None
+        self.counts = dict.fromkeys((input.name for input in found.inputs), 0)  # of each file's rows
         self._keys, self._spool = keys, spool
         self._columns: dict[str, _Column] = {}  # by their names in lower case
         self._spooled: list[tuple[int, bool]] = []  # for each block: its bytes, and whether it holds cells of CSV
@@ -77,7 +87,7 @@ class TableFiles:
 
     def _read(self, input: Input) -> None:
         if format_of(input.name) == "text":
-            raise TokenloomError(f"{input.name} is plain text. --join reads Parquet, Arrow, CSV, TSV and JSON.")
+            raise TokenloomError(f"{input.name} is plain text. `join` reads Parquet, Arrow, CSV, TSV and JSON.")
         is_parquet, seen = format_of(input.name) == "parquet", dict[str, None]()
         for names, arrays in _parquet_blocks(input) if is_parquet else _record_blocks(input, self._keys.names):
             seen |= dict.fromkeys(names)
@@ -88,20 +98,21 @@ class TableFiles:
             if not spelled_as([key], list(seen)):
                 raise TokenloomError(
                     f'{input.name} has no column "{key}" (it has: {", ".join(seen)[:200]}).{suggest(key, seen)} '
-                    "--on names a column that both it and the dataset have."
+                    f"If it has another name there, pass {option('on', f'{key}=NAME')}."
                 )
 
     def _add(self, input: Input, columns: dict[str, pa.Array]) -> None:
         block, rows = {}, len(next(iter(columns.values())))
         spelled = spelled_as(self._keys.names, list(columns))
+        self.counts[input.name] += rows
         for key in self._keys:
             values = columns.pop(spelled[key.name]) if key.name in spelled else pa.nulls(rows)
             self.first_key = self.first_key or from_array(values[:1], _AS_TEXT)[0].as_py()
             try:
-                block[key.name.lower()] = _as_key(values, key.type)
+                block[key.name.lower()] = as_key(values, key.type)
             except pa.ArrowException as error:
                 raise TokenloomError(
-                    f'{input.name}: "{key.name}" is {key.type} in the dataset ({error}). Mend the file, or check --on.'
+                    f'{input.name}: "{key.name}" is {key.type} in the dataset ({error}). Mend the file, or check `on`.'
                 ) from None
         for name, values in columns.items():
             self._columns.setdefault(name.lower(), _Column(name)).see(values, not input.has_types)
@@ -142,7 +153,7 @@ class _Column:
         return values.cast(kind, safe=False)  # a whole number past 2^53 may have to stand among floats
 
 
-def _as_key(values: pa.Array, kind: pa.DataType) -> pa.Array:
+def as_key(values: pa.Array, kind: pa.DataType) -> pa.Array:
     """As the dataset's kind of value. What cannot equal one, as 1.6 cannot a whole number, is null and matches none."""
     kind = getattr(kind, "value_type", kind) if pa.types.is_dictionary(kind) else kind
     if kind in (pa.string(), pa.large_string(), pa.null()):
@@ -179,24 +190,41 @@ def _record_blocks(input: Input, keys: Sequence[str]) -> Iterator[tuple[list[str
     whole = Field.whole_record()
     # The names of the keys show which line of a CSV is its header.
     fields = (whole,) if input.has_types else (*(Field(f"key {key}", key) for key in keys), whole)
-    for number, block in enumerate(filter(len, _blocks(input, ReadOptions(fields=fields, allow=_HARMLESS)))):
+    options = ReadOptions(fields=fields, allow=_HARMLESS, takes_structs=True)
+    for number, block in enumerate(filter(len, _blocks(input, options))):
+        if isinstance(structs := block.columns[whole.key], ArrowColumn):
+            yield [field.name or "unnamed" for field in structs.array.type], structs.array.flatten()
+            continue
         records = block.column(whole.key, ValueColumn).values
         names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
         if len(names) > _MAX_COLUMNS:
             raise TokenloomError(f"{input.name} has over {_MAX_COLUMNS:,} different fields. Keep only those you need.")
         if not number and not input.has_types:  # the reader refuses two columns of one name only if it is asked for it
             next(_blocks(input, ReadOptions(fields=_required(names), allow=_HARMLESS, enough_records=1)))
-        if names:
-            arrays = [_array(input, block, [record.get(name) for record in records]) for name in names]
-            yield [name or "unnamed" for name in names], arrays
+        names = names or [""]  # records without a field are rows too
+        arrays = [_array(input, block, [record.get(name) for record in records]) for name in names]
+        yield [name or "unnamed" for name in names], arrays
 
 
 def _blocks(input: Input, options: ReadOptions) -> Iterator[Block]:
-    for _, block in numbered_blocks(input, options):
-        if block.bad:
-            remedy = "--join takes no flags for reading: mend the file, or check --on."
-            raise input.error(min(block.bad)._replace(flag_advice=remedy))
-        yield block
+    with _without_reading_options():
+        for _, block in numbered_blocks(input, options):
+            if block.bad:
+                raise input.error(min(block.bad))
+            yield block
+
+
+@contextlib.contextmanager
+def _without_reading_options() -> Iterator[None]:
+    """The readers' advice names options of `prepare`."""
+    try:
+        yield
+    except TokenloomError as error:
+        if advice := _ABOUT_OPTIONS.search(str(error)):
+            has_no_key = re.search(r'no field "(.*?)" \(found', str(error))
+            renaming = has_no_key and f"If it has another name there, pass {option('on', f'{has_no_key[1]}=NAME')}. "
+            raise TokenloomError(f"{str(error)[: advice.start()]} {renaming or ''}{_MEND}") from None
+        raise
 
 
 def _required(names: Sequence[str]) -> tuple[Field, ...]:

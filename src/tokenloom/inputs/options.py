@@ -56,6 +56,7 @@ class ReadOptions(ReadSettings):
     fields: tuple[Field, ...] = (Field.text(Settings.text_field),)  # a record is empty if its first field is
     block_bytes: int = BLOCK_BYTES
     enough_records: int | None = None  # a hint that the reader may be stopped after so many
+    takes_structs: bool = False  # if so, the whole record may come as an `ArrowColumn`, where that is quicker
 
     @classmethod
     def of(cls, settings: ReadSettings, **others: Any) -> Self:

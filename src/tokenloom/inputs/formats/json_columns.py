@@ -7,17 +7,19 @@ A stored field's type is read off one record. If another record disagrees the pa
 import contextlib
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from tokenloom.arrow_buffers import is_valid
+from tokenloom.arrow_buffers import as_flags, is_valid
 from tokenloom.errors import RecordError
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import pick
-from tokenloom.inputs.stored_values import from_array
+from tokenloom.inputs.stored_values import from_array, from_values
 
 _EXACT_IN_A_FLOAT = 1 << 53
 _TYPES = {type(None): pa.null(), str: pa.large_string(), bool: pa.bool_(), float: pa.float64()}
@@ -36,11 +38,7 @@ def parse(lines: bytes, size: int, fields: tuple[Field, ...]) -> list[pa.Array] 
         return None
     schema = pa.schema(_nested(kinds))
     try:
-        table = pyarrow.json.read_json(
-            pa.BufferReader(memoryview(lines)[:size]),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=size + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-        )
+        table = _read(lines, size, schema, other_fields="ignore")
         arrays = [_leaf(table, field.name) for field in fields]
         if not all(map(is_valid, arrays)):
             return None
@@ -48,6 +46,43 @@ def parse(lines: bytes, size: int, fields: tuple[Field, ...]) -> list[pa.Array] 
         return [arrays[0], *(from_array(_whole_again(array, example), field) for array, example, field in stored)]
     except pa.ArrowException:
         return None
+
+
+def parse_records(lines: bytes, size: int, examples: Iterable[bytes]) -> pa.StructArray | None:
+    """Whole records, if all have the fields and types of the examples. None where Arrow might differ from Python."""
+    try:
+        values = [json.loads(line) for line in examples]
+        kind = from_values(values, Field.whole_record()).type
+        if not pa.types.is_struct(kind):
+            return None
+        (batch,) = _read(lines, size, pa.schema(kind), other_fields="error").to_batches()
+        records = batch.to_struct_array()
+        return records if is_valid(records) and all(map(_is_as_in_python, batch.columns)) else None
+    except (ValueError, RecursionError, RecordError, pa.ArrowException):
+        return None
+
+
+def _is_as_in_python(array: pa.Array) -> bool:
+    """There a large whole number is not rounded, and an empty object is null."""
+    if pa.types.is_list(array.type):
+        return _is_as_in_python(array.flatten())
+    if pa.types.is_struct(array.type):
+        fields = array.flatten()
+        may_be_empty = np.logical_and.reduce([as_flags(array.is_valid()), *(as_flags(f.is_null()) for f in fields)])
+        return not may_be_empty.any() and all(map(_is_as_in_python, fields))
+    return array.type != pa.float64() or not _may_be_rounded(array)
+
+
+def _may_be_rounded(floats: pa.Array) -> bool:
+    return bool((pc.max(pc.abs(floats)).as_py() or 0) >= _EXACT_IN_A_FLOAT)
+
+
+def _read(lines: bytes, size: int, schema: pa.Schema, other_fields: str) -> pa.Table:
+    return pyarrow.json.read_json(
+        pa.BufferReader(memoryview(lines)[:size]),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=size + 1),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=other_fields),
+    )
 
 
 def _example(lines: bytes, field: Field) -> Any:
@@ -72,7 +107,7 @@ def _whole_again(array: pa.Array, example: Any) -> pa.Array:
     """Whole numbers were parsed as floats. If all are whole they go back, unless some are too large to be exact."""
     if array.type != pa.float64():
         return array
-    if (pc.max(pc.abs(array)).as_py() or 0) >= _EXACT_IN_A_FLOAT:
+    if _may_be_rounded(array):
         raise pa.ArrowInvalid("a number may have been rounded")
     is_whole = type(example) is int and pc.all(pc.equal(pc.floor(array), array)).as_py()
     return array.cast(pa.int64()) if is_whole else array

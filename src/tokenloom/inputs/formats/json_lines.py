@@ -14,11 +14,12 @@ from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.blocks import BadRecord, Block, too_large
 from tokenloom.inputs.columns import ArrowColumn
 from tokenloom.inputs.formats import json_columns
-from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import block_of, decode_utf8, only_bad
 from tokenloom.storage.compression import BrokenArchive
 
 _BOM = b"\xef\xbb\xbf"
+_EXAMPLE_RECORDS = 100  # of a block, from which the types of its fields are read
 
 
 def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Callable[[], int]) -> Iterator[RawBlock]:
@@ -55,7 +56,7 @@ def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Ca
 
 def _parse(lines: bytes, options: ReadOptions) -> Block:
     """What follows the last line end belongs to the next block."""
-    block = _parse_with_arrow(lines, options.fields) if options.wants_only_text else None
+    block = _parse_with_arrow(lines, options) if options.wants_only_text or options.takes_structs else None
     if block is None:
         split = lines.split(b"\n")[:-1]
         # Files joined with `cat` carry their byte order marks into the middle.
@@ -78,7 +79,7 @@ def malformed(error: Exception) -> str:
     return "malformed JSON (nested too deeply, or a number too long)."
 
 
-def _parse_with_arrow(lines: bytes, fields: tuple[Field, ...]) -> Block | None:
+def _parse_with_arrow(lines: bytes, options: ReadOptions) -> Block | None:
     data = np.frombuffer(lines, np.uint8)
     ends = np.flatnonzero(data == ord("\n"))
     starts = np.concatenate(([0], ends[:-1] + 1))
@@ -90,6 +91,13 @@ def _parse_with_arrow(lines: bytes, fields: tuple[Field, ...]) -> Block | None:
     whole_lines = data[: ends[-1] + 1]
     if not len(filled) or not braced or not is_valid(strings_over(whole_lines, np.array([0, len(whole_lines)]))):
         return None
+    fields = options.fields
+    if options.takes_structs:
+        examples = (lines[starts[line] : ends[line]] for line in filled[:: len(filled) // _EXAMPLE_RECORDS + 1])
+        records = json_columns.parse_records(lines, len(whole_lines), examples)
+        if records is None or len(records) != len(filled):
+            return None
+        return Block({fields[0].key: ArrowColumn(records)}, filled + 1, advance=len(ends))
     arrays = json_columns.parse(lines, len(whole_lines), fields)
     if arrays is None or len(arrays[0]) != len(filled) or arrays[0].null_count:
         return None
