@@ -65,6 +65,10 @@ def prose(rng, count):
     return " ".join("".join(rng.choices("abcdefgh", k=rng.randrange(3, 8))) for _ in range(count))
 
 
+def with_a_slip(text):
+    return text[: len(text) // 2] + "x" + text[len(text) // 2 :]
+
+
 @pytest.fixture(scope="module")
 def bpe(tmp_path_factory):
     """Its tokens reach across words and cut through characters."""
@@ -215,7 +219,7 @@ def test_a_copy_has_the_same_request_and_the_same_answer_whatever_the_system_pro
         (systems[0], rows[0][1].upper(), rows[0][2] + "\n"),
         (systems[0], rows[2][1], "Another answer."),
         (systems[0], "Another request.", rows[4][2]),
-        (systems[1], long + " please", long[::-1] + " there"),
+        (systems[1], with_a_slip(long), long[::-1] + " there"),
         (systems[0], "What is 0 + 5?", "5"),
     ]
     if is_chat:
@@ -256,7 +260,7 @@ def test_the_turns_of_one_conversation_are_no_copies_of_one_another(on, has_spec
 def test_prompts_alone_under_one_system_prompt(bpe, tmp_path):
     rng = random.Random(0)
     system, requests = prose(rng, 300), [prose(rng, count) for count in (3, 5, 8, 100)]
-    requests += [requests[0], requests[1].upper(), requests[3] + " now"]
+    requests += [requests[0], requests[1].upper(), with_a_slip(requests[3])]
     records = [{"p": chat(request, system=system)["messages"]} for request in requests]
     data = prepared(tmp_path / "data", records, tokenizer=bpe, prompt_field="p", prompts_only=True)
     assert originals_of(data) == originals_of(data, on="prompt") == {4: 0, 5: 1, 6: 3}

@@ -9,7 +9,7 @@ from tokenloom.curation.minhash import NO_BAND, bands_of, shingles_of
 from tokenloom.curation.turns import Compared, Turns, hashes_of
 from tokenloom.documents import Documents
 
-VERSION = 2  # of the rows, and of what makes a copy. Rows and results of another version are never used
+VERSION = 3  # of the rows, and of what makes a copy. Rows and results of another version are never used
 _TOKENS_PER_WORD = 16  # a document with more is mostly symbols
 _ROUGH_LOSS = 1.25
 

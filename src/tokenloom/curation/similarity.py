@@ -2,6 +2,9 @@
 
 The parts are each turn of the prompt, all that is trained on, and a pair's rejected answer. Two parts are compared by
 the Jaccard similarity of their shingles. If all of both was left out as shared, they must have the same words.
+
+A share of shingles cannot tell two questions about one long passage apart. So turns of a prompt must also agree
+wherever a question may stand.
 """
 
 from typing import NamedTuple
@@ -16,12 +19,15 @@ from tokenloom.documents import Documents
 
 _AT_ONCE = 1 << 20  # shingles
 _FEW_WORDS, _FIRST_WORDS = 8, 256  # so many different ones, among so many
+_END_WORDS = 40  # at each end of a prompt's turn, or a quarter of it if that is less
+_PHRASE_WORDS = 3
 
 
 class _Part(NamedTuple):
     role: int
     words: Array
     shingles: Array  # distinct and ascending
+    in_order: Array  # of a prompt's turn: the shingle that begins at each word
 
 
 class Similarities:
@@ -44,6 +50,8 @@ class Similarities:
                 found = min(found, float(np.array_equal(our.words, their.words)))
             elif (found := min(found, jaccard(our.shingles, their.shingles))) >= least:
                 found = min(found, _by_long_shingles(our, their))
+                if our.role == PROMPT and not (_asks_nothing_else(our, their) and _asks_nothing_else(their, our)):
+                    return 0
             if found < least:
                 break
         return found
@@ -69,10 +77,12 @@ class Similarities:
             values[stretches[0]] if len(turns) == 1 else np.concatenate([values[each] for each in stretches])
             for values in (content.tokens, self._shingles)
         )
+        role = int(self._words.roles[turns[0]])
+        in_order = shingles.copy() if role == PROMPT else shingles[:0]
         shingles.sort()
         shingles[~firsts_in(shingles)] = NO_SHINGLE
         shingles.sort()
-        return _Part(int(self._words.roles[turns[0]]), words, shingles[: shingles.searchsorted(NO_SHINGLE)])
+        return _Part(role, words, shingles[: shingles.searchsorted(NO_SHINGLE)], in_order)
 
 
 def jaccard(one: Array, other: Array) -> float:
@@ -82,6 +92,28 @@ def jaccard(one: Array, other: Array) -> float:
     blocks = (one[first : first + _AT_ONCE] for first in range(0, len(one), _AT_ONCE))
     shared = sum(int(np.count_nonzero(is_among(block, other))) for block in blocks)
     return shared / (len(one) + len(other) - shared)
+
+
+def _asks_nothing_else(turn: _Part, other: _Part) -> bool:
+    """Whether the other has the same words at both ends, and lacks no whole phrase between them.
+
+    An end reaches into the turn's own text, past any that many documents share: they may all ask one question.
+    """
+    own = np.flatnonzero(turn.in_order != NO_SHINGLE)
+    reach = min(_END_WORDS, len(own) // 4)
+    ours, theirs = (each.words[_instructions_in(each) :] for each in (turn, other))
+    opening = reach + SHINGLE + max(int(own[0]) - _instructions_in(turn), 0)
+    closing = min(reach + len(turn.words) - int(own[-1]), len(ours))
+    if not np.array_equal(ours[:opening], theirs[:opening]) or not np.array_equal(ours[-closing:], theirs[-closing:]):
+        return False
+    found = np.flatnonzero(is_among(turn.in_order[own], other.shingles))
+    return bool((np.diff(found) < SHINGLE + _PHRASE_WORDS).all())
+
+
+def _instructions_in(turn: _Part) -> int:
+    """How many words open it that many documents share, if they are too many for a question."""
+    first_own = int((turn.in_order != NO_SHINGLE).argmax())
+    return first_own + SHINGLE - 1 if first_own > _END_WORDS else 0
 
 
 def _by_long_shingles(one: _Part, other: _Part) -> float:
