@@ -195,7 +195,8 @@ def _even_edges(ascending: Array, tokens: Int64s) -> list[float]:
     if low >= 0 and high > 50 * max(low, 1) and middle < high / 4:
         first, last = int(math.log2(max(low, 1))) + 1, int(math.log2(high))
         return [2**power for power in range(first, last + 1, (last - first) // _RANGES + 1)]
-    least_step = max(high / _RANGES - low / _RANGES, 1 if isinstance(low, int) else 1e-300)
+    finest = max(1e-12 * max(-low, high), 1 if isinstance(low, int) else 1e-300)  # that the numbers can tell apart
+    least_step = max(high / _RANGES - low / _RANGES, finest)
     digits = math.floor(math.log10(least_step))
     step = next(size * 10**digits for size in (1, 2, 5, 10) if size * 10**digits >= least_step)
     return sorted({round(count * step, -digits) for count in range(int(low // step) + 1, int(high // step) + 1)})

@@ -57,9 +57,7 @@ def report(
     dataset = load(data, split=split, dtype=dtype, mmap=False)  # a pass over a mapped index would stay in memory
     node = node_of(dataset)
     table = DocumentTable(node)
-    names = list(dict.fromkeys([*table.stored_names, SOURCE_NAME])) if columns is None else column_names(table, columns)
-    if columns is not None:
-        table.schema_of(names)  # a wrong name is reported before any work
+    names = _default_columns(table) if columns is None else table.schema_of(column_names(table, columns)).names
     quoter = _Quoter(node, table, examples, tokenizer)
     sizes = info(dataset)
     facts = {key: sizes[key] for key in ("name", "documents", "tokens", "trained_tokens", "shards", "tokenizer")} | {
@@ -72,6 +70,20 @@ def report(
     }
     storage.write_bytes(path, page_of(facts).encode())
     return facts
+
+
+def _default_columns(table: DocumentTable) -> list[str]:
+    """Scores come first, as far as a column's type tells: ids and labels are seldom fractions."""
+    names = dict.fromkeys([*table.stored_names, SOURCE_NAME])
+    return sorted(names, key=lambda name: not pa.types.is_floating(_type_of(table, name) or pa.null()))
+
+
+def _type_of(table: DocumentTable, name: str) -> pa.DataType | None:
+    """None where the members of a blend disagree."""
+    try:
+        return table.schema_of([name])[0].type
+    except TokenloomError:
+        return None
 
 
 def _members(node: Node, table: DocumentTable) -> list[dict[str, Any]]:
@@ -100,9 +112,8 @@ def _selections(node: Node) -> list[dict[str, Any]]:
 
 def _column(table: DocumentTable, name: str, quoter: "_Quoter") -> dict[str, Any]:
     """It has "rows" and "examples", or else "left_out" says why not."""
-    try:
-        kind = table.schema_of([name])[0].type
-    except TokenloomError:
+    kind = _type_of(table, name)
+    if kind is None:
         return {"name": name, "left_out": "Its type differs between members."}
     if pa.types.is_nested(kind):
         return {"name": name, "left_out": "It holds lists or objects."}

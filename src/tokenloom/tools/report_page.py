@@ -20,7 +20,6 @@ def page_of(facts: dict[str, Any]) -> str:
     )
     environment.filters |= {
         "number": "{:,}".format,
-        "signed": lambda change: f"{change:+,}".replace("-", "\N{MINUS SIGN}") if change else "0",
         "short": short_count,
         "share_of": lambda part, whole: percent(part / max(whole, 1)),
         "label": lambda row: one_line(row["name"] if "name" in row else label_of(row), _LABEL_LENGTH),
