@@ -14,6 +14,16 @@ DOCS = Path(__file__).parents[1] / "docs"
 _NOTE = "<!-- Written by `make reference`. Edit the {}, not this page. -->"
 _SECTION = re.compile(r"^(?:Args|Attributes):\n((?:    .*\n?)+)", re.MULTILINE)
 _ENTRY = re.compile(r"^    (\*{0,2}\w+(?:, \w+)*): (.*(?:\n        .*)*)", re.MULTILINE)
+# Text that sends the reader elsewhere, in place of saying what a thing is.
+_POINTER = re.compile(
+    r"\b(as (for|in|with|of) (`[\w.]+`|the run|those|above)(?!=)|as `[\w.]+` takes|(anything|what) (that )?`[\w.]+` "
+    r"(takes|reads)|likewise|the same for|arguments of `)",
+    re.IGNORECASE,
+)
+
+
+def _explains(meaning):
+    return bool(meaning) and not _POINTER.search(meaning)
 
 
 class Page:
@@ -66,7 +76,7 @@ def _add_call(page, heading, name, arguments, prose, explained):
         for each in arguments
     ]
     page.add_table(["Argument", "Default", "Meaning"], rows)
-    page.unexplained += [f"{name}({each.name})" for each in arguments if not explained.get(each.name)]
+    page.unexplained += [f"{name}({each.name})" for each in arguments if not _explains(explained.get(each.name))]
     page.unexplained += [] if prose else [name]
 
 
@@ -95,7 +105,7 @@ def _add_class(page, name, kind):
         if key not in methods and key not in [argument.name for argument in arguments]
     }
     page.add_table(["Attribute", "Meaning"], [[f"`{key}`", meaning] for key, meaning in attributes.items()])
-    page.unexplained += [f"{name}.{key}" for key, meaning in attributes.items() if not meaning]
+    page.unexplained += [f"{name}.{key}" for key, meaning in attributes.items() if not _explains(meaning)]
     for key, method in methods.items():
         docstring = inspect.cleandoc(method.__doc__ or "")  # never a base's, which another library may reword
         _add_call(page, "####", f"{kind.__name__}.{key}", _arguments(method), *_parsed(docstring))
@@ -125,12 +135,12 @@ def commands_page():
             flags = " / ".join(flag for flag in each.opts + each.secondary_opts if flag.startswith("-"))
             is_switch = getattr(each, "is_flag", False)
             spelled = flags if is_switch else f"{flags} {each.metavar or each.name.upper()}".strip()
-            declared, value = command.declared[each.name], each.to_info_dict()["default"]
+            flag, value = command.flags[each.name], each.to_info_dict()["default"]
             default = "" if value is None or value is False else f"`{value}`"
-            row = [f"`{spelled}`", "required" if each.required else default, declared.help]
-            heading = getattr(declared, "heading", "Options")
-            sections.setdefault("Argument or flag" if heading == "Options" else heading, []).append(row)
-            page.unexplained += [] if declared.help else [f"tokenloom {name} {spelled}"]
+            row = [f"`{spelled}`", "required" if each.required else default, command.help_of(flag)]
+            is_own = flag.heading in ("Arguments", "Options")
+            sections.setdefault("Argument or flag" if is_own else flag.heading, []).append(row)
+            page.unexplained += [] if _explains(flag.about.help) else [f"tokenloom {name} {spelled}"]
         for heading, rows in sections.items():
             page.add_table([heading, "Default", "Meaning"], rows)
     return page

@@ -159,7 +159,7 @@ def test_against_a_dataset_with_another_tokenizer_and_against_a_split(tmp_path):
         for data in (tl.load(both), tl.load(both, split="validation"))
     )
     assert tl.leaks(both, both, against_split="validation").num_documents == len(train & validation) > 0
-    with pytest.raises(tl.TokenloomError, match="--against-split"):
+    with pytest.raises(tl.TokenloomError, match="`against_split`"):
         tl.leaks(both, both)
 
 

@@ -72,7 +72,7 @@ def test_hash_ids_of_another_size(tmp_path):
     assert 32 <= shared(*tl.prompts(BOOK, tokenizer="bytes", trace=trace, trace_block_size=16).texts) < 40
     with pytest.raises(tl.TokenloomError, match="--trace-block-size 16"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace, trace_block_size=8)
-    with pytest.warns(tl.TokenloomWarning, match="--prefix-len takes the place"):
+    with pytest.warns(tl.TokenloomWarning, match="`prefix_len` takes the place"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace, prefix_len=8)
 
 

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
+from tokenloom.settings.datasets import TrainingSettings
 from tokenloom.training.run import run_of
 
 FORMATS = Path(__file__).parents[1] / "data/formats"
@@ -210,7 +211,7 @@ def test_a_run_is_read_back_from_its_state_after_changes_of_size_and_length(root
         assert [row["sample"] for row in rows] == batch.indices.tolist()
         texts = ["".join(part["text"] for piece in row["pieces"] for part in piece["text"]) for row in rows]
         assert texts == [dataset.decode(ids) for ids in np.hstack([batch.input_ids[:, :1], batch.targets])]
-    run = run_of(dataset, state)
+    run = run_of(dataset, TrainingSettings(state=state))
     found = list(zip(*(each.tolist() for each in run.steps_of(np.arange(210))), strict=True))
     assert found == sorted((document, step) for step, held in enumerate(documents) for document in held)
     assert run.steps_taken == run.num_steps == len(batches)
@@ -219,7 +220,7 @@ def test_a_run_is_read_back_from_its_state_after_changes_of_size_and_length(root
 
 def test_a_state_that_records_no_sizes_is_not_guessed_at():
     config, state = FORMATS / "v1/staged.yaml", FORMATS / "v1/loader-state.json"
-    with pytest.raises(tl.TokenloomError, match="--global-batch-size"):
+    with pytest.raises(tl.TokenloomError, match="`global_batch_size`"):
         tl.show(config, state=state, step=1)
     assert [row["sample"] for row in tl.show(config, state=state, step=1, global_batch_size=4)] == [4, 5, 6, 7]
     assert [row["sample"] for row in tl.show(config, state=state, step=4, global_batch_size=2)] == [14, 15]
@@ -310,7 +311,7 @@ def test_beside_a_state_a_batch_size_is_that_of_the_steps_to_come(root):
     data = tl.load(root / "a")
     loader = tl.Loader(data.samples(16, seed=3), 4)
     take(loader, 3)
-    with pytest.raises(tl.TokenloomError, match="seed is 3 in the state, not 7"):
-        run_of(data, loader.state_dict(), seed=7)
-    run = run_of(data, loader.state_dict(), global_batch_size=8)
+    with pytest.raises(tl.TokenloomError, match="`seed` is 3 in the state, not 7"):
+        run_of(data, TrainingSettings(state=loader.state_dict(), seed=7))
+    run = run_of(data, TrainingSettings(state=loader.state_dict(), global_batch_size=8))
     assert [run.step(step)[1] for step in (2, 3, 4)] == [range(8, 12), range(12, 20), range(20, 28)]

@@ -5,7 +5,7 @@ Unlike `prepare`, flair keeps a line that holds only white space.
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow.compute as pc
@@ -21,9 +21,8 @@ from tokenloom.inputs.formats.base import utf8_buffers
 from tokenloom.inputs.formats.plain_text import utf8_fault
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.text_splitter import split_text
+from tokenloom.settings.characters import PathOrPaths
 from tokenloom.storage.text import unix_newlines
-
-PathOrPaths = storage.PathLike | Iterable[storage.PathLike]
 
 
 def find_files(paths: PathOrPaths, options: ReadOptions) -> list[Input]:
@@ -39,7 +38,7 @@ def check_delimiter(delimiter: object) -> str:
     if delimiter is None:
         return ""
     if not isinstance(delimiter, str) or not delimiter or re.search("[\ud800-\udfff]", delimiter):
-        raise TokenloomError(f"document_delimiter must be text of at least one character, or None; got {delimiter!r}.")
+        raise TokenloomError(f"`document_delimiter` must be at least one character, or None; got {delimiter!r}.")
     return delimiter
 
 

@@ -3,16 +3,14 @@
 import operator
 import os
 from collections import Counter
-from collections.abc import Sequence
 from fractions import Fraction
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from tokenloom import storage
 from tokenloom.arrays import Array, Int64s
-from tokenloom.characters.document_blocks import PathOrPaths, check_delimiter, document_blocks, find_files
+from tokenloom.characters.document_blocks import check_delimiter, document_blocks, find_files
 from tokenloom.characters.epochs import Epochs
 from tokenloom.characters.file_documents import FileDocuments
 from tokenloom.errors import TokenloomError, check_integer
@@ -21,7 +19,8 @@ from tokenloom.inputs.base import Input
 from tokenloom.inputs.blocks import BadRecord
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.quantities import exact
-from tokenloom.settings import Settings
+from tokenloom.settings.characters import TextDatasetSettings
+from tokenloom.settings.declare import method_takes_arguments_of
 from tokenloom.tokenization.vocabulary.units import first_unknown
 from tokenloom.tokenization.vocabulary.unknown_rate import check_unknowns
 from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary, lookup_of, set_table, table_of
@@ -31,63 +30,22 @@ class TextDataset:
     """Item i is the ids of file i under `path`, in the narrowest type that holds the vocabulary.
 
     The arguments up to `shuffle` are flair's. Flips and order depend only on `seed`, the epoch and the file's text.
-
-    Args:
-        path: files, folders or globs. An unknown suffix means plain text.
-        dictionary: a `Vocabulary`, its path, or a live flair `Dictionary`.
-        expand_vocab: add unknown items to it, in order of appearance.
-        forward: False reverses the whole stream.
-        split_on_char: False gives words.
-        random_case_flip: lower or raise some documents.
-        document_delimiter: what ends a document. None reads each text whole, blank lines included, and flips nothing.
-        shuffle: shuffle whole documents.
-        seed: of the flips and the order.
-        lower_rate, upper_rate: the shares of documents that go through `str.lower` and `str.upper`.
-        text_field, input_format, encoding, delimiter, quoting, column_names, records_field, allow: as for `prepare`.
     """
 
-    def __init__(
-        self,
-        path: PathOrPaths,
-        dictionary: Vocabulary | storage.PathLike | Any,
-        expand_vocab: bool = False,
-        forward: bool = True,
-        split_on_char: bool = True,
-        random_case_flip: bool = True,
-        document_delimiter: str | None = "\n",
-        shuffle: bool = True,
-        *,
-        seed: int = 0,
-        lower_rate: float = 0.01,
-        upper_rate: float = 0.01,
-        text_field: str = Settings.text_field,
-        input_format: str | None = None,
-        encoding: str | None = None,
-        delimiter: str | None = None,
-        quoting: str | None = None,
-        column_names: str | Sequence[str] | None = None,
-        records_field: str | None = None,
-        allow: str | Sequence[str] | None = None,
-    ) -> None:
-        self.path, self.expand_vocab, self.forward, self.split_on_char = path, expand_vocab, forward, split_on_char
+    @method_takes_arguments_of(TextDatasetSettings)
+    def __init__(self, settings: TextDatasetSettings) -> None:
+        self.path, self.expand_vocab, self.forward = settings.path, settings.expand_vocab, settings.forward
+        self.split_on_char, self.shuffle, dictionary = settings.split_on_char, settings.shuffle, settings.dictionary
+        self.document_delimiter = check_delimiter(settings.document_delimiter) or None
         # A text that is read whole is one document, and a flip would change the case of all of it.
-        self.random_case_flip, self.shuffle = random_case_flip and document_delimiter is not None, shuffle
-        self.document_delimiter, self.seed = check_delimiter(document_delimiter) or None, check_integer("seed", seed)
+        self.random_case_flip = settings.random_case_flip and self.document_delimiter is not None
+        self.seed = check_integer("seed", settings.seed)
         self.vocabulary = dictionary if isinstance(dictionary, Vocabulary) else Vocabulary.load(dictionary)
         self.dictionary: Any = dictionary if hasattr(dictionary, "item2idx") else self.vocabulary
         self._followed = dict(getattr(dictionary, "item2idx", {}))
-        self._rates = _checked_rates(lower_rate, upper_rate)
-        self._options = ReadOptions(
-            fields=(Field.text(text_field),),
-            input_format=input_format,
-            encoding=encoding,
-            delimiter=delimiter,
-            quoting=quoting,
-            column_names=column_names,
-            records_field=records_field,
-            allow=allow,
-        )
-        self._inputs = find_files(path, self._options)
+        self._rates = _checked_rates(settings.lower_rate, settings.upper_rate)
+        self._options = ReadOptions.of(settings, fields=(Field.text(settings.text_field),))
+        self._inputs = find_files(settings.path, self._options)
         self.files = [input.name for input in self._inputs]
         self._epochs, self._process = Epochs([0] * len(self)), os.getpid()
 

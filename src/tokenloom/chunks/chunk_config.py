@@ -25,32 +25,20 @@ class _InvalidSettings(TokenloomError):
         return TokenloomError, self.args
 
 
-class ChunkConfig(TextSettings):
-    """The arguments of `load_chunks`, checked.
+class ChunkConfig(TextSettings):  # type: ignore[misc]
+    """The arguments of `load_chunks`, checked. Chunks have no loss mask: every token is a target.
 
     Args:
         settings: the attributes below.
 
     Attributes:
-        source: raw text or tokenized data, as `load_chunks` takes it.
+        source: a hub name, files, texts in memory, a prepared folder, a selection or a `Dataset`.
         n_ctx: tokens in a chunk.
         n_samples: how many chunks to draw, without replacement; all of them, in order, by default.
         seed: picks them. A smaller `n_samples` gives the first chunks of a larger.
         max_n_ctx: the model's limit; a larger `n_ctx` is an error.
         bos: True starts each document with BOS, and "row" each chunk.
-        n_documents, fraction: use only so many of the documents, or this share of them.
-        portion: which of them: the "first", the "last" or a "random" choice.
-        portion_seed: of that random choice.
-        config, revision: of a Hugging Face dataset.
         split: of a Hugging Face dataset or a prepared folder; or a slice of one, such as "train[:10%]".
-        ids_field: a column of ready token ids, which needs no tokenizer.
-        text_field, input_format, encoding, document_per, separator: as for `prepare`.
-        delimiter, quoting, column_names, records_field, unknown_as_text, allow, on_error: as for `prepare`.
-        eos, eos_token, parse_special_tokens, as_transformers: as for `prepare`.
-        messages_field, prompt_field, completion_field, chosen_field, rejected_field: as for `prepare`.
-        spans_field, labels_field, mask_field: as for `prepare`. Chunks have no loss mask: every token is a target.
-        chat, tools_field, system_field, system, train_on, prompts_only: as for `prepare`.
-        chat_template, template_arg, template_date: as for `prepare`.
     """
 
     source: Any

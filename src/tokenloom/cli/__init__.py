@@ -3,24 +3,7 @@
 import click
 
 from tokenloom import __version__
-from tokenloom.cli import (
-    cache,
-    convert,
-    discover,
-    duplicates,
-    find,
-    info,
-    leaks,
-    plan,
-    prepare,
-    prompts,
-    schema,
-    score,
-    select,
-    show,
-    verify,
-    vocab,
-)
+from tokenloom.cli import blends, curation, info, prepare, prompts, show, vocab
 from tokenloom.cli.declare import Command
 from tokenloom.own_process import start_and_end_quickly
 
@@ -36,25 +19,10 @@ def app() -> None:
     """The data layer for language models: raw text to token shards, blends, batches and benchmark prompts."""
 
 
-for command in (
-    prepare.prepare,
-    discover.discover,
-    score.score,
-    select.select,
-    find.find,
-    duplicates.duplicates,
-    leaks.leaks,
-    plan.plan,
-    info.info,
-    show.show,
-    verify.verify,
-    prompts.prompts,
-    vocab.vocab,
-    convert.convert,
-    cache.cache,
-    schema.schema,
-):
-    app.add_command(Command(command))
+for module in (prepare, blends, curation, info, show, prompts, vocab):
+    for each in vars(module).values():
+        if isinstance(each, Command):
+            app.add_command(each)
 
 
 def main(arguments: list[str] | None = None) -> None:

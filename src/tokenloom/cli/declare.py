@@ -1,95 +1,154 @@
-"""A command is a function whose parameters say, in `Annotated`, which arguments and flags they are.
+"""A command gets its arguments, flags and help from the settings of its Python function.
 
-Typer has the same idea, but importing it takes as long as tokenizing a small file, so we build on Click itself.
+Typer has a like idea, but importing it takes as long as tokenizing a small file, so we build on Click itself.
 """
 
+import dataclasses
+import functools
 import inspect
 import shlex
 import signal
-import types
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args
 
 import click
 
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
-from tokenloom.settings import flag_of
-from tokenloom.spelling import NO_VALUE, respelled
+from tokenloom.settings.declare import About, about_of, flag_of, group_of, in_order
+from tokenloom.spelling import NO_VALUE, option, respelled
+
+REQUIRED: Any = dataclasses.MISSING
 
 
-@dataclass(frozen=True)
-class Argument:
-    """A parameter that is given by its place. `metavar` stands for its value in the help."""
+class Flag(NamedTuple):
+    """One thing that can be typed after a command."""
 
-    help: str
-    metavar: str | None = None
-
-
-@dataclass(frozen=True)
-class Option:
-    """A parameter that is given as `--its-name`. The help lists it under `heading`.
-
-    Unless it takes a list, it is refused when given twice. `if_repeated` then says how to ask for both.
-    """
-
-    help: str
-    metavar: str | None = None
+    about: About
+    kind: type = bool
+    default: Any = False
+    heading: str = "Options"  # under which the help lists it
     alias: str | None = None
-    heading: str = "Options"
-    if_repeated: str = ""
+
+    @property
+    def is_argument(self) -> bool:
+        return self.heading == "Arguments"
+
+
+JSON = Flag(About("Print JSON."))
+
+
+def command(
+    settings_class: type | None = None, **own: Flag | dict[str, Any]
+) -> Callable[[Callable[..., None]], "Command"]:
+    """Make a command of a function that calls the library and prints the result. Its docstring is the help.
+
+    It is given each setting as a keyword, ready to pass on. `own` are further flags, such as `json=JSON`; or, as a
+    dict, fields of `Flag` in which a setting's flag differs.
+    """
+    return lambda function: Command(function, settings_class, own)
 
 
 class Command(click.Command):
-    """Runs `function`. Its docstring is the help."""
+    def __init__(self, function: Callable[..., None], settings_class: type | None, own: dict[str, Any]) -> None:
+        super().__init__(function.__name__, help=inspect.getdoc(function))
+        self._function, self._settings_class, self._own = function, settings_class, own
+        self._fields = in_order(settings_class) if settings_class else []
+        del self.params  # only the command that runs needs them
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        parameters = inspect.signature(function).parameters.values()
-        self.function = function
-        self.declared: dict[str | None, Argument | Option] = {
-            each.name: get_args(each.annotation)[1] for each in parameters
-        }
-        super().__init__(function.__name__, params=list(map(_click_parameter, parameters)), help=function.__doc__)
+    @functools.cached_property
+    def flags(self) -> dict[str, Flag]:
+        flags = {}
+        for field in self._fields:
+            flag = self._flag_for(field)._replace(**self._own.get(field.name, {}))
+            if flag.about.has_flag:
+                flags[field.name] = flag
+            flags |= {each.name: Flag(About(each.help), heading=flag.heading) for each in flag.about.switches}
+        return flags | {name: flag for name, flag in self._own.items() if isinstance(flag, Flag)}
+
+    @functools.cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        return [_click_parameter(name, flag, self.help_of(flag)) for name, flag in self.flags.items()]
+
+    def _flag_for(self, field: dataclasses.Field[Any]) -> Flag:
+        assert self._settings_class
+        about, group = about_of(field), group_of(self._settings_class, field.name)
+        kinds = set(get_args(field.type) or [field.type]) - {type(None)}
+        kind = bool if bool in kinds else kinds.pop() if kinds in ({int}, {float}) else str
+        default = field.default if about.flag_default is None else about.flag_default
+        if not field.kw_only and field.name != "out":  # two paths in a row would be easy to swap
+            return Flag(about, kind, default, "Arguments")
+        is_own = group is self._settings_class
+        return (
+            Flag(about, kind, default) if is_own else Flag(about, kind, default, str(group.__doc__).partition(".")[0])
+        )
+
+    def help_of(self, flag: Flag) -> str:
+        help, bracket, default = respelled(flag.about.help, self.spell).partition("  [")
+        return (
+            help + (" May be repeated." if flag.about.repeatable and not flag.is_argument else "") + bracket + default
+        )
+
+    def spell(self, name: str, value: Any) -> str | None:
+        """An argument of the Python function, as it is typed after this command."""
+        switches = (each for field in self._fields if field.name == name for each in about_of(field).switches)
+        if switch := next((each for each in switches if each.value == value), None):
+            return flag_of(switch.name)
+        flag = self.flags.get(name)
+        if flag is None or value is None:
+            return None
+        if flag.is_argument:
+            return (flag.about.metavar or name.upper()).rstrip(".") if value is NO_VALUE else shlex.quote(str(value))
+        if value is NO_VALUE or value is True:
+            return flag_of(name)
+        if value is False:
+            return flag_of(f"no_{name}") if flag.default is not False else None
+        values = value if isinstance(value, list | tuple) else [value]
+        typed = (str(each).replace("\n", "\\n").replace("\t", "\\t") for each in values)
+        return " ".join(f"{flag_of(name)} {shlex.quote(each)}" for each in typed)
 
     def invoke(self, context: click.Context) -> None:
-        # Click gives what may be repeated as a tuple, which is empty if it was left out.
-        lists = {name: list(value) or None for name, value in context.params.items() if isinstance(value, tuple)}
         with warnings.catch_warnings():
             warnings.simplefilter("always", TokenloomWarning)
             warnings.showwarning = lambda message, *details, **more: notice("Warning", with_flags(str(message)))
             try:
-                self.function(**context.params | lists)
+                self._function(**self._arguments(context.params))
             except TokenloomError as error:
                 notice("Error", with_flags(str(error)))
                 context.exit(1)
             except KeyboardInterrupt:
                 context.exit(128 + signal.SIGINT)  # as shells expect; Click would make it 1
 
-    def spell(self, name: str, value: Any) -> str | None:
-        """An argument of the Python function, as it is typed after this command."""
-        if (name, value) == ("shuffle", "documents"):
-            name, value = "shuffle_documents", True
-        declared, flag = self.declared.get(name), flag_of(name)
-        if isinstance(declared, Argument):
-            return declared.metavar or name.upper() if value is NO_VALUE else shlex.quote(str(value))
-        if declared is None or value is None:
-            return None
-        if value is NO_VALUE or isinstance(value, bool):
-            return flag if value else flag_of(f"no_{name}")
-        values = value if isinstance(value, list | tuple) else [value]
-        typed = (str(each).replace("\n", "\\n").replace("\t", "\\t") for each in values)
-        return " ".join(f"{flag} {shlex.quote(each)}" for each in typed)
+    def _arguments(self, typed: dict[str, Any]) -> dict[str, Any]:
+        arguments = {name: list(value) if isinstance(value, tuple) else value for name, value in typed.items()}
+        for field in self._fields:
+            about, value = about_of(field), arguments.get(field.name, field.default)
+            if value == [] and field.default is not REQUIRED:
+                value = field.default
+            elif value is not None and about.parse:
+                value = about.parse(value)
+            for switch in about.switches:
+                if arguments.pop(switch.name):
+                    if value != field.default:
+                        both = f"{option(switch.name)} and {option(field.name, value)}"
+                        raise TokenloomError(f"{both} contradict each other. Pass one of them.")
+                    value = switch.value
+            arguments[field.name] = True if field.name == "progress" else value
+        return arguments
 
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
         given = Counter(self.make_parser(context).parse_args(list(arguments))[2])
-        for flag, times in given.items():
-            declared = self.declared.get(flag.name)
-            if times > 1 and isinstance(declared, Option) and _keeps_only_the_last(flag):
-                spelled = "/".join([flag.opts[0], *flag.secondary_opts])
-                notice("Error", f"{spelled} is given {times} times. Give it once. {declared.if_repeated}".rstrip())
+        for each, times in given.items():
+            if times > 1 and each.name in self.flags and _keeps_only_the_last(each):
+                spelled, remedy = (
+                    "/".join([each.opts[0], *each.secondary_opts]),
+                    self.flags[each.name].about.if_repeated,
+                )
+                notice(
+                    "Error", f"{spelled} is given {times} times. Give it once. {respelled(remedy, self.spell)}".rstrip()
+                )
                 context.exit(1)
         return super().parse_args(context, arguments)
 
@@ -97,11 +156,9 @@ class Command(click.Command):
         """With the arguments, and under a heading for each purpose."""
         sections: dict[str, list[tuple[str, str]]] = {}
         for each in self.get_params(context):
-            declared = self.declared.get(each.name)
-            if isinstance(declared, Argument):
-                sections.setdefault("Arguments", []).append((each.human_readable_name, declared.help))
-            elif record := each.get_help_record(context):
-                sections.setdefault((declared or Option).heading, []).append(record)
+            flag = self.flags.get(each.name or "", JSON)  # --help stands with --json
+            record = each.get_help_record(context) if not flag.is_argument else None
+            sections.setdefault(flag.heading, []).append(record or (each.human_readable_name, self.help_of(flag)))
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)
@@ -120,21 +177,17 @@ def _keeps_only_the_last(flag: click.Parameter) -> bool:
     return isinstance(flag, click.Option) and not flag.multiple and (not flag.is_flag or bool(flag.secondary_opts))
 
 
-def _click_parameter(parameter: inspect.Parameter) -> click.Parameter:
-    kind, declared = get_args(parameter.annotation)
-    if isinstance(kind, types.UnionType):  # of the type and None
-        kind = get_args(kind)[0]
-    is_list, is_required = get_origin(kind) is list, parameter.default is parameter.empty
-    common: dict[str, Any] = {"metavar": declared.metavar, "required": is_required}
-    if not is_required and not is_list:
-        common["default"] = parameter.default
-    if isinstance(declared, Argument):
-        return click.Argument([parameter.name], nargs=-1 if is_list else 1, **common)
-    flag = flag_of(parameter.name)
-    if kind is bool:
+def _click_parameter(name: str, flag: Flag, help: str) -> click.Parameter:
+    about, is_required = flag.about, flag.default is REQUIRED
+    common: dict[str, Any] = {"metavar": "|".join(about.choices) or about.metavar, "required": is_required}
+    if not is_required and not about.repeatable:
+        common["default"] = flag.default
+    if flag.is_argument:
+        return click.Argument([name], nargs=-1 if about.repeatable else 1, **common)
+    common |= {"help": help, "show_default": True}
+    if flag.kind is bool:
         # A switch that is off by default needs no `--no-` form.
-        spelled = flag if parameter.default is False else f"{flag}/--no-{flag[2:]}"
-        return click.Option([spelled], is_flag=True, help=declared.help, show_default=True, **common)
-    names = filter(None, [parameter.name, flag, declared.alias])
-    value_type = str if is_list else kind
-    return click.Option(list(names), type=value_type, multiple=is_list, help=declared.help, show_default=True, **common)
+        spelled = flag_of(name) if flag.default is False else f"{flag_of(name)}/{flag_of(f'no_{name}')}"
+        return click.Option([spelled], is_flag=True, **common)
+    names = filter(None, [name, flag_of(name), flag.alias])
+    return click.Option(list(names), type=flag.kind, multiple=about.repeatable, **common)

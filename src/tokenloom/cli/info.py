@@ -1,34 +1,22 @@
-"""`tokenloom info`."""
+"""The commands that describe and check a dataset: `info` and `verify`."""
 
 import itertools
-from typing import Annotated, Any
+from typing import Any
 
 import tokenloom as tl
-from tokenloom.cli import options
-from tokenloom.cli.declare import Option
+from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import percent, print_json, say, table
 from tokenloom.errors import and_more
+from tokenloom.settings.tools import InfoSettings, VerifySettings
 
 _BAR_WIDTH = 40
 _LISTED_RANGES = 50
 
 
-def info(
-    path: options.DatasetPath,
-    by: Annotated[
-        str | None,
-        Option(
-            help="Documents and tokens per value or range.",
-            metavar="COLUMN,...",
-            if_repeated="Join columns with commas.",
-        ),
-    ] = None,
-    split: options.Split = None,
-    dtype: options.Dtype = None,
-    json: options.Json = False,
-) -> None:
+@command(InfoSettings, json=JSON)
+def info(json: bool, **arguments: Any) -> None:
     """Show counts, tokenizer, markers and document lengths. Of an unfinished folder, show what it lacks."""
-    facts = tl.info(path, by=by, split=split, dtype=dtype)
+    facts, by = tl.info(**arguments), arguments["by"]
     if json:
         print_json(facts)
         return
@@ -81,6 +69,8 @@ def info(
         for each in lengths["histogram"]:
             bar = "█" * -(-each["documents"] * _BAR_WIDTH // tallest)
             say(f"{each['from']:>9,} - {each['to']:<9,} {each['documents']:>11,} {bar}")
+    if plot := arguments["plot"]:
+        say(f"Wrote {plot}")
 
 
 def show_selection(facts: dict[str, Any]) -> None:
@@ -149,3 +139,14 @@ def _as_ranges(numbers: list[int]) -> str:
     runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])]
     listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_LISTED_RANGES])
     return listed + and_more(_LISTED_RANGES, len(runs))
+
+
+@command(VerifySettings)
+def verify(**arguments: Any) -> None:
+    """Check every file against its checksum."""
+    counts = tl.verify(**arguments)
+    say(f"Shards that match their checksums: {counts['shards_with_checksums']:,}")
+    if others := counts["shards"] - counts["shards_with_checksums"]:
+        say(f"Shards of other tools, which have no checksums, with a sound index: {others:,}")
+    if "selections" in counts:
+        say(f"Selections that match their checksums and their parents: {counts['selections']:,}")

@@ -1,28 +1,40 @@
-"""`tokenloom prepare`."""
+"""The commands that write tokens: `prepare`, `convert`, and `cache` for those that were written on the way."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import tokenloom as tl
-from tokenloom.cli import options
+from tokenloom import storage
+from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import list_left_out, print_json, say, table
 from tokenloom.own_process import reuse_large_buffers
+from tokenloom.settings import Settings
+from tokenloom.settings.tools import (
+    CacheSettings,
+    ConvertSettings,
+)
 
 if TYPE_CHECKING:
     from tokenloom.preparation.summary import Summary
 
 
-@options.with_settings
-def prepare(*, json: options.Json = False, **settings: Any) -> None:
+@command(Settings, json=JSON)
+def prepare(json: bool, **arguments: Any) -> None:
     """Tokenize raw text into shards. Run it again to go on after a crash."""
     from tokenloom.tokenization.tokenizer_files import loading_early
 
     reuse_large_buffers()
-    with loading_early(settings["tokenizer"]):
-        print_summary(tl.prepare(**settings, progress=True), json)
+    with loading_early(arguments["tokenizer"]):
+        _print_summary(tl.prepare(**arguments), json)
 
 
-def print_summary(summary: "Summary", as_json: bool) -> None:
+@command(ConvertSettings, json=JSON)
+def convert(json: bool, **arguments: Any) -> None:
+    """Write any dataset again in another format, or a run's samples in training order."""
+    _print_summary(tl.convert(**arguments), json)
+
+
+def _print_summary(summary: "Summary", as_json: bool) -> None:
     if as_json:
         print_json(asdict(summary))
         return
@@ -46,3 +58,19 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
         say(f"Encoder: {summary.encoder}")
     list_left_out(summary.left_out)
     say(f"Ready: {summary.out}" if summary.finished else "This part is done. The last part to end writes the configs.")
+
+
+@command(CacheSettings, json=JSON)
+def cache(json: bool, clear: bool) -> None:
+    """List or clear the cache. It holds the tokens of load_chunks and of text entries in configs."""
+    entries = tl.cache(clear=clear)
+    if json:
+        print_json(entries)
+        return
+    rows = [
+        [", ".join(each["sources"][:2]), each["documents"], each["tokens"], f"{each['bytes'] / 1e6:,.1f}"]
+        for each in entries
+    ]
+    if rows:
+        table(["source", "documents", "tokens", "MB"], rows)
+    say(f"{'Deleted entries' if clear else 'Entries'} in {storage.cache_folder()}: {len(entries)}")

@@ -2,46 +2,24 @@
 
 import sys
 from json import dumps
-from typing import Annotated, Any
+from typing import Any
 
 import tokenloom as tl
-from tokenloom.cli import options, run_options
-from tokenloom.cli.declare import Option
+from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import print_json, say
+from tokenloom.settings.tools import ShowSettings
 
-_SEQ_LEN = 2048
 _TOKEN_BOUND = "│"
 
 
-def show(
-    path: options.DatasetPath,
-    document: Annotated[int | None, Option(help="Print this document, counted from 0.", metavar="N")] = None,
-    state: run_options.State = None,
-    step: Annotated[int, Option(help="Counted from 0.", metavar="N")] = 0,
-    seq_len: options.SeqLen = _SEQ_LEN,
-    global_batch_size: run_options.GlobalBatchSize = None,
-    seed: run_options.Seed = 0,
-    shuffle: run_options.Shuffle = True,
-    shuffle_documents: run_options.ShuffleDocuments = False,
-    packing: run_options.Packing = None,
-    overlong: options.Overlong = None,
-    max_seq_len: run_options.MaxSeqLen = None,
-    pad_documents_to: run_options.PadDocumentsTo = None,
-    mark_tokens: Annotated[bool, Option(help="Put a bar after each token.")] = False,
-    tokenizer: Annotated[str | None, Option(help="For shards that do not record theirs.", metavar="NAME")] = None,
-    split: options.Split = None,
-    dtype: options.Dtype = None,
-    json: options.Json = False,
-) -> None:
+@command(ShowSettings, json=JSON)
+def show(json: bool, path: str, **arguments: Any) -> None:
     """Print the text of a training step or a document, and where it came from."""
-    arguments = options.passed_on(locals(), "path", "split", "dtype", "json", "shuffle_documents")
     from tokenloom.datasets.dataset import node_of
 
-    if state and seq_len == _SEQ_LEN:
+    if arguments["state"] and arguments["seq_len"] == show.flags["seq_len"].default:
         arguments["seq_len"] = None
-    arguments["global_batch_size"] = run_options.batch_size_of(global_batch_size)
-    arguments["shuffle"] = run_options.shuffle_of(shuffle, shuffle_documents)
-    dataset = tl.load(path, split=split, dtype=dtype)
+    dataset = tl.load(path, split=arguments.pop("split"), dtype=arguments.pop("dtype"))
     rows = tl.show(dataset, **arguments)
     if json:
         print_json(rows)
@@ -54,7 +32,7 @@ def show(
         )
     for row in rows:
         if row["sample"] is not None:
-            say(f"━━ step {step:,}, row {row['row']:,}: sample {row['sample']:,}", "bold")
+            say(f"━━ step {arguments['step']:,}, row {row['row']:,}: sample {row['sample']:,}", "bold")
         for piece in row["pieces"]:
             _print_piece(piece, masked)
 

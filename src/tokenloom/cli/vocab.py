@@ -1,44 +1,20 @@
 """The command that builds a character or word vocabulary."""
 
 import unicodedata
-from typing import Annotated
+from typing import Any
 
 import tokenloom as tl
-from tokenloom.cli import options
-from tokenloom.cli.declare import Argument, Option
+from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import print_json, say, table
-from tokenloom.settings import Settings
+from tokenloom.settings.characters import VocabSettings
 
 _LISTED = 10
 
 
-def vocab(
-    inputs: Annotated[list[str], Argument(help="Files, folders, globs or URLs.")],
-    out: Annotated[str | None, Option(help="The file to write. Without it, only report.", metavar="FILE")] = None,
-    min_count: Annotated[int, Option(help="Leave out what occurs less often.", metavar="N")] = 1,
-    max_size: Annotated[int | None, Option(help="The most items to keep, <unk> included.", metavar="N")] = None,
-    coverage: Annotated[float, Option(help="Stop once this share of the text is covered.", metavar="SHARE")] = 1.0,
-    unk: Annotated[bool, Option(help="Give id 0 to <unk>; without it unknowns are errors.")] = True,
-    split_on_char: Annotated[bool, Option(help="Count characters, or else words.")] = True,
-    document_delimiter: Annotated[str, Option(help=r"What ends a document; \n and \t work.", metavar="TEXT")] = r"\n",
-    whole: Annotated[bool, Option(help="Read each text whole, with no document delimiter.")] = False,
-    format: Annotated[
-        str | None, Option(help="[default: flair for .pkl and .pickle, or else json]", metavar="json|flair")
-    ] = None,
-    text_field: options.TextField = Settings.text_field,
-    input_format: options.InputFormat = None,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    quoting: options.Quoting = None,
-    column_names: options.ColumnNames = None,
-    records_field: options.RecordsField = None,
-    allow: options.Allow = None,
-    json: options.Json = False,
-) -> None:
+@command(VocabSettings, json=JSON)
+def vocab(json: bool, **arguments: Any) -> None:
     """Build a vocabulary of characters or words. Show how much of the text it covers."""
-    arguments = options.passed_on(locals(), "json", "whole")
-    arguments["document_delimiter"] = None if whole else options.unescape(document_delimiter)
-    arguments["delimiter"] = options.unescape(delimiter)
+    out, split_on_char = arguments["out"], arguments["split_on_char"]
     vocabulary = tl.vocab(**arguments)
     counts = vocabulary.counts
     kept = [item for item in vocabulary.items if counts[item]]

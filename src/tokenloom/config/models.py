@@ -135,7 +135,7 @@ class Random(Entry):
     num_tokens: Annotated[Count, Field(gt=0, le=1 << 60)] = 10**9
 
 
-class Text(TextSettings, Entry):
+class Text(TextSettings, Entry):  # type: ignore[misc]
     """Raw text or a hub dataset, tokenized into the cache when first loaded."""
 
     type: Literal["text"]

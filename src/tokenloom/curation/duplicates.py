@@ -26,16 +26,14 @@ from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_
 from tokenloom.curation.turns import MANY, PROMPT, ROLES_ON, Compared, has_prompts
 from tokenloom.curation.word_hashes import IdsAsWords, WordHasher
 from tokenloom.datasets.dataset import node_of
-from tokenloom.datasets.load import Loadable, load
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.sampling.stream import Stream
-from tokenloom.settings import RunSettings
+from tokenloom.settings.curation import DuplicatesSettings
+from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.storage.files import naming_failures
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import TokenizerLike
 
-DEFAULT_THRESHOLD = 0.8
 _MEMORY_LIMIT = "400MB"
 _BLOCK_ROWS = 1 << 16
 _EXAMPLES_OF_A_KIND = 2
@@ -74,51 +72,22 @@ ORDER BY document
 """
 
 
-def duplicates(
-    data: Loadable,
-    *,
-    on: str = "all",
-    exact: bool = False,
-    threshold: float = DEFAULT_THRESHOLD,
-    out: storage.PathLike | None = None,
-    tokenizer: TokenizerLike | None = None,
-    split: str | None = None,
-    dtype: str | None = None,
-    overwrite: bool = False,
-    workers: int | None = None,
-    engine: str = "local",
-    ray_address: str | None = None,
-    part: str | None = None,
-    progress: bool = False,
-) -> Findings | None:
+@takes_arguments_of(DuplicatesSettings)
+def duplicates(settings: DuplicatesSettings) -> Findings | None:
     """Select each document that is a copy of an earlier one which stays, across all the sources of a blend.
 
     The evidence is `duplicate_of`, the number in `data` of the document that stays, and their `similarity`.
     The result is None for a part that others have yet to follow.
-
-    Args:
-        data: a dataset, or anything that `load` takes.
-        on: what must be alike in data with a loss mask: the "prompt", what is "trained" on, or "all" of it.
-            Text that many such documents share, such as a system prompt, does not count.
-        exact: find only documents with the same tokens and the same loss mask.
-        threshold: the least Jaccard similarity of two documents' sets of word 5-grams that makes one a copy.
-            Case and spacing are ignored.
-        out: a folder to store the selection in. A search with one resumes after a kill.
-        tokenizer: for shards that do not record theirs. Without one, their ids are compared in place of words.
-        split, dtype: as for `load`.
-        overwrite: replace a selection that is in `out`.
-        workers, engine, ray_address, part, progress: as for `prepare`. None of them changes the result.
     """
-    if exact and threshold != DEFAULT_THRESHOLD:
-        raise TokenloomError("--exact compares tokens, and has no use for a --threshold. Pass one of them.")
+    on, exact = settings.on, settings.exact
+    if exact and settings.threshold != DuplicatesSettings.threshold:
+        raise TokenloomError("`exact` compares tokens, and has no use for a `threshold`. Pass one of them.")
     if on not in ROLES_ON:
-        raise TokenloomError(f"--on takes all, prompt or trained; got {on!r}.")
-    least = None if exact else check_share("threshold", threshold)
+        raise TokenloomError(f"`on` takes all, prompt or trained; got {on!r}.")
+    least = None if exact else check_share("threshold", settings.threshold)
     import_extra("duckdb", "curate")  # it is needed only after the scan, which may take hours
-    dataset = load(data, split=split, dtype=dtype)
-    settings = RunSettings(workers=workers, engine=engine, ray_address=ray_address, part=part, progress=progress)
-    scan = Scan.of(dataset, out, overwrite, settings)
-    stream, decoder = scan.stream, known_tokenizer(node_of(dataset), tokenizer)
+    scan = Scan.of(settings)
+    stream, decoder = scan.stream, known_tokenizer(node_of(scan.dataset), settings.tokenizer)
     _check_has(on, stream)
     # The roles of tokens take the high bits of 32.
     is_masked = any(map(has_prompts, stream.shards))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,14 @@ from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.sorted_rows import firsts_in
 from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_tokenizer, tokens_of
 from tokenloom.datasets.dataset import node_of
-from tokenloom.datasets.load import Loadable, load
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.sampling.stream import Stream
-from tokenloom.settings import RunSettings
+from tokenloom.settings.curation import FindSettings
+from tokenloom.settings.datasets import TrainingSettings
+from tokenloom.settings.declare import changed_values, takes_arguments_of
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import TokenizerLike
-from tokenloom.training.run import Run, StateLike, run_of
-from tokenloom.training.timeline import BatchSize
+from tokenloom.training.run import Run, run_of
 
 Phrase = str | list[int]
 
@@ -37,73 +36,28 @@ _CONTEXT_CHARACTERS = 80
 _SAMPLED_PLACES, _SAMPLED_TOKENS = 32, 1 << 12
 
 
-def find(
-    data: Loadable,
-    phrases: str | Sequence[str] = (),
-    *,
-    ids: Sequence[int] | Sequence[Sequence[int]] = (),
-    out: storage.PathLike | None = None,
-    state: StateLike | None = None,
-    seq_len: int | None = None,
-    global_batch_size: BatchSize | None = None,
-    tokens: int | float | str | None = None,
-    seed: int = 0,
-    shuffle: bool | str = True,
-    packing: str | None = None,
-    overlong: str | None = None,
-    pad_documents_to: int | None = None,
-    max_seq_len: int | None = None,
-    tokenizer: TokenizerLike | None = None,
-    split: str | None = None,
-    dtype: str | None = None,
-    overwrite: bool = False,
-    workers: int | None = None,
-    engine: str = "local",
-    ray_address: str | None = None,
-    part: str | None = None,
-    progress: bool = False,
-) -> Findings | None:
+@takes_arguments_of(FindSettings)
+def find(settings: FindSettings) -> Findings | None:
     """Select the documents whose decoded text holds a phrase, wherever the bounds of their tokens fall.
 
     The evidence is `phrase` (the first in the document), `matches` (of all phrases), and the tokens `begin` and `end`
     of the first match. With a run it also has the `steps` that hold any of the document, the `match_steps` that hold
     any of a match, and with a state the `steps_passed`. The result is None for a part that others have yet to follow.
-
-    Args:
-        data: a dataset, or anything that `load` takes.
-        phrases: one or several. Case and spacing count, as far as the tokenizer keeps them.
-        ids: a run of token ids to find, or several. Only these match the markers round a document, such as EOS.
-        out: a folder to store the selection in. A search with one resumes after a kill.
-        state: a loader's state, or a JSON file of it. It holds the run's seed and sizes.
-        seq_len, seed, shuffle, packing, overlong: without a state, the run's arguments of `samples`.
-        pad_documents_to, max_seq_len: likewise.
-        global_batch_size: the run's, as `Loader` takes it. With a state, that of the steps to come, if it changes.
-        tokens: the length of the run. By default the state's, or else up to the end of the current pass.
-        tokenizer: for shards that do not record theirs.
-        split, dtype: as for `load`.
-        overwrite: replace a selection that is in `out`.
-        workers, engine, ray_address, part, progress: as for `prepare`. None of them changes the result.
     """
-    wanted = _checked(phrases, ids)
-    dataset = load(data, split=split, dtype=dtype)
-    settings = RunSettings(workers=workers, engine=engine, ray_address=ray_address, part=part, progress=progress)
-    scan, node = Scan.of(dataset, out, overwrite, settings), node_of(dataset)
-    run = None
-    sizes = {"seq_len": seq_len, "global_batch_size": global_batch_size, "tokens": tokens}
-    order = {"seed": seed, "shuffle": shuffle, "packing": packing, "overlong": overlong, "max_seq_len": max_seq_len}
-    order["pad_documents_to"] = pad_documents_to
-    if state is not None or seed or any(size is not None for size in sizes.values()):
-        described_run: dict[str, Any] = {**sizes, **order}
-        run = run_of(dataset, state, **described_run)
+    wanted = _checked(settings.phrases, settings.ids)
+    scan = Scan.of(settings)
+    node = node_of(scan.dataset)
+    state, described_run = settings.state, changed_values(TrainingSettings, settings)
+    run = run_of(scan.dataset, settings, settings.tokens) if described_run or settings.tokens is not None else None
 
     matchers: list[Matcher] = [IdMatcher({n: each for n, each in enumerate(wanted) if isinstance(each, list)})]
-    decoder = known_tokenizer(node, tokenizer)
+    decoder = known_tokenizer(node, settings.tokenizer)
     if texts := {number: each for number, each in enumerate(wanted) if isinstance(each, str)}:
         decoder = decoder or node.tokenizer
         texts = {number: as_stored(phrase, decoder) for number, phrase in texts.items()}
         matchers.append(text_matcher(texts, decoder, _markers_of(node.stream, decoder), _sample_of(node.stream)))
     saved = state if state is None or isinstance(state, Mapping) else storage.read_bytes(storage.absolute(state))
-    question = [wanted, decoder and decoder.digest, run and repr([saved, sizes, order])]
+    question = [wanted, decoder and decoder.digest, run and repr([described_run | {"state": saved}, settings.tokens])]
     conclusion = _Conclusion(node.stream, wanted, matchers, decoder, run)
     return scan.run("find", question, functools.partial(_hits_in, matchers), conclusion)
 
@@ -126,7 +80,7 @@ def _checked(phrases: Any, ids: Any) -> list[Phrase]:
             raise TokenloomError(f"The phrase {phrase!r:.80} is not valid text. Check your terminal's encoding.")
         wanted[repr(phrase)] = phrase
     if not wanted:
-        raise TokenloomError("There is nothing to look for. Give a phrase, or --ids.")
+        raise TokenloomError("There is nothing to look for. Give a phrase, or `ids`.")
     return list(wanted.values())
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenloom import storage
 from tokenloom.arrays import Array, offsets_of
 from tokenloom.curation.benchmarks import Benchmark, Reading, read_benchmarks, speller_of
 from tokenloom.curation.findings import Findings, check_share, described, evidence_of, named
@@ -19,101 +18,49 @@ from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.sorted_rows import firsts_in
 from tokenloom.curation.stored_tokens import decoded_between, known_tokenizer, tokens_of
 from tokenloom.datasets.dataset import node_of
-from tokenloom.datasets.load import Loadable, load
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.sampling.stream import Stream
-from tokenloom.settings import HubSettings, ReadSettings, RunSettings
+from tokenloom.settings import HubSettings, ReadSettings
+from tokenloom.settings.curation import LeaksSettings
+from tokenloom.settings.declare import takes_arguments_of, values_of
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import TokenizerLike
 
 _EXAMPLES_PER_BENCHMARK = 2
 _SHOWN_CHARACTERS = 500
 _REACH_TOKENS = 512  # an example is placed on the assumption that a run is no longer
 
 
-def leaks(
-    data: Loadable,
-    against: Any,
-    *,
-    fields: str | Sequence[str] | None = None,
-    out: storage.PathLike | None = None,
-    threshold: float = 0.5,
-    words: int = 13,
-    min_words: int = 8,
-    common: int = 5,
-    against_split: str | None = None,
-    against_config: str | None = None,
-    input_format: str | None = None,
-    encoding: str | None = None,
-    document_per: str | None = None,
-    separator: str | None = None,
-    delimiter: str | None = None,
-    quoting: str | None = None,
-    column_names: str | Sequence[str] | None = None,
-    records_field: str | None = None,
-    allow: str | Sequence[str] | None = None,
-    tokenizer: TokenizerLike | None = None,
-    split: str | None = None,
-    dtype: str | None = None,
-    overwrite: bool = False,
-    workers: int | None = None,
-    engine: str = "local",
-    ray_address: str | None = None,
-    part: str | None = None,
-    progress: bool = False,
-) -> Findings | None:
+@takes_arguments_of(LeaksSettings)
+def leaks(settings: LeaksSettings) -> Findings | None:
     """Select the documents that hold a benchmark's items, whatever their case, punctuation, spacing and tokens.
 
     The evidence is the `benchmark` and the `item` (from 0) that a document holds most of, and that `overlap`:
     the largest share of any one of its fields.
     The result is None for a part that others have yet to follow.
-
-    Args:
-        data: a dataset, or anything that `load` takes.
-        against: a benchmark, or a list of them. Each is any input that `prepare` reads, or a dataset.
-        fields: those of a record that make up its item, as a list or with commas; "text" by default.
-            Any one that is long enough makes a leak. A benchmark need not have them all.
-        out: a folder to store the selection in. A search with one resumes after a kill.
-        threshold: the share of a field's words that a document must hold.
-        words: how many in a row make a match. In scripts without spaces, each character is a word.
-        min_words: a shorter field is matched whole, if it has so many. An item with fewer is counted, not judged.
-        common: text that so many different items of a benchmark have, such as an instruction, does not count.
-        against_split: which split of a prepared folder or a Hugging Face dataset in `against`.
-        against_config: which config of a Hugging Face dataset in `against`.
-        document_per: what an item of plain text is: "line", "paragraph" or "file". A file of several lines needs it.
-        input_format, encoding, separator: how files in `against` are read, as for `prepare`.
-        delimiter, quoting, column_names, records_field, allow: likewise.
-        tokenizer: for shards that do not record theirs.
-        split, dtype: as for `load`.
-        overwrite: replace a selection that is in `out`.
-        workers, engine, ray_address, part, progress: as for `prepare`. None of them changes the result.
     """
-    words, min_words = check_integer("words", words, 1), check_integer("min_words", min_words, 1)
-    rules = Rules(words, min(min_words, words), check_integer("common", common, 2), check_share("threshold", threshold))
-    dataset = load(data, split=split, dtype=dtype)
-    settings = RunSettings(workers=workers, engine=engine, ray_address=ray_address, part=part, progress=progress)
-    scan, node = Scan.of(dataset, out, overwrite, settings), node_of(dataset)
-    decoder = known_tokenizer(node, tokenizer) or node.tokenizer
+    words, min_words = check_integer("words", settings.words, 1), check_integer("min_words", settings.min_words, 1)
+    rules = Rules(
+        words,
+        min(min_words, words),
+        check_integer("common", settings.common, 2),
+        check_share("threshold", settings.threshold),
+    )
+    scan = Scan.of(settings)
+    node = node_of(scan.dataset)
+    decoder = known_tokenizer(node, settings.tokenizer) or node.tokenizer
 
     files = ReadSettings(
-        input_format=input_format,
-        encoding=encoding,
-        document_per=document_per or "file",
-        separator=separator,
-        delimiter=delimiter,
-        quoting=quoting,
-        column_names=column_names,
-        records_field=records_field,
-        allow=allow,
+        **{name: value for name, value in values_of(ReadSettings, settings).items() if value is not None}
     )
-    choice, is_divided = HubSettings(split=against_split, config=against_config), bool(document_per or separator)
-    reading = Reading(_names(fields), files, is_divided, choice, dtype, decoder)
-    benchmarks = read_benchmarks(against, reading)
+    choice = HubSettings(split=settings.against_split, config=settings.against_config)
+    is_divided = bool(settings.document_per or settings.separator)
+    reading = Reading(_names(settings.fields), files, is_divided, choice, settings.dtype, decoder)
+    benchmarks = read_benchmarks(settings.against, reading)
     for benchmark in benchmarks:
         if benchmark.node and benchmark.node.stream.identity == node.stream.identity:
             raise TokenloomError(
                 f"{benchmark.name} is the data that is searched, so every document would be found. For another of "
-                "its splits, pass --against-split. For copies within it, use `tokenloom duplicates`."
+                "its splits, pass `against_split`. For copies within it, use `tokenloom duplicates`."
             )
     runs = _runs_of(benchmarks, rules)
     symbol_speller = speller_of(node, decoder, symbols=True) if len(runs.of_symbols.texts) else None
@@ -130,7 +77,7 @@ def _runs_of(benchmarks: list[Benchmark], rules: Rules) -> ItemRuns:
     if unjudged := np.setdiff1d(benchmark_of_item, benchmark_of_item[runs.is_judged]).tolist():
         raise TokenloomError(
             f"{benchmarks[unjudged[0]].name}: no item has {rules.min_words} words, so none could be found. "
-            "Name longer fields with --fields, or lower --min-words."
+            "Name longer fields with `fields`, or lower `min_words`."
         )
     return runs
 

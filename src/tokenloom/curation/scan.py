@@ -21,6 +21,7 @@ from tokenloom.curation.selection_job import Choose, SelectionJob, ledger_for, p
 from tokenloom.curation.stored_tokens import batches_of
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.datasets.evidence import ArrowSink
+from tokenloom.datasets.load import load
 from tokenloom.datasets.selection import SelectionWriter
 from tokenloom.errors import TokenloomError
 from tokenloom.jobs import locks
@@ -29,7 +30,8 @@ from tokenloom.jobs.job import run_job
 from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
 from tokenloom.jobs.work import Mapper, Work, progress_bar
 from tokenloom.sampling.stream import Stream
-from tokenloom.settings import RunSettings
+from tokenloom.settings.curation import ScanSettings
+from tokenloom.spelling import option
 
 UNIT_TOKENS = 1 << 27
 _DOCUMENT_COST = 512  # in tokens. It bounds the documents of a unit, and so the rows that it holds
@@ -184,17 +186,17 @@ class Scanned(NamedTuple):
 class Scan:
     dataset: Dataset
     out: str | None
-    overwrite: bool
-    settings: RunSettings
+    settings: ScanSettings
     pace: Pace = Pace()
 
     @classmethod
-    def of(cls, dataset: Dataset, out: storage.PathLike | None, overwrite: bool, settings: RunSettings) -> Self:
+    def of(cls, settings: ScanSettings) -> Self:
+        dataset, out = load(settings.data, **settings.opening), settings.out
         engine_for(settings)
         if out is None and (settings.part is not None or settings.ray_address):
-            flag = "--ray-address" if settings.part is None else "--part"
-            raise TokenloomError(f"{flag} needs a folder that every worker can write to. Pass --out.")
-        return cls(dataset, None if out is None else storage.absolute(out), overwrite, settings)
+            given = option("ray_address" if settings.part is None else "part")
+            raise TokenloomError(f"{given} needs a folder that every worker can write to. Pass `out`.")
+        return cls(dataset, None if out is None else storage.absolute(out), settings)
 
     @property
     def stream(self) -> Stream:
@@ -239,7 +241,7 @@ class Scan:
                 report = conclude(Scanned(map(folder.rows_of, folder.units), writer, scratch))
                 return {"made_by": name, "key": key, "report": {"searched": searched, **report}}
 
-            found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.overwrite)
+            found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.settings.overwrite)
         return None if found is None else Findings(found)
 
     @contextlib.contextmanager

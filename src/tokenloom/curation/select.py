@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from tokenloom.curation.selection_job import SelectionJob, ledger_for, plan_key
 from tokenloom.curation.sql_expression import Expression
 from tokenloom.curation.table_join import JoinedColumns
 from tokenloom.datasets.dataset import Dataset
-from tokenloom.datasets.load import Loadable, load, load_node
+from tokenloom.datasets.load import load, load_node
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.selection import SelectionWriter
 from tokenloom.datasets.subtraction import why_not_subtractable
@@ -30,55 +30,33 @@ from tokenloom.jobs.job import run_job
 from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.quantities import parse_count
 from tokenloom.settings import RunSettings
+from tokenloom.settings.curation import SelectSettings
+from tokenloom.settings.declare import takes_arguments_of
 
 MAX_REPEAT = 10_000
 _SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
 
 
-def select(
-    data: Loadable,
-    out: storage.PathLike | None = None,
-    *,
-    where: str | None = None,
-    repeat: str | float | None = None,
-    without: Loadable | Sequence[Loadable] | None = None,
-    join: storage.PathLike | None = None,
-    on: str | Sequence[str] | None = None,
-    tokens: int | float | str | None = None,
-    seed: int = 0,
-    overwrite: bool = False,
-    split: str | None = None,
-    dtype: str | None = None,
-) -> Dataset:
+@takes_arguments_of(SelectSettings)
+def select(settings: SelectSettings) -> Dataset:
     """Choose, repeat and subsample documents, without a copy of their tokens. `tl.info` tells what each step dropped.
 
     The steps are `where`, `without`, `repeat` and `tokens`, in this order. A weighted blend keeps its weights.
-
-    Args:
-        data: anything that `tl.load` takes.
-        out: the folder to store the selection in. Without one it stays in memory.
-        where: an SQL expression over the columns of `Dataset.table`, such as "score >= 3".
-        repeat: how often to list each document: a number or an SQL expression. 1.5 lists half of them twice.
-        without: a selection whose documents are left out, with all their repeats; or a list of selections.
-        join: a Parquet, CSV or JSON Lines file with further columns, or a folder or glob of them.
-        on: the column, or the columns, by which the rows of `join` are matched to documents.
-        tokens: keep a random subset of this size, such as "10B".
-        seed: picks the subset, and the documents that a fractional `repeat` rounds up.
-        overwrite: replace a selection that is in `out`.
-        split, dtype: as for `tl.load`.
     """
+    where, repeat, without, join, on = settings.where, settings.repeat, settings.without, settings.join, settings.on
     if (join is None) != (on is None):
-        raise TokenloomError("--join and --on go together: --on names the column that the file and the dataset share.")
-    seed, budget = check_integer("seed", seed), None if tokens is None else parse_count("--tokens", tokens)
+        raise TokenloomError("`join` and `on` go together: `on` names the column that the file and the dataset share.")
+    seed, out = check_integer("seed", settings.seed), settings.out
+    budget = None if settings.tokens is None else parse_count("`tokens`", settings.tokens)
     if budget == 0:
-        raise TokenloomError("--tokens must be above 0.")
+        raise TokenloomError("`tokens` must be above 0.")
     # A pass over a mapped index would leave all of it in this process's memory.
-    node = load_node(data, split=split, dtype=dtype, mmap=out is None)
+    node = load_node(settings.data, **settings.opening, mmap=out is None)
     listed = [] if without is None else without if isinstance(without, list | tuple) else [without]
     others = [load_node(other, mmap=False) for other in listed]
     keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
     given = {"where": where, "repeat": repeat, "join": join and os.fspath(join), "on": ",".join(keys) or None}
-    given |= {"tokens": tokens, "seed": seed or None}
+    given |= {"tokens": settings.tokens, "seed": seed or None}
     flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
     made_by = shlex.join(["select", *flags, *(word for other in others for word in ("--without", other.name))])
     tally = Tally(node)
@@ -104,10 +82,12 @@ def select(
     folder = None if out is None else storage.absolute(out)
     key = plan_key(node, "select", [made_by, [other.stream.fingerprint for other in others]])
     with ledger_for(folder) as ledger:
-        selection = run_job(SelectionJob(node, folder, ledger, "select", key, choose), RunSettings(), overwrite)
+        selection = run_job(
+            SelectionJob(node, folder, ledger, "select", key, choose), RunSettings(), settings.overwrite
+        )
     assert selection is not None
     tally.warn_of_surprises(budget)
-    return selection if out is None or isinstance(data, Dataset) else load(out)
+    return selection if out is None or isinstance(settings.data, Dataset) else load(out)
 
 
 class _Run:
@@ -169,7 +149,7 @@ class _Run:
                 value = values[place].as_py()
                 remedy = f"coalesce({text}, 1)" if value is None else f"least(greatest({text}, 0), {MAX_REPEAT})"
                 raise TokenloomError(
-                    f"--repeat gives {'null' if value is None else value} for document {block.documents[place]:,}, "
+                    f"`repeat` gives {'null' if value is None else value} for document {block.documents[place]:,}, "
                     f"and must give 0 to {MAX_REPEAT:,}. Say what such documents get, as in: {remedy}"
                 )
             copies = whole_copies(repeats, block.keys)

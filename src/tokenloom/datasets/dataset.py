@@ -11,6 +11,8 @@ from tokenloom.datasets.node import Node
 from tokenloom.datasets.selected import selected_in_memory
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
+from tokenloom.settings.datasets import SamplesSettings
+from tokenloom.settings.declare import method_takes_arguments_of
 from tokenloom.shards.base import MASKED, Shard
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 
@@ -52,7 +54,7 @@ class Dataset:
         """For each token of a document: True where loss is taken.
 
         Args:
-            index: as for `document`.
+            index: the document's number, from 0.
         """
         shard, _, begin, end = self._find(index)
         return shard.loss_mask(begin, end)
@@ -61,7 +63,7 @@ class Dataset:
         """A document's stored `[begin, end)` token ranges: loss_masking_spans, chosen_spans, rejected_spans.
 
         Args:
-            index: as for `document`.
+            index: the document's number, from 0.
         """
         shard, document, begin, end = self._find(index)
         spans = {name: shard.spans(name, document) for name in shard.span_names}
@@ -97,7 +99,7 @@ class Dataset:
         return self._node.token_bytes
 
     def table(self, columns: Sequence[str] | None = None) -> "pa.Table":
-        """A row per document: document, num_tokens, source_file, source_row, and the columns that `--keep` stored.
+        """A row per document: document, num_tokens, source_file, source_row, and the columns that `keep` stored.
 
         A selection's rows also have parent_document, and its evidence.
 
@@ -119,38 +121,10 @@ class Dataset:
             array = np.flatnonzero(array)
         return Dataset(selected_in_memory(self._node, checked_indices(array, self.num_documents, "documents")))
 
-    def samples(
-        self,
-        seq_len: int,
-        *,
-        seed: int = 0,
-        shuffle: bool | Literal["documents", "equal_lengths"] = True,
-        num_samples: int | None = None,
-        packing: str | None = None,
-        overlong: str | None = None,
-        max_seq_len: int | None = None,
-        pad_documents_to: int | None = None,
-        keep_untrained: bool = False,
-    ) -> Samples:
-        """Training samples of `seq_len + 1` tokens.
-
-        Args:
-            seq_len: the input tokens of a sample.
-            seed: picks the order.
-            shuffle: True shuffles the rows of each epoch. "documents" also joins the documents in a fresh order;
-                packed ones trade places with those of their length. "equal_lengths" allows that where few can.
-            num_samples: how many, over as many epochs as that takes; one pass by default.
-            packing: "concat" cuts the joined documents into windows; "best_fit" packs whole documents and pads;
-                "in_order" does so without reordering them. By default "best_fit" for a source with loss masks or
-                pairs, and "concat" for any other.
-            overlong: what becomes of a packed document longer than a row: "split", "truncate" or "drop". By default
-                plain text is split, and a document with a loss mask is an error.
-            max_seq_len: a multiple of `seq_len`. A run can go on at any `seq_len` that divides it.
-            pad_documents_to: pad each packed document to a multiple of this, as context parallelism needs.
-            keep_untrained: keep a document that "truncate" leaves with no target. It is otherwise dropped.
-        """
-        packing_choices = packing, overlong, max_seq_len, pad_documents_to, keep_untrained
-        return Samples(Order(self._node.mix(), seq_len, seed, shuffle, *packing_choices), num_samples)
+    @method_takes_arguments_of(SamplesSettings)
+    def samples(self, settings: SamplesSettings) -> Samples:
+        """Training samples of `seq_len + 1` tokens."""
+        return Samples(Order(self._node.mix(), settings.seq_len, settings), settings.num_samples)
 
     def to_dataset(
         self,

@@ -1,7 +1,7 @@
 """`tl.load`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tokenloom import storage
@@ -16,38 +16,28 @@ from tokenloom.datasets.recorded_tokenizers import check_one_tokenizer
 from tokenloom.datasets.splits import refuse_split
 from tokenloom.errors import check_choice
 from tokenloom.quantities import parse_size
+from tokenloom.settings.datasets import Loadable as Loadable
+from tokenloom.settings.datasets import LoadSettings
+from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import DTYPES, shard_at
 from tokenloom.storage.page_cache import PageCache
 from tokenloom.storage.random_access import Access
 
-Loadable = storage.PathLike | Mapping[str, Any] | Sequence[Any] | Dataset
 
-
-def load(
-    path: Loadable,
-    *,
-    split: str | None = None,
-    dtype: str | None = None,
-    mmap: bool = True,
-    cache_dir: storage.PathLike | None = None,
-    cache_size: int | str = "10GB",
-) -> Dataset:
-    """Open tokenized data. No index is built, and only a config's `text` entries are tokenized, into the cache.
-
-    Args:
-        path: a prepared folder, a stored selection, a shard, a config file, Megatron's `weight prefix ...` list, or a
-            config as a dict, in which `Dataset` objects may stand for entries.
-        split: which split of a folder; "train" by default.
-        dtype: the token width of files that do not record it, such as "uint16".
-        mmap: False reads with plain calls, which suits network file systems.
-        cache_dir, cache_size: keep what is read from object storage in this local folder, up to this size.
-    """
+@takes_arguments_of(LoadSettings)
+def load(settings: LoadSettings) -> Dataset:
+    """Open tokenized data. No index is built, and only a config's `text` entries are tokenized, into the cache."""
+    path, split, dtype, cache_dir = settings.path, settings.split, settings.dtype, settings.cache_dir
     if dtype is not None:
         check_choice("dtype", dtype, DTYPES)
-    cache = None if cache_dir is None else PageCache(storage.absolute(cache_dir), parse_size("cache_size", cache_size))
+    cache = (
+        None
+        if cache_dir is None
+        else PageCache(storage.absolute(cache_dir), parse_size("cache_size", settings.cache_size))
+    )
     builder, place = (
-        Builder(OpenOptions(Access(mmap, cache), dtype)),
+        Builder(OpenOptions(Access(settings.mmap, cache), dtype)),
         Place(os.getcwd(), split=None if split is None else str(split)),
     )
     if isinstance(path, Dataset):
@@ -62,9 +52,9 @@ def load(
     return Dataset(node)
 
 
-def load_node(path: Loadable, *, split: str | None = None, dtype: str | None = None, mmap: bool = True) -> Node:
+def load_node(path: Loadable, **how: Any) -> Node:
     """`load`, for the rest of the package."""
-    return node_of(load(path, split=split, dtype=dtype, mmap=mmap))
+    return node_of(load(path, **how))
 
 
 def folder_of(path: Loadable) -> str | None:

@@ -1,6 +1,5 @@
 """Where records have a well-known shape that was not asked for, an error prints the command that reads them."""
 
-import dataclasses
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ from tokenloom.inputs.options import ReadOptions
 from tokenloom.preparation.job import Job
 from tokenloom.recipes.shapes import flags_for
 from tokenloom.settings import RecordSettings, Settings, flag_of
-from tokenloom.settings.declare import changed_values
+from tokenloom.settings.declare import about_of, changed_values, in_order
 from tokenloom.storage import Paths
 
 _PATH = (str, os.PathLike)
@@ -45,11 +44,11 @@ def command_line(settings: Settings) -> str:
     if not is_named or not isinstance(asked.get("tokenizer", ""), _PATH):
         return ""
     words = ["tokenloom", "prepare", *map(str, inputs)]
-    for field in dataclasses.fields(Settings):
+    for field in in_order(Settings):
         says_the_shape = field.name in ("text_field", "chat") or (
             field.name.endswith("_field") and hasattr(RecordSettings, field.name)
         )
-        if field.name in asked and not (field.name == "inputs" or says_the_shape or field.metadata.get("python_only")):
+        if field.name in asked and not (field.name == "inputs" or says_the_shape or not about_of(field).has_flag):
             words += _as_flags(field.name, asked[field.name])
     return shlex.join(words)
 

@@ -21,6 +21,8 @@ from tokenloom.preparation.run import PrepareJob, run_preparation
 from tokenloom.preparation.summary import tell_of_records
 from tokenloom.recipes import recipe_for
 from tokenloom.settings import InputLike, Settings
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import CacheSettings
 from tokenloom.shards import folder
 
 _ENTRY = re.compile("[0-9a-f]{16}")
@@ -55,12 +57,9 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
     return job.out
 
 
-def cache(*, clear: bool = False) -> list[dict[str, Any]]:
-    """The entries of the cache, as plain data.
-
-    Args:
-        clear: delete them, except for those being written.
-    """
+@takes_arguments_of(CacheSettings)
+def cache(settings: CacheSettings) -> list[dict[str, Any]]:
+    """The entries of the cache, as plain data."""
     root, entries = storage.cache_folder(), []
     for name in filter(_ENTRY.fullmatch, storage.list_folder(root)):
         path = f"{root}/{name}"
@@ -74,7 +73,7 @@ def cache(*, clear: bool = False) -> list[dict[str, Any]]:
             "finished": bool(counts),
             "bytes": size,
         }
-        if clear:
+        if settings.clear:
             try:
                 with locked(path):
                     shutil.rmtree(path)

@@ -15,12 +15,11 @@ from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.permutation import subkeys
 from tokenloom.quantities import exact
+from tokenloom.settings.prompts import RangeRatio
 
 MAX_LENGTH = 2_000_000
 MAX_PROMPTS = 1_000_000
 MAX_TOKENS = 1_000_000_000
-
-RangeRatio = float | str | Mapping[str, float]
 
 
 def check_number(name: str, value: object, below: float) -> float:

@@ -26,6 +26,7 @@ from tokenloom.sampling.packed import PackingRules
 from tokenloom.sampling.provenance import Piece, Provenance
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.stream import Mix, Source
+from tokenloom.settings.datasets import Sampling
 
 _AT_ONCE = 1 << 16  # documents, each in one epoch, that are traced to their samples in one step
 _MAX_TRACED = 1 << 28
@@ -35,39 +36,29 @@ class Order(PicklesLightly):
     """The machinery behind `Samples`, which the loader and the planner also use.
 
     `sources` are those that some stage draws on. `stages`, `schedule` and `layout` count windows.
-    The arguments are those of `Dataset.samples`.
 
     Attributes:
         packings: of each source. `given_packing` is the argument, and `packing` the one that all have, or "mixed".
     """
 
-    def __init__(
-        self,
-        mix: Mix,
-        seq_len: int,
-        seed: int,
-        shuffle: bool | str,
-        packing: str | None,
-        overlong: str | None,
-        max_seq_len: int | None = None,
-        pad_documents_to: int | None = None,
-        keep_untrained: bool = False,
-    ) -> None:
+    def __init__(self, mix: Mix, seq_len: int, sampling: Sampling) -> None:
+        packing, overlong, max_seq_len = sampling.packing, sampling.overlong, sampling.max_seq_len
         drawn = [n for n in range(len(mix.sources)) if any(weights[n] for _, weights in mix.stages)]
         self.mix, self.sources, self._places_in_mix = mix, [mix.sources[n] for n in drawn], np.array(drawn, np.int64)
-        self.seq_len, self.seed = checks.checked_length("seq_len", seq_len), check_integer("seed", seed)
+        self.seq_len, self.seed = checks.checked_length("seq_len", seq_len), check_integer("seed", sampling.seed)
         self.max_seq_len = None if max_seq_len is None else checks.checked_max_seq_len(max_seq_len, self.seq_len)
         self.window = self.max_seq_len or self.seq_len
         self._parts = self.window // self.seq_len
-        shuffle = checks.checked_shuffle(shuffle, packing)
+        shuffle = checks.checked_shuffle(sampling.shuffle, packing)
         # Each of these two pairs of choices gives the same samples. They differ only in what is refused.
         self.shuffle, self.overlong = "documents" if shuffle == "equal_lengths" else shuffle, overlong or "split"
         self.given_packing, self.packings = packing, [checks.packing_of(source, packing) for source in self.sources]
         self.packing = self.packings[0] if len(set(self.packings)) == 1 else "mixed"
         self._is_packed = np.array([each != "concat" for each in self.packings])
-        self._multiple = 1 if pad_documents_to is None else checks.checked_multiple(pad_documents_to, self.seq_len)
+        multiple = sampling.pad_documents_to
+        self._multiple = 1 if multiple is None else checks.checked_multiple(multiple, self.seq_len)
         self.pad_documents_to = self._multiple if self._multiple > 1 else None
-        self.keep_untrained = bool(keep_untrained)
+        self.keep_untrained = bool(sampling.keep_untrained)
         # Of stages that begin within one window, the last holds.
         by_start = {
             min(-(-tokens // self.window), MAX_SAMPLES): [weights[n] for n in drawn] for tokens, weights in mix.stages
@@ -91,7 +82,18 @@ class Order(PicklesLightly):
     @property
     def one_pass(self) -> int:
         """The samples in one epoch of every source."""
-        return int(self.layout.rows_per_epoch.sum()) * self._parts
+        return int(self.samples_per_epoch.sum())
+
+    @property
+    def samples_per_epoch(self) -> Int64s:
+        """Of each source."""
+        return self.layout.rows_per_epoch * self._parts
+
+    def samples_drawn(self, num_samples: int) -> Int64s:
+        """How many of the first `num_samples` each source gives. The last window may be drawn only in part."""
+        windows, rest = divmod(num_samples, self._parts)
+        whole = self.schedule.counts(windows)
+        return whole * self._parts + ((self.schedule.counts(windows + 1) - whole) * rest if rest else 0)
 
     def rules_for(self, source: Source, packing: str) -> PackingRules:
         overlong, shuffles = source.overlong or self.overlong, self.shuffle == "documents"

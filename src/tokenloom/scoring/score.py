@@ -3,94 +3,58 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.curation.findings import Findings
 from tokenloom.curation.scan import Kernel, Scan, ScanFolder, Scanned, joined_tables, spread, units_of
 from tokenloom.curation.stored_tokens import batches_of, known_tokenizer
 from tokenloom.datasets.dataset import node_of
-from tokenloom.datasets.load import Loadable, load
 from tokenloom.datasets.table import DocumentTable, nan_as_null
 from tokenloom.datasets.texts import bare_documents
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.hazards import Allowed
 from tokenloom.sampling.stream import Stream
-from tokenloom.scoring.scorer import DEFAULT_NAME, Batch, ScoreKernel, Scorer
+from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
 from tokenloom.scoring.stats import Stats
 from tokenloom.scoring.user_function import UserFunction
-from tokenloom.settings import RunSettings
+from tokenloom.settings.curation import ScoreSettings
+from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.columns import BUILT_IN_COLUMNS
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import TokenizerLike
 
 _CHECKED_UNITS = 3  # of those that are done, so many have their first batch scored again
 
 
-def score(
-    data: Loadable,
-    function: Callable[..., Any] | None = None,
-    out: storage.PathLike | None = None,
-    *,
-    name: str = DEFAULT_NAME,
-    stats: bool = False,
-    takes: str = "texts",
-    batch_size: int = 64,
-    allow: str | Sequence[str] | None = None,
-    tokenizer: TokenizerLike | None = None,
-    split: str | None = None,
-    dtype: str | None = None,
-    overwrite: bool = False,
-    workers: int | None = None,
-    engine: str = "local",
-    ray_address: str | None = None,
-    part: str | None = None,
-    progress: bool = False,
-) -> Findings | None:
+@takes_arguments_of(ScoreSettings)
+def score(settings: ScoreSettings) -> Findings | None:
     """Give every document new columns, to select by. It copies no tokens, and keeps the columns that are there.
 
     The result is None for a part that others have yet to follow.
-
-    Args:
-        data: a dataset, or anything that `load` takes.
-        function: takes a list of texts, and returns a sequence with a value for each, or a dict of such sequences.
-            A class is built once for each worker, and then called.
-        out: a folder to store the result in. A run with one resumes after a kill or an exception.
-        name: of the new column. Several have names of their own, and any other `name` than "score" goes in front.
-        stats: add bytes_per_token, letter_share, repeated_share and token_prior.
-        takes: what the function is given for a document: "texts", or "tokens" for an array of ids without markers.
-        batch_size: the most documents that the function is given at once.
-        allow: "changed-function" keeps stored values, though the function no longer gives them.
-        tokenizer: for shards that do not record theirs.
-        split, dtype: as for `load`.
-        overwrite: replace a selection that is in `out`.
-        workers: all cores by default, but a function runs in this process unless it is given several.
-        engine, ray_address, part, progress: as for `prepare`. None of them changes the result.
     """
-    check_choice("takes", takes, ("texts", "tokens"))
+    function, name = settings.function, settings.name
+    check_choice("takes", settings.takes, ("texts", "tokens"))
     if not isinstance(name, str) or not name.strip():
         raise TokenloomError(f'`name` must be the name of a column, such as `name="quality"`; got {name!r}.')
-    if (function is not None) + stats != 1:
+    if (function is not None) + settings.stats != 1:
         raise TokenloomError("Say how to score, in one way at a time: pass `stats=True`, or in Python a function.")
-    dataset = load(data, split=split, dtype=dtype)
-    node = node_of(dataset)
-    known = known_tokenizer(node, tokenizer)
+    scan = Scan.of(settings)
+    node = node_of(scan.dataset)
+    known = known_tokenizer(node, settings.tokenizer)
     scorer: Scorer
     if function is None:
         scorer = Stats(node.stream, known or node.tokenizer, name)
     else:
-        decoder = (known or node.tokenizer) if takes == "texts" else None
-        scorer = UserFunction(function, node.stream, decoder, name, batch_size, Allowed(allow))
-        workers = 1 if workers is None and engine == "local" else workers  # a model uses all cores, or the one GPU
-    settings = RunSettings(workers=workers, engine=engine, ray_address=ray_address, part=part, progress=progress)
-    scan = dataclasses.replace(Scan.of(dataset, out, overwrite, settings), pace=scorer.pace)
-    return _Scoring(scan, scorer, known).run()
+        decoder = (known or node.tokenizer) if settings.takes == "texts" else None
+        scorer = UserFunction(function, node.stream, decoder, name, settings.batch_size, Allowed(settings.allow))
+        if settings.workers is None and settings.engine == "local":  # a model uses all cores, or the one GPU
+            settings = dataclasses.replace(settings, workers=1)
+    return _Scoring(dataclasses.replace(scan, settings=settings, pace=scorer.pace), scorer, known).run()
 
 
 class _Scoring:

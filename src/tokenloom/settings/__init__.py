@@ -1,18 +1,19 @@
-"""The settings of `prepare`, each declared once with its default and its help.
+"""The options of every command, each declared once with its default and its help.
 
-`tl.prepare`'s arguments and `tokenloom prepare`'s flags are both made from `Settings`, and other functions take their
-defaults from it. Nothing here loads NumPy or Arrow, because `--help` reads it.
+A command's settings are a dataclass, which inherits the groups that it shares with others. Its function's arguments
+and docstring, its flags and the keys of configs are all made from that. Nothing here loads NumPy or Arrow, because
+`--help` reads it.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.settings.declare import flag_of, setting
+from tokenloom.settings.declare import about, flag_of
 from tokenloom.settings.inputs import HubSettings, ReadSettings
-from tokenloom.settings.output import OutputSettings, RunSettings
+from tokenloom.settings.output import OUT_FOLDER, OutputSettings, RunSettings
 from tokenloom.settings.tokens import RecordSettings, TokenSettings
-from tokenloom.storage import PathLike
+from tokenloom.storage import PathLike, Paths
 
 __all__ = [
     "HubSettings",
@@ -29,10 +30,11 @@ __all__ = [
 InputLike = PathLike | Iterable[Any]
 
 
-# A dataclass lists its bases' fields from the last base to the first, and `--help` follows that order.
 @dataclass(frozen=True)
-class Settings(RunSettings, OutputSettings, HubSettings, ReadSettings, RecordSettings, TokenSettings):
-    """All that a job is built from."""
+class Settings(TokenSettings, RecordSettings, ReadSettings, HubSettings, OutputSettings, RunSettings):
+    """Of `prepare`."""
 
-    inputs: InputLike = setting(help="Files, folders, globs, URLs or hf://org/dataset.")
-    out: PathLike = setting(help="The folder to write: a path or a URL.", metavar="DIR")
+    inputs: InputLike = field(
+        metadata=about("Files, folders, globs, URLs or hf://org/dataset.", repeatable=True, parse=Paths)
+    )
+    out: PathLike = field(metadata=OUT_FOLDER)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tokenloom.settings.declare import setting
+from tokenloom.settings.declare import about, setting
 from tokenloom.shards.formats import WRITTEN_FORMATS
+
+OUT_FOLDER = about("The folder to write: a path or a URL.", "DIR")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,36 +14,27 @@ class OutputSettings:
     """What is written."""
 
     splits: str | Mapping[str, float] | None = setting(
-        None, help="Divide the documents by a hash of their text: train=0.99,validation=0.01.", metavar="SHARES"
+        None, "Divide the documents by a hash of their text: train=0.99,validation=0.01.", "SHARES"
     )
-    split_by: str | None = setting(
-        None, help="Assign --splits by this field, so that equal values stay together.", metavar="FIELD"
-    )
+    split_by: str | None = setting(None, "Assign `splits` by this field, so that equal values stay together.", "FIELD")
     keep: str | Sequence[str] | None = setting(
-        None,
-        help="Store these fields as columns, such as url,score,lang=meta.language.",
-        metavar="FIELDS",
-        flag_type=list[str] | None,
+        None, "Store these fields as columns, such as url,score,lang=meta.language.", "FIELDS", repeatable=True
     )
-    seed: int = setting(0, help="The seed of the hash that assigns --splits.", metavar="N")
+    seed: int = setting(0, "The seed of the hash that assigns `splits`.", "N")
     on_error: str = setting(
-        "fail", help="Whether a bad record ends the run, or is left out and listed.", metavar="fail|skip"
+        "fail", "Whether a bad record ends the run, or is left out and listed.", choices=("fail", "skip")
     )
-    shard_size: int | str = setting("256MB", help="Bytes of input per shard.", metavar="SIZE")
-    format: str = setting("megatron", help="The shards' format.", metavar="|".join(WRITTEN_FORMATS))
-    overwrite: bool = setting(False, help="Replace what an earlier run wrote in the folder.")
+    shard_size: int | str = setting("256MB", "Bytes of input per shard.", "SIZE")
+    format: str = setting("megatron", "The shards' format.", choices=tuple(WRITTEN_FORMATS))
+    overwrite: bool = setting(False, "Replace what an earlier run wrote in the folder.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """Where the work runs, which changes no byte of the result."""
 
-    workers: int | None = setting(
-        None, help="How many cores to use.  [default: all]", metavar="N", flag_type=int | None
-    )
-    engine: str = setting("local", help="This machine's cores, or a Ray cluster.", metavar="local|ray")
-    ray_address: str | None = setting(None, help="The Ray cluster to join.", metavar="ADDRESS")
-    part: str | None = setting(
-        None, help="Run only the I-th of N shares; auto asks Slurm or torchrun.", metavar="I/N|auto"
-    )
-    progress: bool = setting(False, help="Show a progress bar on a terminal.", python_only=True)
+    workers: int | None = setting(None, "How many cores to use.  [default: all]", "N")
+    engine: str = setting("local", "This machine's cores, or a Ray cluster.", choices=("local", "ray"))
+    ray_address: str | None = setting(None, "The Ray cluster to join.", "ADDRESS")
+    part: str | None = setting(None, "Run only the I-th of N shares; auto asks Slurm or torchrun.", "I/N|auto")
+    progress: bool = setting(False, "Show a progress bar on a terminal.", has_flag=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
+from tokenloom.settings.tokens import TokenizerLike as TokenizerLike
 from tokenloom.tokenization.base import Background, Tokenizer
 from tokenloom.tokenization.definition import added_texts
 from tokenloom.tokenization.folder import DEFINITION, Folder, as_setting, files_in
@@ -19,8 +20,6 @@ from tokenloom.tokenization.vocabulary.stored import IdTable, from_json, is_pick
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>\w[\w./-]*))?")
 _MAX_FILE_BYTES = 512 << 20
 
-
-TokenizerLike = storage.PathLike | Any
 
 _loaded_early: dict[str, Tokenizer] = {}
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,9 +25,13 @@ from tokenloom.quantities import parse_count, parse_size
 from tokenloom.recipes.base import Recipe, Tokenized
 from tokenloom.sampling.sample_order import Order
 from tokenloom.settings import RunSettings, Settings
+from tokenloom.settings.datasets import Sampling
+from tokenloom.settings.declare import changed_values, takes_arguments_of
+from tokenloom.settings.tools import ConvertSettings
 from tokenloom.shards import folder
 from tokenloom.shards.formats import WRITTEN_FORMATS
 from tokenloom.shards.writer import TokenFacts
+from tokenloom.spelling import option
 from tokenloom.tokenization.tokenizer_files import read_tokenizer_file
 from tokenloom.tools.converted import AllDocuments, Converted, DrawnSamples, files_version
 from tokenloom.tools.exports import EXPORTS, Export
@@ -37,55 +40,30 @@ _DOCUMENTS = "documents"  # the column of its blocks that holds the tokens
 _COPIED = "none: the tokens are copied"
 
 
-def convert(
-    path: Loadable,
-    out: storage.PathLike,
-    *,
-    format: str = Settings.format,
-    split: str | None = None,
-    dtype: str | None = None,
-    shard_size: int | str = Settings.shard_size,
-    overwrite: bool = False,
-    progress: bool = False,
-    tokens: int | float | str | None = None,
-    seq_len: int | None = None,
-    seed: int = 0,
-    shuffle: bool | str = True,
-    packing: str | None = None,
-    overlong: str | None = None,
-    max_seq_len: int | None = None,
-) -> Summary:
-    """Write a dataset's documents again, in order and with their masks, spans and columns.
-
-    Args:
-        path: anything that `load` takes, or a `Dataset`.
-        out: the folder to write.
-        format: "megatron" or "fast-llm" for a prepared folder; "llm.c" or "parquet" for plain files.
-        split: which split of a folder; "train" by default.
-        dtype: the token width of files that do not record it.
-        shard_size: bytes of tokens per file.
-        overwrite: replace what an earlier call wrote in the folder.
-        progress: show a progress bar on a terminal.
-        tokens: write the samples that a run of this length draws, in training order, each as one document.
-        seq_len: of those samples, which have one token more.
-        seed, shuffle, packing, overlong, max_seq_len: of those samples, as in `Dataset.samples`.
-    """
+@takes_arguments_of(ConvertSettings)
+def convert(settings: ConvertSettings) -> Summary:
+    """Write a dataset's documents again, in order and with their masks, spans and columns."""
+    format, split = settings.format, settings.split
     check_choice("format", format, [*WRITTEN_FORMATS, *EXPORTS])
-    node, out = load_node(path, split=split, dtype=dtype), storage.absolute(out)
+    node, out = load_node(settings.path, **settings.opening), storage.absolute(settings.out)
     if any(storage.parent(shard.path) == out for shard in node.shards):
-        raise TokenloomError(f"{out} holds the shards being converted. Pick another --out.")
-    content = _content(node, tokens, seq_len, _Sampling(seed, shuffle, packing, overlong, max_seq_len))
+        raise TokenloomError(f"{out} holds the shards being converted. Pick another `out`.")
+    content = _content(node, settings)
     if not content.num_documents:
         raise TokenloomError(f'"{node.name}" has no documents, or excludes them all, so there is nothing to convert.')
     recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
     written_split = split or (recorded.pop() if len(recorded) == 1 else "train")
     if split is None:
-        _warn_of_other_splits(path, written_split, can_share=format in EXPORTS)
+        _warn_of_other_splits(settings.path, written_split, can_share=format in EXPORTS)
     try:
-        return _write(content, out, format, written_split, shard_size, overwrite, progress)
+        return _write(content, out, format, written_split, settings.shard_size, settings.overwrite, settings.progress)
     except OtherPlan as error:
-        if isinstance(content, DrawnSamples) and packing is None and any(shard.has_loss_mask for shard in node.shards):
-            raise TokenloomError(f"{error} If version 0.2 began it, --packing concat goes on with it.") from None
+        if (
+            isinstance(content, DrawnSamples)
+            and settings.packing is None
+            and any(shard.has_loss_mask for shard in node.shards)
+        ):
+            raise TokenloomError(f'{error} If version 0.2 began it, `packing="concat"` goes on with it.') from None
         raise
 
 
@@ -114,26 +92,19 @@ def _write(
     return run_preparation(job, found, settings)
 
 
-class _Sampling(NamedTuple):
-    seed: int = 0
-    shuffle: bool | str = True
-    packing: str | None = None
-    overlong: str | None = None
-    max_seq_len: int | None = None
-
-
-def _content(node: Node, tokens: int | float | str | None, seq_len: int | None, sampling: _Sampling) -> Converted:
+def _content(node: Node, settings: ConvertSettings) -> Converted:
+    tokens, seq_len = settings.tokens, settings.seq_len
     if tokens is not None and seq_len is not None:
-        order = Order(node.mix(), seq_len, *sampling)
+        order = Order(node.mix(), seq_len, settings)
         if (count := parse_count("tokens", tokens)) <= 0:
-            raise TokenloomError(f"--tokens must be above 0; got {tokens!r}.")
+            raise TokenloomError(f"`tokens` must be above 0; got {tokens!r}.")
         return DrawnSamples(node, order, -(-count // order.seq_len))
-    if (tokens, seq_len, sampling) != (None, None, _Sampling()):
-        raise TokenloomError("To write a run's samples, pass both --tokens and --seq-len.")
+    if (tokens, seq_len) != (None, None) or changed_values(Sampling, settings):
+        raise TokenloomError("To write a run's samples, pass both `tokens` and `seq_len`.")
     if len(node.sources()) > 1:
         warn(
             f'"{node.name}": each document is written once; its weights and stages are not carried '
-            "over. To write what a run would draw, pass --tokens and --seq-len."
+            "over. To write what a run would draw, pass `tokens` and `seq_len`."
         )
     return AllDocuments(node)
 
@@ -141,10 +112,10 @@ def _content(node: Node, tokens: int | float | str | None, seq_len: int | None, 
 def _warn_of_other_splits(path: Loadable, written: str, can_share: bool) -> None:
     manifest = folder.read_manifest(named) if (named := folder_of(path)) else None
     if others := [name for name in (manifest or {}).get("splits", {}) if name != written]:
-        another_folder = "" if can_share else " and another --out"
+        another_folder = "" if can_share else " and another `out`"
         warn(
             f'Only the split "{written}" is converted, and not {", ".join(others)}. '
-            f"Run the same command with --split {others[0]}{another_folder}."
+            f"Run the same command with {option('split', others[0])}{another_folder}."
         )
 
 

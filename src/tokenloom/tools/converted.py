@@ -105,7 +105,7 @@ class DrawnSamples(Converted):
     def __init__(self, node: Node, order: Order, num_samples: int) -> None:
         super().__init__(node)
         if any(shard.holds_pairs for shard in node.shards):
-            raise TokenloomError(f'"{node.name}" holds preference pairs, whose bounds rows lose. Leave --tokens out.')
+            raise TokenloomError(f'"{node.name}" holds preference pairs, whose bounds rows lose. Leave `tokens` out.')
         self._order, self._width = order, order.seq_len + 1
         self.num_documents, self.span_names, mix = num_samples, [], order.mix
         self.has_loss_mask = bool(
@@ -118,8 +118,9 @@ class DrawnSamples(Converted):
         steering = [repr(mix.stages), [[tokens, stream.fingerprint] for tokens, stream in mix.exclusions]]
         sizes = [order.seq_len, order.window, order.seed, order.shuffle, order.packing, order.overlong, num_samples]
         sizes += [len(each.untrained) for each in order.layout.packed.values() if len(each.untrained)]  # dropped
-        self.version = digest([node.identity.key, sizes, order.packings, order.pad_documents_to])
-        self.version_in_old_plans = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
+        self.version = digest([node.identity.key, sizes, order.packings, order.pad_documents_to, order.keep_untrained])
+        old = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
+        self.version_in_old_plans = None if order.pad_documents_to or order.keep_untrained else old
 
     def offset(self, document: int) -> int:
         return document * self._width

@@ -18,6 +18,8 @@ from tokenloom.datasets.splits import FAST_LLM_CONFIG, canonical_split
 from tokenloom.errors import TokenloomError, and_more, check_choice
 from tokenloom.jobs.ledger import MANIFEST, WORK, refuse_unfinished
 from tokenloom.quantities import parse_count
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import DiscoverSettings
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.formats.llmc import refuse_unfinished_export
@@ -33,59 +35,40 @@ _LISTED = 10
 _SPLIT_WORD = re.compile(r"(?<![a-z])(validation|valid|val|test)(?![a-z])")
 
 
-def discover(
-    path: storage.PathLike,
-    out: storage.PathLike | None = None,
-    *,
-    split: str = "train",
-    ignore: Sequence[str] = (),
-    dtype: str | None = None,
-    on_error: str = "fail",
-    temperature: float = 1.0,
-    max_epochs: float | None = None,
-    tokens: int | float | str | None = None,
-) -> dict[str, Any]:
+@takes_arguments_of(DiscoverSettings)
+def discover(settings: DiscoverSettings) -> dict[str, Any]:
     """Write to `out` a blend of the shards under `path`, weighted by their tokens.
-
-    Args:
-        path: the top of the tree.
-        out: the config to write; without it, nothing is written.
-        split: whose shards to take; "all" takes every one.
-        ignore: glob patterns, matched against names and against paths from `path`.
-        dtype: the token width of files that do not record it, such as "uint16".
-        on_error: "skip" leaves out what is unreadable or unfinished.
-        temperature: weigh the top-level folders by `tokens ** (1 / temperature)`.
-        max_epochs, tokens: cap each top-level folder at so many epochs in a run of so many tokens.
 
     Returns:
         Plain data: "tree" (a row per folder), "num_shards", "left_out" (why, by path), "data_path" (Megatron's
         list, or None if Megatron cannot read every shard whole, with its loss mask), and "data_path_cautions" (what
         Megatron would do otherwise with these shards).
     """
+    split, ignore, dtype, on_error = settings.split, settings.ignore, settings.dtype, settings.on_error
     check_choice("on_error", on_error, ("fail", "skip"))
     if dtype is not None:
         check_choice("dtype", dtype, DTYPES)
-    root = storage.absolute(path)
+    root = storage.absolute(settings.path)
     if not storage.is_folder(root):
         raise TokenloomError(f"{root}: no such folder. Check the path.")
     walk = _Walk(root, canonical_split(split), [ignore] if isinstance(ignore, str) else ignore, dtype, on_error)
     tree = walk.tree()
     if tree is None:
         left_out = "".join(f"\n  left out {path} ({why})" for path, why in list(walk.left_out.items())[:5])
-        raise TokenloomError(f'{root} holds no shards of the split "{split}". Check the path and --split.{left_out}')
+        raise TokenloomError(f'{root} holds no shards of the split "{split}". Check the path and `split`.{left_out}')
     check_one_tokenizer(walk.shards)
     _check_one_kind(walk.shards, root)
     groups = tree.members if tree.members[0].members else [tree]
-    budget = None if tokens is None else parse_count("tokens", tokens)
-    weights = reweight([group.num_tokens for group in groups], temperature, max_epochs, budget)
+    budget = None if settings.tokens is None else parse_count("tokens", settings.tokens)
+    weights = reweight([group.num_tokens for group in groups], settings.temperature, settings.max_epochs, budget)
     tree.weights = weights if len(groups) > 1 else None
-    if temperature != 1 and len(groups) == 1:
+    if settings.temperature != 1 and len(groups) == 1:
         raise TokenloomError(
-            f"--temperature weighs the top-level folders, and {root} has only one. Name the folder that holds those "
-            "to be weighed, or leave the flag out."
+            f"`temperature` weighs the top-level folders, and {root} has only one. Name the folder that holds those "
+            "to be weighed, or leave it out."
         )
-    if out is not None:
-        _write(tree, storage.absolute(out))
+    if settings.out is not None:
+        _write(tree, storage.absolute(settings.out))
     rows, data_path = list[dict[str, Any]](), list[str]()
     _describe(tree, 1.0, 0, rows, data_path)
     suits_megatron = not walk.has_slices and all(each.suits_megatron and not each.has_loss_mask for each in walk.shards)
@@ -103,8 +86,8 @@ def _check_one_kind(shards: list[Shard], root: str) -> None:
             for kind, names in folders.items()
         )
         raise TokenloomError(
-            f"{root} holds kinds of data that no trainer takes in one blend. Keep one kind, and pass --ignore FOLDER "
-            f"for each folder of the others.{listed}"
+            f"{root} holds kinds of data that no trainer takes in one blend. Keep one kind, and pass each folder of "
+            f"the others as `ignore`.{listed}"
         )
 
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.datasets.computed_columns import trained_tokens
-from tokenloom.datasets.load import Loadable, folder_of, load_node
+from tokenloom.datasets.load import folder_of, load_node
 from tokenloom.datasets.names import unique_names
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.jobs.ledger import unfinished_job
 from tokenloom.sampling.stream import Stream
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import InfoSettings
 from tokenloom.shards import folder
 from tokenloom.shards.columns import has_columns
 from tokenloom.tools import figures
@@ -21,32 +23,19 @@ from tokenloom.tools import figures
 _STEP_DOCUMENTS = 1 << 20
 
 
-def info(
-    path: Loadable,
-    *,
-    by: str | Sequence[str] | None = None,
-    plot: storage.PathLike | None = None,
-    split: str | None = None,
-    dtype: str | None = None,
-) -> dict[str, Any]:
+@takes_arguments_of(InfoSettings)
+def info(settings: InfoSettings) -> dict[str, Any]:
     """Counts, tokenizer, markers, columns, document lengths and how a selection came about, as plain JSON data.
 
     For an unfinished folder: `{"finished": False, "units": ..., "missing_units": [...]}`.
-
-    Args:
-        path: anything that `tl.load` takes.
-        by: a column. "by" then lists the documents and tokens of each value, or of each range of its numbers.
-            With several, as in "lang,score", each row has the value or range of each column under "of".
-        plot: an image file in which to draw the tokens by those columns, or else by length.
-        split, dtype: as for `tl.load`.
     """
-    root = folder_of(path)
+    root, split, by, plot = folder_of(settings.path), settings.split, settings.by, settings.plot
     if root and (state := unfinished_job(root)):
         return {"finished": False, "units": state[0].units, "missing_units": state[1]}
     manifest = (root and folder.read_manifest(root)) or {}
     if manifest and split is None and "train" not in manifest["splits"]:
         split = next(iter(manifest["splits"]))
-    dataset = load_node(path, split=split, dtype=dtype)
+    dataset = load_node(settings.path, **settings.opening | {"split": split})
     if plot is not None:
         _draw(dataset, by or "num_tokens", storage.absolute(plot))
     shards = dataset.shards

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s
-from tokenloom.datasets.load import Loadable, load_node
+from tokenloom.datasets.load import load_node
 from tokenloom.datasets.node import Member
 from tokenloom.errors import TokenloomError
 from tokenloom.order.interleaving import MAX_SAMPLES
@@ -17,6 +17,8 @@ from tokenloom.sampling.layouts import Concat
 from tokenloom.sampling.packed import Packed
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.stream import Mix, Source
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import PlanSettings
 from tokenloom.tools.data_path import data_path_of
 from tokenloom.tools.plan_plot import draw_plan
 from tokenloom.tools.repeats import documents_by_epochs
@@ -27,45 +29,26 @@ _MOST_TRACED_DRAWS = 1 << 22  # of excluded documents; tracing them takes a few 
 _BLOCK_DOCUMENTS = 1 << 18
 
 
-def plan(
-    path: Loadable,
-    *,
-    tokens: int | float | str | None = None,
-    seq_len: int = 2048,
-    seed: int = 0,
-    shuffle: bool | str = True,
-    packing: str | None = None,
-    overlong: str | None = None,
-    pad_documents_to: int | None = None,
-    plot: storage.PathLike | None = None,
-    data_path: bool = False,
-    split: str | None = None,
-    dtype: str | None = None,
-) -> dict[str, Any]:
+@takes_arguments_of(PlanSettings)
+def plan(settings: PlanSettings) -> dict[str, Any]:
     """Per source, and per member of a joined one, its size, share, tokens drawn and epochs, as plain JSON data.
 
     "repeats" counts the distinct documents by their epochs over all sources, before any is dropped or excluded.
-
-    Args:
-        path, split, dtype: as in `load`.
-        tokens: the length of the run, such as "1.4T"; one pass by default.
-        seq_len, overlong, pad_documents_to: as in the run.
-        seed, shuffle: as in the run. They change only how many excluded tokens are drawn.
-        packing: as in the run. If it is given, or for a source that is packed whole, padding and cut documents
-            are reported under "concat", "best_fit" and its own packing. That reads the source's document lengths.
-        plot: an image file in which to draw shares and epochs over the run.
-        data_path: return only "data_path": the blend as the words of Megatron's `--data-path`.
+    If `packing` is given, or for a source that is packed whole, padding and cut documents are reported under "concat",
+    "best_fit" and its own packing, which reads the source's document lengths. `seed` and `shuffle` change only how
+    many excluded tokens are drawn.
     """
-    node = load_node(path, split=split, dtype=dtype)
+    node = load_node(settings.path, **settings.opening)
     mix = node.mix()
-    if data_path:
+    if settings.data_path:
         return {"data_path": _data_path(mix)}
-    order = Order(mix, seq_len, seed, shuffle, packing, overlong, pad_documents_to=pad_documents_to)
+    tokens, seq_len, packing = settings.tokens, settings.seq_len, settings.packing
+    order = Order(mix, seq_len, settings)
     num_samples = order.one_pass if tokens is None else -(-parse_count("tokens", tokens) // seq_len)
     if not 0 < num_samples <= MAX_SAMPLES:
-        raise TokenloomError(f"tokens must be above 0 and make at most 2^52 samples; got {tokens!r}.")
-    total, counts = num_samples * seq_len, order.schedule.counts(num_samples)
-    passes = counts / order.layout.rows_per_epoch
+        raise TokenloomError(f"`tokens` must be above 0 and make at most 2^52 samples; got {tokens!r}.")
+    total, counts = num_samples * seq_len, order.samples_drawn(num_samples)
+    passes = counts / order.samples_per_epoch
     is_estimate = sum(stream.num_documents for _, stream in mix.exclusions) * passes.max() > _MOST_TRACED_DRAWS
     excluded = _expected_excluded_tokens(order, num_samples) if is_estimate else order.excluded_tokens(num_samples)
     drawn = dict(
@@ -85,8 +68,8 @@ def plan(
     repeats = documents_by_epochs([(each.stream, drawn[id(each)][1]) for each in order.sources])
     warnings += _warnings_on_repeats(repeats, sources)
     warnings += [f"The stage from {short_count(start)} tokens is never reached." for start in late]
-    if plot is not None:
-        draw_plan(order, num_samples, storage.absolute(plot))
+    if settings.plot is not None:
+        draw_plan(order, num_samples, storage.absolute(settings.plot))
     return {
         "tokens": total,
         "samples": num_samples,
@@ -107,8 +90,8 @@ def plan(
 
 def _waste(order: Order, source: Source, packing: str) -> dict[str, int]:
     if packing == "concat":
-        return asdict(Concat([source.stream], order.seq_len).waste(0))
-    return asdict(Packed(source.stream, order.seq_len, order.rules_for(source, packing)).waste)
+        return asdict(Concat([source.stream], order.window).waste(0))
+    return asdict(Packed(source.stream, order.window, order.rules_for(source, packing)).waste)
 
 
 def _source_row(source: Source, members: list[Member], drawn: int, passes: float, total: int) -> dict[str, Any]:
@@ -161,9 +144,9 @@ def _warnings_on_repeats(repeats: dict[float, int], sources: list[dict[str, Any]
 
 def _expected_excluded_tokens(order: Order, num_samples: int) -> Int64s:
     """For each source: each excluded document's share of it, times what is drawn from it once that is shut out."""
-    totals, at_the_end = np.zeros(len(order.sources)), order.schedule.counts(num_samples)
+    totals, at_the_end = np.zeros(len(order.sources)), order.samples_drawn(num_samples)
     starts = [min(-(-start // order.seq_len), num_samples) for start, _ in order.exclusions]
-    drawn_since = [(at_the_end - order.schedule.counts(start)) * float(order.seq_len) for start in starts]
+    drawn_since = [(at_the_end - order.samples_drawn(start)) * float(order.seq_len) for start in starts]
     for number, source in enumerate(order.sources):
         stream = source.stream
         tests = [stream.matches(shut_out) for _, shut_out in order.exclusions]

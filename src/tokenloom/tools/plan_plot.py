@@ -11,11 +11,12 @@ def draw_plan(order: Order, num_samples: int, path: str) -> None:
     """The format follows the end of `path`."""
     figure = new_figure(6)
     above, below = figure.subplots(2, sharex=True)
-    stages = [(start, weights) for start, weights in order.stages if start < num_samples]
+    parts = order.window // order.seq_len
+    stages = [(start * parts, weights) for start, weights in order.stages if start * parts < num_samples]
     edges = [*(start for start, _ in stages), num_samples]
     shares = np.array([[100 * float(weight) for weight in weights] for _, weights in [*stages, stages[-1]]]).T
-    counts = np.array([order.schedule.counts(edge) for edge in edges]).T
-    epochs = counts / order.layout.rows_per_epoch[:, None]
+    counts = np.array([order.samples_drawn(edge) for edge in edges]).T
+    epochs = counts / order.samples_per_epoch[:, None]
     ranked = np.argsort(-counts[:, -1], kind="stable")
     shown, others = np.sort(ranked[: len(COLORS)]), ranked[len(COLORS) :]
     labels, colors = [as_label(order.sources[number].name) for number in shown], COLORS[: len(shown)]

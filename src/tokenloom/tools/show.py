@@ -9,77 +9,42 @@ import numpy as np
 
 from tokenloom.arrays import Array, Bools, offsets_of
 from tokenloom.datasets.dataset import Dataset, node_of
-from tokenloom.datasets.load import Loadable, load
+from tokenloom.datasets.load import load
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.sampling.checks import MAX_TOKENS_AT_ONCE, checked_length, packing_of
 from tokenloom.sampling.provenance import Piece
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import checked_indices
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import ShowSettings
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
-from tokenloom.training.run import StateLike, run_of
-from tokenloom.training.timeline import BatchSize
+from tokenloom.tokenization.tokenizer_files import load_tokenizer
+from tokenloom.training.run import run_of
 
 _CONTEXT = 4  # tokens decoded before a stretch, since a decoder drops a space that starts its text
 
 
-def show(
-    path: Loadable,
-    *,
-    document: int | None = None,
-    state: StateLike | None = None,
-    step: int = 0,
-    seq_len: int | None = None,
-    global_batch_size: BatchSize | None = None,
-    seed: int = 0,
-    shuffle: bool | str = True,
-    packing: str | None = None,
-    overlong: str | None = None,
-    max_seq_len: int | None = None,
-    pad_documents_to: int | None = None,
-    mark_tokens: bool = False,
-    tokenizer: TokenizerLike | None = None,
-    split: str | None = None,
-    dtype: str | None = None,
-) -> list[dict[str, Any]]:
+@takes_arguments_of(ShowSettings)
+def show(settings: ShowSettings) -> list[dict[str, Any]]:
     """The rows of a step, as plain JSON data: each one's sample, and its `Samples.locate` pieces.
 
     A piece also has "text": its stretches, each with "text" and "trained". A dataset that is too small for one row is
     shown whole, as one row that is no sample.
-
-    Args:
-        path, split, dtype: as in `load`.
-        document: show this document in place of a step, as one such row. Its columns include a selection's evidence.
-        state: a loader's state, or a JSON file of it. It stands in for the run's settings.
-        step: counted from 0.
-        seq_len, seed, shuffle, packing, overlong, max_seq_len, pad_documents_to: the run's arguments of `samples`.
-        global_batch_size: the run's; 1 by default.
-        mark_tokens: give each stretch its "ids", and as "tokens" the text of each.
-        tokenizer: for shards that do not record theirs.
     """
-    dataset = load(path, split=split, dtype=dtype)
-    speller = _Speller(node_of(dataset).tokenizer if tokenizer is None else load_tokenizer(tokenizer), mark_tokens)
-    if document is not None:
-        if state is not None or step:
-            raise TokenloomError("Pass either --document or a step. `tokenloom find --state` gives a text's steps.")
-        return [_row_of_documents(dataset, [document], speller)]
+    dataset = load(settings.path, **settings.opening)
+    state, seq_len, tokenizer = settings.state, settings.seq_len, settings.tokenizer
+    speller = _Speller(
+        node_of(dataset).tokenizer if tokenizer is None else load_tokenizer(tokenizer), settings.mark_tokens
+    )
+    if settings.document is not None:
+        if state is not None or settings.step:
+            raise TokenloomError("Pass either `document` or a step. `tokenloom find --state` gives a text's steps.")
+        return [_row_of_documents(dataset, [settings.document], speller)]
     is_short = state is None and seq_len is not None and dataset.num_tokens <= checked_length("seq_len", seq_len)
-    if is_short and any(packing_of(source, packing) == "concat" for source in node_of(dataset).mix().sources):
+    if is_short and any(packing_of(source, settings.packing) == "concat" for source in node_of(dataset).mix().sources):
         warn(f'"{dataset.name}" has {dataset.num_tokens:,} tokens, too few for a row of {seq_len:,}. Showing them all.')
         return [_row_of_documents(dataset, list(range(dataset.num_documents)), speller)]
-    run = run_of(
-        dataset,
-        state,
-        global_batch_size=global_batch_size,
-        seq_len=seq_len,
-        seed=seed,
-        shuffle=shuffle,
-        packing=packing,
-        overlong=overlong,
-        max_seq_len=max_seq_len,
-        pad_documents_to=pad_documents_to,
-    )
-    return _rows_of_step(*run.step(step), speller)
+    return _rows_of_step(*run_of(dataset, settings).step(settings.step), speller)
 
 
 class _Speller:
@@ -104,7 +69,7 @@ class _Speller:
             return {"text": text}
         own, spellings = ids[begin:end].tolist(), self._tokenizer.token_bytes
         if max(own) >= len(spellings):
-            raise TokenloomError(f"{self._tokenizer.name} has no id {max(own)}. Pass the data's own --tokenizer.")
+            raise TokenloomError(f"{self._tokenizer.name} has no id {max(own)}. Pass the data's own `tokenizer`.")
         return {"text": text, "ids": own, "tokens": [spellings[each].decode(errors="backslashreplace") for each in own]}
 
 

@@ -6,11 +6,13 @@ import numpy as np
 import xxhash
 
 from tokenloom import storage
-from tokenloom.datasets.load import Loadable, folder_of, load_node
+from tokenloom.datasets.load import folder_of, load_node
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.selected import parent_documents
 from tokenloom.datasets.selection_files import SelectionRecord, file_path
 from tokenloom.errors import TokenloomError, and_more
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import VerifySettings
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, Description
 
@@ -18,17 +20,14 @@ _LISTED_FAULTS = 20
 _STEP_DOCUMENTS = 1 << 20
 
 
-def verify(path: Loadable, *, dtype: str | None = None) -> dict[str, int]:
+@takes_arguments_of(VerifySettings)
+def verify(settings: VerifySettings) -> dict[str, int]:
     """Read everything, and raise an error that lists whatever is not as it was written.
 
-    Other tools' shards have no checksums, so only their indexes are checked. Returns the counts "shards" and
-    "shards_with_checksums", and "selections" if any are stored.
-
-    Args:
-        path: anything that `tl.load` takes. Of a prepared folder, every split is checked.
-        dtype: as for `tl.load`.
+    Of a prepared folder, every split is checked. Other tools' shards have no checksums, so only their indexes are.
+    Returns the counts "shards" and "shards_with_checksums", and "selections" if any are stored.
     """
-    root = folder_of(path)
+    root = folder_of(settings.path)
     manifest = folder.read_manifest(root) if root else None
     faults: list[str] = []
     selections: dict[str, Node] = {}
@@ -37,7 +36,7 @@ def verify(path: Loadable, *, dtype: str | None = None) -> dict[str, int]:
         faults += filter(None, checked.values())
         stems, others = [f"{root}/{name}" for name in manifest["shards"] if not checked[name + DESCRIPTION]], []
     else:
-        node = load_node(path, dtype=dtype)
+        node = load_node(settings.path, dtype=settings.dtype)
         shards, selections = node.shards, _stored_selections(node)
         stems = [shard.stem for shard in shards if shard.description]
         others = [shard for shard in shards if not shard.description]

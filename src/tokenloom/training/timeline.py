@@ -5,12 +5,12 @@ A run is a few legs. Within a leg the sizes are fixed, so a step's samples follo
 
 import bisect
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.quantities import parse_count
+from tokenloom.settings.datasets import BatchSize as BatchSize
 
-BatchSize = int | Mapping[Any, int]  # one size, or sizes by the tokens consumed: {0: 64, "10B": 512}
 BatchSchedule = list[tuple[int, int]]  # each size's first token, ascending from 0, and the size
 
 

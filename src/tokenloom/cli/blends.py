@@ -1,44 +1,57 @@
-"""`tokenloom plan`."""
+"""The commands that make and explain blends: `discover`, `plan` and `schema`."""
 
-from typing import Annotated, Any
+import re
+import shlex
+import sys
+from typing import Any
 
 import tokenloom as tl
-from tokenloom.cli import options, run_options
-from tokenloom.cli.data_path import print_data_path
-from tokenloom.cli.declare import Option
-from tokenloom.cli.output import notice, percent, print_json, say, table
+from tokenloom.cli.declare import JSON, Flag, command
+from tokenloom.cli.output import list_left_out, notice, percent, print_json, printable, say, table
+from tokenloom.errors import TokenloomError
 from tokenloom.quantities import short_count
+from tokenloom.settings.declare import About
+from tokenloom.settings.tools import DiscoverSettings, PlanSettings
 
 _LISTED_MEMBERS = 20
+_TAKEN_APART = re.compile(r"[ \t\n*?]")
 
 
-def plan(
-    path: options.DatasetPath,
-    tokens: options.Tokens = None,
-    seq_len: options.SeqLen = 2048,
-    seed: run_options.Seed = 0,
-    shuffle: run_options.Shuffle = True,
-    shuffle_documents: run_options.ShuffleDocuments = False,
-    packing: run_options.Packing = None,
-    overlong: options.Overlong = None,
-    pad_documents_to: run_options.PadDocumentsTo = None,
-    plot: Annotated[str | None, Option(help="Draw shares and epochs over the run.", metavar="FILE.png")] = None,
-    data_path: Annotated[bool, Option(help="Print only Megatron's --data-path list.")] = False,
-    split: options.Split = None,
-    dtype: options.Dtype = None,
-    json: options.Json = False,
-) -> None:
+@command(DiscoverSettings, data_path=Flag(About("Print only Megatron's --data-path list.")), json=JSON)
+def discover(data_path: bool, json: bool, **arguments: Any) -> None:
+    """Find the shards in a tree of folders, and write a blend of them."""
+    found, out = tl.discover(**arguments), arguments["out"]
+    if json:
+        print_json(found)
+    elif not data_path:
+        rows = [
+            ["  " * row["depth"] + row["name"].rpartition("/")[2], row["shards"], row["tokens"], percent(row["share"])]
+            for row in found["tree"]
+        ]
+        table(["folder", "shards", "tokens", "share"], rows)
+        list_left_out(found["left_out"])
+        say(f"Wrote {out}" if out else "Pass --out to write the blend.")
+    else:
+        from tokenloom.tools.data_path import NEEDS_CONVERTING  # it loads NumPy, which --help does without
+
+        if found["data_path"] is None:
+            raise TokenloomError(" ".join(found["data_path_cautions"]) or NEEDS_CONVERTING)
+        _print_data_path(found["data_path"])
+        for caution in found["data_path_cautions"]:
+            notice("Warning", caution)
+
+
+@command(PlanSettings, json=JSON)
+def plan(json: bool, **arguments: Any) -> None:
     """Show what a run will draw from each source."""
-    arguments = options.passed_on(locals(), "json", "shuffle_documents")
-    arguments["shuffle"] = run_options.shuffle_of(shuffle, shuffle_documents)
     planned = tl.plan(**arguments)
     if json:
         print_json(planned)
         return
-    if data_path:
-        print_data_path(planned["data_path"])
+    if arguments["data_path"]:
+        _print_data_path(planned["data_path"])
         return
-    sources = planned["sources"]
+    sources, seq_len = planned["sources"], planned["seq_len"]
     say(f"{short_count(planned['tokens'])} tokens: {planned['samples']:,} samples of {seq_len:,}\n")
     table(["source", "tokens", "share", "drawn", "epochs"], [row for each in sources for row in _source_rows(each)])
     _print_repeats(planned)
@@ -48,12 +61,13 @@ def plan(
         table(["stage", *(f"from {short_count(stage['from_tokens'])}" for stage in stages)], rows)
     if planned["exclusions"]:
         _print_exclusions(planned)
-    if rows := [_waste(each, name, seq_len) for each in sources for name in each.get("packing", ())]:
+    row_len = arguments["max_seq_len"] or seq_len
+    if rows := [_waste(each, name, row_len) for each in sources for name in each.get("packing", ())]:
         say()
         table(["per epoch", "packing", "rows", "padding", "documents cut", "documents dropped", "tokens dropped"], rows)
     for warning in planned["warnings"]:
         notice("Warning", warning)
-    if plot:
+    if plot := arguments["plot"]:
         say(f"Wrote {plot}")
 
 
@@ -98,8 +112,30 @@ def _print_exclusions(planned: dict[str, Any]) -> None:
     say(f"That turns {about}{short_count(padding)} tokens into padding: {share} of the run.")
 
 
-def _waste(source: dict[str, Any], packing: str, seq_len: int) -> list[Any]:
+def _waste(source: dict[str, Any], packing: str, row_len: int) -> list[Any]:
     waste, used = source["packing"][packing], " (used)" if packing == source["packed_by"] else ""
-    padding = percent(waste["padding_tokens"] / max(waste["rows"] * seq_len, 1))
+    padding = percent(waste["padding_tokens"] / max(waste["rows"] * row_len, 1))
     counts = [waste[key] for key in ("cut_documents", "dropped_documents", "dropped_tokens")]
     return [source["name"], packing + used, waste["rows"], padding, *counts]
+
+
+def _print_data_path(words: list[str]) -> None:
+    """From a terminal the list is pasted, which takes quotes. `$(...)` would keep quotes as part of the paths."""
+    if sys.stdout.isatty():
+        say(shlex.join(words))
+        return
+    for word in words:
+        if _TAKEN_APART.search(word) or printable(word) != word:
+            raise TokenloomError(
+                f"{word}: a shell's $(...) would not keep this path whole, as it has a blank, a wildcard or a control "
+                "character. Rename its folder, or reach it through a link with a plain name."
+            )
+    say(" ".join(words))
+
+
+@command()
+def schema() -> None:
+    """Print the JSON Schema of config files, for editors."""
+    from tokenloom.config.models import json_schema
+
+    print_json(json_schema())

@@ -1,0 +1,211 @@
+"""The commands whose result is a selection."""
+
+import re
+import shlex
+from collections.abc import Callable
+from json import dumps
+from typing import TYPE_CHECKING, Any
+
+import tokenloom as tl
+from tokenloom import storage
+from tokenloom.cli.declare import JSON, REQUIRED, command
+from tokenloom.cli.info import show_selection
+from tokenloom.cli.output import percent, print_json, printable, say, table
+from tokenloom.errors import and_more
+from tokenloom.settings.curation import DuplicatesSettings, FindSettings, LeaksSettings, ScoreSettings, SelectSettings
+
+if TYPE_CHECKING:
+    from tokenloom.curation.findings import Findings
+
+_LISTED_STEPS = 8
+_SHOWN_LEAKS = 6
+_WIDEST = 160
+
+
+@command(SelectSettings, out={"default": REQUIRED}, json=JSON)
+def select(json: bool, **arguments: Any) -> None:
+    """Choose, repeat and subsample documents by their columns, without copying tokens."""
+    from tokenloom.datasets.dataset import node_of
+    from tokenloom.tools.info import selection_facts
+
+    facts = selection_facts(node_of(tl.select(**arguments)))
+    assert facts is not None
+    if json:
+        print_json(facts)
+    else:
+        show_selection(facts)
+        say(f"Wrote {arguments['out']}")
+
+
+@command(FindSettings, json=JSON)
+def find(json: bool, **arguments: Any) -> None:
+    """Find the documents that hold a phrase, and the steps that train on them."""
+    what = "hold the phrase" if len(arguments["phrases"]) + len(arguments["ids"]) == 1 else "hold a phrase"
+    _print_findings(tl.find(**arguments), arguments, json, _print_phrases, what)
+
+
+def _print_phrases(report: dict[str, Any]) -> None:
+    say()
+    table(["phrase", "documents", "matches"], [list(each.values()) for each in report["phrases"]])
+    run = report.get("run")
+    if run:
+        say(f"\nThe run has {run['steps']:,} steps, which hold {run['documents_in_run']:,} of these documents.")
+        if run["steps_taken"] is not None:
+            say(f"It has taken {run['steps_taken']:,} steps, which held {run['documents_passed']:,} of them.")
+    for example in report["examples"]:
+        count = f" ({example['matches']:,} matches)" if example["matches"] > 1 else ""
+        say(f"\n── {_title_of(example)}{count}", "cyan")
+        before, match, after = (re.sub(r"\s+", " ", example[part]) for part in ("before", "match", "after"))
+        say(f"{before}⟦", end="")
+        say(match, "bold red", end="")
+        say(f"⟧{after}")
+        if run:
+            say(f"Trained on at {_steps(example['steps'], run['steps_taken'])}")
+            if example["match_steps"] != example["steps"]:
+                say(f"The phrase itself at {_steps(example['match_steps'], run['steps_taken'])}")
+
+
+def _steps(steps: list[int], taken: int | None) -> str:
+    def listed(steps: list[int]) -> str:
+        shown = ", ".join(map(str, steps[:_LISTED_STEPS]))
+        return f"{'step' if len(steps) == 1 else 'steps'} {shown}{and_more(_LISTED_STEPS, len(steps))}"
+
+    if not steps:
+        return "no step of this run"
+    if taken is None:
+        return listed(steps)
+    kinds = {"passed": [step for step in steps if step < taken], "to come": [step for step in steps if step >= taken]}
+    return "; ".join(f"{listed(steps)} ({kind})" for kind, steps in kinds.items() if steps)
+
+
+@command(DuplicatesSettings, json=JSON)
+def duplicates(json: bool, **arguments: Any) -> None:
+    """Find the later copies of documents, exact and near."""
+    _print_findings(tl.duplicates(**arguments), arguments, json, _print_copies, "are copies of earlier ones")
+
+
+def _print_copies(report: dict[str, Any]) -> None:
+    if report["threshold"] is not None:
+        say(f"Exact: {report['exact']:,}. Near (similarity {report['threshold']} or more): {report['near']:,}.")
+    if report["repeats"]:
+        say(f"Not counted: {report['repeats']:,} times, the config or selection itself lists a document again.")
+    for example in report["examples"]:
+        staying = example["duplicate_of"]
+        say(f"\n── similarity {example['similarity']:.3f}", "bold")
+        _side_by_side(
+            (f"Stays: {_title_of(staying)}", staying["text"]),
+            (f"Copy: {_title_of(example)}", example["text"]),
+        )
+
+
+@command(LeaksSettings, against={"heading": "Options"}, json=JSON)
+def leaks(json: bool, **arguments: Any) -> None:
+    """Find the documents that hold a benchmark's items."""
+    _print_findings(tl.leaks(**arguments), arguments, json, _print_leaks, "hold an item")
+
+
+def _print_leaks(report: dict[str, Any]) -> None:
+    rows = [
+        [each["name"], each["items"], each["leaked"], percent(each["share"]), each["documents"], each["too_short"]]
+        for each in report["benchmarks"]
+    ]
+    say()
+    table(["benchmark", "items", "leaked", "share", "documents", "too short to judge"], rows)
+    for example in report["examples"][:_SHOWN_LEAKS]:
+        item = example["item"]
+        say(f"\n── overlap {example['overlap']:.0%}", "bold")
+        _side_by_side((f"item {item['item']:,}: {item['place']}", item["text"]), (_title_of(example), example["text"]))
+
+
+@command(ScoreSettings, out={"default": REQUIRED}, json=JSON)
+def score(json: bool, **arguments: Any) -> None:
+    """Give every document new columns, to select by."""
+    scored = tl.score(**arguments)
+    if json:
+        print_json({"finished": True, **scored.report} if scored else {"finished": False})
+    elif scored is None:
+        say("This part is done. The last part to end stores the result.")
+    else:
+        say(f"Scored {scored.num_documents:,} documents ({scored.num_tokens:,} tokens).", "bold")
+        _print_columns(scored.report, arguments["out"])
+
+
+def _print_columns(report: dict[str, Any], out: str) -> None:
+    def figure(value: float | None) -> str:
+        return "" if value is None else f"{value:.4g}"
+
+    say()
+    columns = report["columns"]
+    rows = [[each["name"], *(figure(each[key]) for key in ("min", "mean", "max")), each["nulls"]] for each in columns]
+    table(["column", "min", "mean", "max", "nulls"], rows)
+    if numbers := [each["name"] for each in columns if each["mean"] is not None and each["name"].isidentifier()]:
+        condition = f"percentile({numbers[0]}) >= 0.5"
+        say(f"\nThey are columns of {out}. To keep the upper half of the tokens:")
+        say("  " + shlex.join(["tokenloom", "select", out, "--where", condition, "--out", f"{out.rstrip('/')}-best"]))
+
+
+def _print_findings(
+    found: "Findings | None",
+    arguments: dict[str, Any],
+    json: bool,
+    print_report: Callable[[dict[str, Any]], None],
+    what: str,
+) -> None:
+    """`arguments` are the command's. `what` says of the documents why they were found."""
+    if found is None:
+        if json:
+            print_json({"finished": False})
+        else:
+            say("This part is done. The last part to end stores the selection.")
+        return
+    if json:
+        print_json({"finished": True, "documents": found.num_documents, "tokens": found.num_tokens, **found.report})
+        return
+    searched = found.report["searched"]
+    share = percent(found.num_tokens / (searched["tokens"] or 1))
+    say(f"{found.num_documents:,} of {searched['documents']:,} documents {what} ({share} of the tokens).", "bold")
+    print_report(found.report)
+    if found.num_documents:
+        _print_next_step(arguments)
+        _print_exclusion(arguments["out"] or "found", found.report.get("run", {}).get("tokens_taken"))
+
+
+def _print_next_step(arguments: dict[str, Any]) -> None:
+    out, data = arguments["out"], arguments["data"]
+    if out is None:
+        say("\nTo subtract them, run this again with --out found, and then:")
+    else:
+        say(f"\nThey are the selection {out}. To subtract them:")
+    out = out or "found"
+    opening = [word for name in ("split", "dtype") if arguments[name] for word in (f"--{name}", arguments[name])]
+    say(
+        "  "
+        + shlex.join(["tokenloom", "select", data, *opening, "--without", out, "--out", f"{out.rstrip('/')}-removed"])
+    )
+
+
+def _print_exclusion(out: str, tokens_taken: int | None) -> None:
+    if tokens_taken is not None:
+        say("That is for a new run. To go on from this state without them, add to the stages of the run's config:")
+        say(f"  - {{from_tokens: {tokens_taken}, exclude: [{dumps(storage.absolute(out), ensure_ascii=False)}]}}")
+
+
+def _title_of(example: dict[str, Any]) -> str:
+    dataset = f" ({example['dataset']})" if example["dataset"] else ""
+    return f"document {example['document']:,}{dataset}: {example['place']}"
+
+
+def _side_by_side(left: tuple[str, str], right: tuple[str, str]) -> None:
+    """Two texts, each under its title."""
+    import shutil
+
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.text import Text
+
+    width, console = max((min(shutil.get_terminal_size().columns, _WIDEST) - 3) // 2, 20), Console()
+    for texts, style in zip(zip(left, right, strict=True), ("cyan", ""), strict=True):
+        columns = [Text(printable(" ".join(text.split()))).wrap(console, width, overflow="fold") for text in texts]
+        for row in range(max(map(len, columns))):
+            one, other = (column[row].plain.rstrip() if row < len(column) else "" for column in columns)
+            say(f"{one}{' ' * (width - cell_len(one))} │ {other}".rstrip(), style)

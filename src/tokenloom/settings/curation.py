@@ -1,0 +1,210 @@
+"""The settings of the commands whose result is a selection."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom.errors import TokenloomError
+from tokenloom.settings.datasets import DATASET, SHUFFLE_DOCUMENTS, Loadable, OpenSettings, TokenCount, TrainingSettings
+from tokenloom.settings.declare import Switch, about, like, setting
+from tokenloom.settings.inputs import FileSettings, ReadSettings
+from tokenloom.settings.output import RunSettings
+from tokenloom.settings.tokens import TokenizerLike
+from tokenloom.storage import PathLike, Paths
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanSettings(OpenSettings, RunSettings):
+    """What is searched, and where the result goes."""
+
+    data: Loadable = field(kw_only=False, metadata=DATASET)
+    out: PathLike | None = setting(
+        None, "Store what is found as a selection here. The search then resumes if killed.", "DIR"
+    )
+    overwrite: bool = setting(False, "Replace a selection that is in `out`.")
+    tokenizer: TokenizerLike | None = setting(None, "The tokenizer of shards that do not record theirs.", "NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectSettings(OpenSettings):
+    """Of `select`."""
+
+    data: Loadable = field(kw_only=False, metadata=DATASET)
+    out: PathLike | None = field(
+        default=None,
+        kw_only=False,
+        metadata=about("The folder to store the selection in.", "DIR", in_python="Without one it stays in memory."),
+    )
+    where: str | None = setting(
+        None,
+        'Keep the documents for which this SQL expression over their columns holds, such as "score >= 3".',
+        "SQL",
+        in_python="`Dataset.table` has the columns.",
+        if_repeated='Join conditions with "and".',
+    )
+    repeat: str | float | None = setting(
+        None,
+        "How often to list each document: a number or an SQL expression. 1.5 lists half of them twice.",
+        "SQL",
+        if_repeated="Join factors with *.",
+    )
+    without: Loadable | Sequence[Loadable] | None = setting(
+        None, "A selection whose documents are left out, with all their repeats.", "SELECTION", repeatable=True
+    )
+    join: PathLike | None = setting(
+        None,
+        "A Parquet, CSV or JSON Lines file with further columns, or a folder or glob of them.",
+        "FILE",
+        if_repeated="For more columns, select again from the result: it keeps those that were joined.",
+    )
+    on: str | Sequence[str] | None = setting(
+        None,
+        "The column, or the columns, by which the rows of `join` are matched to documents.",
+        "COLUMN,...",
+        if_repeated="Join columns with commas.",
+    )
+    tokens: TokenCount | None = setting(None, "Keep a random subset of this size, such as 10B.", "COUNT")
+    seed: int = setting(0, "Picks the subset, and the documents that a fractional `repeat` rounds up.", "N")
+    overwrite: bool = like(ScanSettings, "overwrite")
+
+
+def _runs_of_ids(typed: list[str]) -> list[list[int]]:
+    runs = [re.split(r"[\s,]+", text.strip("[] ")) for text in typed]
+    for text, words in zip(typed, runs, strict=True):
+        if not all(word.isdecimal() and len(word) < 19 for word in words):
+            raise TokenloomError(f"`ids`: cannot read {text!r}. Write the ids with commas between them, like 464,3290.")
+    return [list(map(int, words)) for words in runs]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindSettings(ScanSettings, TrainingSettings):
+    """Of `find`."""
+
+    phrases: str | Sequence[str] = field(
+        default=(),
+        kw_only=False,
+        metadata=about(
+            "The text to find. Case and spacing count, as far as the tokenizer keeps them.",
+            "PHRASE...",
+            repeatable=True,
+        ),
+    )
+    ids: Sequence[int] | Sequence[Sequence[int]] = setting(
+        (),
+        "A run of token ids to find. Only these match the markers round a document, such as EOS.",
+        "464,3290",
+        repeatable=True,
+        parse=_runs_of_ids,
+    )
+    tokens: TokenCount | None = setting(
+        None, "The length of the run.  [default: the state's, or else up to the end of the current pass]", "COUNT"
+    )
+    # With a --shuffle, "documents" after it would be taken for a phrase.
+    shuffle: bool | str = like(
+        TrainingSettings,
+        "shuffle",
+        has_flag=False,
+        switches=[Switch("no_shuffle", False, "Keep the rows of each epoch in order."), SHUFFLE_DOCUMENTS],
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DuplicatesSettings(ScanSettings):
+    """Of `duplicates`."""
+
+    on: str = setting(
+        "all",
+        'What must be alike in data with a loss mask: the "prompt", what is "trained" on, or "all" of it. Text that '
+        "many such documents share, such as a system prompt, does not count.",
+        choices=("all", "prompt", "trained"),
+    )
+    exact: bool = setting(False, "Find only documents with the same tokens and the same loss mask.")
+    threshold: float = setting(
+        0.8,
+        "The least Jaccard similarity of two documents' sets of word 5-grams that makes one a copy. Case and spacing "
+        "are ignored. Without a tokenizer, ids are compared in place of words.",
+        "SHARE",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaksSettings(ScanSettings, FileSettings):
+    """Of `leaks`."""
+
+    against: Any = field(
+        kw_only=False,
+        metadata=about(
+            "A benchmark: files, a folder, a Hugging Face dataset, or tokenized data.",
+            "FILE",
+            in_python="Texts or records in memory are one too.",
+            repeatable=True,
+            parse=Paths,
+        ),
+    )
+    fields: str | Sequence[str] | None = setting(
+        None,
+        "The fields of a record that make up its item. Any one that is long enough makes a leak, and a benchmark need "
+        "not have them all.  [default: text]",
+        "question,answer",
+        repeatable=True,
+        parse=",".join,
+    )
+    threshold: float = setting(0.5, "The share of a field's words that a document must hold.", "SHARE")
+    words: int = setting(13, "How many in a row make a match. In scripts without spaces, each character is one.", "N")
+    min_words: int = setting(
+        8, "A shorter field is matched whole, if it has so many. An item with fewer is counted, not judged.", "N"
+    )
+    common: int = setting(
+        5, "Text that so many items of a benchmark have, such as an instruction, does not count.", "N"
+    )
+    against_split: str | None = setting(
+        None, "Which split of a prepared folder or a Hugging Face dataset in `against`.", "NAME"
+    )
+    against_config: str | None = setting(None, "Which config of a Hugging Face dataset in `against`.", "NAME")
+    document_per: str | None = like(
+        ReadSettings,
+        "document_per",
+        default=None,
+        help="What an item of plain text is. A file of several lines needs it.",
+    )
+    separator: str | None = like(ReadSettings, "separator")
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """These come before `out` in a call."""
+
+    data: Loadable = field(metadata=DATASET)
+    function: Callable[..., Any] | None = setting(
+        None,
+        "Takes a list of texts, and returns a sequence with a value for each, or a dict of such sequences. A class is "
+        "built once for each worker, and then called. It runs in this process unless it is given several `workers`.",
+        has_flag=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(ScanSettings, _Scored):
+    """Of `score`."""
+
+    out: PathLike | None = field(
+        default=None,
+        kw_only=False,
+        metadata=about("The folder to store the result in. The run then resumes after a kill or an exception.", "DIR"),
+    )
+    name: str = setting(
+        "score",
+        'The name of the new column. Several have names of their own, and any other than "score" goes in front.',
+        "NAME",
+    )
+    stats: bool = setting(False, "Add bytes_per_token, letter_share, repeated_share and token_prior.")
+    takes: str = setting(
+        "texts",
+        'What the function is given for a document: "texts", or "tokens" for an array of ids without markers.',
+        has_flag=False,
+    )
+    batch_size: int = setting(64, "The most documents that the function is given at once.", has_flag=False)
+    allow: str | Sequence[str] | None = setting(
+        None, '"changed-function" keeps stored values, though the function no longer gives them.', has_flag=False
+    )
