@@ -376,7 +376,7 @@ def test_equal_hashes_are_not_trusted(tmp_path, monkeypatch):
 
 def test_a_full_disk_is_an_error_and_the_scan_is_kept(tmp_path, monkeypatch):
     data, out = of_ids(tmp_path / "data", [list(range(99)), list(range(100))]), tmp_path / "out"
-    mapped = near_copies._mapped_zeros(str(tmp_path / "zeros"), (1 << 15, 8))
+    mapped = near_copies.mapped_zeros(str(tmp_path / "zeros"), (1 << 15, 8))
     assert os.stat(mapped.filename).st_blocks * 512 >= mapped.nbytes
 
     def full(*_):

@@ -80,8 +80,8 @@ def _steps(steps: list[int], taken: int | None) -> str:
 
 @command(DuplicatesSettings, json=JSON)
 def duplicates(json: bool, **arguments: Any) -> None:
-    """Find the later copies of documents, exact and near."""
-    _print_findings(tl.duplicates(**arguments), arguments, json, _print_copies, "are copies of earlier ones")
+    """Find the copies of documents: exact, near, or with an equal key."""
+    _print_findings(tl.duplicates(**arguments), arguments, json, _print_copies, "are copies of others")
 
 
 def _print_copies(report: dict[str, Any]) -> None:
@@ -91,7 +91,8 @@ def _print_copies(report: dict[str, Any]) -> None:
         say(f"Not counted: {report['repeats']:,} times, the config or selection itself lists a document again.")
     for example in report["examples"]:
         staying = example["duplicate_of"]
-        say(f"\n── similarity {example['similarity']:.3f}", "bold")
+        alike = f"equal {report['key']}" if report.get("key") else f"similarity {example['similarity']:.3f}"
+        say(f"\n── {alike}", "bold")
         _side_by_side(
             (f"Stays: {_title_of(staying)}", staying["text"]),
             (f"Copy: {_title_of(example)}", example["text"]),

@@ -73,6 +73,9 @@ def info(json: bool, **arguments: Any) -> None:
         say(f"Wrote {plot}")
 
 
+_KEEP_ONE = "To keep one of each, run `duplicates` last, on what the other steps leave."
+
+
 def show_selection(facts: dict[str, Any]) -> None:
     """From the parent to the selection, step by step where those are known."""
     whole = max(facts["parent_tokens"], 1)
@@ -90,6 +93,10 @@ def show_selection(facts: dict[str, Any]) -> None:
     table(["", "documents", "tokens", "of tokens"], [parent, *steps, kept])
     if unmatched := facts.get("unmatched_documents"):
         say(f"Documents that the joined file has no row for, so that its columns are null: {unmatched:,}")
+    if lost := facts.get("lost_pages"):
+        say(f"Pages that lost all their copies, as the one that was to stay is left out too: {lost:,}. {_KEEP_ONE}")
+    if dropped := facts.get("dropped_with_copies"):
+        say(f"Dropped documents whose copies had been removed, though one may have passed: {dropped:,}. {_KEEP_ONE}")
     if len(facts["sources"]) > 1:
         say()
         rows = [

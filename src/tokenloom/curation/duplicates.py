@@ -3,7 +3,7 @@
 There are four stages. The scan reduces each document to a signature (`signatures.py`). DuckDB groups the documents by
 hash, and then the first of each group by band, which gives the candidates. Neither a hash nor a band is trusted: the
 candidates are read again and compared (`similarity.py`). Last, each copy is put down to a document that stays
-(`near_copies.py`).
+(`near_copies.py`). With a key, DuckDB groups by that alone.
 """
 
 import functools
@@ -16,9 +16,10 @@ import pyarrow as pa
 from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s
 from tokenloom.arrow_buffers import as_arrow
+from tokenloom.curation.copy_rules import CopyRules
 from tokenloom.curation.findings import Findings, check_share, described, evidence_of
 from tokenloom.curation.minhash import NO_BAND
-from tokenloom.curation.near_copies import NEAR_COPY, NearCopies
+from tokenloom.curation.near_copies import NEAR_COPY, NearCopies, are_of_one_record
 from tokenloom.curation.scan import Scan, Scanned
 from tokenloom.curation.signatures import VERSION, Signer
 from tokenloom.curation.sql import connect
@@ -26,6 +27,7 @@ from tokenloom.curation.stored_tokens import batches_of, decoded_between, known_
 from tokenloom.curation.turns import MANY, PROMPT, ROLES_ON, Compared, has_prompts
 from tokenloom.curation.word_hashes import IdsAsWords, WordHasher
 from tokenloom.datasets.dataset import node_of
+from tokenloom.datasets.selection import SelectionWriter
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.sampling.stream import Stream
@@ -42,12 +44,12 @@ _SHOWN_TOKENS, _SEARCHED_TOKENS = 60, 1 << 20
 _COPIES = """
 CREATE TEMP TABLE copies AS
 SELECT document, original
-FROM signed JOIN (SELECT low, high, min(document) AS original FROM signed GROUP BY ALL HAVING count(*) > 1)
-USING (low, high) WHERE document > original
+FROM ranked JOIN (SELECT {equal}, arg_min(document, rank) AS original FROM ranked GROUP BY ALL HAVING count(*) > 1)
+USING ({equal}) WHERE document <> original
 """
 _BANDED = """
-CREATE TEMP VIEW originals AS FROM signed ANTI JOIN copies USING (document);
-CREATE TEMP VIEW banded AS SELECT document, unnest(list_value(*COLUMNS('^band_'))) AS band FROM originals;
+CREATE TEMP VIEW originals AS FROM ranked ANTI JOIN copies USING (document);
+CREATE TEMP VIEW banded AS SELECT document, rank, unnest(list_value(*COLUMNS('^band_'))) AS band FROM originals;
 CREATE TEMP TABLE shared_bands (band UBIGINT, size BIGINT)
 """
 # One band at a time is quicker than all at once, and needs less room.
@@ -61,7 +63,7 @@ _CROWDED = f"""
 SELECT document FROM banded JOIN buckets USING (band) WHERE size >= {MANY}
 GROUP BY document ORDER BY max((size, band)), document
 """
-_MEMBERS = "SELECT document, bucket FROM banded JOIN buckets USING (band) ORDER BY document"
+_MEMBERS = "SELECT document, bucket, rank FROM banded JOIN buckets USING (band) ORDER BY rank"
 # An exact copy of a near copy is put down to the document that stays. A near copy is its own `original`.
 _FOUND = """
 SELECT document, document AS original, duplicate_of, similarity FROM near
@@ -74,14 +76,17 @@ ORDER BY document
 
 @takes_arguments_of(DuplicatesSettings)
 def duplicates(settings: DuplicatesSettings) -> Findings | None:
-    """Select each document that is a copy of an earlier one which stays, across all the sources of a blend.
+    """Select each document that is a copy of one which stays, across all the sources of a blend.
 
-    The evidence is `duplicate_of`, the number in `data` of the document that stays, and their `similarity`.
+    The first stays, or the `best`. The evidence is `duplicate_of`, its number in `data`, and without `key` their
+    `similarity`.
     The result is None for a part that others have yet to follow.
     """
     on, exact = settings.on, settings.exact
     if exact and settings.threshold != DuplicatesSettings.threshold:
         raise TokenloomError("`exact` compares tokens, and has no use for a `threshold`. Pass one of them.")
+    if settings.key is not None and (exact or on != "all" or settings.threshold != DuplicatesSettings.threshold):
+        raise TokenloomError("`key` compares no text, and has no use for `exact`, `threshold` or `on`. Run them apart.")
     if on not in ROLES_ON:
         raise TokenloomError(f"`on` takes all, prompt or trained; got {on!r}.")
     least = None if exact else check_share("threshold", settings.threshold)
@@ -89,14 +94,29 @@ def duplicates(settings: DuplicatesSettings) -> Findings | None:
     scan = Scan.of(settings)
     stream, decoder = scan.stream, known_tokenizer(node_of(scan.dataset), settings.tokenizer)
     _check_has(on, stream)
+    rules = CopyRules(node_of(scan.dataset), settings.key, settings.best)
+    rules.check()
+    if rules.key is not None:
+        conclude = functools.partial(_conclude_by_key, scan, rules, decoder)
+        question = [VERSION, rules.key, rules.best, decoder and decoder.digest]
+        return scan.run("duplicates", question, _no_rows, conclude, _no_tokens)
     # The roles of tokens take the high bits of 32.
     is_masked = any(map(has_prompts, stream.shards))
     narrowest = np.uint32 if is_masked else np.uint8
     id_type = np.result_type(narrowest, *{shard.tokens.dtype.str.replace("i", "u") for shard in stream.shards})
     compared = _compared(on, stream, None) if exact else _compared(on, stream, decoder).without_common(stream)
     signer = Signer(compared, id_type.str, least, is_masked)
-    question = [VERSION, on, least, id_type.str, decoder and decoder.digest]
-    return scan.run("duplicates", question, signer, functools.partial(_conclude, scan, signer, decoder), Stream.whole)
+    question = [VERSION, on, least, id_type.str, decoder and decoder.digest, rules.best]
+    conclude = functools.partial(_conclude, scan, rules, signer, decoder)
+    return scan.run("duplicates", question, signer, conclude, Stream.whole)
+
+
+def _no_tokens(stream: Stream, documents: Int64s) -> None:
+    return None
+
+
+def _no_rows(nothing: None) -> Array:
+    return np.zeros(0, [("document", "<i8")])
 
 
 def _check_has(on: str, stream: Stream) -> None:
@@ -119,7 +139,38 @@ def _compared(on: str, stream: Stream, tokenizer: Tokenizer | None) -> Compared:
     return Compared(on, WordHasher(tokenizer, markers), special_ids, none_shared)
 
 
-def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: Scanned) -> dict[str, Any]:
+def _conclude_by_key(scan: Scan, rules: CopyRules, tokenizer: Tokenizer | None, scanned: Scanned) -> dict[str, Any]:
+    stream, files, count, repeats = scan.stream, _file_numbers(scan.stream), 0, 0
+    compared, is_masked = _compared("all", stream, None), any(map(has_prompts, stream.shards))
+    examples: list[dict[str, Any]] = []
+    scanned.writer.add([], evidence_of({"duplicate_of": np.zeros(0, np.int64)}))
+    with connect(scanned.scratch, _MEMORY_LIMIT) as sql:
+        _group(sql, rules, rules.create_keyed(sql, "signed"), scanned.writer)
+        for documents, staying in _blocks(sql, "SELECT document, original FROM copies ORDER BY document"):
+            is_copy = ~_are_one(stream, files, documents, staying)
+            repeats += int((~is_copy).sum())
+            if is_masked:  # the turns of one conversation all have its key
+                is_copy &= ~are_of_one_record(stream, documents, staying)
+            documents, staying = documents[is_copy], staying[is_copy]
+            scanned.writer.add(documents, evidence_of({"duplicate_of": staying}))
+            count += len(documents)
+            for row in range(min(_EXAMPLES_OF_A_KIND - len(examples), len(documents))):
+                examples.append(_example(stream, compared, tokenizer, int(documents[row]), int(staying[row]), None))
+    counts = {"exact": count, "near": 0, "repeats": repeats}
+    return {"on": "all", "threshold": None, "key": rules.key, "best": rules.best, **counts, "examples": examples}
+
+
+def _group(sql: Any, rules: CopyRules, equal: list[str], writer: SelectionWriter) -> None:
+    """From the table "signed", make "ranked", and "copies" of those that agree in these columns."""
+    rules.create_ranked(sql, "ranked", "signed")
+    sql.execute(_COPIES.format(equal=", ".join(equal)))
+    if rules.table.has_read_origins:
+        writer.rests_on_origins()
+
+
+def _conclude(
+    scan: Scan, rules: CopyRules, signer: Signer, tokenizer: Tokenizer | None, scanned: Scanned
+) -> dict[str, Any]:
     stream, counts = scan.stream, {"exact": 0, "near": 0, "repeats": 0}
     examples: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
     files = _file_numbers(stream)
@@ -127,7 +178,7 @@ def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: 
     with connect(scanned.scratch, _MEMORY_LIMIT) as sql:
         no_rows = signer(Documents(np.zeros(0, np.uint8), np.zeros(1, np.int64)))
         _create(sql, "signed", _signed(no_rows), map(_signed, scanned.rows))
-        sql.execute(_COPIES)
+        _group(sql, rules, ["low", "high"], scanned.writer)
         near = (
             []
             if signer.threshold is None
@@ -151,6 +202,8 @@ def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: 
     return {
         "on": signer.compared.on,
         "threshold": signer.threshold,
+        "key": None,
+        "best": rules.best,
         **counts,
         "examples": examples[True] + examples[False],
     }
@@ -159,7 +212,7 @@ def _conclude(scan: Scan, signer: Signer, tokenizer: Tokenizer | None, scanned: 
 def _near_copies(sql: Any, scan: Scan, compared: Compared, threshold: float, scratch: str) -> Iterator[Array]:
     """They wait in a file until all are known, because the connection serves one query at a time."""
     sql.execute(_BANDED)
-    for column in sql.table("signed").columns:
+    for column in sql.table("ranked").columns:
         if column.startswith("band_"):
             sql.execute(_SHARED.format(column=column))
     sql.execute(_BUCKETS)
@@ -169,9 +222,13 @@ def _near_copies(sql: Any, scan: Scan, compared: Compared, threshold: float, scr
             compared = compared.without_shared(scan.stream, crowded)
     finder, path = NearCopies(scan.stream, compared, threshold, num_buckets, f"{scratch}/buckets"), f"{scratch}/near"
     with naming_failures(path), open(path, "wb") as file, scan.progress() as reached:
-        for document, copies in finder.among((block[0], block[1]) for block in _blocks(sql, _MEMBERS)):
-            file.write(copies.tobytes())
-            reached(document)
+
+        def members() -> Iterator[tuple[Int64s, Int64s]]:
+            for documents, buckets, ranks in _blocks(sql, _MEMBERS):
+                yield documents, buckets
+                reached(int(ranks[-1]))
+
+        file.writelines(copies.tobytes() for copies in finder.among(members()))
     firsts = range(0, storage.size_of(path), _BLOCK_ROWS * NEAR_COPY.itemsize)
     return (np.fromfile(path, NEAR_COPY, _BLOCK_ROWS, offset=first) for first in firsts)
 
@@ -234,7 +291,7 @@ def _are_one(stream: Stream, files: Int64s, documents: Int64s, others: Int64s) -
 
 
 def _example(
-    stream: Stream, compared: Compared, tokenizer: Tokenizer | None, copy: int, staying: int, similarity: float
+    stream: Stream, compared: Compared, tokenizer: Tokenizer | None, copy: int, staying: int, similarity: float | None
 ) -> dict[str, Any]:
     """Both documents from shortly before they first differ, or from shortly before their first answers."""
 

@@ -1,4 +1,4 @@
-"""Decide, in the order of the documents, which are near copies of one that stays.
+"""Decide, from the most preferred document to the least, which are near copies of one that stays.
 
 A bucket is the documents that share a band. It remembers only documents that stay, and only a few, so a document is
 compared with a bounded number of others, and never with one that is itself a copy. No chain of small changes can then
@@ -6,18 +6,20 @@ lead from a document to one that is unlike it.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s
+from tokenloom.arrays import Array, Bools, Int64s, groups
 from tokenloom.curation.similarity import Similarities
 from tokenloom.curation.sorted_rows import distinct, firsts_in
 from tokenloom.curation.stored_tokens import BATCH_TOKENS
 from tokenloom.curation.turns import Compared, has_prompts
-from tokenloom.sampling.provenance import origin_of
 from tokenloom.sampling.stream import Stream
+from tokenloom.shards.description import UNKNOWN_ROW
+from tokenloom.shards.origins import origins_of
 from tokenloom.storage.files import naming_failures
 
 NEAR_COPY = np.dtype([("document", "<i8"), ("duplicate_of", "<i8"), ("similarity", "<f8")])
@@ -27,14 +29,14 @@ _TRIED = 8  # per document, of all that its buckets remember
 _ZEROS_AT_ONCE = 1 << 20
 
 
-def _mapped_zeros(path: str, shape: tuple[int, int]) -> Array:
+def mapped_zeros(path: str, shape: tuple[int, ...], dtype: type[np.generic] = np.int64) -> Array:
     """They are written out first: in a file with holes, a full disk would kill the process when a page is touched."""
-    count = shape[0] * shape[1]
+    count = math.prod(shape)
     with naming_failures(path):
         with open(path, "wb") as file:
             for first in range(0, count, _ZEROS_AT_ONCE):
-                file.write(bytes(8 * min(_ZEROS_AT_ONCE, count - first)))
-        return np.memmap(path, np.int64, "r+", shape=shape)
+                file.write(bytes(np.dtype(dtype).itemsize * min(_ZEROS_AT_ONCE, count - first)))
+        return np.memmap(path, dtype, "r+", shape=shape)
 
 
 class NearCopies:
@@ -43,22 +45,19 @@ class NearCopies:
         self._stream, self._compared, self._threshold = stream, compared, threshold
         self._has_prompts = any(map(has_prompts, stream.shards))
         # Documents are stored plus one, so that zeros are free places.
-        self._remembered = _mapped_zeros(path, (max(num_buckets, 1), _REMEMBERED))
+        self._remembered = mapped_zeros(path, (max(num_buckets, 1), _REMEMBERED))
 
-    def among(self, members: Iterable[tuple[Int64s, Int64s]]) -> Iterator[tuple[int, Array]]:
-        """`members` are blocks of documents and their buckets, a pair to a row, in the order of the documents.
-
-        Yields how far the work has come, and the near copies up to there.
-        """
+    def among(self, members: Iterable[tuple[Int64s, Int64s]]) -> Iterator[Array]:
+        """`members` are blocks of documents and their buckets, a pair to a row, and the preferred documents first."""
         documents = buckets = np.zeros(0, np.int64)
         for more_documents, more_buckets in members:
             documents, buckets = np.append(documents, more_documents), np.append(buckets, more_buckets)
-            whole = documents.searchsorted(documents[-1])  # the last document's rows may go on in the next block
+            whole = (documents == documents[-1]).argmax()  # the last document's rows may go on in the next block
             yield from self._decide(documents[:whole], buckets[:whole])
             documents, buckets = documents[whole:], buckets[whole:]
         yield from self._decide(documents, buckets)
 
-    def _decide(self, documents: Int64s, buckets: Int64s) -> Iterator[tuple[int, Array]]:
+    def _decide(self, documents: Int64s, buckets: Int64s) -> Iterator[Array]:
         """Take as many documents at once as can be read together with all that they may be compared with."""
         if not len(documents):
             return
@@ -77,7 +76,7 @@ class NearCopies:
         own_buckets = ([staying[place] for place in places[low:high]] for low, high in itertools.pairwise(bounds))
         copies = self._compare(zip(documents[firsts].tolist(), own_buckets, strict=True), needed)
         self._remembered[used] = np.array([row + [-1] * (_REMEMBERED - len(row)) for row in staying]) + 1
-        yield int(documents[-1]), np.array(copies, NEAR_COPY)
+        yield np.array(copies, NEAR_COPY)
 
     def _compare(
         self, documents: Iterable[tuple[int, list[list[int]]]], needed: Int64s
@@ -101,9 +100,23 @@ class NearCopies:
         """Whether both are turns of one conversation, so that the prompt of one holds that of the other."""
         if self._compared.on == "trained" or not self._has_prompts:
             return False
-        (shard, number), (other_shard, other_number) = self._stream.find(document), self._stream.find(other)
-        origin = origin_of(shard, number) if shard is other_shard else None
-        return origin is not None and origin == origin_of(shard, other_number)
+        return bool(are_of_one_record(self._stream, np.array([document]), np.array([other]))[0])
+
+
+def are_of_one_record(stream: Stream, documents: Int64s, others: Int64s) -> Bools:
+    """Such documents are always in one shard."""
+    (places, numbers), (other_places, other_numbers) = stream.locate(documents), stream.locate(others)
+    are_one: Bools = places == other_places
+    together = np.flatnonzero(are_one)
+    for place, at in groups(places[together]):
+        pairs, origins = together[at], origins_of(stream.shards[place])
+        if origins is None:
+            are_one[pairs] = False
+            continue
+        _, inputs, rows = origins.take(numbers[pairs])
+        _, other_inputs, other_rows = origins.take(other_numbers[pairs])
+        are_one[pairs] = (inputs == other_inputs) & (rows == other_rows) & (rows != UNKNOWN_ROW)
+    return are_one
 
 
 def _likeliest(buckets: list[list[int]]) -> list[int]:

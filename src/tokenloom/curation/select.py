@@ -14,6 +14,15 @@ from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_flags
 from tokenloom.curation import sql
+from tokenloom.curation.clusters import (
+    COPIES,
+    COUNTS_COPIES,
+    Clusters,
+    EarlierCopies,
+    TableWithCopies,
+    is_counted,
+    searched_for,
+)
 from tokenloom.curation.select_copies import Chosen, Spool, spread, subset, whole_copies
 from tokenloom.curation.select_summary import Tally
 from tokenloom.curation.selection_job import SelectionJob, ledger_for, plan_key
@@ -32,6 +41,7 @@ from tokenloom.quantities import parse_count
 from tokenloom.settings import RunSettings
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.shards.columns import spelled_as
 
 MAX_REPEAT = 10_000
 _SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
@@ -42,9 +52,10 @@ def select(settings: SelectSettings) -> Dataset:
     """Choose, repeat and subsample documents, without a copy of their tokens. `tl.info` tells what each step dropped.
 
     The steps are `where`, `without`, `repeat` and `tokens`, in this order. A weighted blend keeps its weights.
+    Where `without` is a result of `duplicates`, the column `copies` counts each document and the copies that it had.
     """
     where, repeat, without, join, on = settings.where, settings.repeat, settings.without, settings.join, settings.on
-    if (join is None) != (on is None):
+    if join is None and on is not None:
         raise TokenloomError("`join` and `on` go together: `on` names the column that the file and the dataset share.")
     seed, out = check_integer("seed", settings.seed), settings.out
     budget = None if settings.tokens is None else parse_count("`tokens`", settings.tokens)
@@ -64,9 +75,11 @@ def select(settings: SelectSettings) -> Dataset:
     def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
         with contextlib.ExitStack() as stack:
             run = _Run(node, tally, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
+            run.count_copies(others, scratch)
             blocks = run.all_documents(seed)
             if where is not None:
                 blocks = run.where(blocks, str(where))
+            blocks = run.noting_copies(blocks)
             for other in others:
                 blocks = run.without(blocks, other)
             if repeat is not None:
@@ -74,10 +87,11 @@ def select(settings: SelectSettings) -> Dataset:
             if budget is not None:
                 blocks = run.subset(blocks, budget)
             run.write(blocks, writer, may_repeat=repeat is not None)
-            if run.table.has_read_origins:
+            notes = run.notes()
+            if run.has_read_origins:
                 writer.rests_on_origins()
         # No key: that would take the selection for finished, whatever has become of the joined files.
-        return {"made_by": made_by, **tally.summary()}
+        return {"made_by": made_by, **tally.summary(), **notes}
 
     folder = None if out is None else storage.absolute(out)
     key = plan_key(node, "select", [made_by, [other.stream.fingerprint for other in others]])
@@ -106,8 +120,41 @@ class _Run:
         self.tally = tally
         needs_sql = uses_sql or join is not None
         self._connection: Any = stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY)) if needs_sql else None
-        self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self.table)
-        self.tally.unmatched = self._joined.unmatched if self._joined else None
+        self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self.table, node.stream)
+        self._join_has_read_origins = self.table.has_read_origins
+        self._clusters: Clusters | None = None
+        self._earlier_copies = EarlierCopies(node)
+        self._dropped_with_copies = 0
+
+    @property
+    def has_read_origins(self) -> bool:
+        return self._join_has_read_origins or self.table.has_read_origins
+
+    def count_copies(self, others: list[Node], scratch: str) -> None:
+        """A user's own column of that name takes the place of `copies`."""
+        if found := [(other, searched) for other in others if (searched := searched_for(other))]:
+            self._clusters = Clusters(self._node, found, scratch)
+            users = [
+                *([] if is_counted(self._node) else self.table.names),
+                *(self._joined.names if self._joined else []),
+            ]
+            if not spelled_as([COPIES], users):
+                self.table = TableWithCopies(self._node, self._clusters)
+
+    def noting_copies(self, blocks: Iterable[Chosen]) -> Iterator[Chosen]:
+        for block in blocks:
+            if self._clusters:
+                self._clusters.see_passing(block.documents)
+            yield block
+
+    def notes(self) -> dict[str, Any]:
+        notes = {
+            "unmatched_documents": self._joined and self._joined.unmatched,
+            "lost_pages": self._clusters and self._clusters.count_lost(),
+            "dropped_with_copies": self._dropped_with_copies or None,
+            COUNTS_COPIES: isinstance(self.table, TableWithCopies) or None,
+        }
+        return {name: value for name, value in notes.items() if value is not None}
 
     def all_documents(self, seed: int) -> Iterator[Chosen]:
         before = 0
@@ -126,6 +173,9 @@ class _Run:
         def step(block: Chosen) -> Chosen:
             values = expression.evaluate(block.documents)
             is_true, is_known = as_flags(values), as_flags(values.is_valid())
+            self._dropped_with_copies += int(
+                (self._earlier_copies.of(block.documents[~(is_true & is_known)]) > 1).sum()
+            )
             return false.apply(null.apply(block, is_known), is_true[is_known])
 
         return _stepped(step, blocks)
@@ -162,8 +212,13 @@ class _Run:
         return (cause.apply(block, copies) for block, copies in subset(self._spool(blocks), tokens))
 
     def write(self, blocks: Iterable[Chosen], writer: SelectionWriter, may_repeat: bool) -> None:
-        def add(documents: Int64s) -> None:
-            writer.add(documents, self._joined and self._joined.rows(documents))
+        def add(documents: Int64s, joined: pa.Table | None = None) -> None:
+            if self._joined and joined is None:
+                joined = self._joined.rows(documents)
+            columns = {} if joined is None else {name: joined[name] for name in joined.column_names}
+            if isinstance(self.table, TableWithCopies):
+                columns[COPIES] = self.table.rows(documents, ["document", COPIES])[COPIES]
+            writer.add(documents, pa.table(columns) if columns else None)
 
         add(np.zeros(0, np.int64))  # so that an empty selection has its columns too
         blocks = map(self.tally.keep, blocks)
@@ -171,7 +226,7 @@ class _Run:
             blocks = spool = self._spool(blocks)
             if spool.has_copies:
                 for rows in spread(spool, self._connection, is_joined=self._joined is not None):
-                    writer.add(as_numbers(rows["document"]), self._joined and rows.drop_columns("document"))
+                    add(as_numbers(rows["document"]), rows.drop_columns("document"))
                 return
         for block in blocks:
             add(block.documents)

@@ -34,7 +34,6 @@ class Tally:
         self._node, self._sources = node, node.sources()
         self._causes: list[Cause] = []
         self._tokens = [0] * len(self._sources)
-        self.unmatched: int | None = None  # the documents for which a joined file has no row
 
     def cause(self, name: str, always_shown: bool = True) -> Cause:
         self._causes.append(Cause(name, always_shown))
@@ -47,7 +46,7 @@ class Tally:
     def summary(self) -> dict[str, Any]:
         shown = [each for each in self._causes if each.always_shown or each.documents]
         steps = [{"cause": each.name, "documents": each.documents, "tokens": each.tokens} for each in shown]
-        return {"steps": steps} | ({} if self.unmatched is None else {"unmatched_documents": self.unmatched})
+        return {"steps": steps}
 
     def warn_of_surprises(self, budget: int | None) -> None:
         if budget is not None and sum(self._tokens) < budget:

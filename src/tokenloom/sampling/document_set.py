@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -28,26 +29,32 @@ class DocumentSet:
         return held
 
     def within(self, shards: list[Shard]) -> "DocumentSet":
-        """The same documents, as far as these other shards have them.
-
-        Shards with the same data stand for each other, so a set still applies to a corpus that was copied. But of
-        identical shards it may hold the second and not the first, as a set of duplicates does. So where it knows
-        several, only what it says of the very file counts, or else of those whose paths end most alike.
-        """
-        twins = defaultdict(list)
-        for place, shard in enumerate(self._shards):
-            twins[shard.identity].append(place)
+        """The same documents, as far as these other shards have them."""
         found = DocumentSet(shards)
-        for place, shard in enumerate(shards):
-            likeness = {twin: _likeness(self._shards[twin], shard) for twin in twins.get(shard.identity, [])}
-            bits, most = found._bits_of(place), max(likeness.values(), default=0)
-            for twin in likeness:
-                if likeness[twin] == most:
-                    bits |= self._bits_of(twin)
+        for place, twins in enumerate(stand_ins(shards, self._shards)):
+            bits = found._bits_of(place)
+            for twin in twins:
+                bits |= self._bits_of(twin)
         return found
 
     def _bits_of(self, place: int) -> Array:
         return self._bits[self._first_bytes[place] : self._first_bytes[place + 1]]
+
+
+def stand_ins(shards: list[Shard], known: list[Shard]) -> Iterator[list[int]]:
+    """For each shard, the places in `known` of those that stand for it.
+
+    Shards with the same data stand for each other, so a set still applies to a corpus that was copied. But of
+    identical shards it may hold the second and not the first, as a set of duplicates does. So where several are known,
+    only the very file counts, or else those whose paths end most alike.
+    """
+    twins = defaultdict(list)
+    for place, shard in enumerate(known):
+        twins[shard.identity].append(place)
+    for shard in shards:
+        likeness = {twin: _likeness(known[twin], shard) for twin in twins.get(shard.identity, [])}
+        most = max(likeness.values(), default=0)
+        yield [twin for twin in likeness if likeness[twin] == most]
 
 
 def _likeness(one: Shard, other: Shard) -> float:

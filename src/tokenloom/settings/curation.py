@@ -60,7 +60,8 @@ class SelectSettings(OpenSettings):
     )
     on: str | Sequence[str] | None = setting(
         None,
-        "The column, or the columns, by which the rows of `join` are matched to documents.",
+        "The columns by which the rows of `join` are matched to documents; id=doc_id if the file names one otherwise.  "
+        "[default: line by line with the input]",
         "COLUMN,...",
         if_repeated="Join columns with commas.",
     )
@@ -125,6 +126,18 @@ class DuplicatesSettings(ScanSettings):
         "The least Jaccard similarity of two documents' sets of word 5-grams that makes one a copy. Case and spacing "
         "are ignored. Without a tokenizer, ids are compared in place of words.",
         "SHARE",
+    )
+    key: str | None = setting(
+        None,
+        "Compare this SQL expression, such as url, in place of the text. A document whose key is null is no copy.",
+        "SQL",
+        if_repeated="Join the parts of a key with commas.",
+    )
+    best: str | None = setting(
+        None,
+        "Keep the copy for which this SQL expression is highest, such as score.  [default: keep the first]",
+        "SQL",
+        if_repeated="Join values with commas: the later ones break ties.",
     )
 
 
