@@ -16,7 +16,7 @@ class TokenPlace:
     Attributes:
         id: the token.
         text: the characters that it covers; for a marker such as EOS, its name.
-        document: its document's number, as `chunks.dataset.document` takes it.
+        document: its document's number in `chunks.dataset`.
         token: its place among that document's tokens.
         characters: `[begin, end)` in the document's text; empty for a marker.
         before, after: the text on either side.

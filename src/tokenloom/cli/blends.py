@@ -11,13 +11,12 @@ from tokenloom.cli.output import list_left_out, notice, percent, print_json, pri
 from tokenloom.errors import TokenloomError
 from tokenloom.quantities import short_count
 from tokenloom.settings.declare import About
-from tokenloom.settings.tools import DiscoverSettings, PlanSettings
 
 _LISTED_MEMBERS = 20
 _TAKEN_APART = re.compile(r"[ \t\n*?]")
 
 
-@command(DiscoverSettings, data_path=Flag(About("Print only Megatron's --data-path list.")), json=JSON)
+@command("settings.tools:DiscoverSettings", data_path=Flag(About("Print only Megatron's --data-path list.")), json=JSON)
 def discover(data_path: bool, json: bool, **arguments: Any) -> None:
     """Find the shards in a tree of folders, and write a blend of them."""
     found, out = tl.discover(**arguments), arguments["out"]
@@ -41,7 +40,7 @@ def discover(data_path: bool, json: bool, **arguments: Any) -> None:
             notice("Warning", caution)
 
 
-@command(PlanSettings, json=JSON)
+@command("settings.tools:PlanSettings", json=JSON)
 def plan(json: bool, **arguments: Any) -> None:
     """Show what a run will draw from each source."""
     planned = tl.plan(**arguments)

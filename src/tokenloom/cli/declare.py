@@ -17,6 +17,7 @@ import click
 
 from tokenloom.cli.output import notice
 from tokenloom.errors import TokenloomError, TokenloomWarning
+from tokenloom.lazy import listed_class
 from tokenloom.settings.declare import About, about_of, flag_of, group_of, in_order
 from tokenloom.spelling import NO_VALUE, option, respelled
 
@@ -40,23 +41,31 @@ class Flag(NamedTuple):
 JSON = Flag(About("Print JSON."))
 
 
-def command(
-    settings_class: type | None = None, **own: Flag | dict[str, Any]
-) -> Callable[[Callable[..., None]], "Command"]:
+def command(settings: Any = None, **own: Flag | dict[str, Any]) -> Callable[[Callable[..., None]], "Command"]:
     """Make a command of a function that calls the library and prints the result. Its docstring is the help.
 
-    It is given each setting as a keyword, ready to pass on. `own` are further flags, such as `json=JSON`; or, as a
-    dict, fields of `Flag` in which a setting's flag differs.
+    `settings` names its class, as in "settings.tools:PlanSettings", so that only the command that runs loads one.
+    The function is given each setting as a keyword, ready to pass on. `own` are further flags, such as `json=JSON`; or,
+    as a dict, fields of `Flag` in which a setting's flag differs.
     """
-    return lambda function: Command(function, settings_class, own)
+    return lambda function: Command(function, settings, own)
 
 
 class Command(click.Command):
-    def __init__(self, function: Callable[..., None], settings_class: type | None, own: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., None], settings: Any, own: dict[str, Any]) -> None:
         super().__init__(function.__name__, help=inspect.getdoc(function))
-        self._function, self._settings_class, self._own = function, settings_class, own
-        self._fields = in_order(settings_class) if settings_class else []
+        self._function, self._settings, self._own = function, settings, own
         del self.params  # only the command that runs needs them
+
+    @functools.cached_property
+    def _settings_class(self) -> Any:
+        if not isinstance(self._settings, str):
+            return self._settings
+        return listed_class("tokenloom", self._settings)
+
+    @functools.cached_property
+    def _fields(self) -> list[dataclasses.Field[Any]]:
+        return in_order(self._settings_class) if self._settings else []
 
     @functools.cached_property
     def flags(self) -> dict[str, Flag]:
@@ -73,7 +82,6 @@ class Command(click.Command):
         return [_click_parameter(name, flag, self.help_of(flag)) for name, flag in self.flags.items()]
 
     def _flag_for(self, field: dataclasses.Field[Any]) -> Flag:
-        assert self._settings_class
         about, group = about_of(field), group_of(self._settings_class, field.name)
         kinds = set(get_args(field.type) or [field.type]) - {type(None)}
         kind = bool if bool in kinds else kinds.pop() if kinds in ({int}, {float}) else str

@@ -8,17 +8,12 @@ from tokenloom import storage
 from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import list_left_out, print_json, say, table
 from tokenloom.own_process import reuse_large_buffers
-from tokenloom.settings import Settings
-from tokenloom.settings.tools import (
-    CacheSettings,
-    ConvertSettings,
-)
 
 if TYPE_CHECKING:
     from tokenloom.preparation.summary import Summary
 
 
-@command(Settings, json=JSON)
+@command("settings:Settings", json=JSON)
 def prepare(json: bool, **arguments: Any) -> None:
     """Tokenize raw text into shards. Run it again to go on after a crash."""
     from tokenloom.tokenization.tokenizer_files import loading_early
@@ -28,7 +23,7 @@ def prepare(json: bool, **arguments: Any) -> None:
         _print_summary(tl.prepare(**arguments), json)
 
 
-@command(ConvertSettings, json=JSON)
+@command("settings.tools:ConvertSettings", json=JSON)
 def convert(json: bool, **arguments: Any) -> None:
     """Write any dataset again in another format, or a run's samples in training order."""
     _print_summary(tl.convert(**arguments), json)
@@ -60,7 +55,7 @@ def _print_summary(summary: "Summary", as_json: bool) -> None:
     say(f"Ready: {summary.out}" if summary.finished else "This part is done. The last part to end writes the configs.")
 
 
-@command(CacheSettings, json=JSON)
+@command("settings.tools:CacheSettings", json=JSON)
 def cache(json: bool, clear: bool) -> None:
     """List or clear the cache. It holds the tokens of load_chunks and of text entries in configs."""
     entries = tl.cache(clear=clear)

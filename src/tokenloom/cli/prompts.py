@@ -8,11 +8,10 @@ from tokenloom.cli.declare import JSON, REQUIRED, Flag, command
 from tokenloom.cli.output import print_json, say, table
 from tokenloom.errors import TokenloomError
 from tokenloom.settings.declare import About
-from tokenloom.settings.prompts import PromptsSettings
 
 
 @command(
-    PromptsSettings,
+    "settings.prompts:PromptsSettings",
     inputs={"default": None},
     input=Flag(About("An INPUT, as vLLM spells it.", "INPUT", repeatable=True), str, None),
     out={"default": REQUIRED, "alias": "--output"},

@@ -7,12 +7,11 @@ from typing import Any
 import tokenloom as tl
 from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import print_json, say
-from tokenloom.settings.tools import ShowSettings
 
 _TOKEN_BOUND = "│"
 
 
-@command(ShowSettings, json=JSON)
+@command("settings.tools:ShowSettings", json=JSON)
 def show(json: bool, path: str, **arguments: Any) -> None:
     """Print the text of a training step or a document, and where it came from."""
     from tokenloom.datasets.dataset import node_of

@@ -6,12 +6,11 @@ from typing import Any
 import tokenloom as tl
 from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import print_json, say, table
-from tokenloom.settings.characters import VocabSettings
 
 _LISTED = 10
 
 
-@command(VocabSettings, json=JSON)
+@command("settings.characters:VocabSettings", json=JSON)
 def vocab(json: bool, **arguments: Any) -> None:
     """Build a vocabulary of characters or words. Show how much of the text it covers."""
     out, split_on_char = arguments["out"], arguments["split_on_char"]

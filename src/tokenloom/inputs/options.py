@@ -11,7 +11,7 @@ from tokenloom.inputs.formats import INPUT_FORMATS
 from tokenloom.inputs.shard_bounds import BLOCK_BYTES
 from tokenloom.settings import ReadSettings, Settings, flag_of
 from tokenloom.settings.declare import values_of
-from tokenloom.settings.inputs import QUOTINGS
+from tokenloom.settings.inputs import QUOTINGS, FileSettings
 
 TEXT = "text"  # the role of a document's plain text
 
@@ -59,7 +59,7 @@ class ReadOptions(ReadSettings):
     takes_structs: bool = False  # if so, the whole record may come as an `ArrowColumn`, where that is quicker
 
     @classmethod
-    def of(cls, settings: ReadSettings, **others: Any) -> Self:
+    def of(cls, settings: FileSettings, **others: Any) -> Self:
         return cls(**values_of(ReadSettings, settings), **others)
 
     def __post_init__(self) -> None:

@@ -27,9 +27,9 @@ def prepare_loader(
     Args:
         accelerator: an `accelerate.Accelerator`. Its `prepare` leaves the result as it is.
         samples: from `Dataset.samples`.
-        global_batch_size: rows per forward pass over all processes, as in `Loader`.
+        global_batch_size: rows per forward pass over all processes, or a dict of sizes by the tokens consumed.
         allow_attention_across_documents: serve packed masked data under context parallelism, which has no masks.
-        options: other arguments of `Loader`. One with `evaluate=True` is left out of checkpoints.
+        options: passed on to `Loader`, such as `balance`. One with `evaluate=True` is left out of checkpoints.
     """
     order, layout = order_of(checked_samples("prepare_loader", samples)), accelerator.parallelism_config
     if layout and layout.sp_size > 1:

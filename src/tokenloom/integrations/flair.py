@@ -36,7 +36,9 @@ class TextCorpus:
 
     Args:
         path: the folder.
-        dictionary, forward, document_delimiter: as for `tl.TextDataset`.
+        dictionary: a `Vocabulary`, its path, or a live flair `Dictionary`.
+        forward: False reverses the text.
+        document_delimiter: what ends a document. None reads each text whole.
         character_level: False gives words.
         random_case_flip: lower or raise some documents of the training text.
         flip_evaluation: do that to the validation and test text.

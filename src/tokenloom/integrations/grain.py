@@ -20,7 +20,7 @@ class SampleSource:
 
     Args:
         samples: from `Dataset.samples`.
-        loss_across_documents: as in `Loader`.
+        loss_across_documents: False takes no loss on the first token of a document that follows another.
     """
 
     def __init__(self, samples: Samples, *, loss_across_documents: bool = True) -> None:

@@ -29,10 +29,13 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
 
     Args:
         train: from `Dataset.samples`. They are one of the trainer's epochs, and the next goes on with fresh samples.
-        global_batch_size: rows per forward pass over all ranks, as in `Loader`. litgpt sets it by `connect`.
+        global_batch_size: rows per forward pass over all ranks, or a dict of sizes by the tokens consumed. litgpt
+            sets it by `connect`.
         validation: samples that each validation covers once, at the first batch size.
-        loss_across_documents, balance: as in `Loader`.
-        rank, world_size: the data-parallel ones. By default the `Trainer`'s, and under Fabric as in `Loader`.
+        loss_across_documents: False takes no loss on the first token of a document that follows another.
+        balance: deal each step's rows to the ranks by the cost of attention within their documents.
+        rank, world_size: the data-parallel ones. By default the `Trainer`'s, and under Fabric torchrun's or the
+            process group's.
     """
 
     def __init__(

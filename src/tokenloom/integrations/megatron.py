@@ -26,7 +26,7 @@ class MegatronDataset(SampleDataset):
             `max_seqlen`, for `--dataloader-inter-document-masking`. By default wherever documents are packed whole.
         create_attention_mask: as in Megatron, where it is on by default. True hides a token.
         loss_across_documents: False is Megatron's `--eod-mask-loss`.
-        allow_shuffle: as in `SampleDataset`.
+        allow_shuffle: let a sampler shuffle a blend with stages. That undoes them, so it is otherwise an error.
     """
 
     _tells_pairs_apart = False

@@ -30,7 +30,7 @@ class Tensors(dict[str, Any]):
         """The keyword arguments of a Hugging Face model, on the device of these tensors.
 
         Args:
-            within_documents: as in `Batch.for_transformers`.
+            within_documents: False leaves the documents' positions and bounds out, so a row is read as one text.
         """
         return transformers_arguments(self, within_documents)
 
@@ -124,7 +124,7 @@ class SampleDataset(torch.utils.data.Dataset):  # type: ignore[name-defined,misc
 
     Args:
         samples: from `Dataset.samples`.
-        loss_across_documents: as in `Loader`.
+        loss_across_documents: False takes no loss on the first token of a document that follows another.
         allow_shuffle: let a sampler shuffle a blend with stages. That undoes them, so it is otherwise an error.
     """
 

@@ -11,13 +11,13 @@ from torchtitan.components.data.loader import BaseDataLoader
 from tokenloom.datasets.load import load
 from tokenloom.errors import TokenloomError
 from tokenloom.integrations.converted_loader import ConvertedLoader
+from tokenloom.settings.datasets import Sampling
+from tokenloom.settings.declare import values_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.loader import Loader, endless
 from tokenloom.training.sample_reader import refuse_pairs
 
 __all__ = ["DataLoader"]
-
-_SAMPLE_SETTINGS = ("seed", "shuffle", "packing", "overlong", "max_seq_len", "pad_documents_to", "keep_untrained")
 
 
 class DataLoader(ConvertedLoader, BaseDataLoader):  # type: ignore[misc]
@@ -65,8 +65,9 @@ class DataLoader(ConvertedLoader, BaseDataLoader):  # type: ignore[misc]
                 f"A microbatch of {num_tokens_per_microbatch:,} tokens is no whole number of rows. Make "
                 f"num_tokens_per_microbatch_per_dp_rank a multiple of max_context_length, {max_context_length:,}."
             )
-        settings = {name: getattr(config, name) for name in _SAMPLE_SETTINGS}
-        samples = load(config.dataset_path, split=config.split).samples(max_context_length, **settings)
+        samples = load(config.dataset_path, split=config.split).samples(
+            max_context_length, **values_of(Sampling, config)
+        )
         refuse_pairs("torchtitan", samples)
         loader = Loader(
             endless(samples) if config.repeat else samples,

@@ -20,7 +20,9 @@ class TrainerDataset(SampleDataset):
     """Item i is sample i's `input_ids`, `position_ids`, `labels` and `shift_labels`, for `collate_documents`.
 
     Args:
-        samples, loss_across_documents, allow_shuffle: as in `SampleDataset`.
+        samples: from `Dataset.samples`.
+        loss_across_documents: False takes no loss on the first token of a document that follows another.
+        allow_shuffle: let a sampler shuffle a blend with stages. That undoes them, so it is otherwise an error.
         within_documents: False leaves the positions out, so a row is read as one text. Any collator then serves.
     """
 

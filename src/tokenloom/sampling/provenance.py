@@ -25,7 +25,7 @@ class Piece:
         begin, end: the piece is tokens `[begin, end)` of the document.
         position: where the piece starts in the sample.
         source, row: the input file, and the line or row in it from 1. None for other tools' shards.
-        index: the document's number in the dataset that was sampled, as `Dataset.document` takes it.
+        index: the document's number in the dataset that was sampled, from 0.
         columns: the fields that `prepare --keep` stored for the document.
     """
 

@@ -96,7 +96,7 @@ class Samples:
         """The samples that hold a part of a document, ascending: the inverse of `locate`. It never walks the run.
 
         Args:
-            document: its number in the dataset, as `Dataset.document` takes it and `Piece.index` gives it.
+            document: its number in the dataset, from 0, such as a `Piece.index`.
             begin, end: look only for tokens `[begin, end)` of the document; all of it by default.
         """
         documents = checked_indices([document], self._order.mix.documents.num_documents, "documents")
