@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 ON_BOTH := tests/tokenization tests/recipes tests/test_promises.py tests/preparation/test_shard_bounds.py
 
-.PHONY: demo test test-quick test-slow test-floors bench reference check-flair check-server check-trainers
+.PHONY: demo test test-quick test-slow test-floors bench reference check-browser check-flair check-server check-trainers
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -90,6 +90,13 @@ check-trainers: .venv-trainers/ready
 
 check-server: .venv/server
 	$(BIN)/pytest -q tests/prompting/server_check.py
+
+.venv/browser: .venv/test
+	$(BIN)/pip install --quiet --no-compile playwright
+	touch $@
+
+check-browser: .venv/browser
+	$(BIN)/pytest -q tests/tools/browser_check.py
 
 # The S3 server of the scaling benchmark. This step needs micromamba.
 .venv-seaweedfs/bin/weed:

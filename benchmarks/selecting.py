@@ -1,6 +1,7 @@
-"""`tokenloom select` as a whole process: beside filtering and tokenizing again, and on 100 million documents."""
+"""`select` and `report` as whole processes: beside filtering and tokenizing again, and on 100 million documents."""
 
 import json
+import os
 import shutil
 import struct
 import time
@@ -92,6 +93,26 @@ def _keeping_fields(bench: Bench, scored: Path, data: Path) -> Row:
     return Row("`prepare` 1 GB, keeping three fields", *figures, plain.seconds / ours.seconds, 1 / 1.15, ours.peak_mb)
 
 
+def _reporting(bench: Bench, data: Path) -> Row:
+    """Ten times the tokens are ten linked copies, each with its own scores."""
+    root = bench.scratch / "reported"
+    shutil.copytree(data, root / "0/data", copy_function=os.link)
+    measure(TOKENLOOM, "score", root / "0/data", "--stats", "--out", root / "0/scored")
+    for number in range(1, 10):
+        shutil.copytree(root / "0", root / str(number), copy_function=os.link)
+    members = [{"type": "file", "path": f"{number}/scored"} for number in range(10)]
+    (root / "ten.json").write_text(json.dumps({"type": "concatenated", "datasets": members}))
+
+    def report(name: str) -> Run:
+        return measure(TOKENLOOM, "report", root / name, "--out", root / "report.html")
+
+    one, ten = bench.medians(lambda: report("0/scored"), lambda: report("ten.json"))
+    shutil.rmtree(root)
+    figures = f"{one.seconds:.1f} s", f"ten times the tokens: {ten.seconds:.1f} s"
+    note = f"the limit: 10 s; {ten.peak_mb:,.0f} MB at ten times"
+    return Row("`report` on 1 GB with seven columns", *figures, peak_mb=one.peak_mb, note=note)
+
+
 def _beside_datatrove(bench: Bench, scored: Path, data: Path) -> Row:
     half = bench.scratch / "half"
     (ours,) = bench.medians(lambda: _select(data, half, "--where", _HALF))
@@ -138,4 +159,4 @@ def run(bench: Bench) -> list[Row]:
     scored, data = bench.scratch / "scored", bench.scratch / "data"
     measure_function(write_scored, bench.corpus / "mixed.jsonl", scored)
     keeping = _keeping_fields(bench, scored, data)  # it leaves the data for the next
-    return [keeping, _beside_datatrove(bench, scored, data), *_at_scale(bench, DOCUMENTS)]
+    return [keeping, _reporting(bench, data), _beside_datatrove(bench, scored, data), *_at_scale(bench, DOCUMENTS)]

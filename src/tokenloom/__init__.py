@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tokenloom.tools.discover import discover
     from tokenloom.tools.info import info
     from tokenloom.tools.plan import plan
+    from tokenloom.tools.report import report
     from tokenloom.tools.show import show
     from tokenloom.tools.verify import verify
     from tokenloom.training.batch import Batch
@@ -70,6 +71,7 @@ _HOMES = {
     "plan": "tools.plan",
     "prepare": "preparation.prepare",
     "prompts": "prompting.prompts",
+    "report": "tools.report",
     "score": "scoring.score",
     "select": "curation.select",
     "show": "tools.show",
@@ -105,6 +107,7 @@ __all__ = [
     "plan",
     "prepare",
     "prompts",
+    "report",
     "score",
     "select",
     "show",

@@ -1,6 +1,8 @@
-"""Users' text and shares, as a terminal, a picture or a page shows them."""
+"""Users' text, values and shares, as a terminal, a picture or a page shows them."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -14,6 +16,18 @@ def one_line(text: object, longest: int) -> str:
     """Printable, for a label."""
     line = printable(text).replace("\n", "\\n").replace("\t", "\\t")
     return line if len(line) <= longest else line[: longest - 1] + "…"
+
+
+def label_of(row: Mapping[str, Any]) -> str:
+    """The value or the range of a row of a breakdown, in words."""
+    if "other_values" in row:
+        return f"({row['other_values']:,} other values)"
+    if "value" in row:
+        return "(null)" if row["value"] is None else str(row["value"])
+    low, high = row["from"], row["to"]
+    if low is None:
+        return "any" if high is None else f"under {high}"
+    return f"{low} and up" if high is None else f"{low} to under {high}"
 
 
 def percent(share: float) -> str:

@@ -30,6 +30,24 @@ class InfoSettings(OpenSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReportSettings(OpenSettings):
+    """Of `report`."""
+
+    data: Loadable = field(kw_only=False, metadata=DATASET)
+    out: PathLike = field(kw_only=False, metadata=about("The web page to write.", "FILE.html"))
+    columns: str | Sequence[str] | None = setting(
+        None,
+        "The columns to show.  [default: all that are stored, and source_name]",
+        "COLUMN,...",
+        if_repeated="Join columns with commas.",
+    )
+    examples: int = setting(
+        3, "How many documents to quote at low, middle and high values of each column of numbers.", "N"
+    )
+    tokenizer: TokenizerLike | None = like(ScanSettings, "tokenizer")
+
+
+@dataclass(frozen=True, kw_only=True)
 class VerifySettings:
     """Of `verify`."""
 

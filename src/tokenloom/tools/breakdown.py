@@ -49,18 +49,6 @@ def breakdown(node: Node, by: str | Sequence[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def label_of(row: Mapping[str, Any]) -> str:
-    """A row's value or range in words."""
-    if "other_values" in row:
-        return f"({row['other_values']:,} other values)"
-    if "value" in row:
-        return "(null)" if row["value"] is None else str(row["value"])
-    low, high = row["from"], row["to"]
-    if low is None:
-        return "any" if high is None else f"under {high}"
-    return f"{low} and up" if high is None else f"{low} to under {high}"
-
-
 class Grouping:
     """A column's documents go by their values, or by ranges where it has many different numbers.
 

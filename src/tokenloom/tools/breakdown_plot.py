@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tokenloom.datasets.node import Node
+from tokenloom.display import label_of
 from tokenloom.errors import import_extra
 from tokenloom.quantities import short_count
-from tokenloom.tools.breakdown import MAX_DRAWN, Grouping, groupings_of, label_of, totals_of
+from tokenloom.tools.breakdown import MAX_DRAWN, Grouping, groupings_of, totals_of
 from tokenloom.tools.figures import COLORS, GREY, as_label, new_figure
 
 _BARS = 30

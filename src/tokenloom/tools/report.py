@@ -1,6 +1,5 @@
 """`tl.report`: what is in a dataset, from its columns and a few documents. No pass over the tokens is needed."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,13 @@ from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.datasets.computed_columns import blend_of, members_of
 from tokenloom.datasets.dataset import node_of
-from tokenloom.datasets.load import Loadable, load
+from tokenloom.datasets.load import load
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.datasets.table import DocumentTable, as_numbers
 from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import ReportSettings
 from tokenloom.shards.columns import SOURCE_NAME
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
@@ -27,38 +28,22 @@ _EXAMPLE_TOKENS = 1000
 _MAX_EXAMPLES = 100
 
 
-def report(
-    data: Loadable,
-    out: storage.PathLike,
-    *,
-    columns: str | Sequence[str] | None = None,
-    examples: int = 3,
-    tokenizer: TokenizerLike | None = None,
-    split: str | None = None,
-    dtype: str | None = None,
-) -> dict[str, Any]:
+@takes_arguments_of(ReportSettings)
+def report(settings: ReportSettings) -> dict[str, Any]:
     """Write one web page about a dataset: sizes, members, lengths, columns, sample documents and selection steps.
 
-    Returns what the page shows, as plain JSON data.
-
-    Args:
-        data: anything that `tl.load` takes.
-        out: the .html file to write. It needs no other file, no network and no script.
-        columns: the ones to show, as in "lang,score"; by default source_name and all that are stored.
-        examples: how many documents to quote at the low, middle and high values of each column of numbers.
-        tokenizer: for shards that do not record theirs.
-        split, dtype: as for `tl.load`.
+    It needs no other file, no network and no script. Returns what the page shows, as plain JSON data.
     """
-    path = storage.absolute(out)
+    path, columns, examples = storage.absolute(settings.out), settings.columns, settings.examples
     if not path.lower().endswith((".html", ".htm")):  # so a slip cannot replace data
         raise TokenloomError(f"{path}: a report is a web page. Give `out` a name that ends in .html.")
     if check_integer("examples", examples, 0) > _MAX_EXAMPLES:
         raise TokenloomError(f"`examples` must be at most {_MAX_EXAMPLES}; got {examples}.")
-    dataset = load(data, split=split, dtype=dtype, mmap=False)  # a pass over a mapped index would stay in memory
+    dataset = load(settings.data, **settings.opening, mmap=False)  # a pass over a mapped index would stay in memory
     node = node_of(dataset)
     table = DocumentTable(node)
     names = _default_columns(table) if columns is None else table.schema_of(column_names(table, columns)).names
-    quoter = _Quoter(node, table, examples, tokenizer)
+    quoter = _Quoter(node, table, examples, settings.tokenizer)
     sizes = info(dataset)
     facts = {key: sizes[key] for key in ("name", "documents", "tokens", "trained_tokens", "shards", "tokenizer")} | {
         "has_exclusions": bool(node.exclusions),

@@ -6,9 +6,8 @@ from typing import Any
 import jinja2
 
 from tokenloom._version import __version__
-from tokenloom.display import one_line, percent, printable
+from tokenloom.display import label_of, one_line, percent, printable
 from tokenloom.quantities import short_count
-from tokenloom.tools.breakdown import label_of
 
 _LABEL_LENGTH = 120
 _OPENING_CHARACTERS, _OPENING_LINES = 320, 7

@@ -1,0 +1,15 @@
+"""`tokenloom report`."""
+
+from typing import Any
+
+import tokenloom as tl
+from tokenloom.cli.declare import command
+from tokenloom.cli.output import say
+from tokenloom.settings.tools import ReportSettings
+
+
+@command(ReportSettings)
+def report(**arguments: Any) -> None:
+    """Write one web page about a dataset: sizes, columns, sample documents and what each selection removed."""
+    tl.report(**arguments)
+    say(f"Wrote {arguments['out']}")
