@@ -206,6 +206,6 @@ def test_the_plot_draws_the_tokens_of_each_combination(data):
 def test_the_commands(data, tmp_path, cli):
     odd = prepared(tmp_path / "odd", [{"text": "a", "_tag": "$\\nope$\x00"}], keep="_tag")
     assert cli("info", odd, "--by", "_tag,_tag,member", "--plot", tmp_path / "p.svg").code == 0
-    assert r"\nope\$\x00" in (tmp_path / "p.svg").read_text()
+    assert r"$\nope$\x00" in (tmp_path / "p.svg").read_text()
     assert cli("report", odd, "--out", tmp_path / "r.html").out == f"Wrote {tmp_path / 'r.html'}\n"
     assert "--out" in cli("report", odd, "--out", tmp_path / "r.pdf").err

@@ -5,10 +5,9 @@ from typing import Any
 import tokenloom as tl
 from tokenloom.cli.declare import command
 from tokenloom.cli.output import say
-from tokenloom.settings.tools import ReportSettings
 
 
-@command(ReportSettings)
+@command("settings.tools:ReportSettings")
 def report(**arguments: Any) -> None:
     """Write one web page about a dataset: sizes, columns, sample documents and what each selection removed."""
     tl.report(**arguments)
