@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +63,12 @@ def test_tokens_and_batch_size(data):
     ("value", "container", "expected"),
     [
         (lambda n: n / 2, lambda values: np.array(values, np.float16), None),
+        (lambda n: 2**64 - 1 - n, lambda values: np.array(values, np.uint64), None),
+        (
+            lambda n: {"a": 1} if n < 2 else {"a": None, "b": n},
+            list,
+            lambda n: {"a": 1, "b": None} if n < 2 else {"a": None, "b": n},
+        ),
         (lambda n: n % 2 == 0, np.array, None),
         (lambda n: [n, 0.5], np.array, None),
         (lambda n: str(n), pa.array, None),
@@ -140,6 +147,12 @@ def test_a_class_is_built_once_for_each_worker_and_the_files_are_the_same(data, 
     builders = (tmp_path / "built").read_text().split()
     assert len(builders) == len(set(builders)) > 1
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
+
+
+def test_a_function_that_cannot_be_sent_to_workers(data):
+    lock = threading.Lock()
+    with pytest.raises(tl.TokenloomError, match=r"cannot be sent .*lock.* Pass a class"):
+        tl.score(data, lambda texts: [lock.locked()] * len(texts), workers=2)
 
 
 def test_a_blend_keeps_its_weights_and_exclusions(data, tmp_path):

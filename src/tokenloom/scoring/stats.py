@@ -20,7 +20,7 @@ from tokenloom.tokenization.decoding import check_ids
 from tokenloom.tokenization.token_bytes import TokenBytes
 
 STATS = ("bytes_per_token", "letter_share", "repeated_share", "token_prior")
-COUNTED_TOKENS = 1 << 26  # of a larger corpus, about so many give the frequencies
+COUNTED_TOKENS = 1 << 25  # of a larger corpus, about so many give the frequencies
 _COUNTED_AT_ONCE = 1 << 20
 _CACHED_TOKENS = 3 << 14  # the hash table for so many stays in the processor's cache
 _NGRAM = 8
@@ -69,7 +69,7 @@ class _Kernel:
         ids = tokens.astype(np.int64)
         size, characters, letters = self.text_sizes.count(ids, offsets)
         bounds = (offsets[some.start : some.stop + 1] for some in batches_of(lengths, _CACHED_TOKENS))
-        is_repeated = np.concatenate([_is_repeated(ids[each[0] : each[-1]], each - each[0]) for each in bounds])
+        is_repeated = np.concatenate([_is_repeated(tokens[each[0] : each[-1]], each - each[0]) for each in bounds])
         repeated, prior = _sums(is_repeated, offsets), _sums(self.log_frequencies.take(ids), offsets)
         with np.errstate(invalid="ignore"):  # 0 / 0 is NaN, which is stored as null
             values = [size / lengths, letters / characters, repeated / lengths, prior / lengths]
@@ -84,37 +84,40 @@ def _sums(values: Array, offsets: Int64s) -> Array:
     return sums
 
 
-def _is_repeated(ids: Int64s, offsets: Int64s) -> Bools:
+def _is_repeated(ids: Array, offsets: Int64s) -> Bools:
     """Which tokens lie inside an n-gram that also begins earlier in their document."""
     repeated = np.zeros(len(ids), np.bool_)
     if len(ids) <= _NGRAM:
         return repeated
-    hashes = (ids + 1).view(np.uint64)  # no factor would change a hash of 0
+    hashes = ids.astype(np.uint64)
+    hashes += np.uint64(1)  # no factor would change a hash of 0
     for half, multiplier in _DOUBLINGS.items():
         hashes, second_halves = hashes[:-half] * np.uint64(multiplier), hashes[half:]
         hashes += second_halves
     # A factor for each document keeps them apart, and carries the last id too into the high bits.
     factors = scramble(np.arange(1, len(offsets), dtype=np.uint64)) | np.uint64(1)
-    hashes *= np.repeat(factors, np.diff(offsets))[: len(hashes)]
-    repeated[: len(hashes)] = _came_before(hashes)
+    backwards = np.repeat(factors, np.diff(offsets)[::-1])[_NGRAM - 1 :]
+    backwards *= hashes[::-1]
+    repeated[: len(hashes)] = _comes_again(backwards)[::-1]
     repeated[np.maximum(offsets[1:, None] - np.arange(1, _NGRAM), 0)] = False  # these run past their document's end
     for half in _DOUBLINGS:
         repeated[half:] |= repeated[:-half].copy()
     return repeated
 
 
-def _came_before(hashes: Array) -> Bools:
+def _comes_again(hashes: Array) -> Bools:
     """By a hash table without chains, which is faster than a sort. Those whose slot is taken try again."""
-    bits = len(hashes).bit_length() + 2
+    bits = max(len(hashes), _CACHED_TOKENS).bit_length() + 2
     slots = (hashes >> np.uint64(64 - bits)).view(np.int64)
     places = np.arange(len(hashes), dtype=np.min_scalar_type(len(hashes)))
     table = np.empty(1 << bits, places.dtype)
-    table[slots[::-1]] = places[::-1]  # the last to be assigned stays, which is the earliest
-    firsts = table.take(slots)
-    came_before: Bools = firsts != places
-    if len(crowded_out := np.flatnonzero(hashes.take(firsts) != hashes)):
-        came_before[crowded_out] = _came_before(hashes.take(crowded_out) * np.uint64(_DOUBLINGS[1]))
-    return came_before
+    table[slots] = places  # the last to be assigned stays
+    lasts = table.take(slots)
+    comes_again: Bools = lasts != places
+    (crowded_out,) = (hashes.take(lasts) != hashes).nonzero()
+    if len(crowded_out):
+        comes_again[crowded_out] = _comes_again(hashes.take(crowded_out) * np.uint64(_DOUBLINGS[1]))
+    return comes_again
 
 
 class _TextSizes:

@@ -1,18 +1,20 @@
 """Scoring by the user's function: feed it, check what it returns, and notice when it has changed."""
 
 import math
+import pickle
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.curation.findings import place_of
-from tokenloom.curation.scan import Pace
+from tokenloom.curation.scan import Pace, joined_tables
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.stored_values import common_type
@@ -48,6 +50,16 @@ class UserFunction(Scorer, PicklesLightly):
         self.pace = Pace(max(self.stream.num_tokens // _UNITS, _LEAST_UNIT_TOKENS), _BATCH_TOKENS, in_processes=True)
         self._types: dict[str, pa.DataType] = {}  # of the columns so far
 
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            cloudpickle.dumps(self.function)
+        except (TypeError, pickle.PicklingError) as error:
+            raise TokenloomError(
+                f"The function cannot be sent to other processes ({error}). Pass a class that makes what it needs in "
+                "its `__init__`."
+            ) from error
+        return super().__getstate__()
+
     def kernel(self, fitted: bytes) -> ScoreKernel:
         return self._rows_of
 
@@ -79,11 +91,7 @@ class UserFunction(Scorer, PicklesLightly):
             inputs = np.split(batch.documents.tokens.astype(np.int64), batch.documents.offsets[1:-1])
         calls = (slice(first, first + self.batch_size) for first in range(0, len(inputs), self.batch_size))
         results = [self._columns_of(inputs[each], batch.numbers[each]) for each in calls]
-        columns = [
-            pa.concat_arrays([each[name] if each[name].type == kind else each[name].cast(kind) for each in results])
-            for name, kind in self._types.items()
-        ]
-        return pa.Table.from_arrays(columns, list(self._types))
+        return joined_tables([pa.Table.from_arrays(list(each.values()), list(each)) for each in results])
 
     def _columns_of(self, inputs: list[Any], numbers: Int64s) -> dict[str, pa.Array]:
         function = self._built
@@ -136,6 +144,8 @@ def _as_column(values: Any) -> pa.Array:
     """From a list, an Arrow array, or whatever has `tolist`, as NumPy's, PyTorch's and pandas' have."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return pa.concat_arrays(getattr(values, "chunks", [values]))
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype == np.uint64:  # hashes, which may pass 2^63
+        return as_arrow(values.copy())
     items = values.tolist() if hasattr(values, "tolist") else list(values)
     if (kinds := set(map(type, items))) == {float} or (kinds == {int} and max(map(abs, items)) < 2**63):
         return as_arrow(np.array(items))  # `pa.array` would import pandas
