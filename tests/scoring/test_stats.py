@@ -81,6 +81,9 @@ def test_workers_parts_and_units_change_no_value(tmp_path, monkeypatch):
     whole = tl.score(data, stats=True, workers=1).table()
     monkeypatch.setattr(scan, "UNIT_TOKENS", 20_000)
     assert tl.score(data, stats=True, workers=3).table() == whole
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stats, "TOKENS_FOR_PROCESSES", 0)
+        assert tl.score(data, stats=True, workers=2).table() == whole
     assert tl.score(data, out=tmp_path / "out", stats=True, part="1/2") is None
     monkeypatch.setattr(stats.Stats, "fit", None)  # the first part has counted for all
     assert tl.score(data, out=tmp_path / "out", stats=True, part="0/2").table() == whole

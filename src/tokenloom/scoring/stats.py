@@ -21,7 +21,8 @@ from tokenloom.tokenization.token_bytes import TokenBytes
 
 STATS = ("bytes_per_token", "letter_share", "repeated_share", "token_prior")
 COUNTED_TOKENS = 1 << 25  # of a larger corpus, about so many give the frequencies
-_COUNTED_AT_ONCE = 1 << 20
+TOKENS_FOR_PROCESSES = 1 << 30  # many threads would wait for the GIL between the many short calls of NumPy
+_COUNTED_AT_ONCE, _BATCH_TOKENS = 1 << 20, 1 << 19
 _CACHED_TOKENS = 3 << 14  # the hash table for so many stays in the processor's cache
 _NGRAM = 8
 # An n-gram's hash is made of those of its halves. For each doubling: their length, and an odd number to mix them by.
@@ -31,12 +32,11 @@ _PLANES_IN_USE = range(0x40000), range(0xE0000, 0xE1000)  # all the rest of Unic
 
 
 class Stats(Scorer):
-    pace = Pace(batch_tokens=1 << 19)
-
     def __init__(self, stream: Stream, tokenizer: Tokenizer, name: str) -> None:
         self._stream, self._tokenizer = stream, tokenizer
         self.columns = [column_name(name, each) for each in STATS]
         self.question = ["stats", self.columns]
+        self.pace = Pace(batch_tokens=_BATCH_TOKENS, in_processes=stream.num_tokens > TOKENS_FOR_PROCESSES)
 
     def fit(self) -> bytes:
         """How often each id occurs."""
