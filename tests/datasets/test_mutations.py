@@ -16,6 +16,8 @@ import tokenloom as tl
 from tokenloom.config import models
 from tokenloom.config.text_settings import TextSettings
 
+pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
+
 RECORDS = [{"text": text + " ab", "id": n, "score": n % 3} for n, text in enumerate(some_texts(24, longest=50))]
 RUN = {"seq_len": 16, "packing": "best_fit", "seed": 1}
 STEPS = 20
@@ -146,17 +148,41 @@ DERIVED = {
 }
 
 
+def write_data(root):
+    prepare_web(root, RECORDS)
+    join_scores(root, 1)
+    for name, documents in (("unwanted", "id < 3"), ("unwanted-too", "id < 12")):
+        tl.select(root / "web", root / name, where=documents)
+    write_raw(root, "raw", 0)
+    write_raw(root, "other", 1)
+    write_jsonl(root / "text.jsonl", some_texts(9, seed=7))
+    (root / "mix.json").write_text(json.dumps(config()))
+    return root
+
+
 @pytest.fixture
 def root(tmp_path):
-    prepare_web(tmp_path, RECORDS)
-    join_scores(tmp_path, 1)
-    for name, documents in (("unwanted", "id < 3"), ("unwanted-too", "id < 12")):
-        tl.select(tmp_path / "web", tmp_path / name, where=documents)
-    write_raw(tmp_path, "raw", 0)
-    write_raw(tmp_path, "other", 1)
-    write_jsonl(tmp_path / "text.jsonl", some_texts(9, seed=7))
-    (tmp_path / "mix.json").write_text(json.dumps(config()))
-    return tmp_path
+    return write_data(tmp_path)
+
+
+def derive_all(root):
+    results = {name: derive(root / "mix.json", root / name) for name, derive in DERIVED.items()}
+    assert json.dumps(results["state"]) == json.dumps(samples_of(root / "mix.json"))
+    return results
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """One folder for all changes of the config. Copies would not do: they are other files, so all is refused."""
+    root = write_data(tmp_path_factory.mktemp("mutations"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENLOOM_CACHE", str(root / "cache"))
+        before = derive_all(root)
+    yield root
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENLOOM_CACHE", str(root / "cache"))
+        (root / "mix.json").write_text(json.dumps(config()))
+        assert derive_all(root) == before, "one case has spoilt what the later ones were to check"
 
 
 def outcome(derive, data, stored):
@@ -166,38 +192,36 @@ def outcome(derive, data, stored):
         return "refused"
 
 
-def check(root, change):
-    data = root / "mix.json"
-    before = {name: derive(data, root / name) for name, derive in DERIVED.items()}
-    assert json.dumps(before["state"]) == json.dumps(samples_of(data))
-    change()
+def check(root, afresh):
     for name, derive in DERIVED.items():
-        if (stored := outcome(derive, data, root / name)) != "refused":
-            assert stored == derive(data, root / f"{name}-afresh"), name
+        if (stored := outcome(derive, root / "mix.json", root / name)) != "refused":
+            assert stored == derive(root / "mix.json", afresh / name), name
 
 
-@pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 @pytest.mark.parametrize("key", KEYS)
-def test_a_changed_key(root, key):
+def test_a_changed_key(shared, key, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE", str(shared / "cache"))
     (*path, last), value = KEYS[key]
     entry = changed = config()
     for step in path:
         entry = entry[step]
     entry[last] = value
-    check(root, lambda: (root / "mix.json").write_text(json.dumps(changed)))
+    (shared / "mix.json").write_text(json.dumps(changed))
+    check(shared, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 @pytest.mark.parametrize("file", FILES)
 def test_a_changed_file(root, file):
-    check(root, lambda: FILES[file](root))
+    derive_all(root)
+    FILES[file](root)
+    (root / "afresh").mkdir()
+    check(root, root / "afresh")
 
 
-@pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 def test_nothing_is_refused_if_nothing_has_changed(root):
-    before = [derive(root / "mix.json", root / name) for name, derive in DERIVED.items()]
+    before = derive_all(root)
     join_scores(root, 1)
-    assert [derive(root / "mix.json", root / name) for name, derive in DERIVED.items()] == before
+    assert derive_all(root) == before
 
 
 def test_every_key_of_a_config_is_changed():

@@ -29,6 +29,7 @@ COMMANDS = {
     "convert": lambda data, out, n, **more: tl.convert(data, out, shard_size=3000 + 1000 * n, **more),
     "llm.c": lambda data, out, n, **more: tl.convert(data, out, format="llm.c", shard_size=1500 + 500 * n, **more),
     "parquet": lambda data, out, n, **more: tl.convert(data, out, format="parquet", shard_size=2000 + 1000 * n, **more),
+    "jsonl": lambda data, out, n, **more: tl.convert(data, out, format="jsonl", shard_size=2000 + 1000 * n, **more),
     "select": lambda data, out, n, **more: tl.select(data, out, tokens=500, seed=n, **more),
     "find": lambda data, out, n, **more: tl.find(data, "ab"[n], out=out, workers=1, **more),
     "duplicates": lambda data, out, n, **more: tl.duplicates(data, out=out, exact=bool(n), workers=1, **more),
