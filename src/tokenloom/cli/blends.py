@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import tokenloom as tl
-from tokenloom.cli.declare import JSON, Flag, command
+from tokenloom.cli.declare import JSON, Flag, command, with_flags
 from tokenloom.cli.output import list_left_out, notice, percent, print_json, printable, say, table
 from tokenloom.errors import TokenloomError
 from tokenloom.quantities import short_count
@@ -37,7 +37,7 @@ def discover(data_path: bool, json: bool, **arguments: Any) -> None:
             raise TokenloomError(" ".join(found["data_path_cautions"]) or NEEDS_CONVERTING)
         _print_data_path(found["data_path"])
         for caution in found["data_path_cautions"]:
-            notice("Warning", caution)
+            notice("Warning", with_flags(caution))
 
 
 @command("settings.tools:PlanSettings", json=JSON)
@@ -65,7 +65,7 @@ def plan(json: bool, **arguments: Any) -> None:
         say()
         table(["per epoch", "packing", "rows", "padding", "documents cut", "documents dropped", "tokens dropped"], rows)
     for warning in planned["warnings"]:
-        notice("Warning", warning)
+        notice("Warning", with_flags(warning))
     if plot := arguments["plot"]:
         say(f"Wrote {plot}")
 

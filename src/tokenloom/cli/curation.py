@@ -12,7 +12,6 @@ from tokenloom.cli.declare import JSON, REQUIRED, command
 from tokenloom.cli.info import show_selection
 from tokenloom.cli.output import percent, print_json, printable, say, table
 from tokenloom.errors import and_more
-from tokenloom.settings.curation import DuplicatesSettings, FindSettings, LeaksSettings, ScoreSettings, SelectSettings
 
 if TYPE_CHECKING:
     from tokenloom.curation.findings import Findings
@@ -22,7 +21,7 @@ _SHOWN_LEAKS = 6
 _WIDEST = 160
 
 
-@command(SelectSettings, out={"default": REQUIRED}, json=JSON)
+@command("settings.curation:SelectSettings", out={"default": REQUIRED}, json=JSON)
 def select(json: bool, **arguments: Any) -> None:
     """Choose, repeat and subsample documents by their columns, without copying tokens."""
     from tokenloom.datasets.dataset import node_of
@@ -37,7 +36,7 @@ def select(json: bool, **arguments: Any) -> None:
         say(f"Wrote {arguments['out']}")
 
 
-@command(FindSettings, json=JSON)
+@command("settings.curation:FindSettings", json=JSON)
 def find(json: bool, **arguments: Any) -> None:
     """Find the documents that hold a phrase, and the steps that train on them."""
     what = "hold the phrase" if len(arguments["phrases"]) + len(arguments["ids"]) == 1 else "hold a phrase"
@@ -78,7 +77,7 @@ def _steps(steps: list[int], taken: int | None) -> str:
     return "; ".join(f"{listed(steps)} ({kind})" for kind, steps in kinds.items() if steps)
 
 
-@command(DuplicatesSettings, json=JSON)
+@command("settings.curation:DuplicatesSettings", json=JSON)
 def duplicates(json: bool, **arguments: Any) -> None:
     """Find the copies of documents: exact, near, or with an equal key."""
     _print_findings(tl.duplicates(**arguments), arguments, json, _print_copies, "are copies of others")
@@ -99,7 +98,7 @@ def _print_copies(report: dict[str, Any]) -> None:
         )
 
 
-@command(LeaksSettings, against={"heading": "Options"}, json=JSON)
+@command("settings.curation:LeaksSettings", against={"heading": "Options"}, json=JSON)
 def leaks(json: bool, **arguments: Any) -> None:
     """Find the documents that hold a benchmark's items."""
     _print_findings(tl.leaks(**arguments), arguments, json, _print_leaks, "hold an item")
@@ -118,7 +117,7 @@ def _print_leaks(report: dict[str, Any]) -> None:
         _side_by_side((f"item {item['item']:,}: {item['place']}", item["text"]), (_title_of(example), example["text"]))
 
 
-@command(ScoreSettings, out={"default": REQUIRED}, json=JSON)
+@command("settings.curation:ScoreSettings", out={"default": REQUIRED}, json=JSON)
 def score(json: bool, **arguments: Any) -> None:
     """Give every document new columns, to select by."""
     scored = tl.score(**arguments)

@@ -41,7 +41,7 @@ class Flag(NamedTuple):
 JSON = Flag(About("Print JSON."))
 
 
-def command(settings: Any = None, **own: Flag | dict[str, Any]) -> Callable[[Callable[..., None]], "Command"]:
+def command(settings: str | None = None, **own: Flag | dict[str, Any]) -> Callable[[Callable[..., None]], "Command"]:
     """Make a command of a function that calls the library and prints the result. Its docstring is the help.
 
     `settings` names its class, as in "settings.tools:PlanSettings", so that only the command that runs loads one.
@@ -52,15 +52,13 @@ def command(settings: Any = None, **own: Flag | dict[str, Any]) -> Callable[[Cal
 
 
 class Command(click.Command):
-    def __init__(self, function: Callable[..., None], settings: Any, own: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., None], settings: str | None, own: dict[str, Any]) -> None:
         super().__init__(function.__name__, help=inspect.getdoc(function))
         self._function, self._settings, self._own = function, settings, own
         del self.params  # only the command that runs needs them
 
     @functools.cached_property
     def _settings_class(self) -> Any:
-        if not isinstance(self._settings, str):
-            return self._settings
         return listed_class("tokenloom", self._settings)
 
     @functools.cached_property

@@ -7,13 +7,12 @@ import tokenloom as tl
 from tokenloom.cli.declare import JSON, command
 from tokenloom.cli.output import percent, print_json, say, table
 from tokenloom.errors import and_more
-from tokenloom.settings.tools import InfoSettings, VerifySettings
 
 _BAR_WIDTH = 40
 _LISTED_RANGES = 50
 
 
-@command(InfoSettings, json=JSON)
+@command("settings.tools:InfoSettings", json=JSON)
 def info(json: bool, **arguments: Any) -> None:
     """Show counts, tokenizer, markers and document lengths. Of an unfinished folder, show what it lacks."""
     facts, by = tl.info(**arguments), arguments["by"]
@@ -148,7 +147,7 @@ def _as_ranges(numbers: list[int]) -> str:
     return listed + and_more(_LISTED_RANGES, len(runs))
 
 
-@command(VerifySettings)
+@command("settings.tools:VerifySettings")
 def verify(**arguments: Any) -> None:
     """Check every file against its checksum."""
     counts = tl.verify(**arguments)

@@ -55,7 +55,7 @@ def _print_summary(summary: "Summary", as_json: bool) -> None:
     say(f"Ready: {summary.out}" if summary.finished else "This part is done. The last part to end writes the configs.")
 
 
-@command("settings.tools:CacheSettings", json=JSON)
+@command("settings.datasets:CacheSettings", json=JSON)
 def cache(json: bool, clear: bool) -> None:
     """List or clear the cache. It holds the tokens of load_chunks and of text entries in configs."""
     entries = tl.cache(clear=clear)

@@ -9,7 +9,7 @@ import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +38,7 @@ _DOCUMENT_COST = 512  # in tokens. It bounds the documents of a unit, and so the
 
 # A kernel is given what the reader returns, and must be able to be pickled. Its rows are a structured array whose field
 # "document" counts within the batch and ascends; or, where it has a row for each document, an Arrow table.
-Rows = Array | pa.Table
+Rows: TypeAlias = Array | pa.Table
 Kernel = Callable[[Any], Rows]
 Reader = Callable[[Stream, Int64s], Any]
 _NPY_MAGIC = b"\x93NUMPY"

@@ -21,8 +21,8 @@ from tokenloom.preparation.run import PrepareJob, run_preparation
 from tokenloom.preparation.summary import tell_of_records
 from tokenloom.recipes import recipe_for
 from tokenloom.settings import InputLike, Settings
+from tokenloom.settings.datasets import CacheSettings
 from tokenloom.settings.declare import takes_arguments_of
-from tokenloom.settings.tools import CacheSettings
 from tokenloom.shards import folder
 
 _ENTRY = re.compile("[0-9a-f]{16}")

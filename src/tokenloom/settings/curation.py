@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.errors import TokenloomError
-from tokenloom.settings.datasets import DATASET, SHUFFLE_DOCUMENTS, Loadable, OpenSettings, TokenCount, TrainingSettings
+from tokenloom.settings.datasets import (
+    DATASET,
+    DECODER,
+    SHUFFLE_DOCUMENTS,
+    Loadable,
+    OpenSettings,
+    TokenCount,
+    TrainingSettings,
+)
 from tokenloom.settings.declare import Switch, about, like, setting
 from tokenloom.settings.inputs import FileSettings, ReadSettings
 from tokenloom.settings.output import RunSettings
@@ -23,7 +31,7 @@ class ScanSettings(OpenSettings, RunSettings):
         None, "Store what is found as a selection here. The search then resumes if killed.", "DIR"
     )
     overwrite: bool = setting(False, "Replace a selection that is in `out`.")
-    tokenizer: TokenizerLike | None = setting(None, "The tokenizer of shards that do not record theirs.", "NAME")
+    tokenizer: TokenizerLike | None = field(default=None, metadata=DECODER)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Settings that say how tokens are opened and sampled, and what a training run is like."""
+"""Settings that say how tokens are opened, cached and sampled, and what a training run is like."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ DATASET = about(
     in_python="Or a `Dataset`, Megatron's `weight prefix ...` list, or a config as a dict, in which `Dataset` objects "
     "may stand for entries.",
 )
+DECODER = about("The tokenizer of shards that do not record theirs.", "NAME")
 SHUFFLE_DOCUMENTS = Switch("shuffle_documents", "documents", "Also join the documents in a fresh order in each epoch.")
 
 
@@ -123,3 +124,10 @@ class TrainingSettings(Sampling):
         in_python='Sizes by tokens are a dict: `{0: 64, "10B": 512}`.',
         parse=_batch_size,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSettings:
+    """Of `cache`."""
+
+    clear: bool = setting(False, "Delete the entries, except for those being written.")

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenloom.settings.curation import ScanSettings
-from tokenloom.settings.datasets import DATASET, Loadable, OpenSettings, Sampling, TokenCount, TrainingSettings
+from tokenloom.settings.datasets import DATASET, DECODER, Loadable, OpenSettings, Sampling, TokenCount, TrainingSettings
 from tokenloom.settings.declare import about, like, setting
 from tokenloom.settings.output import OUT_FOLDER, OutputSettings, RunSettings
 from tokenloom.settings.tokens import TokenizerLike
@@ -44,7 +43,7 @@ class ReportSettings(OpenSettings):
     examples: int = setting(
         3, "How many documents to quote at low, middle and high values of each column of numbers.", "N"
     )
-    tokenizer: TokenizerLike | None = like(ScanSettings, "tokenizer")
+    tokenizer: TokenizerLike | None = field(default=None, metadata=DECODER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +66,7 @@ class ShowSettings(TrainingSettings, OpenSettings):
     mark_tokens: bool = setting(
         False, "Show where each token ends.", in_python='Each stretch gets its "ids", and as "tokens" the text of each.'
     )
-    tokenizer: TokenizerLike | None = like(ScanSettings, "tokenizer")
+    tokenizer: TokenizerLike | None = field(default=None, metadata=DECODER)
     seq_len: int | None = like(TrainingSettings, "seq_len", flag_default=2048)
 
 
@@ -125,10 +124,3 @@ class DiscoverSettings:
     temperature: float = setting(1.0, "Weigh the top-level folders by their tokens to the power of 1 over this.", "T")
     max_epochs: float | None = setting(None, "Cap each top-level folder at so many epochs in a run of `tokens`.", "N")
     tokens: TokenCount | None = setting(None, "The length of the run, such as 1.4T.", "COUNT")
-
-
-@dataclass(frozen=True, kw_only=True)
-class CacheSettings:
-    """Of `cache`."""
-
-    clear: bool = setting(False, "Delete the entries, except for those being written.")
