@@ -7,7 +7,8 @@ from typing import Any
 
 import tokenloom as tl
 from tokenloom.cli.declare import JSON, Flag, command, with_flags
-from tokenloom.cli.output import list_left_out, notice, percent, print_json, printable, say, table
+from tokenloom.cli.output import list_left_out, notice, print_json, say, table
+from tokenloom.display import percent, printable
 from tokenloom.errors import TokenloomError
 from tokenloom.quantities import short_count
 from tokenloom.settings.declare import About

@@ -10,7 +10,8 @@ import tokenloom as tl
 from tokenloom import storage
 from tokenloom.cli.declare import JSON, REQUIRED, command
 from tokenloom.cli.info import show_selection
-from tokenloom.cli.output import percent, print_json, printable, say, table
+from tokenloom.cli.output import print_json, say, table
+from tokenloom.display import percent, printable
 from tokenloom.errors import and_more
 
 if TYPE_CHECKING:

@@ -1,11 +1,12 @@
-"""The commands that describe and check a dataset: `info` and `verify`."""
+"""The commands that describe and check a dataset: `info`, `report` and `verify`."""
 
 import itertools
 from typing import Any
 
 import tokenloom as tl
 from tokenloom.cli.declare import JSON, command
-from tokenloom.cli.output import percent, print_json, say, table
+from tokenloom.cli.output import print_json, say, table
+from tokenloom.display import label_of, percent
 from tokenloom.errors import and_more
 
 _BAR_WIDTH = 40
@@ -115,7 +116,7 @@ def _show_breakdown(column: str, rows: list[dict[str, Any]], tokens: int) -> Non
     from_here_on = sum(row["tokens"] for row in itertools.compress(rows, is_number))
     lines = []
     for row, is_counted in zip(rows, is_number, strict=True):
-        lines.append([_label(row), row["documents"], row["tokens"], percent(row["tokens"] / max(tokens, 1))])
+        lines.append([label_of(row), row["documents"], row["tokens"], percent(row["tokens"] / max(tokens, 1))])
         if any(is_number):
             lines[-1].append(from_here_on if is_counted else "")
             from_here_on -= row["tokens"]
@@ -125,26 +126,22 @@ def _show_breakdown(column: str, rows: list[dict[str, Any]], tokens: int) -> Non
 def _show_combinations(rows: list[dict[str, Any]], tokens: int) -> None:
     columns, lines = list(rows[0]["of"]), []
     for row in rows:
-        labels = map(_label, row["of"].values()) if "of" in row else [_label(row), *[""] * (len(columns) - 1)]
+        labels = map(label_of, row["of"].values()) if "of" in row else [label_of(row), *[""] * (len(columns) - 1)]
         lines.append([*labels, row["documents"], row["tokens"], percent(row["tokens"] / max(tokens, 1))])
     table([*columns, "documents", "tokens", "share"], lines)
-
-
-def _label(row: dict[str, Any]) -> str:
-    if "other_values" in row:
-        return f"({row['other_values']:,} other values)"
-    if "value" in row:
-        return "(null)" if row["value"] is None else str(row["value"])
-    low, high = row["from"], row["to"]
-    if low is None:
-        return "any" if high is None else f"under {high}"
-    return f"{low} and up" if high is None else f"{low} to under {high}"
 
 
 def _as_ranges(numbers: list[int]) -> str:
     runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])]
     listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_LISTED_RANGES])
     return listed + and_more(_LISTED_RANGES, len(runs))
+
+
+@command("settings.tools:ReportSettings")
+def report(**arguments: Any) -> None:
+    """Write one web page about a dataset: sizes, columns, sample documents and what each selection removed."""
+    tl.report(**arguments)
+    say(f"Wrote {arguments['out']}")
 
 
 @command("settings.tools:VerifySettings")

@@ -1,18 +1,13 @@
 """Terminal output. Whatever came from the user's data is printed as text: never as markup or control codes."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from tokenloom.display import CONTROL, printable
+
 _LISTED = 10
-
-
-def printable(text: object) -> str:
-    """With control characters, and those that reorder text, spelled out."""
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
 def say(text: object = "", style: str = "", end: str = "\n") -> None:
@@ -32,7 +27,7 @@ def notice(kind: str, message: str) -> None:
 
 def print_json(content: Any) -> None:
     text = json.dumps(content, ensure_ascii=(sys.stdout.encoding or "utf-8").lower() != "utf-8", indent=2)
-    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+    print(CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -47,10 +42,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         cells = [row[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))]
         say("  ".join(cells).rstrip(), "" if number else "bold")
-
-
-def percent(share: float) -> str:
-    return f"{share:.2%}" if share >= 1e-4 or not share else f"{100 * share:.2g}%"
 
 
 def list_left_out(left_out: dict[str, str]) -> None:

@@ -37,7 +37,7 @@ def report(settings: ReportSettings) -> dict[str, Any]:
     path, columns, examples = storage.absolute(settings.out), settings.columns, settings.examples
     if not path.lower().endswith((".html", ".htm")):  # so a slip cannot replace data
         raise TokenloomError(f"{path}: a report is a web page. Give `out` a name that ends in .html.")
-    if check_integer("examples", examples, 0) > _MAX_EXAMPLES:
+    if check_integer("`examples`", examples, 0) > _MAX_EXAMPLES:
         raise TokenloomError(f"`examples` must be at most {_MAX_EXAMPLES}; got {examples}.")
     dataset = load(settings.data, **settings.opening, mmap=False)  # a pass over a mapped index would stay in memory
     node = node_of(dataset)
