@@ -10,7 +10,7 @@ from benchmarks.harness import ROOT, Row
 
 _PAGE = ROOT / "docs/performance.md"
 _PEERS = ["gigatoken", "tokenizers", "transformers", "datasets", "megatron-core", "datatrove", "trl", "ray"]
-_PEERS += ["litdata", "grain", "rensa"]
+_PEERS += ["litdata", "grain", "rensa", "fasttext-community"]
 # The chart is drawn from the page, in which a ratio that belongs in it is followed by its label.
 _CHARTED = re.compile(r"([\d,.]+)× <!-- chart: (.*?) -->")
 

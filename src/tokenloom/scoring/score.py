@@ -20,6 +20,7 @@ from tokenloom.datasets.texts import bare_documents
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.hazards import Allowed
 from tokenloom.sampling.stream import Stream
+from tokenloom.scoring.learned import model_scorer
 from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
 from tokenloom.scoring.stats import Stats
 from tokenloom.scoring.user_function import UserFunction
@@ -41,14 +42,21 @@ def score(settings: ScoreSettings) -> Findings | None:
     check_choice("takes", settings.takes, ("texts", "tokens"))
     if not isinstance(name, str) or not name.strip():
         raise TokenloomError(f'`name` must be the name of a column, such as `name="quality"`; got {name!r}.')
-    if (function is not None) + settings.stats != 1:
-        raise TokenloomError("Say how to score, in one way at a time: pass `stats=True`, or in Python a function.")
+    if settings.unlike is not None and settings.like is None:
+        raise TokenloomError("`unlike` needs `like`, the examples of what should score high.")
+    if sum(way is not None for way in (function, settings.like, settings.learn, settings.model)) + settings.stats != 1:
+        raise TokenloomError(
+            "Say how to score, in one way at a time: pass `like`, `learn`, `model` or `stats=True`, or in Python a "
+            "function."
+        )
     scan = Scan.of(settings)
     node = node_of(scan.dataset)
     known = known_tokenizer(node, settings.tokenizer)
     scorer: Scorer
-    if function is None:
+    if settings.stats:
         scorer = Stats(node.stream, known or node.tokenizer, name)
+    elif function is None:
+        scorer = model_scorer(node, known or node.tokenizer, settings)
     else:
         decoder = (known or node.tokenizer) if settings.takes == "texts" else None
         scorer = UserFunction(function, node.stream, decoder, name, settings.batch_size, Allowed(settings.allow))

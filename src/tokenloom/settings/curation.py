@@ -11,6 +11,7 @@ from tokenloom.settings.datasets import (
     DECODER,
     SHUFFLE_DOCUMENTS,
     Loadable,
+    LoadedDataset,
     OpenSettings,
     TokenCount,
     TrainingSettings,
@@ -18,7 +19,7 @@ from tokenloom.settings.datasets import (
 from tokenloom.settings.declare import Switch, about, like, setting
 from tokenloom.settings.inputs import FileSettings, ReadSettings
 from tokenloom.settings.output import RunSettings
-from tokenloom.settings.tokens import TokenizerLike
+from tokenloom.settings.tokens import TokenizerLike, TokenSettings
 from tokenloom.storage import PathLike, Paths
 
 
@@ -206,7 +207,16 @@ class _Scored:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(ScanSettings, _Scored):
+class ExampleSettings:
+    """Examples to learn from."""
+
+    text_field: str = like(TokenSettings, "text_field", help="The field or column of the text in raw examples.")
+    like: Any = setting(None, "Score how likely a document is to be one of these: a dataset, or raw text.", "GOOD")
+    unlike: Any = setting(None, "What `like` is told from.  [default: a sample of the data]", "BAD")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(ScanSettings, ExampleSettings, _Scored):
     """Of `score`."""
 
     out: PathLike | None = field(
@@ -218,6 +228,12 @@ class ScoreSettings(ScanSettings, _Scored):
         "score",
         'The name of the new column. Several have names of their own, and any other than "score" goes in front.',
         "NAME",
+    )
+    learn: str | None = setting(
+        None, "Learn this column from the documents that have a value: numbers, booleans or classes.", "COLUMN"
+    )
+    model: PathLike | LoadedDataset | None = setting(
+        None, "Apply the model of an earlier result of `like` or `learn`.", "SCORED"
     )
     stats: bool = setting(False, "Add bytes_per_token, letter_share, repeated_share and token_prior.")
     takes: str = setting(

@@ -1,0 +1,142 @@
+"""The scorers that apply a model: one learned from examples, one learned from a column, or a stored one."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from tokenloom import storage
+from tokenloom.arrow_buffers import as_arrow, strings_of
+from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.datasets.included import without_excluded
+from tokenloom.datasets.load import load_node
+from tokenloom.datasets.node import Node
+from tokenloom.datasets.recognize import is_tokenized
+from tokenloom.datasets.recorded_tokenizers import tokenizers_of
+from tokenloom.datasets.selection import SelectionWriter
+from tokenloom.datasets.selection_files import stored_model
+from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.scoring import labels
+from tokenloom.scoring.linear_model import Kind, LinearModel
+from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
+from tokenloom.settings.curation import ScoreSettings
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.decoding import check_ids
+
+
+class ModelScorer(Scorer):
+    def __init__(self, question: object, kind: Kind, name: str, tokenizer: Tokenizer, model: Callable[[], bytes]):
+        self.question, self._tokenizer, self._model = [question, name], tokenizer, model
+        self.columns = [name, f"{name}_probability"] if kind == "class" else [name]
+
+    def fit(self) -> bytes:
+        return self._model()
+
+    def kernel(self, fitted: bytes) -> ScoreKernel:
+        model = LinearModel.from_bytes("The model of the unfinished run", fitted)
+        return functools.partial(_scores, model, list(self.columns), self._tokenizer.vocab_size, self._tokenizer.name)
+
+    def conclude(self, fitted: bytes, writer: SelectionWriter) -> dict[str, Any]:
+        writer.keep_model(fitted)
+        return {"model": LinearModel.from_bytes("The model of the unfinished run", fitted).report}
+
+
+def model_scorer(data: Node, tokenizer: Tokenizer, settings: ScoreSettings) -> Scorer:
+    if settings.model is not None:
+        return _by_stored_model(data, tokenizer, settings.name, settings.model)
+    if settings.learn is not None:
+        return _by_column(data, tokenizer, settings.name, settings.learn)
+    return _by_likeness(data, tokenizer, settings)
+
+
+def _by_likeness(data: Node, tokenizer: Tokenizer, settings: ScoreSettings) -> Scorer:
+    good = _examples("like", tokenizer, settings)
+    bad = None if settings.unlike is None else _examples("unlike", tokenizer, settings)
+
+    def task() -> labels.Task:
+        return labels.likeness(good, bad or without_excluded(data), other_is_data=bad is None)
+
+    question = ["like", *(each and each.identity.parts(["documents"]) for each in (good, bad))]
+    return ModelScorer(question, "probability", settings.name, tokenizer, functools.partial(_learned, task, tokenizer))
+
+
+def _by_column(data: Node, tokenizer: Tokenizer, name: str, column: str) -> Scorer:
+    if not isinstance(column, str):
+        raise TokenloomError(f"`learn` must be the name of a column; got {type(column).__name__}.")
+    model = functools.partial(_learned, lambda: labels.from_column(data, column), tokenizer)
+    return ModelScorer(["learn", column], labels.kind_of(data, column), name, tokenizer, model)
+
+
+def _by_stored_model(data: Node, tokenizer: Tokenizer, name: str, scored: storage.PathLike | Dataset) -> Scorer:
+    if isinstance(scored, Dataset):
+        place, selection = f'"{scored.name}"', node_of(scored).selection
+        content = selection and (stored_model(selection.folder) if selection.folder else selection.model)
+    else:
+        place = storage.absolute(scored)
+        content = stored_model(place) if storage.is_folder(place) else None
+    if not content:
+        raise TokenloomError(f"{place} holds no model. `model` takes the result of scoring with `like` or `learn`.")
+    model = LinearModel.from_bytes(place, content)
+    if not tokenizer.extends(model.tokenizer["fingerprint"], model.tokenizer["vocab_size"]):
+        raise TokenloomError(
+            f'The model in {place} was learned on the ids of {model.tokenizer["name"]}, and "{data.name}" has those of '
+            f"a different tokenizer, {tokenizer.name}. Learn a model for this data, with `like` or `learn`."
+        )
+    return ModelScorer(["model", xxhash.xxh3_64_hexdigest(content)], model.kind, name, tokenizer, lambda: content)
+
+
+def _learned(task: Callable[[], labels.Task], tokenizer: Tokenizer) -> bytes:
+    import_extra("sklearn", "learn")
+    from tokenloom.scoring.fitting import fit  # it loads scikit-learn
+
+    return fit(task(), tokenizer).to_bytes()
+
+
+def _examples(option: str, tokenizer: Tokenizer, settings: ScoreSettings) -> Node:
+    given, text_field = getattr(settings, option), settings.text_field
+    node = load_node(given) if is_tokenized(given, text_field) else _tokenized(option, given, tokenizer, text_field)
+    recorded = [facts for _, facts in tokenizers_of(node.shards)]
+    if not recorded and settings.tokenizer is None:
+        raise TokenloomError(
+            f'"{node.name}" does not record its tokenizer. If it is the data\'s, pass it as `tokenizer`.'
+        )
+    for facts in recorded:
+        if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
+            raise TokenloomError(
+                f'"{node.name}" was tokenized with {facts["name"]}, and the data with a different tokenizer, '
+                f"{tokenizer.name}. Give `{option}` the raw text, or prepare it with the data's tokenizer."
+            )
+    return without_excluded(node)
+
+
+def _tokenized(option: str, given: Any, tokenizer: Tokenizer, text_field: str) -> Node:
+    """Raw text, by way of the cache."""
+    # These load pydantic and the readers of every format.
+    from tokenloom.config.text_settings import TextSettings
+    from tokenloom.preparation.cache import prepare_cached
+
+    settings = TextSettings(tokenizer=tokenizer, text_field=text_field, bos=False, eos=False)
+    try:
+        folder = prepare_cached(given, settings)
+    except TokenloomError as error:
+        raise TokenloomError(
+            f"{error}\nOf the options for reading, `{option}` takes only `text_field`. For others, run "
+            "`tokenloom prepare` on the examples, and pass its folder."
+        ) from error
+    name = storage.name(os.fspath(given).rstrip("/")) if isinstance(given, str | os.PathLike) else option
+    return load_node({"type": "file", "path": folder, "name": name})
+
+
+def _scores(model: LinearModel, columns: list[str], vocab_size: int, tokenizer_name: str, batch: Batch) -> pa.Table:
+    check_ids(batch.documents.tokens, vocab_size, tokenizer_name)
+    predicted = model.predict(batch.documents)
+    values = [as_arrow(predicted.max(axis=1))]
+    if model.kind == "class":
+        names = pa.concat_arrays([strings_of(model.classes), pa.nulls(1, pa.large_string())])
+        chosen = np.where(np.isnan(predicted[:, 0]), len(model.classes), predicted.argmax(axis=1))
+        values.insert(0, names.take(as_arrow(chosen)))
+    return pa.Table.from_arrays(values, columns)

@@ -1,0 +1,141 @@
+"""A learned model: how it scores documents, with NumPy alone, and how it is stored. docs/formats.md has the format.
+
+An output is the mean weight of a document's tokens plus the mean weight of its pairs of tokens. Means do not grow with
+length. The weights are whole numbers, so their sums are the same on any machine, however documents are batched.
+"""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.arrays import Array, Int64s
+from tokenloom.documents import Documents
+from tokenloom.errors import TokenloomError
+from tokenloom.scoring.ngrams import Ignored, buckets_of
+
+Kind = Literal["probability", "number", "class"]
+
+VERSION = 1
+WEIGHT = np.dtype("<i2")
+ENOUGH_TOKENS = 32  # the mean of fewer is mostly chance, so such a document is drawn towards the typical score
+
+_CACHED_WEIGHTS = 1 << 16  # the arrays for so many stay in the processor's cache, and their sum fits in 32 bits
+_MOST_WEIGHTS = 1 << 24
+_REMEDY = "Copy it again, or learn it again."
+_SHAPE = {
+    "kind": str,
+    "classes": [str],
+    "bits": int,
+    "tokenizer": {"name": str, "fingerprint": str, "vocab_size": int},
+    "ignored_ids": [int],
+    "template": [int],
+    "outputs": [{"centre": float, "scale": float, "bias": float}],
+    "report": dict,
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    """Turns a mean weight into a number, or into log odds: `(mean - centre) * scale + bias`."""
+
+    centre: float
+    scale: float
+    bias: float
+
+
+@dataclass(frozen=True)
+class LinearModel:
+    kind: Kind
+    classes: list[str]  # one for each output, if it tells classes apart
+    tokenizer: dict[str, Any]  # name, fingerprint, vocab_size
+    ignored: Ignored
+    weights: Array  # a row for each bucket, and a column for each output
+    outputs: list[Output]
+    report: dict[str, Any]  # how it was learned, and how good it is
+
+    def predict(self, documents: Documents) -> Array:
+        """A row for each document: its number, its probability, or that of each class. NaN if it has no text."""
+        content = self.ignored.taken_from(documents)
+        centres, scales, biases = np.array([[each.centre, each.scale, each.bias] for each in self.outputs]).T
+        values: Array = deviations(self.weights, centres, content) * scales + biases
+        if self.kind != "number":
+            values = np.exp(-np.logaddexp(0, -values))
+        if self.kind == "class":
+            values /= values.sum(axis=1, keepdims=True)
+        values[~content.is_filled()] = np.nan
+        return values
+
+    def to_bytes(self) -> bytes:
+        header = {
+            "version": VERSION,
+            "kind": self.kind,
+            "classes": self.classes,
+            "bits": _bits_of(self.weights),
+            "tokenizer": self.tokenizer,
+            "ignored_ids": self.ignored.ids,
+            "template": self.ignored.template,
+            "outputs": list(map(asdict, self.outputs)),
+            "report": self.report,
+        }
+        return json.dumps(header).encode() + b"\n" + zlib.compress(self.weights.astype(WEIGHT).tobytes(), 1)
+
+    @classmethod
+    def from_bytes(cls, place: str, content: bytes) -> Self:
+        """`place` is for errors."""
+        line, _, packed = content.partition(b"\n")
+        header = storage.parse_json(place, line, VERSION, _SHAPE, _REMEDY)
+        try:
+            outputs = [Output(**each) for each in header["outputs"]]
+            stored = zlib.decompressobj().decompress(packed, _MOST_WEIGHTS * WEIGHT.itemsize)
+            weights = np.frombuffer(stored, WEIGHT).reshape(1 << header["bits"], len(outputs))
+        except (zlib.error, TypeError, ValueError, OverflowError) as error:
+            raise TokenloomError(f"{place}: damaged ({error}). {_REMEDY}") from error
+        ignored = Ignored(header["ignored_ids"], header["tokenizer"]["vocab_size"], header["template"])
+        return cls(header["kind"], header["classes"], header["tokenizer"], ignored, weights, outputs, header["report"])
+
+
+def bits_for(num_outputs: int) -> int:
+    """A model of many classes has fewer buckets."""
+    return min(20, (_MOST_WEIGHTS // num_outputs).bit_length() - 1)
+
+
+def deviations(weights: Array, centres: Array, content: Documents) -> Array:
+    """For each document and output, how far its mean weight lies above the centre."""
+    lengths = content.lengths[:, None]
+    of_tokens, of_pairs = _sums(weights, content)
+    means = of_tokens / np.maximum(lengths, 1) + of_pairs / np.maximum(lengths - 1, 1)
+    result: Array = (means - centres) * trust_in(lengths)
+    return result
+
+
+def trust_in(lengths: Int64s) -> Array:
+    return np.minimum(lengths / ENOUGH_TOKENS, 1)
+
+
+def _bits_of(weights: Array) -> int:
+    return len(weights).bit_length() - 1
+
+
+def _sums(weights: Array, content: Documents) -> Array:
+    """The sums of the weights of each document's tokens, and those of its pairs."""
+    sums = np.zeros((2, len(content), weights.shape[1]), np.int64)
+    filled = np.flatnonzero(content.is_filled())
+    begins, lasts = content.offsets[filled], content.offsets[filled + 1] - 1
+    step = max(_CACHED_WEIGHTS // weights.shape[1], 1 << 10)
+    for first in range(0, len(content.tokens), step):
+        tokens = content.tokens[first : first + step + 1]
+        count = min(step, len(tokens))
+        if len(tokens) == count:  # the last of all has no successor, and its pair is left out below
+            tokens = np.append(tokens, tokens[-1])
+        buckets = buckets_of(tokens, _bits_of(weights))
+        of_tokens, of_pairs = (weights.take(each[:count], axis=0, mode="wrap") for each in buckets)  # the quickest mode
+        low, high = lasts.searchsorted(first), begins.searchsorted(first + count)
+        of_pairs[lasts[low : lasts.searchsorted(first + count)] - first] = 0
+        starts = np.maximum(begins[low:high] - first, 0)
+        for totals, taken in zip(sums, (of_tokens, of_pairs), strict=True):
+            totals[filled[low:high]] += np.add.reduceat(taken, starts, dtype=np.int32)
+    return sums
