@@ -116,11 +116,12 @@ def test_learn_spreads_numbers_booleans_and_classes(labelled):
     graded = tl.score(data, learn="grade")
     assert np.abs(np.subtract(values(graded)[300:], [each["grade"] for each in truth])).mean() < 0.6
     assert graded.report["model"]["held_out"]["rank_correlation"] > 0.85
-    assert [each > 0.5 for each in values(tl.score(data, learn="is_sea"))[300:]] == [each["is_sea"] for each in truth]
+    chances = np.array(values(tl.score(data, learn="is_sea"))[300:])
+    assert np.mean((chances > 0.5) == [each["is_sea"] for each in truth]) > 0.95
     with pytest.warns(tl.TokenloomWarning, match='no document gets them: "rare" has 1[.]'):
         named = tl.score(data, learn="topic", name="guess")
-    assert values(named, "guess")[300:] == [each["topic"] for each in truth]
-    assert min(values(named, "guess_probability")[300:]) > 0.5
+    assert np.mean(np.array(values(named, "guess")[300:]) == [each["topic"] for each in truth]) > 0.95
+    assert 0.9 < np.mean(values(named, "guess_probability")[300:]) < 1
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,21 @@ def score(json: bool, **arguments: Any) -> None:
         say("This part is done. The last part to end stores the result.")
     else:
         say(f"Scored {scored.num_documents:,} documents ({scored.num_tokens:,} tokens).", "bold")
+        if "model" in scored.report:
+            _print_model(scored.report["model"])
         _print_columns(scored.report, arguments["out"])
+
+
+def _print_model(report: dict[str, Any]) -> None:
+    learned, held_out, copies = (report["examples"][key] for key in ("learned", "held_out", "copies"))
+    left_out = f", without {copies:,} copies" if copies else ""
+    say(f"\nThe model learned to tell {report['subject']} on {learned:,} documents{left_out}.")
+    figures = (
+        f"{key.replace('_', ' ').replace('auc', 'AUC')} {value:.4g}" for key, value in report["held_out"].items()
+    )
+    say(f"On {held_out:,} others that were held out: {', '.join(figures)}. The most telling n-grams:")
+    for name, ngrams in report["telling"].items():
+        say(f"  {name}: {' '.join(dumps(each, ensure_ascii=False) for each in ngrams)}")
 
 
 def _print_columns(report: dict[str, Any], out: str) -> None:
