@@ -5,7 +5,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # tokenizers 1.0 cannot be installed beside transformers, so it has a folder of its own.
 export TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
-ON_BOTH := tests/tokenization tests/recipes tests/test_promises.py tests/preparation/test_shard_bounds.py
+# What depends on its version: the tokenizers themselves, and the masks and quoted markers that rest on their pieces.
+ON_BOTH := tests/tokenization tests/recipes/test_chat.py tests/recipes/test_masked.py
 
 .PHONY: demo test test-quick test-slow test-floors bench reference check-browser check-flair check-server check-trainers
 
