@@ -21,6 +21,7 @@ HAZARDS = {
     "unused-fields": "A filled field that changes what a record should train, such as a system prompt, is ignored.",
     "idle-settings": "A flag changes nothing, because no record fills its field or the template never reads it.",
     "bad-answers": "Answers whose label is false, as in KTO data, are trained on like the good ones.",
+    "ignored-masks": "`load_chunks` cuts conversations anywhere, and makes targets of their prompts too.",
     "images": "Only the text of a record with images is stored.",
     "loss-keys": "A key of a message that looks like a switch for loss is not obeyed.",
     "dropped-messages": "The chat template leaves out a message or a tool call.",
@@ -32,7 +33,7 @@ HAZARDS = {
     "partial-trace": "A trace is replayed without its shared prefixes or arrival times, which cannot be read.",
     "inexact-lengths": "Chat prompts are counted with a template that vLLM does not use for the model.",
     "wrong-vocabulary": "A `TextDataset` gives `<unk>` for much of a text that its vocabulary does not fit.",
-    "mixed-releases": "A folder is finished by other rules for messages than those by which it was begun.",
+    "mixed-releases": "A folder keeps what an earlier release made of messages that are now read otherwise.",
     "changed-function": "`tl.score` keeps stored values that its function no longer gives, as with a random one.",
 }
 # The first release only warned of these, and its folders count them under other names.
@@ -74,6 +75,9 @@ class Allowed:
         self._names = [name.strip() for each in given for name in str(each).split(",")]
         for name in self._names:
             check_choice("allow", name, HAZARDS)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
 
     def check_record(self, hazard: Hazard, counts: Counter[str]) -> None:
         """Count a record's hazard if it is allowed, and otherwise raise it. The catcher knows the file and the row."""

@@ -280,3 +280,15 @@ def test_a_benchmark_in_one_record_is_not_taken_for_one_item(tmp_path, cli):
     for fields in ("text", "data", "question"):
         assert "--records-field data" in cli("leaks", data, "--against", file, "--fields", fields).err
     assert evidence_of(tl.leaks(data, file, fields="question", records_field="data")) == {1: (3, 1.0)}
+
+
+@pytest.mark.parametrize("question_words", [4, 30])
+def test_an_answer_that_several_items_share_makes_no_leak_alone(tmp_path, question_words):
+    rng, stock = random.Random(0), "The answer is that none of the above options is correct here."
+    items = [
+        {"question": sentence(rng, question_words), "answer": stock if n < 3 else sentence(rng, 12)} for n in range(9)
+    ]
+    held = [stock, f"{items[1]['question']} {stock}", items[5]["question"] + " " + items[5]["answer"]]
+    data = prepared(tmp_path / "data", [f"{sentence(rng, 30)} {text} {sentence(rng, 30)}" for text in held])
+    found = tl.leaks(data, against=write_jsonl(tmp_path / "b.jsonl", items), fields="question,answer")
+    assert evidence_of(found).keys() == {1, 2}

@@ -83,14 +83,16 @@ def test_a_versioned_table_is_refused(tmp_path, log, kind):
 def test_held_out_files_stop_the_run_and_the_advice_keeps_them_out(tmp_path, prepare):
     for split in ("train", "validation", "test"):
         write_jsonl(tmp_path / f"repo/data/{split}-00000-of-00001.jsonl", [split])
-    with pytest.raises(tl.TokenloomError, match=r"test-00000.*validation-00000.*pass --split train"):
+    with pytest.raises(tl.TokenloomError, match=r"test-00000.*validation-00000.*name only the other.*train-00000"):
         tl.load_chunks(tmp_path / "repo", tokenizer="bytes", n_ctx=2)
-    assert prepare(tmp_path / "repo", split="train") == ["train"]
+    assert prepare(f"{tmp_path}/repo/data/train-*") == ["train"]
+    tl.prepare(tmp_path / "repo", tmp_path / "by-split", tokenizer="bytes", split="train")
+    assert tl.load(tmp_path / "by-split").table()["source_name"].to_pylist() == ["repo (train)"]
     assert prepare(tmp_path / "repo", allow="held-out-files") == ["test", "train", "validation"]
     with pytest.raises(tl.TokenloomError, match=r"name only the other files.*--allow held-out-files"):
         tl.vocab(sorted(tmp_path.glob("repo/data/*")))
     assert "v" in tl.vocab(tmp_path / "repo", allow=["held-out-files"])
-    write_jsonl(tmp_path / "repo/data/train-eval.jsonl", ["which datasets takes for train"])
+    write_jsonl(tmp_path / "repo/data/train-eval.jsonl", ["held out, though it says train"])
     with pytest.raises(tl.TokenloomError, match="name only the other files"):
         read(tmp_path / "repo")
 

@@ -150,9 +150,12 @@ def test_the_references_log_probabilities_can_be_computed_first(tmp_path):
 
 def test_bad_answers_reach_sft_only_when_asked_for(tmp_path):
     dataset = loaded(tmp_path / "out", "kto")
-    with pytest.raises(tl.TokenloomError, match='select --where "label = true"'):
+    with pytest.raises(tl.TokenloomError, match="select --where label"):
         dataset.to_dataset()
-    assert len(tl.select(dataset, where="label = true").to_dataset()) == 3 and len(dataset.to_dataset("sft")) == 6
+    assert (
+        len(tl.select(dataset, where="label = true").to_dataset()) == 3
+        and len(dataset.to_dataset(allow="bad-answers")) == 6
+    )
 
 
 def test_long_packed_rows_stay_whole_or_fail(tmp_path):

@@ -14,7 +14,9 @@ from test_trl_templates import PARAMETERS, TOOLS, oracle_for
 
 import tokenloom as tl
 from tokenloom.datasets.dataset import node_of
+from tokenloom.preparation.job import Job
 
+RULES = "message_rules"
 REASONERS = ["qwen3", "gptoss", "qwen3_training"]
 CITY = {"city": "Oslo"}
 WITH_TOOLS = {"messages_field": "messages", "tools_field": "tools", "workers": 1}
@@ -258,7 +260,13 @@ def test_load_chunks_takes_the_advice_that_it_gives(tmp_path):
     for source in (write_jsonl(tmp_path / "a.jsonl", records), records):
         with pytest.raises(tl.TokenloomError, match="Pass --messages-field messages"):
             tl.load_chunks(source, tokenizer="bytes", n_ctx=21)
-        assert tl.load_chunks(source, tokenizer="bytes", n_ctx=21, **CHAT).decode(1) == "[user]Q;[assistant]A;"
+        with pytest.raises(tl.TokenloomError, match=r"prompts would be targets.*ignored-masks"):
+            tl.load_chunks(source, tokenizer="bytes", n_ctx=21, **CHAT)
+        chunks = tl.load_chunks(source, tokenizer="bytes", n_ctx=21, allow="ignored-masks", **CHAT)
+        assert chunks.decode(1) == "[user]Q;[assistant]A;"
+    with pytest.raises(tl.TokenloomError, match="ignored-masks"):
+        tl.load_chunks(chunks.dataset, n_ctx=21)
+    assert len(tl.load_chunks(chunks.dataset, n_ctx=21, allow="ignored-masks")) == 2
     with pytest.raises(tl.TokenloomError, match="holds prompts, which chunks would cut"):
         tl.load_chunks(records, tokenizer="bytes", n_ctx=4, prompts_only=True, **CHAT)
 
@@ -275,6 +283,21 @@ def prepare_chats(out, **options):
     )
 
 
+@pytest.mark.parametrize("last", [[Q, A], [Q, A | {"loss": False}, Q, A], [Q, A | {"loss": False}]])
+def test_a_folder_that_the_first_rules_finished_passes_only_if_the_rules_agree(tmp_path, monkeypatch, last):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [Q, A]}] * 20 + [{"messages": last}])
+    options = {"tokenizer": "bytes", "shard_size": 500, "workers": 1, "on_error": "skip", **CHAT}
+    with monkeypatch.context() as patch:
+        as_now = Job.recorded.fget
+        patch.setattr(Job, "recorded", property(lambda job: {k: v for k, v in as_now(job).items() if k != RULES}))
+        tl.prepare(path, tmp_path / "out", **options)
+    if last == [Q, A]:
+        assert tl.prepare(path, tmp_path / "out", **options).documents == 21
+    else:
+        with pytest.raises(tl.TokenloomError, match=r"line 21: an earlier release .*overwrite"):
+            tl.prepare(path, tmp_path / "out", **options)
+
+
 def test_a_folder_that_the_first_rules_began_goes_on_until_the_rules_differ(tmp_path):
     out = shutil.copytree(DATA / "formats/v2/half-finished-chats", tmp_path / "out")
     committed = {path.name: path.stat().st_ino for path in out.glob("*.bin")}
@@ -283,6 +306,8 @@ def test_a_folder_that_the_first_rules_began_goes_on_until_the_rules_differ(tmp_
     with pytest.raises(tl.TokenloomError, match=r"line 6: an earlier release began .* --allow mixed-releases"):
         prepare_chats(out, allow="unused-fields")
     assert prepare_chats(out, allow="unused-fields,mixed-releases").documents == 6
+    with pytest.raises(tl.TokenloomError, match="line 6: an earlier release began"):  # though it is finished
+        prepare_chats(out, allow="unused-fields")
     assert committed and {name: (out / name).stat().st_ino for name in committed} == committed
     prepare_chats(out, allow="unused-fields", overwrite=True)
     assert marked(tl.load(out))[5] == "[user]Q;[assistant]A;[user]Q;[assistant]«A;»"

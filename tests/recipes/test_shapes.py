@@ -10,7 +10,7 @@ import pytest
 import transformers
 from chat_templates import STYLES, with_tags, without_tags
 from families import GPT2, SMOLLM, tokenizer_of
-from helpers import EOS, documents_of, write_jsonl
+from helpers import EOS, documents_of, prepared, write_jsonl
 
 import tokenloom as tl
 from tokenloom.recipes import recipe_for
@@ -226,12 +226,60 @@ CUTS_THINKING = PLAIN.replace("m.content", "m.content.split('</think>')[-1] if n
 CALL = said("assistant", "", tool_calls=[{"function": {"name": "tide", "arguments": {}}}])
 
 
+def test_what_only_spells_out_a_default_is_no_hazard(tmp_path):
+    messages = [said("system", "S"), Q, A]
+    records = [
+        {"messages": messages},
+        {"messages": messages, "system": "S\n"},
+        {"messages": [each | {"weight": 1} for each in messages]},
+        {"messages": [each | {"ignore": False} for each in messages]},
+    ]
+    assert marked(tl.load(prepared(tmp_path / "a", records, **CHAT))) == ["[system]S;[user]Q;[assistant]«A;»"] * 4
+
+
+PICTURE = {"type": "image_url", "image_url": {"url": "a.png"}}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [Q, A], "image_url": "a.png"},
+        {"messages": [said("user", [PICTURE, {"type": "text", "text": "Q"}]), A]},
+    ],
+)
+def test_an_image_stops_the_run_unless_it_is_allowed(tmp_path, record):
+    with pytest.raises(tl.TokenloomError, match=r"image_url.*allow.*images"):
+        prepared(tmp_path / "a", [record], **CHAT)
+    assert marked(tl.load(prepared(tmp_path / "b", [record], allow="images", **CHAT))) == ["[user]Q;[assistant]«A;»"]
+
+
+def test_a_late_hazard_says_that_its_remedy_needs_overwrite(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [Q, A]}] * 40 + [{"messages": [Q, A], "system": "S"}])
+    options = {"tokenizer": "bytes", "workers": 1, **CHAT}
+    for size, is_needed in ((500, True), ("1MB", False)):
+        with pytest.raises(tl.TokenloomError, match=r"system.field") as raised:
+            tl.prepare(path, tmp_path / str(size), shard_size=size, **options)
+        assert ("overwrite=True" in str(raised.value)) == is_needed
+        tl.prepare(path, tmp_path / str(size), shard_size=size, system_field="system", overwrite=is_needed, **options)
+
+
+@pytest.mark.parametrize(("turns", "train_on"), [(1, "all"), (2, "each")])
+def test_each_is_advised_only_where_it_can_help(tmp_path, turns, train_on):
+    options = CHAT | {"chat_template": PLAIN.replace("m.reasoning_content", "m.other"), "train_on": train_on}
+    with pytest.raises(tl.TokenloomError, match=r"reasoning of a trained turn\. Pass a "):
+        prepared(tmp_path / "a", [{"messages": [Q, A | {"reasoning": "R"}] * turns}], **options)
+
+
 @pytest.mark.parametrize(
     ("record", "options", "hazard", "cause", "remedy"),
     [
         ({"system": "S"}, {}, "unused-fields", "Pass --system-field system", {"system_field": "system"}),
         ({"system": "S", "tools": [{}]}, {}, "unused-fields", "--tools-field tools.* Also, .*--system-field", None),
         ({"label": False}, {}, "bad-answers", "Pass --keep label=label", {"keep": "label=label"}),
+        ({"label": False}, {"keep": "good=label"}, "bad-answers", "label=label", None),
+        ({"messages": [said("system", "S"), Q, A], "system": "T"}, {}, "unused-fields", "system", None),
+        ({"messages": [Q, A | {"ignore": True}]}, {}, "loss-keys", "ignore True, which is not obeyed", None),
+        ({"messages": [Q | {"weight": 1}, A]}, {}, "loss-keys", "weight 1, but only", None),
         ({"kto_tag": False}, {}, "bad-answers", "Pass --keep label=kto_tag", {"keep": "label=kto_tag"}),
         ({"messages": [Q | {"loss": True}, A]}, {}, "loss-keys", "message 1 has the loss True, but only", None),
         ({"messages": [Q, A | {"stepLossMask": 0}]}, {}, "loss-keys", "stepLossMask 0, which is not obeyed", None),

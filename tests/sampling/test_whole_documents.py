@@ -119,6 +119,14 @@ def test_truncation_drops_a_document_that_has_no_target_left(tmp_path):
     assert len(dataset.samples(8, overlong="truncate", keep_untrained=True)) == 5
 
 
+@pytest.mark.parametrize("sizes", [{"seq_len": 4}, {"seq_len": 4, "max_seq_len": 64}])
+@pytest.mark.parametrize(("packing", "argument"), [(None, 'packing="concat"'), ("best_fit", 'overlong="split"')])
+def test_before_any_state_is_seen_one_argument_is_named_for_an_old_run(sizes, packing, argument):
+    with pytest.raises(tl.TokenloomError) as raised:
+        tl.load(DATA / "formats/v1/megatron").samples(**sizes, packing=packing)
+    assert str(raised.value).partition("goes on with ")[2] == f"{argument}."
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "argument"),
     [

@@ -209,3 +209,10 @@ def test_a_run_with_shuffled_documents_and_long_windows_is_written_as_drawn(tmp_
     assert cli("convert", web, *flags, "--out", tmp_path / "out").code == 0
     samples = tl.load(web).samples(32, num_samples=100, max_seq_len=64, shuffle="documents")
     assert documents_of(tl.load(tmp_path / "out")) == samples[:].tolist()
+
+
+@pytest.mark.parametrize(("largest", "reader"), [(None, "C trainers and train_gpt2.py"), (70_000, "train_llama3.py")])
+def test_the_summary_names_the_trainers_of_llmc_that_read_the_files(tmp_path, largest, reader):
+    options = {"tokenizer": None, "ids_field": "ids"} if largest else {"tokenizer": "bytes"}
+    tl.prepare([{"text": "abc", "ids": [1, largest]}], tmp_path / "data", **options)
+    assert reader in tl.convert(tmp_path / "data", tmp_path / "out", format="llm.c").read_by

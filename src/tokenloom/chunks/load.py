@@ -14,14 +14,16 @@ from tokenloom.datasets.load import load
 from tokenloom.datasets.recognize import is_tokenized
 from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.errors import TokenloomError
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.portion import Portion
 from tokenloom.inputs.split_slices import parse_split
 from tokenloom.preparation.cache import prepare_cached
+from tokenloom.sampling.checks import holds_answers
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 # The settings of `TextSettings` that still mean something once the text is tokenized.
-_FOR_TOKENS_TOO = ("tokenizer", "split", "n_documents", "fraction", "portion", "portion_seed")
+_FOR_TOKENS_TOO = ("tokenizer", "split", "n_documents", "fraction", "portion", "portion_seed", "allow")
 
 
 def load_chunks(source: Any, **settings: Any) -> Chunks:
@@ -47,6 +49,13 @@ def load_chunks(source: Any, **settings: Any) -> Chunks:
         raise TokenloomError(
             f'"{dataset.name}" holds {apart.kind}, which chunks would cut. Use tl.load and to_dataset.'
         )
+    if holds_answers(node_of(dataset).stream):
+        cause = (
+            f'"{dataset.name}" has loss masks and chunks have none, so prompts would be targets, and would be cut from '
+            "their answers. To train on the answers, use tl.load(folder).samples(seq_len), after tl.prepare if the "
+            "records are raw."
+        )
+        Allowed(config.allow).check([Hazard("ignored-masks", cause)])
     row_bos = _row_bos(config.tokenizer, dataset) if starts_rows else None
     seq_len = config.n_ctx - 1 if starts_rows else config.n_ctx
     available, wanted = max(dataset.num_tokens - 1, 0) // seq_len, config.n_samples or 1
@@ -57,7 +66,12 @@ def load_chunks(source: Any, **settings: Any) -> Chunks:
             f"{config.n_ctx:,} tokens, too few for {wanted:,}. About {max(enough, 1):,} documents would be enough."
         )
     samples = dataset.samples(
-        seq_len, packing="concat", seed=config.seed, shuffle=bool(config.n_samples), num_samples=config.n_samples
+        seq_len,
+        packing="concat",
+        seed=config.seed,
+        shuffle=bool(config.n_samples),
+        num_samples=config.n_samples,
+        allow=config.allow,
     )
     return Chunks(dataset, samples, row_bos, tokenizer)
 

@@ -51,6 +51,8 @@ def _print_summary(summary: "Summary", as_json: bool) -> None:
         say(f"Markers: {before} before each document, {after} after it")
     if summary.encoder:
         say(f"Encoder: {summary.encoder}")
+    if summary.read_by:
+        say(f"Read by: {summary.read_by}")
     list_left_out(summary.left_out)
     say(f"Ready: {summary.out}" if summary.finished else "This part is done. The last part to end writes the configs.")
 

@@ -4,6 +4,7 @@ An item is a list of texts: its fields, and the members of those that are lists.
 
 - Most texts are cut round the words that they share with many other items. Each stretch that remains gives every run
   of `words` words in it, and a shorter one is a run as a whole.
+- A whole text that several items have, such as a stock answer, makes no leak alone.
 - A text that a template made is one long run, since other instances of the template have any part of it.
 - In a text that says more in symbols than in words, or a template's with a formula, each symbol counts as a word.
 - Texts that are too short for any of this, such as a brief question and its choices, are looked for near one another.
@@ -152,6 +153,7 @@ class _Texts:
         self._word_hashes = hashes_of(words.letters, words.bounds[:-1], np.diff(words.bounds))
         self._common_runs, self._sharers = self._shared_runs(rules.min_words)
         self.is_common = self._covered(self._common_runs, rules.min_words)
+        self.is_stock = self._are_stock()
 
     def count(self, flags: Bools) -> Int64s:
         """How many of each text's words are flagged."""
@@ -174,6 +176,15 @@ class _Texts:
         sharers[order] = np.bincount(group[firsts_in(hashes, self._items.item_of_text[texts[order]])])[group]
         return sharers
 
+    def _are_stock(self) -> Bools:
+        """Which texts several items have whole. That says more than a shared run, so half as many are enough."""
+        _, size_of, counts = np.unique(np.diff(self.words.bounds[self.bounds]), return_inverse=True, return_counts=True)
+        # A long text is slow to hash, and seldom has the size of another.
+        texts = np.flatnonzero(self._is_wanted & (self.lengths > 0) & (counts[size_of] > 1))
+        is_stock = np.zeros(len(self.lengths), np.bool_)
+        is_stock[texts] = self.sharers_of(self.bounds[texts], self.bounds[texts + 1]) >= max(self._rules.common / 2, 2)
+        return is_stock
+
     def are_templated(self) -> Bools:
         """Which texts have few words that are not in phrases which many items share."""
         phrase = min(_PHRASE_WORDS, self._rules.min_words)
@@ -188,7 +199,8 @@ class _Texts:
 
     def runs(self, chosen: Bools, is_templated: Bools, size: int) -> Runs:
         """Of the chosen texts. A choice from a list is often a stock phrase, so it must be a whole run long."""
-        chosen = chosen & (self.lengths >= np.where(self._items.is_listed, self._rules.words, self._rules.min_words))
+        chosen = chosen & ~self.is_stock
+        chosen &= self.lengths >= np.where(self._items.is_listed, self._rules.words, self._rules.min_words)
         firsts, lengths = self._stretches(np.repeat(chosen & ~is_templated, self.lengths) & ~self.is_common)
         core_firsts, core_ends = self._cores(np.flatnonzero(chosen & is_templated), size)
 
@@ -247,12 +259,10 @@ def _short_texts(texts: _Texts, is_short: Bools, item_of_text: Int64s, rules: Ru
     longer = offsets_of(~is_short)
     firsts, ends = (item_of_text.searchsorted(item_of_text, side) for side in ("left", "right"))
     chosen = np.flatnonzero((longer[1:] == longer[firsts]) & (texts.lengths > 0))
-    is_common = np.zeros(len(is_short), np.bool_)
-    is_common[chosen] = texts.sharers_of(texts.bounds[chosen], texts.bounds[chosen + 1]) >= rules.common
     lengths, edges = texts.lengths.tolist(), texts.words.bounds[texts.bounds].tolist()
     for item, group in itertools.groupby(chosen.tolist(), item_of_text.__getitem__):
         every = list(group)
-        own = [text for text in every if lengths[text] < rules.min_words or not is_common[text]]  # no instruction
+        own = [text for text in every if lengths[text] < rules.min_words or not texts.is_stock[text]]  # no instruction
         if (words := sum(lengths[text] for text in own)) >= rules.min_words:
             least = min(words, rules.words)
         elif longer[ends[every[0]]] == longer[firsts[every[0]]]:  # the item has nothing else to be known by
@@ -260,6 +270,6 @@ def _short_texts(texts: _Texts, is_short: Bools, item_of_text: Int64s, rules: Ru
         else:
             continue
         if least >= rules.min_words:
-            anchor = max(own, key=lambda text: (not is_common[text], edges[text + 1] - edges[text]))
+            anchor = max(own, key=lambda text: (not texts.is_stock[text], edges[text + 1] - edges[text]))
             found = [(texts.words.letters[edges[text] : edges[text + 1]].tobytes(), lengths[text]) for text in own]
             yield ShortTexts(int(item), (edges[anchor], edges[anchor + 1]), found, least)

@@ -137,6 +137,7 @@ class Dataset:
         seed: int = 0,
         tokenizer: TokenizerLike | None = None,
         drop_inexact: bool = False,
+        allow: str | Sequence[str] | None = None,
     ) -> Any:
         """A plain `datasets.Dataset` with a row per document, as one of TRL's trainers reads it. Exclusions hold.
 
@@ -149,6 +150,7 @@ class Dataset:
             seed: picks the documents for `num_rows`.
             tokenizer: the trainer's, where it tokenizes the rows again; by default the one that the data records.
             drop_inexact: leave out the rows of which the trainer would make other ids. Otherwise they are an error.
+            allow: "bad-answers" lets "sft" have the answers whose label is false.
         """
         from tokenloom.datasets.trainer_rows import documents_as_dataset  # it loads `datasets`
 
@@ -162,6 +164,7 @@ class Dataset:
             seed=seed,
             tokenizer=tokenizer,
             drop_inexact=drop_inexact,
+            allow=allow,
         )
 
     def __repr__(self) -> str:

@@ -6,18 +6,18 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tokenloom.arrays import Bools, Int64s, groups, offsets_of
 from tokenloom.datasets.included import excluded_documents
 from tokenloom.datasets.node import Node
 from tokenloom.datasets.row_forms import RowForm
-from tokenloom.datasets.table import DocumentTable
 from tokenloom.errors import TokenloomError, and_more, check_choice, check_integer
+from tokenloom.hazards import Allowed
 from tokenloom.order.draws import Drawing
 from tokenloom.order.interleaving import Schedule
 from tokenloom.order.permutation import key_of
 from tokenloom.sampling import hf_datasets
+from tokenloom.sampling.bad_answers import check_no_bad_answers
 from tokenloom.shards.base import Shard
 from tokenloom.tokenization.tokenizer_files import TokenizerLike
 
@@ -44,6 +44,7 @@ def documents_as_dataset(
     seed: int,
     tokenizer: TokenizerLike | None,
     drop_inexact: bool,
+    allow: str | Sequence[str] | None,
 ) -> Any:
     is_kept = ~excluded_documents(node)
     included = np.flatnonzero(is_kept)
@@ -55,6 +56,8 @@ def documents_as_dataset(
     limit = None if max_length is None else check_integer("max_length", max_length, 1)
     is_kept[included] = _staying(node, included, kind, limit, overlong)
     documents = _drawn(node, is_kept, num_rows, check_integer("seed", seed))
+    if kind == "sft":
+        check_no_bad_answers(node.name, node.stream, [np.unique(documents)], Allowed(allow))
     form = RowForm(node, kind, columns, limit, tokenizer)
     return hf_datasets.dataset_of(_blocks(node, documents, form, drop_inexact))
 
@@ -65,11 +68,6 @@ def _checked_kind(node: Node, documents: Int64s, kind: str | None) -> str:
     if others:
         raise TokenloomError(f'"{node.name}" holds both {sort} and {others[0]}. Load each kind apart.')
     if kind is None:
-        if sort == "documents" and _has_bad_answers(node, documents):
-            raise TokenloomError(
-                f'"{node.name}" has answers whose label is false, and SFTTrainer would train on them. Use '
-                'to_dataset("kto"), or select --where "label = true". To train on all, use to_dataset("sft").'
-            )
         return _KINDS[sort][0]
     check_choice("kind", kind, _FLAGS)
     if kind not in _KINDS[sort]:
@@ -84,16 +82,6 @@ def _sort_of(shard: Shard) -> str:
     if shard.has_rejected_answers:
         return "preference pairs"
     return "prompts" if shard.holds_prompts else "documents"
-
-
-def _has_bad_answers(node: Node, documents: Int64s) -> bool:
-    """Other uses of a column `label`, such as the class of a text, do not count."""
-    table = DocumentTable(node)
-    if "label" not in table.names or not any(shard.has_loss_mask for shard in node.shards):
-        return False
-    labels = table.rows(documents, ["label"])["label"]
-    distinct = set() if pa.types.is_nested(labels.type) else set(labels.unique().to_pylist())
-    return False in distinct and distinct <= {True, False, None}
 
 
 def _staying(node: Node, documents: Int64s, kind: str, max_length: int | None, overlong: str | None) -> Bools:

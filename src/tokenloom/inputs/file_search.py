@@ -77,7 +77,7 @@ def find_inputs(
         left_out = "".join(f"\n  left out {path} ({why})" for path, why in _telling_first(found)[:5])
         raise TokenloomError(f"No input files, so no documents. Name JSON, Parquet, CSV or text files.{left_out}")
 
-    allowed.check(hazards_of(taken, unknown, options, are_one_folder=len(given) == 1 and os.path.isdir(given[0])))
+    allowed.check(hazards_of(taken, unknown, options))
     for input, partition in zip(taken, partitions_of([input.name for input in taken]), strict=True):
         input.partition = partition
     found.inputs += taken

@@ -18,7 +18,6 @@ from tokenloom.settings import ReadSettings
 _WORD = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:(?:{})(?:set|data)?)(?![a-z])"
 _HELD_OUT = re.compile(_WORD.format("validation|valid|val|dev|test|testing|eval|evaluation|held_?out|holdout"))
 _TRAIN = re.compile(_WORD.format("train|training"))
-_TRAIN_TO_DATASETS = re.compile(r"(^|[-._ /0-9])(train|training)[-._ /0-9]")
 _PLAIN_DATA = (".txt", ".text", ".raw", ".tokens")
 _ARCHIVE = re.compile(r".*\.(tar|tgz|zip|7z|rar)", re.IGNORECASE)
 _HOLDS_NO_TEXT = re.compile(
@@ -33,13 +32,11 @@ def is_named_as_archive(path: str) -> bool:
     return _ARCHIVE.fullmatch(without_compression(path)) is not None
 
 
-def hazards_of(
-    files: list[FileInput], unknown: list[storage.Entry], options: ReadSettings, are_one_folder: bool
-) -> Iterator[Hazard]:
+def hazards_of(files: list[FileInput], unknown: list[storage.Entry], options: ReadSettings) -> Iterator[Hazard]:
     """`files` are read, and the `unknown` ones are left out for their format."""
     left_out = [file for file in unknown if not _HOLDS_NO_TEXT.fullmatch(file.path)]  # nobody expects those to be read
     is_a_tree = _is_a_tree_of_documents(files, left_out)
-    yield from _held_out_files(files, is_a_tree, are_one_folder)
+    yield from _held_out_files(files, is_a_tree)
     if not is_a_tree:
         yield from _compressed_copies([file.name for file in files])
     yield from _most_left_out(left_out, sum(file.size for file in files), options)
@@ -59,7 +56,7 @@ def _is_a_tree_of_documents(files: list[FileInput], left_out: list[storage.Entry
     return len(documents) + len(left_out) > max(data_files, _FEW) and 2 * record_bytes <= all_bytes
 
 
-def _held_out_files(files: list[FileInput], is_a_tree: bool, are_one_folder: bool) -> Iterator[Hazard]:
+def _held_out_files(files: list[FileInput], is_a_tree: bool) -> Iterator[Hazard]:
     """Only where they are mixed with other files: whoever names just a test set means it."""
     start = len(_shared_folder([file.name for file in files])) + 1
     by_path = {file.name[start:]: file for file in files}
@@ -75,17 +72,12 @@ def _held_out_files(files: list[FileInput], is_a_tree: bool, are_one_folder: boo
     others = [path for path in by_path if path not in held_out]
     if not held_out or not others:
         return
-    # `--split` hands the folder to `datasets`, which wants these names, and reads only these formats as we do.
-    is_repository = (
-        others == list(filter(_TRAIN_TO_DATASETS.search, by_path))
-        and len(set(map(os.path.dirname, others))) == 1
-        and all(format_of(path) in ("json", "parquet") for path in others)
-    )
-    remedy = "pass --split train" if are_one_folder and is_repository else "name only the other files"
+    rest = ", ".join(by_path[path].name for path in others[:_LISTED]) + and_more(_LISTED, len(others))
     listed = ", ".join(by_path[path].name for path in sorted(held_out)[:_LISTED]) + and_more(_LISTED, len(held_out))
     yield Hazard(
         "held-out-files",
-        f"Files named as a validation or test split would be read with the rest: {listed}. To keep them out, {remedy}.",
+        f"Files named as a validation or test split would be read with the rest: {listed}. "
+        f"To keep them out, name only the other files, one by one or with a pattern: {rest}.",
     )
 
 

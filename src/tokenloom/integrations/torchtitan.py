@@ -44,6 +44,7 @@ class DataLoader(ConvertedLoader, BaseDataLoader):  # type: ignore[misc]
         max_seq_len: int | None = None
         pad_documents_to: int | None = None
         keep_untrained: bool = False
+        allow: str | None = None
         loss_across_documents: bool = True
         balance: bool = False
         repeat: bool = True

@@ -21,7 +21,7 @@ from tokenloom.preparation.manifest import checksum_of, finish, totals
 from tokenloom.preparation.receipts import SKIP_LOG, ShardReceipt
 from tokenloom.preparation.recorded_inputs import as_recorded, how_inputs_differ, record_inputs
 from tokenloom.preparation.summary import Summary, summarize
-from tokenloom.preparation.worker import UnitWork
+from tokenloom.preparation.worker import UnitWork, check_again
 from tokenloom.settings import Settings
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME, Description
@@ -37,6 +37,8 @@ def run_preparation(job: Job, found: FoundInputs, settings: Settings, wait: bool
     if earlier and earlier.last_file == MANIFEST and earlier.key != run.plan.key:
         job = dataclasses.replace(job, recipe=job.recipe.as_recorded(earlier.settings))
         run = PrepareJob(job, dataclasses.replace(found, inputs=as_recorded(job, found.inputs)), overwrite=False)
+        for unit in run.doubted_units(jobs.share_of(run.units, settings)):
+            check_again(job, unit)
     if manifest := jobs.run_job(run, settings, settings.overwrite, wait):
         return summarize(job, manifest, True, found.left_out)
     own = run.ledger.complete(jobs.share_of(run.units, settings), run.ledger.names())
@@ -78,6 +80,16 @@ class PrepareJob(jobs.Job[Unit, ShardReceipt, dict[str, Any]]):
     def finished_plan(self) -> Plan | None:
         manifest = folder.read_manifest(self.ledger.out)
         return Plan(manifest["plan"], manifest["units"], manifest["settings"]) if manifest else None
+
+    def doubted_units(self, share: Sequence[Unit]) -> Sequence[Unit]:
+        """Those from which a release with other rules for messages has stored conversations."""
+        if not self._job.recipe.doubts_earlier_work:
+            return []
+        if manifest := self.result(share):
+            return share if manifest["counts"].get("conversations") else []
+        receipts = self.ledger.receipts(self.ledger.names())
+        keys = {receipt.key for receipt in receipts if receipt.counts.get("conversations")}
+        return [unit for unit in share if unit.key in keys]
 
     def describe(self, earlier: Plan) -> str:
         for key in self.plan.settings | earlier.settings:

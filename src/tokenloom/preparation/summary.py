@@ -29,6 +29,7 @@ class Summary:
         encoder: which implementation tokenized, and why.
         markers: the tokens put before (`bos`) and after (`eos`) each document.
         left_out: files that were not taken for input, and why.
+        read_by: for a format that only some of a program's trainers read, which those are.
     """
 
     out: str
@@ -46,6 +47,7 @@ class Summary:
     encoder: str
     markers: dict[str, list[str]] = field(default_factory=dict)
     left_out: dict[str, str]
+    read_by: str = ""
 
 
 def tell_of_records(job: Job, counts: Counter[str]) -> None:

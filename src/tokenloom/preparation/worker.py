@@ -27,6 +27,10 @@ _MAX_COMMITS = 10**5  # shard names have five digits for it
 _SKIP_ADVICE = "To leave out such records, pass --on-error skip."
 
 
+class NeedsOtherFlags(TokenloomError):
+    """A record has stopped the run, and the remedy may be to read all records in another way."""
+
+
 class _Damaged(Exception):
     """Records that were read earlier may be garbled. `unit` reads only those that are not."""
 
@@ -56,6 +60,17 @@ class UnitWork:
                 unit, is_checked = damaged.unit, True
             ledger.withdraw({unit.number})
         report(unit.size)
+
+
+def check_again(job: Job, unit: Unit) -> None:
+    """Read a unit that an earlier release committed, and stop at its first hazard."""
+    lines = 0
+    for placed in unit_blocks(job, unit):
+        read, block = unit.ranges[placed.range_number], placed.raw.parse()
+        input, lines = placed.raw.origin or read.input, lines if placed.block_number else 0
+        for index, hazard in job.recipe.hazards_in(block.without_stored()).items():
+            raise input.error(BadRecord.of(block.row_of(index, 0), hazard), lines + input.rows_before(read.start))
+        lines += block.advance
 
 
 class _Commit:
@@ -151,8 +166,10 @@ class _Run:
     def _error(self, input: Input, bad: BadRecord, rows_before: int, result: BlockResult) -> TokenloomError:
         reads_none = not result.placed.block_number and not any(map(len, result.rows.values()))
         if reads_none and not bad.is_a_hazard and (command := command_for(self._job, input)):
-            return input.error(bad._replace(flag_advice=command), rows_before)
-        return input.error(bad, rows_before, _SKIP_ADVICE if bad.skippable and not bad.flag_advice else "")
+            bad = bad._replace(flag_advice=command)
+        if bad.flag_advice:
+            return NeedsOtherFlags(str(input.error(bad, rows_before)))
+        return input.error(bad, rows_before, _SKIP_ADVICE if bad.skippable else "")
 
     def _check_for_damage(self) -> None:
         """In all of the unit's inputs at once, so that it is redone once however many are damaged."""

@@ -100,6 +100,15 @@ class Recipe(PicklesLightly, ABC):
         return self
 
     @property
+    def doubts_earlier_work(self) -> bool:
+        """Whether the plan that `as_recorded` took up is of a release that read some records wrongly."""
+        return False
+
+    def hazards_in(self, block: Block) -> dict[int, Hazard]:
+        """For a recipe with such doubts: those that are not allowed, by the record's index. Nothing is tokenized."""
+        return {}
+
+    @property
     def marker_texts(self) -> dict[str, list[str]]:
         """The tokens that are put before ("bos") and after ("eos") each document."""
         return {}
@@ -222,7 +231,8 @@ class TokenizerRecipe(Recipe):
             try:
                 result = convert(values)
                 if values.hazards or index in unused:
-                    self._check_hazards(unused.get(index, ()) + values.hazards, counts)
+                    lost = (each.hazard for each in unused.get(index, ()) if each.is_lost_from(values))
+                    self._check_hazards((*lost, *values.hazards), counts)
             except RecordError as error:
                 refused[index] = error
             else:

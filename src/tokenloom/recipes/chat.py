@@ -7,15 +7,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from tokenloom.hazards import Hazard
+from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import lazy
 from tokenloom.recipes.chat_options import ChatOptions
 from tokenloom.recipes.conversations import Conversations
 from tokenloom.recipes.masked import MaskedRecipe, Rendered
 from tokenloom.recipes.messages import messages_of
-from tokenloom.recipes.side_fields import MEDIA, SYSTEMS, TOOLS, VERDICTS, watched
+from tokenloom.recipes.side_fields import MEDIA, SYSTEMS, TOOLS, watched
 from tokenloom.recipes.values import Values
 from tokenloom.settings import Settings
+from tokenloom.shards.columns import VERDICTS
 from tokenloom.shards.writer import TokenFacts
 
 CHAT_SETTINGS = ("tools_field", "system_field", "system", "chat_template", "template_arg", "template_date")
@@ -39,17 +42,26 @@ class TemplatedRecipe(MaskedRecipe):
         """As `_render` gives them."""
 
     def _render(self, values: Values) -> Sequence[Rendered]:
-        texts = self._texts(values)
-        if values.was_read_otherwise and _RULES not in self.recorded:
-            values.note_hazard(
-                "mixed-releases",
-                "an earlier release began this folder, and it read such a record wrongly: its loss keys, reasoning "
-                "parts, tools or a user's turn within an answer. Pass --overwrite to make all of it anew.",
-            )
-        return texts
+        try:
+            return self._texts(values)
+        finally:  # also if the record is now refused, as one is whose every turn has "loss": false
+            if values.was_read_otherwise and self.doubts_earlier_work:
+                raise Hazard(
+                    "mixed-releases",
+                    "an earlier release began this folder, and it read such a record wrongly: its loss keys, reasoning "
+                    "parts, tools or a user's turn within an answer. Pass --overwrite to make all of it anew.",
+                )
+
+    @property
+    def doubts_earlier_work(self) -> bool:
+        return _RULES not in self.recorded and "mixed-releases" not in self._allowed
+
+    def hazards_in(self, block: Block) -> dict[int, Hazard]:
+        refused = self._each_record(block, self._render, Counter())[2]
+        return {index: error for index, error in refused.items() if isinstance(error, Hazard)}
 
     def as_recorded(self, earlier: Mapping[str, Any]) -> Self:
-        """A folder of version 1 goes on, up to the first record on which the two versions differ."""
+        """A folder of version 1 is kept, unless it has a record on which the two versions differ."""
         same = copy.copy(super().as_recorded(earlier))
         same.recorded = {key: value for key, value in same.recorded.items() if key != _RULES or key in earlier}
         return same
@@ -65,8 +77,10 @@ class TemplatedRecipe(MaskedRecipe):
                 unused += usual_names
             else:
                 fields.append(Field.named_in(settings, role, is_optional=True))
-        kept = re.findall(r"[\w.]+", str(getattr(settings, "keep", None) or ""))
-        unused = [name for name in unused if not (name in VERDICTS and name in kept)]  # a selection can use those
+        # A verdict that is kept as one is looked at before any training.
+        entries = re.findall(r"(?:([\w.]+) *= *)?([\w.]+)", str(getattr(settings, "keep", None) or ""))
+        kept = [name for column, name in entries if (column or name).lower() in VERDICTS]
+        unused = [name for name in unused if not (name in VERDICTS and name in kept)]
         variables = Field("variables", "chat_template_kwargs", is_optional=True, is_extra=True)
         return *fields, variables, *watched(unused, fields)
 

@@ -26,13 +26,13 @@ from tokenloom.tokenization.chat.tracers import is_trained
 from tokenloom.tokenization.chat.turns import TurnFinder
 
 _OTHER_TEMPLATE = "a --chat-template that writes it."
-_ONLY_THE_LAST = "If it keeps only that of the last turn, pass --train-on each (not for pairs). Otherwise pass "
+_EACH_TURN = "If it keeps only that of the last turn, pass --train-on each (not for pairs). Otherwise pass"
 # By the tracer that a rendering lacks: the hazard, and what the template leaves out.
 _LOSSES = {
-    tracers.OTHERS: ("dropped-messages", f"a message. Pass {_OTHER_TEMPLATE}"),
-    tracers.OWN: ("dropped-messages", f"the text of an assistant's message. {_ONLY_THE_LAST}{_OTHER_TEMPLATE}"),
-    tracers.REASONING: ("dropped-reasoning", f"the reasoning of a trained turn. {_ONLY_THE_LAST}{_OTHER_TEMPLATE}"),
-    tracers.THINK_BLOCK: ("dropped-reasoning", f"a trained turn's <think> block. {_ONLY_THE_LAST}{_OTHER_TEMPLATE}"),
+    tracers.OTHERS: ("dropped-messages", "a message"),
+    tracers.OWN: ("dropped-messages", "the text of an assistant's message"),
+    tracers.REASONING: ("dropped-reasoning", "the reasoning of a trained turn"),
+    tracers.THINK_BLOCK: ("dropped-reasoning", "a trained turn's <think> block"),
 }
 _MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|<(?:start|end)_of_\w+>")  # as in <|im_start|> and <end_of_turn>
 _REMEMBERED_VARIANTS = 256
@@ -194,11 +194,10 @@ class Conversations:
         if "system" in values and not given:
             notes.add("without_system")
         system = checked_text(given, "system") if given else self._options.system
-        if system is None:
-            return messages
         if messages[0]["role"] not in ("system", "developer"):
-            return [{"role": "system", "content": system}, *messages]
-        if given and messages[0]["content"].strip() != system.strip():
+            return messages if system is None else [{"role": "system", "content": system}, *messages]
+        values.own_system = messages[0]["content"].strip()
+        if given and system is not None and values.own_system != system.strip():
             cause = "the system message differs from the --system-field, which is not used. Remove one of the two."
             values.note_hazard("unused-fields", cause)
         return messages
@@ -214,8 +213,10 @@ class Conversations:
     def _finish(self, conversation: _Conversation, rendered: Rendered, lost: set[str], write: Writer) -> Rendered:
         """`write` is what gave the text, and `lost` has the tracers that did not reach it."""
         messages, tools, variables, variant, notes, may_quote, record = conversation
-        for name, what in (_LOSSES[tracer] for tracer in sorted(lost)):
-            record.note_hazard(name, f"the chat template leaves out {what}")
+        for tracer in sorted(lost):
+            name, what = _LOSSES[tracer]
+            first = _EACH_TURN if tracer != tracers.OTHERS and sum(map(is_trained, messages)) > 1 else "Pass"
+            record.note_hazard(name, f"the chat template leaves out {what}. {first} {_OTHER_TEMPLATE}")
         if variant.prints_today:
             notes.add("dated_today")
         if tools:

@@ -25,12 +25,14 @@ _TEXTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 _CALLS = ("tool_use", "tool_call", "function_call")
 _RESULTS = ("tool_result", "function_call_output")
+_MEDIA_PARTS = (*MEDIA, "input_image", "input_audio", "input_video")
 _BETWEEN_THOUGHTS = "\n\n"
 
 # Each key that can take a turn out of the loss, with the value that does.
 _NO_LOSS_IN_VERSION_1 = {"weight": 0, "loss_weight": 0, "train": False, "training": False, "masked": True}
 _NO_LOSS = _NO_LOSS_IN_VERSION_1 | {"loss": False, "trainable": False}
 _WORDS_OF_SWITCHES = {"loss", "train", "trained", "trainable", "training", "mask", "masked", "weight", "learn"}
+_WORDS_OF_OMISSION = {"ignore", "ignored", "skip", "skipped", "exclude", "excluded"}  # harmless while false
 
 
 def messages_of(value: Any, name: str, record: Values) -> list[Message]:
@@ -39,7 +41,9 @@ def messages_of(value: Any, name: str, record: Values) -> list[Message]:
     if not isinstance(listed, list):
         raise RecordError(f"the {name} are {kind_of(listed)}, not a list.")
     if not all(map(_is_plain, listed)):
-        listed = [each for number, given in _turns(listed) for each in _messages(given, number, record)]
+        turns = _turns(listed)
+        _drop_even_weights([turn for _, turn in turns])
+        listed = [each for number, given in turns for each in _messages(given, number, record)]
     messages: list[Message] = []
     for message in listed:
         if message["role"] == "function" and messages and _awaits_results(messages[-1]):  # OpenAI's former name
@@ -103,6 +107,14 @@ def _turns(listed: list[Any]) -> list[tuple[int, Message]]:
     return turns
 
 
+def _drop_even_weights(turns: list[Message]) -> None:
+    """A weight of 1 on every message is only a default that was written out. It asks for no loss on the prompts."""
+    for key in ("weight", "loss_weight"):
+        if all(turn.get(key) == 1 for turn in turns):
+            for turn in turns:
+                del turn[key]
+
+
 def _as_parts(message: Message) -> list[Any]:
     content = message.get("content", [])
     return content if isinstance(content, list) else [{"text": content}]
@@ -120,10 +132,11 @@ def _messages(others: Message, number: int, record: Values) -> list[Message]:
     for key in (key for key in MEDIA if key in others and is_filled(others[key])):
         record.note_hazard("images", f'message {number} has "{key}", and only text can be stored.')
     if isinstance(content, list):
+        content = _without_media(content, number, record)
         if role == "assistant":
             content = _without_thoughts_and_calls(content, others, number, record)
         else:
-            results = [_result(part, number) for part in content if _type_of(part) in _RESULTS]
+            results = [_result(part, number, record) for part in content if _type_of(part) in _RESULTS]
             content = [part for part in content if _type_of(part) not in _RESULTS]
         if results and not content:
             return results
@@ -153,6 +166,14 @@ def _text_in(part: Any, whose: str) -> str:
             return text
     kind = f" ({_type_of(part)!r:.40})" if _type_of(part) else ""
     raise RecordError(f"{whose} has a part that is not text{kind}, which cannot be served.")
+
+
+def _without_media(content: Any, number: int, record: Values) -> Any:
+    if not isinstance(content, list):
+        return content
+    for kind in (kind for kind in map(_type_of, content) if kind in _MEDIA_PARTS):
+        record.note_hazard("images", f"message {number} has a part that is not text ({kind!r}).")
+    return [part for part in content if _type_of(part) not in _MEDIA_PARTS]
 
 
 def _without_thoughts_and_calls(parts: list[Any], others: Message, number: int, record: Values) -> list[Any]:
@@ -188,8 +209,9 @@ def _call(part: dict[str, Any], number: int) -> dict[str, Any]:
     return ({} if call_id is None else {"id": call_id}) | wrapped({"name": function["name"], "arguments": arguments})
 
 
-def _result(part: dict[str, Any], number: int) -> Message:
-    content = text_of(_first_of(part, "content", "output"), f"the tool's result in message {number}")
+def _result(part: dict[str, Any], number: int, record: Values) -> Message:
+    given = _without_media(_first_of(part, "content", "output"), number, record)
+    content = text_of(given, f"the tool's result in message {number}")
     if not isinstance(content, str | None):
         raise RecordError(f"the tool's result in message {number} is {kind_of(content)}, not a string.")
     call_id = _first_of(part, "tool_use_id", "call_id", "tool_call_id")
@@ -221,13 +243,14 @@ def _alias_reasoning(message: Message) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _looks_like_a_switch(key: str) -> bool:
-    return any(word.lower() in _WORDS_OF_SWITCHES for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", str(key)))
+def _looks_like_a_switch(key: str, is_set: bool) -> bool:
+    telling = _WORDS_OF_SWITCHES | _WORDS_OF_OMISSION if is_set else _WORDS_OF_SWITCHES
+    return any(word.lower() in telling for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", str(key)))
 
 
 def _switches_of(message: Message) -> Message:
     """Its keys that seem to say whether it takes loss."""
-    return {key: value for key, value in message.items() if _looks_like_a_switch(key)}
+    return {key: value for key, value in message.items() if _looks_like_a_switch(key, bool(value))}
 
 
 def _takes_no_loss(message: Message, role: str, number: int, record: Values) -> bool:

@@ -7,15 +7,15 @@ from tokenloom.hazards import Hazard
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.options import Field
-from tokenloom.recipes.values import from_json_text
+from tokenloom.recipes.values import Values, from_json_text
+from tokenloom.shards.columns import FALSE_VERDICTS, VERDICTS
 
 SYSTEMS = ("system", "system_prompt", "instructions")
 TOOLS = ("tools", "functions")
 PROMPTS = ("prompt", "question")
 CONTEXTS = ("input", "context")
 MASKS = ("assistant_masks", "completion_mask", "loss_mask")
-VERDICTS = ("label", "kto_tag")
-MEDIA = ("images", "image", "videos", "audios")
+MEDIA = tuple(kind + ending for kind in ("image", "video", "audio") for ending in ("s", "", "_url", "_urls", "_path"))
 NO_LOSS_LABEL = -100
 _UNUSED = "unused "  # starts the role of such a field
 
@@ -31,7 +31,7 @@ def _holds(number: int) -> Callable[[Any], bool]:
 
 
 def _is_false(value: Any) -> bool:
-    return isinstance(value, int | float | str) and str(value).lower() in ("false", "0", "0.0")
+    return isinstance(value, int | float | str) and str(value).lower() in FALSE_VERDICTS
 
 
 class _SideField(NamedTuple):
@@ -77,9 +77,20 @@ def watched(names: Iterable[str], used: Iterable[Field]) -> tuple[Field, ...]:
     )
 
 
-def split_off_unused(block: Block) -> tuple[Block, dict[int, tuple[Hazard, ...]]]:
-    """The block without its watched fields, and their hazards by the index of the record."""
-    hazards: dict[int, tuple[Hazard, ...]] = {}
+class Unused(NamedTuple):
+    """A watched field that a record fills."""
+
+    hazard: Hazard
+    system: str | None  # its text, if it is a system prompt
+
+    def is_lost_from(self, record: Values) -> bool:
+        """Many datasets repeat the conversation's system message in a field."""
+        return self.system is None or self.system.strip() != record.own_system
+
+
+def split_off_unused(block: Block) -> tuple[Block, dict[int, list[Unused]]]:
+    """The block without its watched fields, and those that are filled, by the index of the record."""
+    filled: dict[int, list[Unused]] = {}
     roles = [role for role in block.columns if role.startswith(_UNUSED)]
     for role in roles:
         name = role.removeprefix(_UNUSED)
@@ -87,5 +98,6 @@ def split_off_unused(block: Block) -> tuple[Block, dict[int, tuple[Hazard, ...]]
         hazard = Hazard(hazard_name, f'the field "{name}" {cause.format(name)}')
         for index, value in enumerate(block.column(role, ValueColumn).values):
             if value is not None and matters(value):
-                hazards[index] = (*hazards.get(index, ()), hazard)
-    return Block({role: each for role, each in block.columns.items() if role not in roles}, block.rows), hazards
+                system = value if name in SYSTEMS and isinstance(value, str) else None
+                filled.setdefault(index, []).append(Unused(hazard, system))
+    return Block({role: each for role, each in block.columns.items() if role not in roles}, block.rows), filled

@@ -16,6 +16,7 @@ class Values(dict[str, Any]):
     """A record's fields by their role, and what was noticed while they were read."""
 
     hazards: tuple[Hazard, ...] = ()
+    own_system: str | None = None  # the conversation's system message, stripped
     was_read_otherwise = False  # version 1 of the rules for messages made another document of it
 
     def note_hazard(self, name: str, cause: str) -> None:

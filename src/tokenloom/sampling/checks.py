@@ -16,6 +16,7 @@ DOCUMENT_SHUFFLES = ("documents", "equal_lengths")
 MAX_TOKENS_AT_ONCE = 1 << 31  # `cu_seqlens` is int32
 
 _BLOCK_DOCUMENTS = 1 << 16
+_SPLIT = 'overlong="split"'
 
 
 def checked_length(name: str, value: object) -> int:
@@ -60,7 +61,12 @@ def packing_of(source: Source, packing: str | None) -> str:
     if packing is not None:
         check_choice("packing", packing, PACKINGS)
         return packing
-    return "best_fit" if any(map(len, _blocks_of(source.stream, _has_answers))) else "concat"
+    return "best_fit" if holds_answers(source.stream) else "concat"
+
+
+def holds_answers(stream: Stream) -> bool:
+    """Whether any of its documents has a loss mask, or is a preference pair."""
+    return any(map(len, _blocks_of(stream, _has_answers)))
 
 
 def check_has_targets(source: Source) -> None:
@@ -104,7 +110,9 @@ def check_pairs_stay_whole(
         )
 
 
-def check_masked_documents_fit(source: Source, length_name: str, length: int, multiple: int) -> None:
+def check_masked_documents_fit(
+    source: Source, length_name: str, length: int, multiple: int, packing: str | None
+) -> None:
     """For a packed source for which no `overlong` was chosen."""
     count, long, longest = _count_long(source.stream, lambda shard: shard.has_loss_mask, length, multiple)
     if long:
@@ -112,23 +120,25 @@ def check_masked_documents_fit(source: Source, length_name: str, length: int, mu
             f'"{source.name}" has loss masks, and {long:,} of {count:,} such documents are longer than {length_name} '
             f"{length:,}. Split, their answers would be trained on without their prompts. Raise {length_name} to "
             f'{longest:,}, or pass overlong="drop" to leave them out, overlong="truncate" to keep their starts, or '
-            'overlong="split" to split them all the same. A run that began with packing="best_fit" and no overlong '
-            'goes on with overlong="split"; one that concatenated them, with packing="concat".'
+            f'overlong="split" to split them all the same.{_resuming(packing, _SPLIT)}'
         )
 
 
-def check_parts_cut_no_masks(source: Source, packed: Packed, seq_len: int, window: int) -> None:
+def check_parts_cut_no_masks(
+    source: Source, packed: Packed, seq_len: int, window: int, packing: str | None, overlong: str | None
+) -> None:
     """For a packed source whose rows are served in parts, unless `overlong` is "split"."""
     has_mask = [shard.has_loss_mask for shard in source.stream.shards]
     if any(has_mask) and (cut := len(documents_in(source.stream, has_mask, packed.cut_by(seq_len)))):
+        resuming = _resuming(packing, _SPLIT if overlong is None else f"seq_len={window}")
         raise TokenloomError(
             f'"{source.name}" has loss masks, and a seq_len of {seq_len:,} below max_seq_len {window:,} cuts {cut:,} '
             f"such documents, whose answers would be trained on without their prompts. Raise seq_len to {window:,}, "
-            f"leave max_seq_len out of a new run, or {_choosing(source, 'split')} to cut them all the same."
+            f"leave max_seq_len out of a new run, or {_choosing(source, 'split')} to cut them all the same.{resuming}"
         )
 
 
-def check_documents_can_trade(packs: list[Packed], sources: list[Source]) -> None:
+def check_documents_can_trade(packs: list[Packed], sources: list[Source], packing: str | None) -> None:
     """By best fit, a document can trade places only with one of its own length."""
     stuck = sum(packed.trades.num_without_a_partner for packed in packs if packed.trades)
     total = sum(source.stream.num_documents for source in sources)
@@ -136,7 +146,8 @@ def check_documents_can_trade(packs: list[Packed], sources: list[Source]) -> Non
         raise TokenloomError(
             f'shuffle="documents" cannot mix these documents: packed by best fit, only those of equal length trade '
             f"places, and {stuck:,} of {total:,} have a length that no other has. Pass shuffle=True for the same rows "
-            'in a fresh order, or shuffle="equal_lengths" to trade those that can. That also resumes such a run.'
+            'in a fresh order, or shuffle="equal_lengths" to trade those that can.'
+            + _resuming(packing, 'shuffle="equal_lengths"')
         )
 
 
@@ -155,6 +166,12 @@ def too_short(source: Source, packing: str, length_name: str, length: int) -> To
 def _choosing(source: Source, overlong: str) -> str:
     """A source's own choice wins over the argument."""
     return f"set overlong: {overlong} on it in the config" if source.overlong else f'pass overlong="{overlong}"'
+
+
+def _resuming(packing: str | None, if_packed: str) -> str:
+    """No state has been seen yet. But the given `packing` tells what 0.2 did: without one, it concatenated."""
+    argument = 'packing="concat"' if packing is None else if_packed
+    return f" A run that version 0.2 began with these arguments goes on with {argument}."
 
 
 def _has_answers(shard: Shard) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from tokenloom.arrays import Bools, Int64s, offsets_of
 from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.hazards import Allowed
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.order.draws import Drawing, Epochs
 from tokenloom.order.interleaving import MAX_SAMPLES, Schedule
@@ -20,6 +21,7 @@ from tokenloom.order.permutation import Keys, key_of
 from tokenloom.order.runs import Places, windows_over
 from tokenloom.sampling import checks
 from tokenloom.sampling.address_space import AddressSpace
+from tokenloom.sampling.bad_answers import check_run_draws_no_bad_answers
 from tokenloom.sampling.exclusions import Exclusions
 from tokenloom.sampling.layouts import Concat, Layout, ShuffledConcat, WholeDocuments
 from tokenloom.sampling.packed import PackingRules
@@ -68,9 +70,10 @@ class Order(PicklesLightly):
         seeds = [self.seed if source.seed is None else source.seed for source in self.sources]
         fingerprints = [source.stream.fingerprint for source in self.sources]
         keys = np.array([key_of(*each) for each in zip(seeds, fingerprints, strict=True)], np.uint64)
+        check_run_draws_no_bad_answers(mix, Allowed(sampling.allow))
         self.layout = self._checked_layout(keys, overlong)
         if shuffle == "documents":
-            checks.check_documents_can_trade(list(self.layout.packed.values()), self.sources)
+            checks.check_documents_can_trade(list(self.layout.packed.values()), self.sources, packing)
         overrides, default = [source.first_shuffled_epoch for source in self.sources], 0 if shuffle else math.inf
         first_shuffled = np.array([default if each is None else each for each in overrides], np.float64)
         self._drawing = Drawing(self.schedule, self.layout.rows_per_epoch, keys, first_shuffled)
@@ -221,7 +224,9 @@ class Order(PicklesLightly):
             if packing != "concat":
                 rules[number] = self.rules_for(source, packing)
                 if overlong[number] is None:
-                    checks.check_masked_documents_fit(source, length_name, self.window, self._multiple)
+                    checks.check_masked_documents_fit(
+                        source, length_name, self.window, self._multiple, self.given_packing
+                    )
         streams, shuffles = [source.stream for source in self.sources], self.shuffle == "documents"
         windows = ShuffledConcat(streams, self.window, keys) if shuffles else Concat(streams, self.window)
         layout = WholeDocuments(streams, self.window, rules, windows) if rules else windows
@@ -229,7 +234,9 @@ class Order(PicklesLightly):
             if not layout.rows_per_epoch[number]:
                 raise checks.too_short(source, self.packings[number], length_name, self.window)
             if number in rules and self._parts > 1 and overlong[number] != "split":
-                checks.check_parts_cut_no_masks(source, layout.packed[number], self.seq_len, self.window)
+                checks.check_parts_cut_no_masks(
+                    source, layout.packed[number], self.seq_len, self.window, self.given_packing, overlong[number]
+                )
         return layout
 
     @lazy

@@ -95,6 +95,9 @@ class Sampling:
         None, "Pad each packed document to a multiple of this, as context parallelism needs.", "N"
     )
     keep_untrained: bool = setting(False, "Keep a document that truncating leaves with no target, and do not drop it.")
+    allow: str | Sequence[str] | None = setting(
+        None, 'Go on despite a hazard: "bad-answers" trains on answers whose label is false.', "NAME", repeatable=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ COLUMNS = ".columns.parquet"
 BUILT_IN_COLUMNS = ("document", "num_tokens", "source_file", "source_row", "parent_document")
 # Built in too, but records often have such a field, and a kept column of this name takes its place.
 SOURCE_NAME = "source_name"
+# The fields and columns by which KTO's data tells good answers from bad, and how the bad ones are spelled.
+VERDICTS, FALSE_VERDICTS = ("label", "kto_tag"), ("false", "0", "0.0")
 
 
 def has_columns(shard: Shard) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,6 +14,9 @@ from tokenloom.jobs.ledger import MANIFEST
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import ORIGINS, Origins
+
+# What `datasets` reads has no file's name: it is a repository or a local folder, and then the split in brackets.
+_READ_BY_DATASETS = re.compile(r"hf://(?:.*?/)??((?:(?<=hf://)[^/]+/)?[^/]+ \([^()]+\))")
 
 
 def origins_of(shard: Shard) -> Origins | None:
@@ -34,7 +38,13 @@ def source_names(shard: Shard, files: Sequence[str]) -> list[str]:
     path = storage.parent(shard.stem)
     manifest = storage.stat(f"{path}/{MANIFEST}")
     root = (manifest and _root_of(path, manifest.version)) or _shared_start(files)
-    return [file.removeprefix(_shared_start([root, storage.parent(file)]) + "/") for file in files]
+    return [_seen_from(root, file) for file in files]
+
+
+def _seen_from(root: str, file: str) -> str:
+    if dataset := _READ_BY_DATASETS.fullmatch(file):
+        return dataset[1]
+    return file.removeprefix(_shared_start([root, storage.parent(file)]) + "/")
 
 
 @functools.lru_cache(maxsize=8)

@@ -34,7 +34,7 @@ from tokenloom.shards.writer import TokenFacts
 from tokenloom.spelling import option
 from tokenloom.tokenization.tokenizer_files import read_tokenizer_file
 from tokenloom.tools.converted import AllDocuments, Converted, DrawnSamples, files_version
-from tokenloom.tools.exports import EXPORTS, Export
+from tokenloom.tools.exports import EXPORTS, Export, llmc_readers
 
 _DOCUMENTS = "documents"  # the column of its blocks that holds the tokens
 _COPIED = "none: the tokens are copied"
@@ -73,7 +73,7 @@ def _write(
     if format in EXPORTS:
         export = Export(content, out, format, split, parse_size("shard_size", shard_size), overwrite)
         run_job(export, RunSettings(progress=progress), overwrite)
-        return _summary(content, out, split, len(export.units))
+        return _summary(content, out, split, len(export.units), llmc_readers(content) if format == "llm.c" else "")
     found = FoundInputs(_inputs(content))
     settings = Settings(
         found.inputs,
@@ -119,7 +119,7 @@ def _warn_of_other_splits(path: Loadable, written: str, can_share: bool) -> None
         )
 
 
-def _summary(content: Converted, out: str, split: str, files: int) -> Summary:
+def _summary(content: Converted, out: str, split: str, files: int, read_by: str) -> Summary:
     documents, tokens = content.num_documents, content.offset(content.num_documents)
     trained = tokens
     if content.has_loss_mask:
@@ -138,6 +138,7 @@ def _summary(content: Converted, out: str, split: str, files: int) -> Summary:
         splits={split: {"documents": documents, "tokens": tokens, "trained_tokens": trained, "shards": files}},
         encoder=_COPIED,
         left_out={},
+        read_by=read_by,
     )
 
 

@@ -58,6 +58,12 @@ def _write_llmc(content: Converted, file: ExportedFile, new: storage.NewFile, co
         new.write(np.ascontiguousarray(documents.tokens, dtype).data)
 
 
+def llmc_readers(content: Converted) -> str:
+    if content.dtype == "int32":
+        return "llm.c's train_llama3.py alone, as the ids have 32 bits"
+    return "llm.c's C trainers and train_gpt2.py, as the ids have 16 bits"
+
+
 def _write_parquet(content: Converted, file: ExportedFile, new: storage.NewFile, columns: list[str] | None) -> None:
     tables = (_with_tokens(content, content.table(first, end), each) for first, end, each in _blocks(content, file))
     tables = (table.select(columns or table.column_names) for table in tables)

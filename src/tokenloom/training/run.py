@@ -108,7 +108,7 @@ def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | No
         raise TokenloomError("This is the state of an evaluation loader. Pass that of the training loader.")
     recorded = {name: value for name, value in saved.settings.items() if value is not None}
     for name, value in {**changed_values(Sampling, settings), "seq_len": settings.seq_len}.items():
-        if value not in (None, recorded.get(name)):
+        if name != "allow" and value not in (None, recorded.get(name)):
             raise TokenloomError(f"{option(name)} is {recorded.get(name)!r} in the state, not {value!r}. Leave it out.")
     seq_len, timeline = recorded.pop("seq_len"), saved.timeline
     if length is None and saved.num_samples:
@@ -117,7 +117,8 @@ def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | No
         timeline = _unrecorded_timeline(saved, batch_size)
     elif batch_size is not None:
         timeline = timeline.going_on(saved.step, saved.position, seq_len, batch_schedule(batch_size))
-    return Run(dataset, seq_len, Sampling(**recorded), timeline, length, saved)
+    sampling = Sampling(**recorded, allow="bad-answers")  # the run has been, and is only looked at
+    return Run(dataset, seq_len, sampling, timeline, length, saved)
 
 
 def _read_state(state: StateLike) -> State:
