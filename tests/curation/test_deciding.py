@@ -288,3 +288,4 @@ def test_whole_records_from_arrow_are_those_from_python(records):
     parsed = json_columns.parse_records(b"".join(lines), sum(map(len, lines)), lines[:1])
     if parsed is not None:
         assert parsed.to_pylist() == from_values(records, Field.whole_record()).to_pylist()
+        assert parsed.type == from_values(records, Field.whole_record()).type

@@ -211,8 +211,8 @@ def _in_order_of(files: TableFiles, names: list[str], counts: dict[int, int]) ->
     for name, rows, input, records in compared:
         if rows != records:
             raise cannot_match(
-                f"{name} has {rows:,} rows, and {input} {records:,} records, with those that were skipped, are in "
-                "another split or are not selected"
+                f"{name} has {rows:,} rows, and {input} {records:,} records. Records that were skipped, split off or "
+                "not selected count too, and in CSV so do titles, totals and rows of empty cells"
             )
     return inputs
 

@@ -5,9 +5,10 @@ A stored field's type is read off one record. If another record disagrees the pa
 """
 
 import contextlib
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,10 @@ from tokenloom.arrow_buffers import as_flags, is_valid
 from tokenloom.errors import RecordError
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import pick
-from tokenloom.inputs.stored_values import from_array, from_values
+from tokenloom.inputs.stored_values import from_array
 
 _EXACT_IN_A_FLOAT = 1 << 53
+_MOST_FIELDS = 200  # each takes room in every record, however few have it
 _TYPES = {type(None): pa.null(), str: pa.large_string(), bool: pa.bool_(), float: pa.float64()}
 
 
@@ -51,15 +53,31 @@ def parse(lines: bytes, size: int, fields: tuple[Field, ...]) -> list[pa.Array] 
 def parse_records(lines: bytes, size: int, examples: Iterable[bytes]) -> pa.StructArray | None:
     """Whole records, if all have the fields and types of the examples. None where Arrow might differ from Python."""
     try:
-        values = [json.loads(line) for line in examples]
-        kind = from_values(values, Field.whole_record()).type
-        if not pa.types.is_struct(kind):
+        kind = _type_of_all([json.loads(line) for line in examples], itertools.count())
+        if not kind.num_fields:
             return None
         (batch,) = _read(lines, size, pa.schema(kind), other_fields="error").to_batches()
         records = batch.to_struct_array()
         return records if is_valid(records) and all(map(_is_as_in_python, batch.columns)) else None
-    except (ValueError, RecursionError, RecordError, pa.ArrowException):
+    except (ValueError, RecursionError, pa.ArrowException):
         return None
+
+
+def _type_of_all(values: list[Any], fields: Iterator[int]) -> pa.DataType:
+    """Arrow's own inference would import pandas. Where the values clash, the parser fails on the type of the first."""
+    values = [value for value in values if value is not None]
+    first = next(iter(values), None)
+    if isinstance(first, list):
+        return pa.list_(_type_of_all([item for each in values if isinstance(each, list) for item in each], fields))
+    if isinstance(first, dict):
+        objects = [each for each in values if isinstance(each, dict)]
+        names = dict.fromkeys(itertools.chain.from_iterable(objects))
+        if any(next(fields) >= _MOST_FIELDS for _ in names):
+            raise ValueError("too many fields")
+        return pa.struct({name: _type_of_all([each.get(name) for each in objects], fields) for name in names})
+    if type(first) is int:
+        return pa.float64() if float in map(type, values) else pa.int64()
+    return pa.string() if isinstance(first, str) else _TYPES[type(first)]
 
 
 def _is_as_in_python(array: pa.Array) -> bool:
