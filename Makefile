@@ -97,7 +97,7 @@ check-server: .venv/server
 	touch $@
 
 check-browser: .venv/browser
-	$(BIN)/pytest -q tests/tools/browser_check.py
+	$(BIN)/pytest -q tests/inspection/browser_check.py
 
 # The S3 server of the scaling benchmark. This step needs micromamba.
 .venv-seaweedfs/bin/weed:

@@ -17,31 +17,31 @@ from tokenloom._version import __version__
 from tokenloom.errors import TokenloomError, TokenloomWarning
 
 if TYPE_CHECKING:
+    from tokenloom.blending.discover import discover
+    from tokenloom.blending.plan import plan
     from tokenloom.characters.text_dataset import TextDataset
     from tokenloom.characters.vocab import vocab
     from tokenloom.chunks import ChunkConfig, Chunks, load_chunks
-    from tokenloom.curation.duplicates import duplicates
-    from tokenloom.curation.find import find
-    from tokenloom.curation.findings import Findings
-    from tokenloom.curation.leaks import leaks
-    from tokenloom.curation.select import select
+    from tokenloom.conversion.convert import convert
     from tokenloom.datasets.dataset import Dataset
-    from tokenloom.datasets.load import load
+    from tokenloom.deduplication.duplicates import duplicates
+    from tokenloom.finding.find import find
+    from tokenloom.inspection.info import info
+    from tokenloom.inspection.report import report
+    from tokenloom.inspection.show import show
+    from tokenloom.inspection.verify import verify
+    from tokenloom.leakage.leaks import leaks
+    from tokenloom.loading.load import load
     from tokenloom.preparation.cache import cache
     from tokenloom.preparation.prepare import prepare
     from tokenloom.preparation.summary import Summary
     from tokenloom.prompting.prompts import Prompts, prompts
     from tokenloom.sampling.provenance import Piece
     from tokenloom.sampling.samples import Samples
+    from tokenloom.scanning.findings import Findings
     from tokenloom.scoring.score import score
+    from tokenloom.selecting.select import select
     from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary
-    from tokenloom.tools.convert import convert
-    from tokenloom.tools.discover import discover
-    from tokenloom.tools.info import info
-    from tokenloom.tools.plan import plan
-    from tokenloom.tools.report import report
-    from tokenloom.tools.show import show
-    from tokenloom.tools.verify import verify
     from tokenloom.training.batch import Batch
     from tokenloom.training.loader import Loader
 
@@ -51,7 +51,7 @@ _HOMES = {
     "ChunkConfig": "chunks",
     "Chunks": "chunks",
     "Dataset": "datasets.dataset",
-    "Findings": "curation.findings",
+    "Findings": "scanning.findings",
     "Loader": "training.loader",
     "Piece": "sampling.provenance",
     "Prompts": "prompting.prompts",
@@ -60,22 +60,22 @@ _HOMES = {
     "TextDataset": "characters.text_dataset",
     "Vocabulary": "tokenization.vocabulary.vocabulary",
     "cache": "preparation.cache",
-    "convert": "tools.convert",
-    "discover": "tools.discover",
-    "duplicates": "curation.duplicates",
-    "find": "curation.find",
-    "info": "tools.info",
-    "leaks": "curation.leaks",
-    "load": "datasets.load",
+    "convert": "conversion.convert",
+    "discover": "blending.discover",
+    "duplicates": "deduplication.duplicates",
+    "find": "finding.find",
+    "info": "inspection.info",
+    "leaks": "leakage.leaks",
+    "load": "loading.load",
     "load_chunks": "chunks",
-    "plan": "tools.plan",
+    "plan": "blending.plan",
     "prepare": "preparation.prepare",
     "prompts": "prompting.prompts",
-    "report": "tools.report",
+    "report": "inspection.report",
     "score": "scoring.score",
-    "select": "curation.select",
-    "show": "tools.show",
-    "verify": "tools.verify",
+    "select": "selecting.select",
+    "show": "inspection.show",
+    "verify": "inspection.verify",
     "vocab": "characters.vocab",
 }
 

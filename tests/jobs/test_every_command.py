@@ -15,7 +15,7 @@ from helpers import contents, prepared, some_texts
 
 import tokenloom as tl
 from tokenloom import storage
-from tokenloom.curation import scan
+from tokenloom.scanning import scan
 from tokenloom.storage.local import LocalStore
 
 TEXTS = some_texts(30, longest=120)

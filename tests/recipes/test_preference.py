@@ -6,8 +6,8 @@ from families import GPT2, SMOLLM
 from helpers import EOS, prepared
 
 import tokenloom as tl
+from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import node_of
-from tokenloom.sampling.stream import Stream
 
 SIDES = {"chosen_field": "chosen", "rejected_field": "rejected"}
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import contents, prepared, some_texts, stream_of
 
 import tokenloom as tl
-from tokenloom.sampling import gather
+from tokenloom.corpus import gather
 from tokenloom.shards import base
 
 TEXTS = some_texts(200)

@@ -10,7 +10,7 @@ import pytest
 from helpers import contents, prepared, some_texts
 
 import tokenloom as tl
-from tokenloom.curation import scan
+from tokenloom.scanning import scan
 
 TEXTS = some_texts(200)
 LENGTHS = list(map(len, TEXTS))

@@ -19,9 +19,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.curation import scan
 from tokenloom.datasets.dataset import node_of
 from tokenloom.documents import Documents
+from tokenloom.scanning import scan
 from tokenloom.scoring import examples, fitting, labels, linear_model
 from tokenloom.scoring.linear_model import LinearModel, Output
 from tokenloom.scoring.ngrams import Ignored

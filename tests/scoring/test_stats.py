@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.curation import scan
 from tokenloom.documents import Documents
+from tokenloom.scanning import scan
 from tokenloom.scoring import stats
 
 TEXTS = [

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tokenloom as tl
+from tokenloom.corpus.stream import Stream
 from tokenloom.documents import Documents
-from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.description import DESCRIPTION
 from tokenloom.shards.lookup import open_shard

@@ -3,7 +3,7 @@
 from helpers import prepared, some_texts
 
 import tokenloom as tl
-from tokenloom.curation import scan
+from tokenloom.scanning import scan
 
 
 def test_parts_search_a_bucket(bucket, tmp_path, monkeypatch):

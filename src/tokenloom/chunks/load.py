@@ -9,18 +9,18 @@ from tokenloom.chunks.chunk_config import ChunkConfig
 from tokenloom.chunks.result import Chunks
 from tokenloom.config.text_settings import TextSettings
 from tokenloom.datasets.dataset import Dataset, node_of
-from tokenloom.datasets.included import without_excluded
-from tokenloom.datasets.load import load
-from tokenloom.datasets.recognize import is_tokenized
-from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.errors import TokenloomError
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.portion import Portion
 from tokenloom.inputs.split_slices import parse_split
+from tokenloom.loading.load import load
+from tokenloom.loading.recognize import is_tokenized
 from tokenloom.preparation.cache import prepare_cached
 from tokenloom.sampling.checks import holds_answers
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
+from tokenloom.tree.included import without_excluded
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
 
 # The settings of `TextSettings` that still mean something once the text is tokenized.
 _FOR_TOKENS_TOO = ("tokenizer", "split", "n_documents", "fraction", "portion", "portion_seed", "allow")

@@ -32,7 +32,7 @@ def discover(data_path: bool, json: bool, **arguments: Any) -> None:
         list_left_out(found["left_out"])
         say(f"Wrote {out}" if out else "Pass --out to write the blend.")
     else:
-        from tokenloom.tools.data_path import NEEDS_CONVERTING  # it loads NumPy, which --help does without
+        from tokenloom.blending.data_path import NEEDS_CONVERTING  # it loads NumPy, which --help does without
 
         if found["data_path"] is None:
             raise TokenloomError(" ".join(found["data_path_cautions"]) or NEEDS_CONVERTING)

@@ -15,7 +15,7 @@ from tokenloom.display import percent, printable
 from tokenloom.errors import and_more
 
 if TYPE_CHECKING:
-    from tokenloom.curation.findings import Findings
+    from tokenloom.scanning.findings import Findings
 
 _LISTED_STEPS = 8
 _SHOWN_LEAKS = 6
@@ -26,7 +26,7 @@ _WIDEST = 160
 def select(json: bool, **arguments: Any) -> None:
     """Choose, repeat and subsample documents by their columns, without copying tokens."""
     from tokenloom.datasets.dataset import node_of
-    from tokenloom.tools.info import selection_facts
+    from tokenloom.inspection.info import selection_facts
 
     facts = selection_facts(node_of(tl.select(**arguments)))
     assert facts is not None

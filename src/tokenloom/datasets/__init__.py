@@ -1,1 +1,1 @@
-"""The tree of datasets, and `load`, which builds it from paths and configs."""
+"""`Dataset`, the public face of a node, and its rows for trainers."""

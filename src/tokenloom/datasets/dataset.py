@@ -7,14 +7,14 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenloom.arrays import Array, Bools, Int64s, true_spans
-from tokenloom.datasets.node import Node
-from tokenloom.datasets.selected import selected_in_memory
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
 from tokenloom.settings.datasets import SamplesSettings
 from tokenloom.settings.declare import method_takes_arguments_of
 from tokenloom.shards.base import MASKED, Shard
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
+from tokenloom.tree.node import Node
+from tokenloom.tree.selected import selected_in_memory
 
 if TYPE_CHECKING:  # training does not need Arrow
     import pyarrow as pa
@@ -87,7 +87,7 @@ class Dataset:
             indices: document numbers, in any order and as often as wanted.
             tokenizer: for shards that do not record theirs.
         """
-        from tokenloom.datasets.texts import texts_of  # it loads Arrow
+        from tokenloom.corpus.texts import texts_of  # it loads Arrow
 
         numbers = checked_indices(indices, self.num_documents, "documents")
         decoder = self._node.tokenizer if tokenizer is None else load_tokenizer(tokenizer)
@@ -106,7 +106,7 @@ class Dataset:
         Args:
             columns: the ones to read; all by default.
         """
-        from tokenloom.datasets.table import table_of  # it loads Arrow
+        from tokenloom.tree.table import table_of  # it loads Arrow
 
         return table_of(self._node, 0, self.num_documents, columns)
 

@@ -12,9 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of
-from tokenloom.datasets.node import Node
-from tokenloom.datasets.recorded_tokenizers import tokenizers_of
-from tokenloom.datasets.table import DocumentTable
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import lazy
@@ -22,6 +19,9 @@ from tokenloom.sampling.hf_datasets import IGNORED, Columns, id_lists
 from tokenloom.shards.base import CHOSEN, REJECTED
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
+from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
+from tokenloom.tree.table import DocumentTable
 
 # To plain text TRL adds BOS and EOS. So rendered text goes as messages, with a template that adds nothing.
 _AS_IT_IS = {"chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Bools, Int64s, groups, offsets_of
-from tokenloom.datasets.included import excluded_documents
-from tokenloom.datasets.node import Node
 from tokenloom.datasets.row_forms import RowForm
 from tokenloom.errors import TokenloomError, and_more, check_choice, check_integer
 from tokenloom.hazards import Allowed
@@ -20,6 +18,8 @@ from tokenloom.sampling import hf_datasets
 from tokenloom.sampling.bad_answers import check_no_bad_answers
 from tokenloom.shards.base import Shard
 from tokenloom.tokenization.tokenizer_files import TokenizerLike
+from tokenloom.tree.included import excluded_documents
+from tokenloom.tree.node import Node
 
 # What each sort of data can become. The first is its default.
 _KINDS = {"documents": ("sft", "kto"), "preference pairs": ("dpo", "reward", "kto"), "prompts": ("prompts",)}

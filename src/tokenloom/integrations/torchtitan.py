@@ -8,9 +8,9 @@ import numpy as np
 from torchtitan.components.data import DatasetBuildContext, TextCollator, TextSequence
 from torchtitan.components.data.loader import BaseDataLoader
 
-from tokenloom.datasets.load import load
 from tokenloom.errors import TokenloomError
 from tokenloom.integrations.converted_loader import ConvertedLoader
+from tokenloom.loading.load import load
 from tokenloom.settings.datasets import Sampling
 from tokenloom.settings.declare import values_of
 from tokenloom.training.batch import Batch

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.records import INVALID_UTF8
-from tokenloom.sampling.stream import Stream
 from tokenloom.shards.base import Shard
 from tokenloom.storage.random_access import StoredFile
 from tokenloom.storage.text import whole_characters

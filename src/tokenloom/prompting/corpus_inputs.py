@@ -14,8 +14,6 @@ from typing import Any, BinaryIO
 
 from tokenloom import storage
 from tokenloom.arrays import offsets_of
-from tokenloom.datasets.recognize import is_tokenized
-from tokenloom.datasets.recorded_tokenizers import tokenizers_of
 from tokenloom.errors import TokenloomError, and_more, warn
 from tokenloom.inputs import content
 from tokenloom.inputs.base import Input, RawBlock, read_blocks
@@ -25,12 +23,14 @@ from tokenloom.inputs.hub import SCHEME
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.path_rule import as_paths_or_records, is_web_address
 from tokenloom.inputs.resolve import resolve_inputs
+from tokenloom.loading.recognize import is_tokenized
 from tokenloom.prompting.corpus import DOCUMENT_GAP, Corpus, Extent, FileCorpus, TokenCorpus
 from tokenloom.settings import HubSettings
 from tokenloom.storage import compression, text
 from tokenloom.storage.files import naming_failures
 from tokenloom.storage.random_access import Access, StoredFile
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
 
 IN_PLACE_BYTES = 8_000_000
 _UNMAPPED = Access(mmap=False)  # a map would hold a descriptor, and count as memory
@@ -105,8 +105,8 @@ def _is_prepared(given: object, reading: Reading) -> bool:
 
 
 def _of_dataset(given: Any, reading: Reading, tokenizer: Tokenizer) -> Weighted:
-    from tokenloom.datasets.included import without_excluded
-    from tokenloom.datasets.load import load_node  # the config models are slow to import
+    from tokenloom.loading.load import load_node  # the config models are slow to import
+    from tokenloom.tree.included import without_excluded
 
     if reading.choice.config or reading.choice.revision:
         raise TokenloomError("--config and --revision pick a part of a Hugging Face dataset, and the input is not one.")

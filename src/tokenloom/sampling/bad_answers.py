@@ -7,8 +7,8 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, groups
+from tokenloom.corpus.stream import Mix, Stream
 from tokenloom.hazards import Allowed, Hazard
-from tokenloom.sampling.stream import Mix, Stream
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import FALSE_VERDICTS, VERDICTS, column_schema, has_columns, read_columns

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokenloom.arrays import Int64s
+from tokenloom.corpus.stream import Source, Stream
 from tokenloom.errors import TokenloomError, check_choice, check_integer
 from tokenloom.sampling.packed import Packed, documents_in, widths_of
-from tokenloom.sampling.stream import Source, Stream
 from tokenloom.shards.base import Shard
 
 PACKINGS = ("concat", "best_fit", "in_order")

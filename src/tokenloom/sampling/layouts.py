@@ -11,13 +11,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenloom.arrays import Int64s, groups, offsets_of
+from tokenloom.corpus.stream import Stream
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.order.document_shuffle import DocumentShuffle
 from tokenloom.order.draws import Epochs
 from tokenloom.order.permutation import Keys
 from tokenloom.order.runs import Places, Runs, windows_over
 from tokenloom.sampling.packed import Packed, PackingRules, Waste
-from tokenloom.sampling.stream import Stream
 
 
 class Layout(PicklesLightly, ABC):

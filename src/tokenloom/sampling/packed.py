@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, groups, offsets_of, ranges
+from tokenloom.corpus.stream import Stream
 from tokenloom.lazy import lazy
 from tokenloom.order.draws import Epochs
 from tokenloom.order.packing import Trades, best_fit, compact_offsets, next_fit
 from tokenloom.order.runs import Places, Runs, rounded_up, windows_over
-from tokenloom.sampling.stream import Stream
 
 _AT_ONCE = 1 << 16  # documents or rows, in a pass over all of them
 _TOKENS_AT_ONCE = 1 << 22

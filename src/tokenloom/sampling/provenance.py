@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.sampling.address_space import AddressSpace
+from tokenloom.corpus.address_space import AddressSpace
+from tokenloom.corpus.stream import Source
 from tokenloom.sampling.rows import Rows
-from tokenloom.sampling.stream import Source
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import has_columns, read_columns
 from tokenloom.shards.description import Origin

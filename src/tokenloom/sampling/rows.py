@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
+from tokenloom.corpus.address_space import AddressSpace
+from tokenloom.corpus.gather import Gather
 from tokenloom.lazy import lazy
 from tokenloom.order.runs import Runs, rounded_up
-from tokenloom.sampling.address_space import AddressSpace
-from tokenloom.sampling.gather import Gather
 from tokenloom.sampling.packed import chosen_lengths
 
 # Whether a document of the address space is shut out of a row, for each row and document given.

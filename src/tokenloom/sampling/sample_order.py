@@ -12,6 +12,9 @@ from fractions import Fraction
 import numpy as np
 
 from tokenloom.arrays import Bools, Int64s, offsets_of
+from tokenloom.corpus.address_space import AddressSpace
+from tokenloom.corpus.exclusions import Exclusions
+from tokenloom.corpus.stream import Mix, Source
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.hazards import Allowed
 from tokenloom.lazy import PicklesLightly, lazy
@@ -20,14 +23,11 @@ from tokenloom.order.interleaving import MAX_SAMPLES, Schedule
 from tokenloom.order.permutation import Keys, key_of
 from tokenloom.order.runs import Places, windows_over
 from tokenloom.sampling import checks
-from tokenloom.sampling.address_space import AddressSpace
 from tokenloom.sampling.bad_answers import check_run_draws_no_bad_answers
-from tokenloom.sampling.exclusions import Exclusions
 from tokenloom.sampling.layouts import Concat, Layout, ShuffledConcat, WholeDocuments
 from tokenloom.sampling.packed import PackingRules
 from tokenloom.sampling.provenance import Piece, Provenance
 from tokenloom.sampling.rows import Rows
-from tokenloom.sampling.stream import Mix, Source
 from tokenloom.settings.datasets import Sampling
 
 _AT_ONCE = 1 << 16  # documents, each in one epoch, that are traced to their samples in one step

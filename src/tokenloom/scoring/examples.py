@@ -13,13 +13,13 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s, groups, offsets_of, scramble
 from tokenloom.arrow_buffers import take_runs
-from tokenloom.curation.minhash import NO_BAND, bands_of, shingles_of
-from tokenloom.curation.sorted_rows import distinct
-from tokenloom.curation.stored_tokens import batches_of
-from tokenloom.curation.turns import has_prompts
-from tokenloom.curation.word_hashes import IdsAsWords
+from tokenloom.corpus.stream import Stream
+from tokenloom.deduplication.minhash import NO_BAND, bands_of, shingles_of
+from tokenloom.deduplication.turns import has_prompts
+from tokenloom.deduplication.word_hashes import IdsAsWords
 from tokenloom.documents import Documents
-from tokenloom.sampling.stream import Stream
+from tokenloom.scanning.sorted_rows import distinct
+from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.scoring.ngrams import Ignored
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids

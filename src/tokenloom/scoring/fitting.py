@@ -15,10 +15,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVR
 
 from tokenloom.arrays import Array, Bools, Int64s, groups, offsets_of
-from tokenloom.curation.sorted_rows import firsts_in
-from tokenloom.curation.stored_tokens import batches_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, and_more, warn
+from tokenloom.scanning.sorted_rows import firsts_in
+from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.scoring.examples import Examples, examples_of
 from tokenloom.scoring.labels import Task
 from tokenloom.scoring.linear_model import WEIGHT, LinearModel, Output, bits_for, deviations, trust_in

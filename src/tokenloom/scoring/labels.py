@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, groups, scramble
 from tokenloom.arrow_buffers import as_arrow, as_flags
-from tokenloom.datasets.included import excluded_documents
-from tokenloom.datasets.node import Node
-from tokenloom.datasets.table import DocumentTable, as_numbers, nan_as_null
 from tokenloom.errors import TokenloomError
 from tokenloom.order.permutation import key_of, permute
 from tokenloom.scoring.examples import MOST_DOCUMENTS, Drawn
 from tokenloom.scoring.linear_model import Kind
+from tokenloom.tree.included import excluded_documents
+from tokenloom.tree.node import Node
+from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
 
 MOST_CLASSES = 256
 

@@ -12,20 +12,20 @@ import xxhash
 from tokenloom import storage
 from tokenloom.arrow_buffers import as_arrow, strings_of
 from tokenloom.datasets.dataset import Dataset, node_of
-from tokenloom.datasets.included import without_excluded
-from tokenloom.datasets.load import load_node
-from tokenloom.datasets.node import Node
-from tokenloom.datasets.recognize import is_tokenized
-from tokenloom.datasets.recorded_tokenizers import tokenizers_of
-from tokenloom.datasets.selection import SelectionWriter
-from tokenloom.datasets.selection_files import stored_model
 from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.loading.load import load_node
+from tokenloom.loading.recognize import is_tokenized
+from tokenloom.loading.selection_files import stored_model
+from tokenloom.scanning.selection_writer import SelectionWriter
 from tokenloom.scoring import labels
 from tokenloom.scoring.linear_model import Kind, LinearModel
 from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
 from tokenloom.settings.curation import ScoreSettings
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
+from tokenloom.tree.included import without_excluded
+from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
 
 
 class ModelScorer(Scorer):

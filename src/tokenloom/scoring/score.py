@@ -11,15 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Int64s
-from tokenloom.curation.findings import Findings
-from tokenloom.curation.scan import Kernel, Scan, ScanFolder, Scanned, joined_tables, spread, units_of
-from tokenloom.curation.stored_tokens import batches_of, known_tokenizer
+from tokenloom.corpus.stream import Stream
+from tokenloom.corpus.texts import bare_documents
 from tokenloom.datasets.dataset import node_of
-from tokenloom.datasets.table import DocumentTable, nan_as_null
-from tokenloom.datasets.texts import bare_documents
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.hazards import Allowed
-from tokenloom.sampling.stream import Stream
+from tokenloom.scanning.findings import Findings
+from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, joined_tables, spread, units_of
+from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
 from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
 from tokenloom.scoring.stats import Stats
@@ -28,6 +27,7 @@ from tokenloom.settings.curation import ScoreSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.columns import BUILT_IN_COLUMNS
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tree.table import DocumentTable, nan_as_null
 
 _CHECKED_UNITS = 3  # of those that are done, so many have their first batch scored again
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tokenloom.arrays import Int64s
-from tokenloom.curation.scan import Pace
-from tokenloom.datasets.selection import SelectionWriter
 from tokenloom.documents import Documents
+from tokenloom.scanning.scan import Pace
+from tokenloom.scanning.selection_writer import SelectionWriter
 
 DEFAULT_NAME = "score"
 

@@ -13,13 +13,13 @@ import pyarrow as pa
 
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
-from tokenloom.curation.findings import place_of
-from tokenloom.curation.scan import Pace, joined_tables
+from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.stored_values import common_type
 from tokenloom.lazy import PicklesLightly, lazy
-from tokenloom.sampling.stream import Stream
+from tokenloom.scanning.findings import place_of
+from tokenloom.scanning.scan import Pace, joined_tables
 from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all

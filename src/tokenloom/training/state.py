@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.arrays import digest
+from tokenloom.corpus.identity import stage_identity
 from tokenloom.errors import TokenloomError, check_version, warn
 from tokenloom.sampling.checks import packing_of
-from tokenloom.sampling.identity import stage_identity
 from tokenloom.sampling.sample_order import Order
 from tokenloom.training.timeline import Leg, Timeline
 

@@ -1,0 +1,169 @@
+"""What a run will draw from each source, worked out exactly before any training."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.arrays import Int64s
+from tokenloom.blending.data_path import data_path_of
+from tokenloom.blending.plan_plot import draw_plan
+from tokenloom.blending.repeats import documents_by_epochs
+from tokenloom.corpus.stream import Mix, Source
+from tokenloom.errors import TokenloomError
+from tokenloom.loading.load import load_node
+from tokenloom.order.interleaving import MAX_SAMPLES
+from tokenloom.quantities import parse_count, short_count
+from tokenloom.sampling.checks import packing_of
+from tokenloom.sampling.layouts import Concat
+from tokenloom.sampling.packed import Packed
+from tokenloom.sampling.sample_order import Order
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import PlanSettings
+from tokenloom.tree.node import Member
+
+_MANY_EPOCHS = 4  # repeated data is worth much less past this (Muennighoff et al., 2023)
+_NAMED_MEMBERS = 3
+_MOST_TRACED_DRAWS = 1 << 22  # of excluded documents; tracing them takes a few seconds
+_BLOCK_DOCUMENTS = 1 << 18
+
+
+@takes_arguments_of(PlanSettings)
+def plan(settings: PlanSettings) -> dict[str, Any]:
+    """Per source, and per member of a joined one, its size, share, tokens drawn and epochs, as plain JSON data.
+
+    "repeats" counts the distinct documents by their epochs over all sources, before any is dropped or excluded.
+    If `packing` is given, or for a source that is packed whole, padding and cut documents are reported under "concat",
+    "best_fit" and its own packing, which reads the source's document lengths. `seed` and `shuffle` change only how
+    many excluded tokens are drawn.
+    """
+    node = load_node(settings.path, **settings.opening)
+    mix = node.mix()
+    if settings.data_path:
+        return {"data_path": _data_path(mix)}
+    tokens, seq_len, packing = settings.tokens, settings.seq_len, settings.packing
+    order = Order(mix, seq_len, settings)
+    num_samples = order.one_pass if tokens is None else -(-parse_count("tokens", tokens) // seq_len)
+    if not 0 < num_samples <= MAX_SAMPLES:
+        raise TokenloomError(f"`tokens` must be above 0 and make at most 2^52 samples; got {tokens!r}.")
+    total, counts = num_samples * seq_len, order.samples_drawn(num_samples)
+    passes = counts / order.samples_per_epoch
+    is_estimate = sum(stream.num_documents for _, stream in mix.exclusions) * passes.max() > _MOST_TRACED_DRAWS
+    excluded = _expected_excluded_tokens(order, num_samples) if is_estimate else order.excluded_tokens(num_samples)
+    drawn = dict(
+        zip(map(id, order.sources), zip(counts.tolist(), passes.tolist(), excluded.tolist(), strict=True), strict=True)
+    )
+    sources = []
+    for source, members in zip(mix.sources, node.joined_members(), strict=True):
+        samples, times, padding = drawn.get(id(source), (0, 0.0, 0))
+        row = _source_row(source, members, samples * seq_len, times, total) | {"excluded_tokens": padding}
+        row["packed_by"] = packing_of(source, packing)
+        if packing or row["packed_by"] != "concat":
+            names = dict.fromkeys(["concat", "best_fit", row["packed_by"]])
+            row["packing"] = {name: _waste(order, source, name) for name in names}
+        sources.append(row)
+    late = sorted({start for start, _ in [*mix.stages, *mix.exclusions] if start >= total})
+    warnings = [warning for source in sources for warning in _warnings_on(source)]
+    repeats = documents_by_epochs([(each.stream, drawn[id(each)][1]) for each in order.sources])
+    warnings += _warnings_on_repeats(repeats, sources)
+    warnings += [f"The stage from {short_count(start)} tokens is never reached." for start in late]
+    if settings.plot is not None:
+        draw_plan(order, num_samples, storage.absolute(settings.plot))
+    return {
+        "tokens": total,
+        "samples": num_samples,
+        "seq_len": seq_len,
+        "packing": order.packing,
+        "sources": sources,
+        "repeats": [{"epochs": epochs, "documents": count} for epochs, count in repeats.items()],
+        "stages": [{"from_tokens": start, "shares": list(map(float, weights))} for start, weights in mix.stages],
+        "exclusions": [
+            {"name": each.name, "from_tokens": start, "documents": each.num_documents, "tokens": each.num_tokens}
+            for start, each in sorted(node.exclusions, key=lambda exclusion: exclusion[0])
+        ],
+        "excluded_tokens": int(excluded.sum()),
+        "excluded_tokens_are_estimated": bool(is_estimate),
+        "warnings": warnings,
+    }
+
+
+def _waste(order: Order, source: Source, packing: str) -> dict[str, int]:
+    if packing == "concat":
+        return asdict(Concat([source.stream], order.window).waste(0))
+    return asdict(Packed(source.stream, order.window, order.rules_for(source, packing)).waste)
+
+
+def _source_row(source: Source, members: list[Member], drawn: int, passes: float, total: int) -> dict[str, Any]:
+    """A member that is listed several times has that many epochs in each pass over the source."""
+
+    def row_of(part: Source | Member, tokens_drawn: int, epochs: float) -> dict[str, Any]:
+        sizes = {"documents": part.stream.num_documents, "tokens": part.stream.num_tokens}
+        return {
+            "name": part.name,
+            **sizes,
+            "share": tokens_drawn / total,
+            "tokens_drawn": tokens_drawn,
+            "epochs": epochs,
+        }
+
+    size = max(source.stream.num_tokens, 1)
+    distinct_size = sum(member.stream.num_tokens for member in members) or size
+    member_rows = [
+        row_of(each, drawn * each.copies * each.stream.num_tokens // size, passes * each.copies)
+        | {"copies": each.copies}
+        for each in members
+    ]
+    return row_of(source, drawn, passes * (size / distinct_size)) | {"members": member_rows}
+
+
+def _warnings_on(source: dict[str, Any]) -> list[str]:
+    if not source["tokens_drawn"]:
+        return [f'"{source["name"]}" is never drawn.']
+    repeated = [each for each in source["members"] if each["copies"] > 1 and each["epochs"] > _MANY_EPOCHS]
+    warnings = [
+        f'"{each["name"]}" is repeated heavily: {each["epochs"]:,.1f} epochs, as it is listed {each["copies"]:,} times.'
+        for each in repeated[:_NAMED_MEMBERS]
+    ]
+    if len(repeated) > _NAMED_MEMBERS:
+        warnings.append(f'So are {len(repeated) - _NAMED_MEMBERS:,} more members of "{source["name"]}".')
+    is_said = repeated and len(repeated) == len(source["members"])
+    if source["epochs"] > _MANY_EPOCHS and not is_said:
+        warnings.append(f'"{source["name"]}" is repeated heavily: {source["epochs"]:,.1f} epochs.')
+    return warnings
+
+
+def _warnings_on_repeats(repeats: dict[float, int], sources: list[dict[str, Any]]) -> list[str]:
+    """Of documents with many epochs, unless those are the epochs of a source or a member, which has its own warning."""
+    said = {round(part["epochs"], 2) for source in sources for part in [source, *source["members"]]}
+    heavy = {epochs: count for epochs, count in repeats.items() if epochs > _MANY_EPOCHS}
+    if heavy.keys() <= said:
+        return []
+    return [f"{sum(heavy.values()):,} document(s) are repeated heavily: up to {max(heavy):,.1f} epochs in all."]
+
+
+def _expected_excluded_tokens(order: Order, num_samples: int) -> Int64s:
+    """For each source: each excluded document's share of it, times what is drawn from it once that is shut out."""
+    totals, at_the_end = np.zeros(len(order.sources)), order.samples_drawn(num_samples)
+    starts = [min(-(-start // order.seq_len), num_samples) for start, _ in order.exclusions]
+    drawn_since = [(at_the_end - order.samples_drawn(start)) * float(order.seq_len) for start in starts]
+    for number, source in enumerate(order.sources):
+        stream = source.stream
+        tests = [stream.matches(shut_out) for _, shut_out in order.exclusions]
+        for first in range(0, stream.num_documents, _BLOCK_DOCUMENTS):
+            documents = np.arange(first, min(first + _BLOCK_DOCUMENTS, stream.num_documents))
+            for is_shut_out, drawn in zip(tests, drawn_since, strict=True):  # the earliest first
+                found = is_shut_out(documents)
+                totals[number] += drawn[number] * stream.lengths_of(documents[found]).sum() / stream.num_tokens
+                documents = documents[~found]
+    return totals.round().astype(np.int64)
+
+
+def _data_path(mix: Mix) -> list[str]:
+    if len(mix.stages) > 1 or mix.exclusions:
+        raise TokenloomError(
+            "Megatron's --data-path has one set of weights, and this blend has stages. Write the run out in its order "
+            "with `tokenloom convert --tokens`, or give Megatron a tokenloom.integrations.megatron.MegatronDataset."
+        )
+    weighted = zip(mix.stages[0][1], mix.sources, strict=True)
+    return data_path_of([(weight, source.stream) for weight, source in weighted if weight])

@@ -1,0 +1,1 @@
+"""`convert`: write a dataset again in another format."""

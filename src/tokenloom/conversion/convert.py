@@ -1,0 +1,212 @@
+"""`tl.convert`. For a shard format, the documents go through the ordinary `prepare` run, already tokenized."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.conversion.converted import AllDocuments, Converted, DrawnSamples, files_version
+from tokenloom.conversion.exports import EXPORTS, Export, llmc_readers
+from tokenloom.documents import Documents
+from tokenloom.errors import TokenloomError, check_choice, warn
+from tokenloom.inputs.base import Input, RawBlock
+from tokenloom.inputs.blocks import Block
+from tokenloom.inputs.columns import ArrowColumn, Column, ValueColumn
+from tokenloom.inputs.file_search import FoundInputs
+from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.jobs.job import OtherPlan, run_job
+from tokenloom.loading.load import Loadable, folder_of, load_node
+from tokenloom.preparation.job import Job
+from tokenloom.preparation.kept_columns import kept_field
+from tokenloom.preparation.run import PrepareJob, run_preparation
+from tokenloom.preparation.summary import Summary
+from tokenloom.quantities import parse_count, parse_size
+from tokenloom.recipes.base import Recipe, Tokenized
+from tokenloom.sampling.sample_order import Order
+from tokenloom.settings import RunSettings, Settings
+from tokenloom.settings.datasets import Sampling
+from tokenloom.settings.declare import changed_values, takes_arguments_of
+from tokenloom.settings.tools import ConvertSettings
+from tokenloom.shards import folder
+from tokenloom.shards.formats import WRITTEN_FORMATS
+from tokenloom.shards.writer import TokenFacts
+from tokenloom.spelling import option
+from tokenloom.tokenization.tokenizer_files import read_tokenizer_file
+from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
+
+_DOCUMENTS = "documents"  # the column of its blocks that holds the tokens
+_COPIED = "none: the tokens are copied"
+
+
+@takes_arguments_of(ConvertSettings)
+def convert(settings: ConvertSettings) -> Summary:
+    """Write a dataset's documents again, in order and with their masks, spans and columns."""
+    format, split = settings.format, settings.split
+    check_choice("format", format, [*WRITTEN_FORMATS, *EXPORTS])
+    node, out = load_node(settings.path, **settings.opening), storage.absolute(settings.out)
+    if any(storage.parent(shard.path) == out for shard in node.shards):
+        raise TokenloomError(f"{out} holds the shards being converted. Pick another `out`.")
+    content = _content(node, settings)
+    if not content.num_documents:
+        raise TokenloomError(f'"{node.name}" has no documents, or excludes them all, so there is nothing to convert.')
+    recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
+    written_split = split or (recorded.pop() if len(recorded) == 1 else "train")
+    if split is None:
+        _warn_of_other_splits(settings.path, written_split, can_share=format in EXPORTS)
+    try:
+        return _write(content, out, format, written_split, settings.shard_size, settings.overwrite, settings.progress)
+    except OtherPlan as error:
+        if (
+            isinstance(content, DrawnSamples)
+            and settings.packing is None
+            and any(shard.has_loss_mask for shard in node.shards)
+        ):
+            raise TokenloomError(f'{error} If version 0.2 began it, `packing="concat"` goes on with it.') from None
+        raise
+
+
+def _write(
+    content: Converted, out: str, format: str, split: str, shard_size: int | str, overwrite: bool, progress: bool
+) -> Summary:
+    if format in EXPORTS:
+        export = Export(content, out, format, split, parse_size("shard_size", shard_size), overwrite)
+        run_job(export, RunSettings(progress=progress), overwrite)
+        return _summary(content, out, split, len(export.units), llmc_readers(content) if format == "llm.c" else "")
+    found = FoundInputs(_inputs(content))
+    settings = Settings(
+        found.inputs,
+        out,
+        splits={split: 1},
+        shard_size=shard_size,
+        format=format,
+        overwrite=overwrite,
+        progress=progress,
+    )
+    job = Job.of(settings, _AsTheyAre(content.node, content.dtype), tuple(map(kept_field, content.kept_columns)))
+    if content.version_in_old_plans and not overwrite and storage.is_folder(out):
+        old = PrepareJob(job, as_then := FoundInputs(_inputs(content, as_in_old_plans=True)), overwrite)
+        if (earlier := old.ledger.plan() or old.finished_plan()) and earlier.key == old.plan.key:
+            found = as_then
+    return run_preparation(job, found, settings)
+
+
+def _content(node: Node, settings: ConvertSettings) -> Converted:
+    tokens, seq_len = settings.tokens, settings.seq_len
+    if tokens is not None and seq_len is not None:
+        order = Order(node.mix(), seq_len, settings)
+        if (count := parse_count("tokens", tokens)) <= 0:
+            raise TokenloomError(f"`tokens` must be above 0; got {tokens!r}.")
+        return DrawnSamples(node, order, -(-count // order.seq_len))
+    if (tokens, seq_len) != (None, None) or changed_values(Sampling, settings):
+        raise TokenloomError("To write a run's samples, pass both `tokens` and `seq_len`.")
+    if len(node.sources()) > 1:
+        warn(
+            f'"{node.name}": each document is written once; its weights and stages are not carried '
+            "over. To write what a run would draw, pass `tokens` and `seq_len`."
+        )
+    return AllDocuments(node)
+
+
+def _warn_of_other_splits(path: Loadable, written: str, can_share: bool) -> None:
+    manifest = folder.read_manifest(named) if (named := folder_of(path)) else None
+    if others := [name for name in (manifest or {}).get("splits", {}) if name != written]:
+        another_folder = "" if can_share else " and another `out`"
+        warn(
+            f'Only the split "{written}" is converted, and not {", ".join(others)}. '
+            f"Run the same command with {option('split', others[0])}{another_folder}."
+        )
+
+
+def _summary(content: Converted, out: str, split: str, files: int, read_by: str) -> Summary:
+    documents, tokens = content.num_documents, content.offset(content.num_documents)
+    trained = tokens
+    if content.has_loss_mask:
+        blocks = (content.read(*bounds) for bounds in content.ranges(0, documents, 1 << 22))
+        trained = sum(int(np.count_nonzero(block.trained)) for block in blocks)
+    return Summary(
+        out=out,
+        finished=True,
+        records=documents,
+        documents=documents,
+        tokens=tokens,
+        skipped=0,
+        empty=0,
+        bad=0,
+        quoting_special_tokens=0,
+        splits={split: {"documents": documents, "tokens": tokens, "trained_tokens": trained, "shards": files}},
+        encoder=_COPIED,
+        left_out={},
+        read_by=read_by,
+    )
+
+
+def _inputs(content: Converted, as_in_old_plans: bool = False) -> list[Input]:
+    """Each stretch of a shard is an input, so that origins name the shard and the document's number in it."""
+    stream, version = content.node.stream, (as_in_old_plans and content.version_in_old_plans) or content.version
+    if isinstance(content, DrawnSamples) or (stream.shard_places < 0).any():  # a selection has too many stretches
+        width = np.dtype(content.dtype).itemsize
+        return [_DocumentInput(content, content.name, version, range(content.num_documents), 1, width)]
+    inputs: list[Input] = []
+    for segment, first in zip(stream.stretches(), stream.document_bounds.tolist(), strict=False):
+        shard, documents = segment.shard, range(first, first + segment.end_document - segment.first_document)
+        if as_in_old_plans:
+            version = f"{shard.fingerprint} {segment.first_document} {segment.end_document} {files_version(shard)}"
+        first_row, width = segment.first_document + 1, shard.tokens.dtype.itemsize
+        inputs.append(_DocumentInput(content, shard.path, version, documents, first_row, width))
+    return inputs
+
+
+class _DocumentInput(Input):
+    row_word = "document"
+
+    def __init__(
+        self, content: Converted, name: str, version: str, documents: range, first_row: int, width: int
+    ) -> None:
+        self._content, self._documents, self._first_row, self._width = content, documents, first_row, width
+        self.name, self.version, self.size = name, version, self._bytes(documents.start, documents.stop)
+
+    def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
+        top = self._documents.start
+        for first, end in self._content.ranges(top, self._documents.stop, options.block_bytes // self._width):
+            parse = functools.partial(self._block, first, end, options)
+            yield RawBlock(parse, self._bytes(first, end), self._bytes(top, end))
+
+    def _bytes(self, first: int, end: int) -> int:
+        return (self._content.offset(end) - self._content.offset(first)) * self._width
+
+    def _block(self, first: int, end: int, options: ReadOptions) -> Block:
+        columns: dict[str, Column] = {_DOCUMENTS: self._content.read(first, end)}
+        if kept := [field for field in options.fields if field.stored_as]:
+            table = self._content.table(first, end, [field.name for field in kept])
+            columns |= {field.key: ArrowColumn(table.column(field.name).combine_chunks()) for field in kept}
+        if (whole := Field.whole_record()) in options.fields:
+            columns[whole.key] = ValueColumn(self._content.table(first, end).to_pylist())
+        return Block(columns, np.arange(first, end) - self._documents.start + self._first_row)
+
+
+class _AsTheyAre(Recipe):
+    description = _COPIED
+    fields = ReadOptions.fields  # it reads none, but stored plans name the default
+
+    def __init__(self, node: Node, dtype: str) -> None:
+        shards, described = node.shards, tokenizers_of(node.shards)
+        if len(kinds := {shard.kind for shard in shards}) > 1:
+            raise TokenloomError(
+                f'"{node.name}" holds {" and ".join(sorted(kinds, reverse=True))}. Convert each apart.'
+            )
+        markers = [shard.description.markers if shard.description else {} for shard in shards]
+        shared_markers = markers[0] if all(each == markers[0] for each in markers) else {}
+        tokenizer = described[0][1] if described else None
+        self._facts = TokenFacts(dtype, tokenizer, shared_markers, shards[0].holds_pairs, shards[0].holds_prompts)
+        copies = (f"{storage.parent(shard.path)}/{folder.TOKENIZER}" for shard, _ in described)
+        self.definition = next((read_tokenizer_file(copy) for copy in copies if storage.exists(copy)), None)
+        self.recorded = {"tokens": "copied"}
+
+    @property
+    def facts(self) -> TokenFacts:
+        return self._facts
+
+    def tokenize(self, block: Block) -> Tokenized:
+        return Tokenized(block.column(_DOCUMENTS, Documents), np.arange(len(block)))

@@ -1,0 +1,154 @@
+"""What `convert` writes: a dataset's documents, or the samples that a run draws from it, each as a document."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom import storage
+from tokenloom.arrays import digest
+from tokenloom.documents import Documents
+from tokenloom.errors import TokenloomError
+from tokenloom.lazy import lazy
+from tokenloom.sampling.sample_order import Order
+from tokenloom.shards.base import MASKED, Shard
+from tokenloom.tree.included import without_excluded
+from tokenloom.tree.node import Node
+from tokenloom.tree.table import DocumentTable
+
+
+class Converted(ABC):
+    num_documents: int
+    version: str  # changes with any of them
+    version_in_old_plans: str | None  # as 0.2 spelled it; None where that said too little to go by
+    has_loss_mask: bool
+    span_names: list[str]
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.name, shards = node, node.name, node.shards
+        common = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
+        self.dtype = "uint16" if common == np.uint8 else common.name if common.itemsize <= 2 else "int32"
+
+    @abstractmethod
+    def offset(self, document: int) -> int:
+        """The tokens before it."""
+
+    @abstractmethod
+    def _document_at(self, position: int) -> int: ...
+
+    @abstractmethod
+    def _read(self, first: int, end: int) -> Documents: ...
+
+    @abstractmethod
+    def table(self, first: int, end: int, names: list[str] | None = None) -> pa.Table:
+        """The columns of documents `[first, end)`."""
+
+    @property
+    @abstractmethod
+    def kept_columns(self) -> list[str]:
+        """Those that a prepared folder would not work out for itself."""
+
+    def read(self, first: int, end: int) -> Documents:
+        documents = self._read(first, end)
+        tokens, limits = documents.tokens, np.iinfo(self.dtype)
+        if len(tokens) and not limits.min <= int(tokens.min()) <= int(tokens.max()) <= limits.max:
+            raise TokenloomError(f"The id {tokens.max():,} does not fit {self.dtype}. Check --dtype.")
+        return documents
+
+    def ranges(self, first: int, end: int, most_tokens: int) -> Iterator[tuple[int, int]]:
+        """Documents `[first, end)`, cut into ranges of up to so many tokens, or of one longer document."""
+        last_token = self.offset(end)
+        while first < end:
+            limit = self.offset(first) + most_tokens
+            stop = end if limit >= last_token else max(self._document_at(limit), first + 1)
+            yield first, stop
+            first = stop
+
+
+class AllDocuments(Converted):
+    def __init__(self, node: Node) -> None:
+        included = without_excluded(node)
+        super().__init__(included)
+        self._stream = included.stream
+        self.num_documents, self.version = included.num_documents, node.identity.key
+        has_evidence = any(each.selection and each.selection.evidence for each in node.selections())
+        old = digest([node.stream.fingerprint, list(map(_content_version, node.shards))])
+        self.version_in_old_plans = None if has_evidence or included.stream is not node.stream else old
+        self.has_loss_mask = any(shard.has_loss_mask for shard in node.shards)
+        self.span_names = sorted({name for shard in node.shards for name in shard.span_names} - {MASKED})
+
+    def offset(self, document: int) -> int:
+        return int(self._stream.offsets(np.array([document]))[0])
+
+    def _document_at(self, position: int) -> int:
+        return int(self._stream.document_at(np.array([position]))[0])
+
+    def _read(self, first: int, end: int) -> Documents:
+        return self._stream.read(first, end)
+
+    @lazy
+    def _table(self) -> DocumentTable:
+        return DocumentTable(self.node)
+
+    def table(self, first: int, end: int, names: list[str] | None = None) -> pa.Table:
+        return self._table.rows(np.arange(first, end), names)
+
+    @property
+    def kept_columns(self) -> list[str]:
+        return self._table.stored_names
+
+
+class DrawnSamples(Converted):
+    """Each sample is a document of `seq_len + 1` tokens, masked where it has padding or takes no loss."""
+
+    def __init__(self, node: Node, order: Order, num_samples: int) -> None:
+        super().__init__(node)
+        if any(shard.holds_pairs for shard in node.shards):
+            raise TokenloomError(f'"{node.name}" holds preference pairs, whose bounds rows lose. Leave `tokens` out.')
+        self._order, self._width = order, order.seq_len + 1
+        self.num_documents, self.span_names, mix = num_samples, [], order.mix
+        self.has_loss_mask = bool(
+            order.packing != "concat" or mix.exclusions or any(shard.has_loss_mask for shard in node.shards)
+        )
+        sources = [
+            [each.name, each.stream.fingerprint, each.seed, each.first_shuffled_epoch, each.overlong]
+            for each in mix.sources
+        ]
+        steering = [repr(mix.stages), [[tokens, stream.fingerprint] for tokens, stream in mix.exclusions]]
+        sizes = [order.seq_len, order.window, order.seed, order.shuffle, order.packing, order.overlong, num_samples]
+        sizes += [len(each.untrained) for each in order.layout.packed.values() if len(each.untrained)]  # dropped
+        self.version = digest([node.identity.key, sizes, order.packings, order.pad_documents_to, order.keep_untrained])
+        old = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
+        self.version_in_old_plans = None if order.pad_documents_to or order.keep_untrained else old
+
+    def offset(self, document: int) -> int:
+        return document * self._width
+
+    def _document_at(self, position: int) -> int:
+        return position // self._width
+
+    def _read(self, first: int, end: int) -> Documents:
+        rows = self._order.rows(np.arange(first, end))
+        mask = None if rows.untrained is None else ~rows.untrained.ravel()
+        return Documents(rows.tokens.ravel(), np.arange(end - first + 1) * self._width, mask)
+
+    def table(self, first: int, end: int, names: list[str] | None = None) -> pa.Table:
+        sources = pa.array([source.name for source in self._order.mix.sources], pa.string())
+        return pa.table({"source": sources.take(self._order.rows(np.arange(first, end)).sources)})
+
+    @property
+    def kept_columns(self) -> list[str]:
+        return ["source"]
+
+
+def _content_version(shard: Shard) -> str:
+    """Of one shard, in old plans."""
+    return shard.description_checksum if shard.description and not shard.named_mask else files_version(shard)
+
+
+def files_version(shard: Shard) -> str:
+    """Of a shard's files, in old plans."""
+    entry, mask = storage.stat(shard.tokens.file.path), shard.identity.mask
+    named_mask = f" {shard.named_mask.file.path} {mask.version}" if mask and shard.named_mask else ""
+    return f"{entry and entry.version}{named_mask}"

@@ -1,0 +1,366 @@
+"""A stream is documents from shards, back to back. A mix is streams with weights.
+
+A stream is made of segments, and a segment is a range of the documents of a holder: a shard, or a selection's list,
+which in turn points into another stream. So slicing and joining work alike for both, and copy nothing.
+
+All that wants tokens asks `in_shards` for runs: stretches of one shard's tokens. Nothing beyond that method assumes
+that a document is a single run.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenloom import storage
+from tokenloom.arrays import Array, Bools, Int64s, digest, groups, offsets_of
+from tokenloom.corpus.document_list import ArrayInMemory, DocumentList, ListFingerprint
+from tokenloom.corpus.document_set import DocumentSet
+from tokenloom.corpus.read_runs import read_runs
+from tokenloom.documents import NO_SPANS, Documents
+from tokenloom.lazy import PicklesLightly, lazy
+from tokenloom.order.runs import Runs
+from tokenloom.shards.base import MASKED, Shard
+from tokenloom.storage import overlapped
+from tokenloom.storage.random_access import StoredArray
+
+Holder: TypeAlias = "Shard | DocumentList[Stream]"
+
+_BLOCK_DOCUMENTS = 1 << 16  # a pass over all documents takes this many at a time
+
+
+class Segment(NamedTuple):
+    """Consecutive documents of one shard, or of one selection's list."""
+
+    holder: Holder
+    first_document: int
+    end_document: int
+    first_token: int
+    end_token: int
+    label: str = ""  # the name of the innermost named dataset round it
+
+    @property
+    def shard(self) -> Shard:
+        """For the segments that `Stream.stretches` gives, whose holder is never a list."""
+        assert isinstance(self.holder, Shard)
+        return self.holder
+
+
+class Stream(PicklesLightly):
+    """Its documents and its tokens each count from 0."""
+
+    def __init__(self, segments: list[Segment]) -> None:
+        self.segments = segments
+
+    @classmethod
+    def of(cls, shard: Shard) -> "Stream":
+        return cls([Segment(shard, 0, shard.num_documents, 0, shard.num_tokens)])
+
+    @classmethod
+    def join(cls, streams: Iterable["Stream"]) -> "Stream":
+        return cls([segment for stream in streams for segment in stream.segments])
+
+    def select(self, indices: npt.ArrayLike) -> "Stream":
+        """These documents, in this order and as often as they are listed. The list is kept in memory."""
+        documents = np.array(indices, np.int64)
+        fingerprint = ListFingerprint(self.fingerprint)
+        fingerprint.add(documents)
+        bounds = offsets_of(self.lengths_of(documents))
+        return self.listed(ArrayInMemory(documents), ArrayInMemory(bounds), fingerprint.value)
+
+    def listed(
+        self, documents: StoredArray | ArrayInMemory, token_bounds: StoredArray | ArrayInMemory, fingerprint: str
+    ) -> "Stream":
+        """A selection from its arrays: numbers of this stream's documents, and their running token counts from 0."""
+        holder = DocumentList(self, documents, token_bounds, fingerprint)
+        num_tokens = int(holder.offsets(np.array([documents.count]))[0])
+        return Stream([Segment(holder, 0, documents.count, 0, num_tokens, min(self._labels, default=""))])
+
+    def named(self, label: str, replace: bool = False) -> "Stream":
+        """Segments keep the labels that tell them apart. With `replace`, one that they all share gives way."""
+        replace = replace and len(self._labels) == 1
+        return Stream([each if each.label and not replace else each._replace(label=label) for each in self.segments])
+
+    def slice(self, first: int, end: int) -> "Stream":
+        """Documents `[first, end)`."""
+        low = max(int(self.document_bounds.searchsorted(first)) - 1, 0)
+        high = int(self.document_bounds.searchsorted(end, "right"))
+        segments = []
+        for segment, before in zip(self.segments[low:high], self.document_bounds[low:high].tolist(), strict=False):
+            shift = segment.first_document - before
+            documents = max(first + shift, segment.first_document), min(end + shift, segment.end_document)
+            if documents == segment[1:3]:
+                segments.append(segment)
+            elif documents[0] < documents[1]:
+                tokens = segment.holder.offsets(np.array(documents)).tolist()
+                segments.append(Segment(segment.holder, *documents, tokens[0], tokens[1], segment.label))
+        return Stream(segments)
+
+    @lazy
+    def token_bounds(self) -> Int64s:
+        """Where each segment starts, and the last ends."""
+        return offsets_of([each.end_token - each.first_token for each in self.segments])
+
+    @lazy
+    def document_bounds(self) -> Int64s:
+        return offsets_of([each.end_document - each.first_document for each in self.segments])
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self.token_bounds[-1])
+
+    @property
+    def num_documents(self) -> int:
+        return int(self.document_bounds[-1])
+
+    @lazy
+    def shards(self) -> list[Shard]:
+        """Each once, in order. A selection has all of its parent's."""
+        holders = dict.fromkeys(self._holders)
+        each = ([holder] if isinstance(holder, Shard) else holder.parent.shards for holder in holders)
+        return list(dict.fromkeys(itertools.chain.from_iterable(each)))
+
+    @lazy
+    def is_remote(self) -> bool:
+        return any(storage.is_url(shard.path) for shard in self.shards)
+
+    @lazy
+    def fingerprint(self) -> str:
+        def identity(segment: Segment) -> list[object]:
+            return [segment.holder.fingerprint, segment.first_document, segment.end_document]
+
+        return digest(overlapped(identity, self.segments, self.is_remote))
+
+    @lazy
+    def identity(self) -> object:
+        """Equal for streams of the same documents of the same data, in the same order."""
+
+        def of(holder: Holder) -> object:
+            return holder.identity if isinstance(holder, Shard) else (holder.fingerprint, holder.parent.identity)
+
+        overlapped(lambda shard: shard.identity, self.shards, self.is_remote)  # each remembers its own
+        return tuple((of(each.holder), each.first_document, each.end_document) for each in self.segments)
+
+    def locate(self, documents: Int64s) -> tuple[Int64s, Int64s]:
+        """For each document, its shard's place in `shards`, and its number in that shard."""
+        segments = self._segments_of(documents)
+        places, numbers = self.shard_places[segments], documents + self._document_shifts[segments]
+        listed = np.flatnonzero(places < 0)
+        for segment, at in groups(segments[listed]):
+            holder, chosen = self.segments[segment].holder, listed[at]
+            assert isinstance(holder, DocumentList)
+            in_parent, numbers[chosen] = holder.parent.locate(holder.in_parent(numbers[chosen]))
+            places[chosen] = self._places_of_parents[holder.parent][in_parent]
+        return places, numbers
+
+    def in_shards(self, runs: Runs, documents: Int64s | None = None) -> tuple[Runs, Int64s]:
+        """Runs of this stream's tokens as runs of its shards' tokens, in any order, and each one's place in `shards`.
+
+        A caller who knows that each run lies within one document spares a search by naming those `documents`.
+        """
+        runs, segments = runs.cut_at(self.token_bounds) if documents is None else (runs, self._segments_of(documents))
+        runs, places = runs._replace(start=runs.start + self.token_shifts[segments]), self.shard_places[segments]
+        plain, listed = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
+        if not len(listed):
+            return runs, places
+
+        def through_list(group: tuple[int, Int64s]) -> tuple[Runs, Int64s]:
+            holder, chosen = self.segments[group[0]].holder, listed[group[1]]
+            assert isinstance(holder, DocumentList)
+            in_list = None if documents is None else documents[chosen] + self._document_shifts[group[0]]
+            found, in_parent = holder.parent.in_shards(*holder.runs_in_parent(runs.pick(chosen), in_list))
+            return found, self._places_of_parents[holder.parent][in_parent]
+
+        parts = [(runs.pick(plain), places[plain]), *overlapped(through_list, groups(segments[listed]), self.is_remote)]
+        return Runs.join([found for found, _ in parts]), np.concatenate([places for _, places in parts])
+
+    def find(self, document: int) -> tuple[Shard, int]:
+        """The shard that holds a document, and its number there."""
+        places, numbers = self.locate(np.array([document]))
+        return self.shards[places[0]], int(numbers[0])
+
+    def labels_of(self, documents: Int64s) -> list[str]:
+        """For each document, the name of the innermost named dataset round it, or ""."""
+        segments, labels = self._segments_of(documents), []
+        for segment, number in zip(segments.tolist(), documents + self._document_shifts[segments], strict=True):
+            holder, label = self.segments[segment].holder, self.segments[segment].label
+            if isinstance(holder, DocumentList) and len(holder.parent._labels) > 1:
+                label = holder.parent.labels_of(holder.in_parent(np.array([number])))[0] or label
+            labels.append(label)
+        return labels
+
+    def offsets(self, documents: Int64s) -> Int64s:
+        """The first token of each document; `num_documents` stands for the end."""
+        if not self.segments:
+            return np.zeros_like(documents)
+        segments = self._segments_of(documents)
+        numbers = documents + self._document_shifts[segments]
+        offsets = self._ask(self._holders, segments, numbers, lambda holder, at: holder.offsets(at))
+        return offsets - self.token_shifts[segments]
+
+    def document_at(self, positions: Int64s) -> Int64s:
+        """The document that holds each token."""
+        segments = self.token_bounds.searchsorted(positions, "right") - 1
+        in_holders = positions + self.token_shifts[segments]
+        found = self._ask(self._holders, segments, in_holders, lambda holder, at: holder.document_at(at))
+        return found - self._document_shifts[segments]
+
+    def lengths_of(self, documents: Int64s) -> Int64s:
+        lengths = np.empty(len(documents), np.int64)
+        for first in range(0, len(documents), _BLOCK_DOCUMENTS):
+            block = documents[first : first + _BLOCK_DOCUMENTS]
+            begins, ends = self.offsets(np.stack([block, block + 1]))
+            lengths[first : first + _BLOCK_DOCUMENTS] = ends - begins
+        return lengths
+
+    def document_lengths(self) -> Int64s:
+        """One pass over every index."""
+        return self.compact_lengths().astype(np.int64)
+
+    def compact_lengths(self) -> Array:
+        """`document_lengths` in the narrowest unsigned type that holds them, and little more memory on the way."""
+
+        def lengths(block: tuple[Holder, int, int]) -> Array:
+            holder, first, end = block
+            wide = np.diff(holder.offset_range(first, end))
+            return wide.astype(np.min_scalar_type(wide.max()))
+
+        blocks = (
+            (each.holder, first, min(first + _BLOCK_DOCUMENTS, each.end_document))
+            for each in self.segments
+            for first in range(each.first_document, each.end_document, _BLOCK_DOCUMENTS)
+        )
+        return np.concatenate([np.zeros(0, np.uint8), *overlapped(lengths, blocks, self.is_remote)])
+
+    def read(self, first: int, end: int) -> Documents:
+        """Documents `[first, end)`, with their masks and spans. There must be at least one."""
+        return self.whole(np.arange(first, end))
+
+    def whole(self, documents: Int64s) -> Documents:
+        """Like `take`, with their masks and spans."""
+        return replace(self.take(documents, masks=True), spans=self._spans_of(documents))
+
+    def take(self, documents: Int64s, masks: bool = False) -> Documents:
+        """The tokens of these documents, in this order. There must be at least one."""
+        begins, ends = self.offsets(np.stack([documents, documents + 1]))
+        return self.take_parts(documents, begins, ends, masks)
+
+    def take_parts(self, documents: Int64s, begins: Int64s, ends: Int64s, masks: bool = False) -> Documents:
+        """Like `take`, but of each document only tokens `[begin, end)`, which are counted in the stream."""
+        wanted = Runs(np.arange(len(documents)), np.zeros_like(begins), begins, ends - begins)
+        found = read_runs(self.shards, *self.in_shards(wanted, documents), is_remote=self.is_remote, masks=masks)
+        return replace(found, offsets=offsets_of(wanted.length))
+
+    def _spans_of(self, documents: Int64s) -> dict[str, list[Int64s]]:
+        """Those that are no loss mask, by name."""
+        spans: dict[str, list[Int64s]] = {}
+        places, numbers = self.locate(documents)
+        for place, at in groups(places):
+            shard = self.shards[place]
+            for name in (name for name in shard.span_names if name != MASKED):
+                of_each = spans.setdefault(name, [NO_SPANS] * len(documents))
+                for index in at.tolist():
+                    of_each[index] = shard.spans(name, int(numbers[index]))
+        return spans
+
+    def stretches(self) -> Iterator[Segment]:
+        """The same documents as segments of shards alone. For a selection this walks its list."""
+        for segment in self.segments:
+            if isinstance(segment.holder, Shard):
+                yield segment
+                continue
+            listed = Stream([segment])
+            for places, numbers in listed._located_blocks():
+                breaks = np.flatnonzero((np.diff(places) != 0) | (np.diff(numbers) != 1)) + 1
+                for low, high in itertools.pairwise([0, *breaks.tolist(), len(numbers)]):
+                    shard, first, end = listed.shards[places[low]], int(numbers[low]), int(numbers[high - 1]) + 1
+                    first_token, end_token = shard.offsets(np.array([first, end])).tolist()
+                    yield Segment(shard, first, end, first_token, end_token, segment.label)
+
+    def matches(self, other: "Stream") -> Callable[[Int64s], Bools]:
+        """A test of whether documents of this stream are also in `other`, which may share any of its shards."""
+        theirs = DocumentSet(other.shards)
+        for places, numbers in other._located_blocks():
+            theirs.add(places, numbers)
+        overlapped(lambda shard: shard.identity, [*self.shards, *other.shards], self.is_remote or other.is_remote)
+        shared = theirs.within(self.shards)
+        return lambda documents: shared.holds(*self.locate(documents))
+
+    @lazy
+    def shard_places(self) -> Int64s:
+        """For each segment, its shard's place in `shards`; -1 for a segment of a list."""
+        return np.array([self._place_of[each] if isinstance(each, Shard) else -1 for each in self._holders], np.int64)
+
+    @lazy
+    def token_shifts(self) -> Int64s:
+        """For each segment, what turns the place of a token in the stream into its place in the holder."""
+        return np.array([each.first_token for each in self.segments], np.int64) - self.token_bounds[:-1]
+
+    @lazy
+    def _document_shifts(self) -> Int64s:
+        return np.array([each.first_document for each in self.segments], np.int64) - self.document_bounds[:-1]
+
+    @lazy
+    def _holders(self) -> list[Holder]:
+        return [segment.holder for segment in self.segments]
+
+    @lazy
+    def _place_of(self) -> dict[Shard, int]:
+        return {shard: place for place, shard in enumerate(self.shards)}
+
+    @lazy
+    def _places_of_parents(self) -> dict["Stream", Int64s]:
+        """For the parent of each list, the place in our `shards` of each of its own."""
+        parents = {holder.parent for holder in self._holders if isinstance(holder, DocumentList)}
+        return {parent: np.array([self._place_of[shard] for shard in parent.shards], np.int64) for parent in parents}
+
+    @lazy
+    def _labels(self) -> set[str]:
+        """Those that `labels_of` can give."""
+        labels = set()
+        for segment in self.segments:
+            inner = segment.holder.parent._labels if isinstance(segment.holder, DocumentList) else set()
+            labels |= inner if len(inner) > 1 else {segment.label}
+        return labels
+
+    def _segments_of(self, documents: Int64s) -> Int64s:
+        return self.document_bounds[:-1].searchsorted(documents, "right") - 1
+
+    def _ask(
+        self, holders: Sequence[Holder], places: Int64s, numbers: Int64s, ask: Callable[[Holder, Int64s], Int64s]
+    ) -> Int64s:
+        """Put each number to the holder at its place, with one call for each holder."""
+        questions, answers = numbers.ravel(), np.empty(numbers.size, np.int64)
+        narrow = places.astype(np.min_scalar_type(len(holders)))  # narrow keys get a radix sort
+
+        def answer(group: tuple[int, Int64s]) -> None:
+            answers[group[1]] = ask(holders[group[0]], questions[group[1]])
+
+        overlapped(answer, groups(np.broadcast_to(narrow, numbers.shape).ravel()), self.is_remote)
+        return answers.reshape(numbers.shape)
+
+    def _located_blocks(self) -> Iterator[tuple[Int64s, Int64s]]:
+        for first in range(0, self.num_documents, _BLOCK_DOCUMENTS):
+            yield self.locate(np.arange(first, min(first + _BLOCK_DOCUMENTS, self.num_documents)))
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    stream: Stream
+    seed: int | None = None  # a config may override the caller's seed,
+    first_shuffled_epoch: float | None = None  # the caller's `shuffle`: 0, 1, or infinity for never,
+    overlong: str | None = None  # and the caller's `overlong`
+    first_documents: tuple[int, ...] = (0,)  # where it starts in `Mix.documents`, for each time that it is listed
+
+
+@dataclass(frozen=True)
+class Mix:
+    sources: list[Source]
+    stages: list[tuple[int, list[Fraction]]]  # each one's first token, ascending from 0, and shares that sum to 1
+    documents: Stream = field(default_factory=lambda: Stream([]))  # all, numbered as `Dataset.document` does
+    exclusions: list[tuple[int, Stream]] = field(default_factory=list)  # documents shut out from a token on

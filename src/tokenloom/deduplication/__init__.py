@@ -1,0 +1,1 @@
+"""`duplicates`: the documents that are copies of others."""

@@ -1,0 +1,124 @@
+"""The shingles of documents of words, and the bands of their MinHash.
+
+A shingle is the hash of a run of five words. The MinHash takes one hash per word: each shingle falls into one of 128
+bins by its hash, and a bin keeps its least. Two documents agree in a bin with a probability of their Jaccard
+similarity. A band is the hash of several bins, and documents that share a band are worth comparing.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom.arrays import Array, Int64s, ranges, scramble
+from tokenloom.deduplication.word_hashes import SINGLE_LETTER
+from tokenloom.documents import Documents
+
+SHINGLE, LONG_SHINGLE = 5, 30
+NO_SHINGLE = np.uint64(2**64 - 1)
+NO_BAND = 0  # of a document that has no shingle
+
+_BIN_BITS = 7
+_BINS = 1 << _BIN_BITS
+_MULTIPLIER = 0x9E3779B97F4A7C15
+_CACHED_WORDS = 1 << 16  # the arrays for so many stay in the processor's cache
+_CHANCE_AT_THRESHOLD = 0.9  # that a pair which only just counts shares a band
+# For each round of filling, the bin that each empty bin copies.
+_DONORS = np.argsort(scramble(np.arange(1, 24 * _BINS + 1, dtype=np.uint64)).reshape(-1, _BINS), axis=1)
+
+
+class Shingles(NamedTuple):
+    """Those that begin at some consecutive words."""
+
+    hashes: Array  # one for each word, or `NO_SHINGLE`
+    documents: Int64s  # that the words belong to, ascending
+    counts: Int64s  # of the words of each
+
+
+def shingles_of(words: Documents, width: int = SHINGLE) -> Iterator[Shingles]:
+    """A document of fewer words than `width` is one shingle.
+
+    Five single letters or digits say too little, as every grid has them all. There the shingle is a long one.
+    """
+    offsets, tails = words.offsets, np.clip(words.lengths - 1, 0, width - 1)
+    too_late = ranges(offsets[1:] - tails, tails)
+    too_few = offsets[:-1][(words.lengths > 0) & (words.lengths < width)]
+    powers, inverses = _powers(_MULTIPLIER, _CACHED_WORDS), _powers(pow(_MULTIPLIER, -1, 2**64), _CACHED_WORDS)
+    for first in range(0, len(words.tokens), _CACHED_WORDS):
+        count = min(_CACHED_WORDS, len(words.tokens) - first)
+        ahead = np.zeros(count + LONG_SHINGLE, np.uint64)
+        read = words.tokens[first : first + len(ahead)]
+        ahead[: len(read)] = read
+        sums = np.zeros(len(ahead) + 1, np.uint64)
+        letters = ahead.astype(np.uint8) & SINGLE_LETTER
+        ahead *= powers[: len(ahead)]
+        np.cumsum(ahead, out=sums[1:])
+        hashes = sums[width : width + count] - sums[:count]
+
+        all_single = functools.reduce(np.bitwise_and, (letters[skip : skip + count] for skip in range(SHINGLE)))
+        others = np.append(all_single.view(np.bool_).nonzero()[0], _within(too_few, first, count))
+        document_ends = offsets[offsets.searchsorted(first + others, "right")] - first
+        hashes[others] = sums[np.minimum(others + LONG_SHINGLE, document_ends)] - sums[others]
+
+        hashes *= inverses[:count]
+        # So far it is linear in the words, and similar shingles would fall into bins by a pattern.
+        hashes ^= hashes >> np.uint64(29)
+        hashes *= np.uint64(0xBF58476D1CE4E5B9)
+        hashes[_within(too_late, first, count)] = NO_SHINGLE
+        low, high = int(offsets.searchsorted(first, "right")) - 1, int(offsets.searchsorted(first + count))
+        yield Shingles(hashes, np.arange(low, high), np.diff(offsets[low : high + 1].clip(first, first + count)))
+
+
+def gathered(shingles: Iterable[Shingles], num_words: int) -> Array:
+    """All their hashes, which are never in memory twice."""
+    hashes, done = np.empty(num_words, np.uint64), 0
+    for each in shingles:
+        hashes[done : done + len(each.hashes)] = each.hashes
+        done += len(each.hashes)
+    return hashes
+
+
+@functools.cache
+def _powers(base: int, words: int) -> Array:
+    return np.cumprod(np.full(words + LONG_SHINGLE, base, np.uint64))
+
+
+def _within(places: Int64s, first: int, count: int) -> Int64s:
+    return places[places.searchsorted(first) : places.searchsorted(first + count)] - first
+
+
+def bins_per_band(threshold: float) -> int:
+    """As many as still let pairs at the threshold meet: with more, fewer pairs are compared in vain."""
+    enough = (bins for bins in range(16, 1, -1) if 1 - (1 - threshold**bins) ** (_BINS // bins) >= _CHANCE_AT_THRESHOLD)
+    return next(enough, 1)
+
+
+def bands_of(shingles: Iterable[Shingles], num_documents: int, threshold: float) -> Array:
+    """A row for each document."""
+    least: Array = np.full(num_documents * _BINS, NO_SHINGLE)
+    for hashes, documents, counts in shingles:
+        places = np.repeat(documents * _BINS, counts)
+        places += (hashes >> np.uint64(64 - _BIN_BITS)).view(np.int64)
+        np.minimum.at(least, places, hashes)
+    least = least.reshape(-1, _BINS)
+    width = bins_per_band(threshold)
+    count, has_shingles = _BINS // width, (least != NO_SHINGLE).any(axis=1)
+    bins = _filled(least[has_shingles])
+    weights = scramble(np.arange(1, count * width + 1, dtype=np.uint64)) | np.uint64(1)
+    bands = np.full((num_documents, count), NO_BAND, np.uint64)
+    bands[has_shingles] = (bins[:, : count * width] * weights).reshape(-1, count, width).sum(axis=2)
+    return bands
+
+
+def _filled(bins: Array) -> Array:
+    """Short documents leave bins empty, in which they would all agree. Each copies another, chosen alike for all."""
+    unfilled = np.arange(len(bins))
+    for rounds in _DONORS.reshape(-1, 4, _BINS):  # most need few, so those that are full are set aside now and then
+        unfilled = unfilled[(bins[unfilled] == NO_SHINGLE).any(axis=1)]
+        by_bin = np.ascontiguousarray(bins[unfilled].T)
+        for donors in rounds:
+            # An empty bin is all ones. This is `np.where` without its branches.
+            by_bin &= by_bin[donors] | ((by_bin == NO_SHINGLE).astype(np.uint64) - np.uint64(1))
+        bins[unfilled] = by_bin.T
+    return bins

@@ -1,0 +1,1 @@
+"""`find`: the documents that hold a phrase."""

@@ -1,0 +1,1 @@
+"""`info`, `report`, `show` and `verify`: what is in a dataset."""

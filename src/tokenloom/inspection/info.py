@@ -1,0 +1,124 @@
+"""`tl.info`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.corpus.stream import Stream
+from tokenloom.inspection import figures
+from tokenloom.jobs.ledger import unfinished_job
+from tokenloom.loading.load import folder_of, load_node
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import InfoSettings
+from tokenloom.shards import folder
+from tokenloom.shards.columns import has_columns
+from tokenloom.tree.computed_columns import trained_tokens
+from tokenloom.tree.names import unique_names
+from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
+
+_STEP_DOCUMENTS = 1 << 20
+
+
+@takes_arguments_of(InfoSettings)
+def info(settings: InfoSettings) -> dict[str, Any]:
+    """Counts, tokenizer, markers, columns, document lengths and how a selection came about, as plain JSON data.
+
+    For an unfinished folder: `{"finished": False, "units": ..., "missing_units": [...]}`.
+    """
+    root, split, by, plot = folder_of(settings.path), settings.split, settings.by, settings.plot
+    if root and (state := unfinished_job(root)):
+        return {"finished": False, "units": state[0].units, "missing_units": state[1]}
+    manifest = (root and folder.read_manifest(root)) or {}
+    if manifest and split is None and "train" not in manifest["splits"]:
+        split = next(iter(manifest["splits"]))
+    dataset = load_node(settings.path, **settings.opening | {"split": split})
+    if plot is not None:
+        _draw(dataset, by or "num_tokens", storage.absolute(plot))
+    shards = dataset.shards
+    markers = [shard.description.markers if shard.description else None for shard in shards]
+    return {
+        "finished": True,
+        "name": dataset.name,
+        "splits": manifest.get("splits"),
+        "documents": dataset.num_documents,
+        "tokens": dataset.num_tokens,
+        "trained_tokens": _trained_tokens(dataset.stream),
+        "shards": len(shards),
+        "formats": sorted({shard.format for shard in shards}),
+        "dtypes": sorted({shard.tokens.dtype.name for shard in shards}),
+        "tokenizer": next((facts for _, facts in tokenizers_of(shards)), None),
+        "markers": markers[0] if all(each == markers[0] for each in markers) else None,
+        "lengths": _lengths(dataset),
+        "columns": _columns(dataset),
+        "selection": selection_facts(dataset),
+        "by": None if by is None else _breakdown(dataset, by),
+    }
+
+
+def selection_facts(node: Node) -> dict[str, Any] | None:
+    """A selection's counts beside its parent's, and the notes of the tool that made it."""
+    if node.selection is None:
+        return None
+    parent = node.selection.parent
+    names = unique_names([source.naming for source in parent.sources()])
+    sources = [
+        {"name": name, **_beside(*pair)} for name, *pair in zip(names, node.sources(), parent.sources(), strict=True)
+    ]
+    return {**node.selection.notes, "parent": parent.name, **_beside(node, parent), "sources": sources}
+
+
+def _beside(node: Node, parent: Node) -> dict[str, int]:
+    own = {"documents": node.num_documents, "tokens": node.num_tokens}
+    return own | {"parent_documents": parent.num_documents, "parent_tokens": parent.num_tokens}
+
+
+def _columns(node: Node) -> list[str]:
+    """Those beyond the built-in ones. Arrow is slow to import, so it is left alone where there can be none."""
+    if not any(map(has_columns, node.shards)) and not any(node.selections()):
+        return []
+    from tokenloom.tree.table import DocumentTable
+
+    return DocumentTable(node).stored_names
+
+
+def _breakdown(node: Node, by: str | Sequence[str]) -> list[dict[str, Any]]:
+    from tokenloom.inspection.breakdown import breakdown
+
+    return breakdown(node, by)
+
+
+def _draw(node: Node, by: str | Sequence[str], path: str) -> None:
+    from tokenloom.inspection.breakdown_plot import breakdown_figure
+
+    figures.save(breakdown_figure(node, by), path)
+
+
+def _trained_tokens(stream: Stream) -> int:
+    if not any(shard.has_loss_mask for shard in stream.shards):
+        return stream.num_tokens
+    count = stream.num_documents
+    blocks = (np.arange(first, min(first + _STEP_DOCUMENTS, count)) for first in range(0, count, _STEP_DOCUMENTS))
+    return sum(int(trained_tokens(stream, block).sum()) for block in blocks)
+
+
+def _lengths(dataset: Node) -> dict[str, Any] | None:
+    counts: Counter[int] = Counter()
+    for first in range(0, dataset.num_documents, _STEP_DOCUMENTS):
+        lengths = dataset.stream.slice(first, first + _STEP_DOCUMENTS).document_lengths()
+        counts.update(dict(zip(*(each.tolist() for each in np.unique(lengths, return_counts=True)), strict=True)))
+    if not counts:
+        return None
+    ordered = sorted(counts)
+    median = ordered[int(np.searchsorted(np.cumsum([counts[each] for each in ordered]), dataset.num_documents / 2))]
+    bins: Counter[int] = Counter()
+    for length, count in counts.items():
+        bins[length.bit_length()] += count
+    histogram = [
+        {"from": (1 << bits) // 2, "to": (1 << bits) - 1, "documents": bins[bits]}
+        for bits in range(min(bins), max(bins) + 1)
+    ]
+    return {"min": ordered[0], "median": median, "max": ordered[-1], "histogram": histogram}

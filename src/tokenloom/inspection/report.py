@@ -1,0 +1,161 @@
+"""`tl.report`: what is in a dataset, from its columns and a few documents. No pass over the tokens is needed."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom import storage
+from tokenloom.arrays import Int64s
+from tokenloom.datasets.dataset import node_of
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.inspection.breakdown import MAX_DRAWN, Grouping, TooManyValues, column_names, totals_of
+from tokenloom.inspection.info import info, selection_facts
+from tokenloom.inspection.report_page import page_of
+from tokenloom.loading.load import load
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.settings.tools import ReportSettings
+from tokenloom.shards.columns import SOURCE_NAME
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
+from tokenloom.tree.computed_columns import blend_of, members_of
+from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
+from tokenloom.tree.table import DocumentTable, as_numbers
+
+_LISTED_VALUES = 15
+_EXAMPLE_TOKENS = 1000
+_MAX_EXAMPLES = 100
+
+
+@takes_arguments_of(ReportSettings)
+def report(settings: ReportSettings) -> dict[str, Any]:
+    """Write one web page about a dataset: sizes, members, lengths, columns, sample documents and selection steps.
+
+    It needs no other file, no network and no script. Returns what the page shows, as plain JSON data.
+    """
+    path, columns, examples = storage.absolute(settings.out), settings.columns, settings.examples
+    if not path.lower().endswith((".html", ".htm")):  # so a slip cannot replace data
+        raise TokenloomError(f"{path}: a report is a web page. Give `out` a name that ends in .html.")
+    if check_integer("`examples`", examples, 0) > _MAX_EXAMPLES:
+        raise TokenloomError(f"`examples` must be at most {_MAX_EXAMPLES}; got {examples}.")
+    dataset = load(settings.data, **settings.opening, mmap=False)  # a pass over a mapped index would stay in memory
+    node = node_of(dataset)
+    table = DocumentTable(node)
+    names = _default_columns(table) if columns is None else table.schema_of(column_names(table, columns)).names
+    quoter = _Quoter(node, table, examples, settings.tokenizer)
+    sizes = info(dataset)
+    facts = {key: sizes[key] for key in ("name", "documents", "tokens", "trained_tokens", "shards", "tokenizer")} | {
+        "has_exclusions": bool(node.exclusions),
+        "lacks_tokenizer": quoter.lacks_tokenizer,
+        "members": _members(node, table),
+        "selections": _selections(node),
+        "lengths": sizes["lengths"] and sizes["lengths"] | {"histogram": _bars(Grouping(table, "num_tokens", True))},
+        "columns": [_column(table, name, quoter) for name in names] if node.num_documents else [],
+    }
+    storage.write_bytes(path, page_of(facts).encode())
+    return facts
+
+
+def _default_columns(table: DocumentTable) -> list[str]:
+    """Scores come first, as far as a column's type tells: ids and labels are seldom fractions."""
+    names = dict.fromkeys([*table.stored_names, SOURCE_NAME])
+    return sorted(names, key=lambda name: not pa.types.is_floating(_type_of(table, name) or pa.null()))
+
+
+def _type_of(table: DocumentTable, name: str) -> pa.DataType | None:
+    """None where the members of a blend disagree."""
+    try:
+        return table.schema_of([name])[0].type
+    except TokenloomError:
+        return None
+
+
+def _members(node: Node, table: DocumentTable) -> list[dict[str, Any]]:
+    """Not by the column `member`, since a stored one may have taken its place."""
+    names, _ = members_of(node, np.zeros(0, np.int64))
+    documents, tokens = np.zeros((2, len(names)), np.int64)
+    for block in table.blocks(["document", "num_tokens"]):
+        _, places = members_of(node, as_numbers(block["document"]))
+        documents += np.bincount(places, minlength=len(names))
+        np.add.at(tokens, places, as_numbers(block["num_tokens"]))
+    interleaved = blend_of(node).interleaved
+    weights = list(map(float, interleaved.stages[0][1])) if interleaved else [None] * len(names)
+    rows = zip(names, documents.tolist(), tokens.tolist(), weights, strict=True)
+    return [dict(zip(("name", "documents", "tokens", "weight"), row, strict=True)) for row in rows]
+
+
+def _selections(node: Node) -> list[dict[str, Any]]:
+    """Each that the documents came through, after those that it was made from."""
+    oldest_first = {each.selection: each for each in reversed(list(node.selections()))}
+    shown = ("made_by", "parent", "parent_documents", "parent_tokens", "documents", "tokens", "steps", "sources")
+    return [
+        {"name": each.name} | {key: value for key, value in (selection_facts(each) or {}).items() if key in shown}
+        for each in oldest_first.values()
+    ]
+
+
+def _column(table: DocumentTable, name: str, quoter: "_Quoter") -> dict[str, Any]:
+    """It has "rows" and "examples", or else "left_out" says why not."""
+    kind = _type_of(table, name)
+    if kind is None:
+        return {"name": name, "left_out": "Its type differs between members."}
+    if pa.types.is_nested(kind):
+        return {"name": name, "left_out": "It holds lists or objects."}
+    grouping = Grouping(table, name, for_chart=True)
+    try:
+        rows = _bars(grouping)
+    except TooManyValues:
+        return {"name": name, "left_out": f"It has over {MAX_DRAWN:,} different values."}
+    return {"name": name, "rows": rows, "examples": quoter.examples_of(grouping)}
+
+
+def _bars(grouping: Grouping) -> list[dict[str, Any]]:
+    """Rows as `breakdown` gives them."""
+    keys, *counts = (column.to_pylist() for column in totals_of([grouping], MAX_DRAWN).columns)
+    documents, tokens = (dict(zip(keys, each, strict=True)) for each in counts)
+    rows = [
+        grouping.described(key) | {"documents": documents.pop(key, 0), "tokens": tokens.pop(key, 0)}
+        for key in grouping.charted(tokens, _LISTED_VALUES)
+    ]
+    rest = {"other_values": len(tokens), "documents": sum(documents.values()), "tokens": sum(tokens.values())}
+    return [*rows, rest] if tokens else rows
+
+
+class _Quoter:
+    """Picks documents by their value in a column, and decodes how they begin."""
+
+    def __init__(self, node: Node, table: DocumentTable, count: int, tokenizer: TokenizerLike | None) -> None:
+        self._node, self._table = node, table
+        self.lacks_tokenizer = count > 0 and tokenizer is None and not tokenizers_of(node.shards)
+        self._count = 0 if self.lacks_tokenizer else count
+        self._tokenizer: Tokenizer | None = None if tokenizer is None else load_tokenizer(tokenizer)
+
+    def examples_of(self, grouping: Grouping) -> dict[str, list[dict[str, Any]]]:
+        """From the lowest, the middle and the highest tenth of the tokens."""
+        if not grouping.is_number or not self._count:
+            return {}
+        tenth = np.linspace(0, 0.1, self._count)
+        levels = {"low": tenth, "middle": 0.5 + tenth - tenth.mean(), "high": 1 - tenth[::-1]}
+        picked = {level: grouping.documents_at(shares) for level, shares in levels.items()}
+        return {level: self._quoted(each, grouping.column) for level, each in picked.items() if len(each)}
+
+    def _quoted(self, documents: Int64s, column: str) -> list[dict[str, Any]]:
+        stream, decode = self._node.stream, (self._tokenizer or self._node.tokenizer).decode
+        _, firsts = np.unique(np.stack(stream.locate(documents)), axis=1, return_index=True)  # a repeat is shown once
+        documents = documents[np.sort(firsts)]
+        begins, lengths = stream.offsets(documents), stream.lengths_of(documents)
+        ids = stream.take_parts(documents, begins, begins + np.minimum(lengths, _EXAMPLE_TOKENS))
+        members, places = members_of(self._node, documents)
+        values = self._table.rows(documents, [column])[0].to_pylist()
+        return [
+            {
+                "document": int(documents[n]),
+                "member": members[places[n]],
+                "value": values[n],
+                "tokens": int(lengths[n]),
+                "text": decode(ids[n]),
+                "is_whole": bool(lengths[n] <= _EXAMPLE_TOKENS),
+            }
+            for n in range(len(documents))
+        ]

@@ -1,0 +1,1 @@
+"""`leaks`: the documents that hold a benchmark's items."""

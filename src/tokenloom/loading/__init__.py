@@ -1,0 +1,1 @@
+"""`load`: build the tree that a path or a config stands for."""

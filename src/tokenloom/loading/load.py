@@ -1,0 +1,84 @@
+"""`tl.load`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom import storage
+from tokenloom.config import syntax
+from tokenloom.config.base import Loaded
+from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.errors import check_choice
+from tokenloom.loading.builder import Builder
+from tokenloom.loading.place import Place
+from tokenloom.quantities import parse_size
+from tokenloom.settings.datasets import Loadable as Loadable
+from tokenloom.settings.datasets import LoadSettings
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.shards.base import OpenOptions
+from tokenloom.shards.lookup import DTYPES, shard_at
+from tokenloom.storage.page_cache import PageCache
+from tokenloom.storage.random_access import Access
+from tokenloom.tree.names import Name
+from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import check_one_tokenizer
+from tokenloom.tree.splits import refuse_split
+
+
+@takes_arguments_of(LoadSettings)
+def load(settings: LoadSettings) -> Dataset:
+    """Open tokenized data. No index is built, and only a config's `text` entries are tokenized, into the cache."""
+    path, split, dtype, cache_dir = settings.path, settings.split, settings.dtype, settings.cache_dir
+    if dtype is not None:
+        check_choice("dtype", dtype, DTYPES)
+    cache = (
+        None
+        if cache_dir is None
+        else PageCache(storage.absolute(cache_dir), parse_size("cache_size", settings.cache_size))
+    )
+    builder, place = (
+        Builder(OpenOptions(Access(settings.mmap, cache), dtype)),
+        Place(os.getcwd(), split=None if split is None else str(split)),
+    )
+    if isinstance(path, Dataset):
+        refuse_split(path.name, split, node_of(path).shards)
+        return path
+    if isinstance(path, str | os.PathLike) and not _is_data_path(path):
+        node = builder.from_path(storage.absolute(path), place)
+    else:
+        node = builder.from_content(_plain(syntax.checked(path, place.file)), place, Name("dataset", "dataset"))
+    check_one_tokenizer(node.shards)
+    builder.check_exclusions(node)
+    return Dataset(node)
+
+
+def load_node(path: Loadable, **how: Any) -> Node:
+    """`load`, for the rest of the package."""
+    return node_of(load(path, **how))
+
+
+def folder_of(path: Loadable) -> str | None:
+    """The folder that was named, if it was a folder."""
+    if isinstance(path, str | os.PathLike) and storage.is_folder(storage.absolute(path)):
+        return storage.absolute(path)
+    return None
+
+
+def _is_data_path(path: storage.PathLike) -> bool:
+    """A string of several words, the second of which is a shard, and not one path with spaces in it."""
+    words = path.split() if isinstance(path, str) else []
+    if len(words) < 2 or storage.exists(storage.absolute(path)) or shard_at(storage.absolute(path)):
+        return False
+    return words[0].replace(".", "", 1).isdigit() or shard_at(storage.absolute(words[1])) is not None
+
+
+def _plain(content: Any, key: object = None) -> Any:
+    """A config written in Python, as a file would hold it. `key` is the one under which `content` stands."""
+    if isinstance(content, Dataset):
+        loaded = Loaded(node_of(content))
+        return loaded if key in ("path", "exclude") else {"type": "file", "path": loaded}
+    if isinstance(content, Mapping):
+        return {each: _plain(value, each) for each, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [_plain(value, key) for value in content]
+    return os.fspath(content) if isinstance(content, os.PathLike) else content

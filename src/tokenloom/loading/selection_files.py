@@ -1,0 +1,123 @@
+"""The files of a stored selection, and how they become a node again. docs/formats.md describes them."""
+
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import xxhash
+
+from tokenloom import storage
+from tokenloom.arrays import digest
+from tokenloom.corpus.document_list import ArrayInMemory
+from tokenloom.errors import TokenloomError
+from tokenloom.shards.base import INT64
+from tokenloom.storage.random_access import Access, StoredArray, StoredFile
+from tokenloom.tree.evidence import StoredEvidence
+from tokenloom.tree.names import Name
+from tokenloom.tree.node import Location, Node, Selection
+from tokenloom.tree.selected import selected_node
+
+VERSION = 2  # version 1 knows its parent only by fingerprints
+SELECTION = "tokenloom.selection.json"  # written last
+DOCUMENTS, TOKENS, EVIDENCE, MODEL = ".documents", ".tokens", ".parquet", ".model"
+# The number counts the times that the folder was written, so the old selection is whole until the new one is.
+OWN_NAME = re.compile(r"(?:selection|parent)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)")
+_REMEDY = "Copy it again, or make the selection again with --overwrite."
+
+
+@dataclass(frozen=True)
+class SourceList:
+    """What was chosen from one source of the parent."""
+
+    parent_fingerprint: str
+    parent_documents: int
+    documents: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class SelectionRecord:
+    generation: int
+    parent: dict[str, Any]  # a config entry, with paths relative to the folder
+    exclusions: list[dict[str, Any]]  # the parent's: from_tokens, and an entry as "dataset"
+    sources: list[SourceList]
+    files: dict[str, dict[str, Any]]  # by suffix: size, xxh3
+    notes: dict[str, Any]
+    parent_identity: dict[str, str] = field(default_factory=dict)  # the parts of it that the selection rests on
+    evidence_checksum: str = ""  # that which its evidence had in memory, where that stands for the file's
+
+    def write(self, folder: str) -> None:
+        content = {"version": VERSION, **asdict(self)}
+        storage.write_json(f"{folder}/{SELECTION}", content | {"checksum": digest(content)})
+
+    @classmethod
+    def read(cls, folder: str) -> Self | None:
+        path = f"{folder}/{SELECTION}"
+        if not storage.exists(path):
+            return None
+        content = storage.read_json(path, VERSION, remedy=_REMEDY)
+        if content.pop("checksum", None) != digest(content):
+            raise _damaged(path, "its checksum differs")
+        del content["version"]
+        content["sources"] = [SourceList(**each) for each in content["sources"]]
+        return cls(**content)
+
+
+def file_path(folder: str, generation: int, suffix: str) -> str:
+    return f"{folder}/selection-{generation}{suffix}"
+
+
+def stored_model(folder: str) -> bytes | None:
+    """The one that gave a selection its scores, if one did. The selection's parent need not be there."""
+    record = SelectionRecord.read(folder)
+    if record is None or MODEL not in record.files:
+        return None
+    path = file_path(folder, record.generation, MODEL)
+    content = storage.read_bytes(path)
+    if xxhash.xxh3_64_hexdigest(content) != record.files[MODEL]["xxh3"]:
+        raise _damaged(path, "its checksum differs")
+    return content
+
+
+def open_selection(folder: str, record: SelectionRecord, parent: Node, access: Access) -> Node:
+    sources = parent.sources()
+    if [source.stream.fingerprint for source in sources] != [each.parent_fingerprint for each in record.sources]:
+        had = sum(each.parent_documents for each in record.sources)
+        raise _stale(folder, parent, f"it had {had:,} documents, and has {parent.num_documents:,}")
+    if record.parent_identity and (changes := parent.identity.changes_since(record.parent_identity)):
+        raise _stale(folder, parent, f"its {changes[0]} differ")
+    documents, tokens = (_open(folder, record, suffix, access) for suffix in (DOCUMENTS, TOKENS))
+    lists: list[StoredArray | ArrayInMemory] = []
+    streams, before = [], 0
+    for place, (source, chosen) in enumerate(zip(sources, record.sources, strict=True)):
+        lists.append(StoredArray(documents, INT64.itemsize * before, INT64, chosen.documents))
+        bounds = StoredArray(tokens, INT64.itemsize * (before + place), INT64, chosen.documents + 1)
+        streams.append(source.stream.listed(lists[-1], bounds, chosen.fingerprint))
+        before += chosen.documents
+    evidence = None
+    if EVIDENCE in record.files:
+        checksum = record.evidence_checksum or record.files[EVIDENCE]["xxh3"]
+        evidence = StoredEvidence(file_path(folder, record.generation, EVIDENCE), checksum)
+    selection = Selection(parent, lists, evidence, record.notes, folder)
+    node = selected_node(selection, streams, Name(storage.name(folder), folder))
+    node.entry = {"type": "file", "path": Location(folder)}
+    return node
+
+
+def _open(folder: str, record: SelectionRecord, suffix: str, access: Access) -> StoredFile:
+    path, expected = file_path(folder, record.generation, suffix), record.files[suffix]["size"]
+    file = StoredFile.open(path, access)
+    if file.size != expected:
+        raise _damaged(path, f"it has {file.size:,} bytes instead of {expected:,}")
+    return file
+
+
+def _stale(folder: str, parent: Node, how: str) -> TokenloomError:
+    return TokenloomError(
+        f'{folder}: its parent "{parent.name}" has changed since the selection was made ({how}). Restore the parent, '
+        "or make the selection again with --overwrite."
+    )
+
+
+def _damaged(path: str, what: str) -> TokenloomError:
+    return TokenloomError(f"{path}: damaged ({what}). {_REMEDY}")

@@ -1,0 +1,1 @@
+"""The user's SQL over a dataset's columns, and the files that are joined to them."""

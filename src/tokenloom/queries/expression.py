@@ -1,0 +1,161 @@
+"""An SQL expression that gives a value for each document, a block of the table at a time."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom.arrays import Int64s
+from tokenloom.arrow_buffers import as_arrow
+from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.queries.join import JoinedColumns
+from tokenloom.queries.parsing import ParsedExpression, Unparsable
+from tokenloom.queries.percentiles import Percentiles
+from tokenloom.queries.sql import ArrowRows, identifier, reason_of
+from tokenloom.shards.columns import spelled_as
+from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
+
+_UNKNOWN_NAME = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
+_QUOTED = re.compile("""(?P<text>'[^']*')|"[^"]*" """, re.VERBOSE)
+_WANTED = {
+    pa.bool_(): "true or false, as in: score >= 3",
+    pa.float64(): "one number, as in: 1 + score / 2",
+    None: "one value",
+}
+
+
+class Expression:
+    """The one way to evaluate a user's SQL, over the columns of `table` and of `joined`. `flag` gave the `text`.
+
+    `result` is boolean or float64, or None for whatever type the expression has.
+    """
+
+    def __init__(
+        self,
+        connection: Any,
+        table: DocumentTable,
+        flag: str,
+        text: str,
+        result: pa.DataType | None = None,
+        joined: JoinedColumns | None = None,
+    ) -> None:
+        self._connection, self._table, self._joined = connection, table, joined
+        self._flag, self._text, self._result = flag, text, result
+        self._duckdb = import_extra("duckdb", "curate")
+        self._own_columns = _mentioned(text, table.names)
+        self._joined_columns = _mentioned(text, joined.names) if joined else []
+        if joined:
+            joined.refuse_ambiguous(self._own_columns)
+            self._own_columns = [name for name in self._own_columns if not spelled_as([name], joined.names)]
+        self._sql, percentiles = self._checked_sql()
+        self._percentiles = {name: self._percentiles_of(arguments) for name, arguments in percentiles.items()}
+        self.type = self.evaluate(np.zeros(0, np.int64)).type  # this reports a slip even if no document gets so far
+
+    def evaluate(self, documents: Int64s) -> pa.Array:
+        """A value for each of these ascending documents. Pass a block of them at a time, so that memory stays flat."""
+        rows = self._rows(documents)
+        try:
+            expression, number = self._duckdb.SQLExpression(self._sql), self._duckdb.ColumnExpression("document")
+            relation = self._connection.from_arrow(ArrowRows(rows))
+            # As a filter it may hold no aggregate or window, which here would see one block and not all documents.
+            relation.filter(expression.isnull())
+            found = pa.RecordBatchReader.from_stream(relation.select(number, expression)).read_all()
+        except (self._duckdb.Error, pa.ArrowException, OSError) as error:
+            raise self._explained(error, rows.schema) from None
+        numbers, values = as_numbers(found[0]), self._as_result(found.columns[1:])
+        if not np.array_equal(numbers, documents):  # as after a subquery, which `= any(list)` is too
+            order = np.argsort(numbers)
+            assert np.array_equal(numbers[order], documents), "an expression that can be a filter keeps each row once"
+            values = values.take(as_arrow(order))
+        return values
+
+    def _checked_sql(self) -> tuple[str, dict[str, list[str]]]:
+        """Also the arguments of each percentile, by the column that stands for it."""
+        used = [*self._own_columns, *self._joined_columns]
+        try:
+            parsed = ParsedExpression(self._connection, self._text)
+            if unstable := parsed.unstable_part(used):
+                raise TokenloomError(
+                    f"{self._flag}: {unstable} differs from run to run. Write a date out; for a random draw, use "
+                    "--repeat 0.5 or --tokens, which go by --seed."
+                )
+            percentiles = parsed.take_out_percentiles()
+            return parsed.with_nan_as_null(), percentiles
+        except RecursionError:
+            raise TokenloomError(
+                f"{self._flag}: it is nested too deeply. Put long lists in a file for --join."
+            ) from None
+        except Unparsable as error:
+            query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
+            reserved = {word for (word,) in self._connection.execute(query).fetchall()}
+            words = [name for name in used if name.lower() in reserved]
+            advice = "".join(
+                f" {name} is a word of SQL, so the column needs quotes: {identifier(name)}." for name in words
+            )
+            raise TokenloomError(f"{self._flag} {self._text}: {error}.{advice}") from None
+
+    def _percentiles_of(self, arguments: list[str]) -> Percentiles:
+        parts = [Expression(self._connection, self._table, self._flag, each, None, self._joined) for each in arguments]
+        kind = parts[0].type
+        if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind)):  # as text, 10 would rank below 9
+            advice = f" Write try_cast({arguments[0]} as double)." if kind in (pa.string(), pa.large_string()) else ""
+            raise TokenloomError(
+                f"{self._flag}: percentile ranks numbers or times, but {arguments[0]} is {kind}.{advice}"
+            )
+        return Percentiles(self._connection, self._table, [part.evaluate for part in parts])
+
+    def _rows(self, documents: Int64s) -> pa.Table:
+        own = self._table.rows(documents, list(dict.fromkeys(["document", *self._own_columns])))
+        columns = {name: own[name] for name in own.column_names}
+        if self._joined and self._joined_columns:
+            joined = self._joined.rows(documents)
+            columns |= {name: joined[name] for name in self._joined_columns}
+        columns |= {name: each.of(documents) for name, each in self._percentiles.items()}
+        return pa.Table.from_arrays(list(map(nan_as_null, columns.values())), list(columns))
+
+    def _as_result(self, columns: list[pa.ChunkedArray]) -> pa.Array:
+        kind = columns[0].type
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        if len(columns) > 1 or self._result not in (None, pa.float64() if is_number else kind):
+            found, wanted = " and ".join(str(each.type) for each in columns), _WANTED[self._result]
+            raise TokenloomError(f"{self._flag} {self._text}: it gives {found}, and must give {wanted}")
+        values = pa.concat_arrays(nan_as_null(columns[0]).chunks or [pa.nulls(0, kind)])
+        return values if self._result is None else values.cast(self._result, safe=False)
+
+    def _explained(self, error: Exception, schema: pa.Schema) -> TokenloomError:
+        reason, used = reason_of(error), [*self._own_columns, *self._joined_columns]
+        if unknown := _UNKNOWN_NAME.search(reason):
+            return TokenloomError(f"{self._flag}: {self._about_unknown(unknown[1], used)}")
+        if "cannot contain" in reason:
+            reason = "it may look at one document only. To compare it with the others, use percentile(x)"
+        elif isinstance(error, self._duckdb.BinderException | self._duckdb.ConversionException):
+            reason += "".join(f". {self._about_type(name, schema.field(name).type)}" for name in used)
+        return TokenloomError(f"{self._flag} {self._text}: {reason}.")
+
+    def _about_unknown(self, name: str, used: list[str]) -> str:
+        if dotted := [each for each in used if each.lower().startswith(name.lower() + ".")]:
+            return f"a name with a dot needs quotes. Write {identifier(dotted[0])}."
+        message = str(self._table.no_such_column(name, self._joined.names if self._joined else []))
+        is_compared_to = re.search(rf'(=|<>|like|in \()\s*"?{re.escape(name)}', self._text, re.IGNORECASE)
+        return f"{message} If it is text, put it in single quotes: '{name}'." if is_compared_to else message
+
+    def _about_type(self, name: str, kind: pa.DataType) -> str:
+        if kind not in (pa.string(), pa.large_string()):
+            return f"{name} is {kind}"
+        text = self._joined.first_text(name) if self._joined and name in self._joined_columns else None
+        because = "" if text is None else f", as it holds {text!r:.40}"
+        return f"{name} is text{because}; try_cast({identifier(name)} as double) gives null for what is no number"
+
+
+def _without_texts(sql: str) -> str:
+    return _QUOTED.sub(lambda found: " " if found["text"] else found[0], sql)
+
+
+def _mentioned(text: str, columns: Sequence[str]) -> list[str]:
+    """The columns that an expression may use, and seldom one more. Only those are read."""
+    code = _without_texts(text).replace('""', '"')
+    if re.search(r"\bcolumns\s*\(", code, re.IGNORECASE):
+        return list(columns)
+    return [name for name in columns if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code, re.IGNORECASE)]

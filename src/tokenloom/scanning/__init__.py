@@ -1,0 +1,1 @@
+"""A pass over the tokens, and any job that ends in a selection."""

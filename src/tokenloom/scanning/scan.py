@@ -1,0 +1,267 @@
+"""One pass over a dataset's tokens that ends in a selection: what `find`, `duplicates`, `leaks` and `score` share.
+
+The documents are divided into units. A unit reads a batch at a time, hands each to a kernel, and stores the rows that
+come back as one file. Once all are there, a conclusion turns the rows into the selection.
+"""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom import storage
+from tokenloom.arrays import Array, Int64s
+from tokenloom.corpus.stream import Stream
+from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.errors import TokenloomError
+from tokenloom.jobs import locks
+from tokenloom.jobs.engines import engine_for
+from tokenloom.jobs.job import run_job
+from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
+from tokenloom.jobs.work import Mapper, Work, progress_bar
+from tokenloom.loading.load import load
+from tokenloom.scanning.findings import Findings
+from tokenloom.scanning.selection_job import Choose, SelectionJob, ledger_for, plan_key
+from tokenloom.scanning.selection_writer import SelectionWriter
+from tokenloom.scanning.stored_tokens import batches_of
+from tokenloom.settings.curation import ScanSettings
+from tokenloom.spelling import option
+from tokenloom.tree.evidence import ArrowSink
+
+UNIT_TOKENS = 1 << 27
+_DOCUMENT_COST = 512  # in tokens. It bounds the documents of a unit, and so the rows that it holds
+
+# A kernel is given what the reader returns, and must be able to be pickled. Its rows are a structured array whose field
+# "document" counts within the batch and ascends; or, where it has a row for each document, an Arrow table.
+Rows: TypeAlias = Array | pa.Table
+Kernel = Callable[[Any], Rows]
+Reader = Callable[[Stream, Int64s], Any]
+_NPY_MAGIC = b"\x93NUMPY"
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a kernel's work is divided. The defaults suit one that keeps up with the disk."""
+
+    unit_tokens: int | None = None  # a kill loses the units that are under way
+    batch_tokens: int | None = None
+    in_processes: bool = False  # if there are several workers
+
+
+class Unit(NamedTuple):
+    number: int
+    first: int  # it is documents `[first, end)`
+    end: int
+    size: int  # about their stored bytes
+    key: str
+
+    @property
+    def name(self) -> str:
+        return f"documents {self.first:,} to {self.end:,}"
+
+
+class _Batch(NamedTuple):
+    first: int
+    end: int
+    size: int
+
+
+def units_of(stream: Stream, key: str, tokens: int | None = None) -> list[Unit]:
+    """They follow from the sizes of the stream's shards alone, so no index is read."""
+    costs = stream.token_bounds + _DOCUMENT_COST * stream.document_bounds
+    steps = np.arange(0, costs[-1], min(tokens or UNIT_TOKENS, UNIT_TOKENS))
+    cuts = np.interp(steps, costs, stream.document_bounds).astype(np.int64)
+    bounds = sorted({0, *cuts.tolist(), stream.num_documents})
+    sizes = np.diff(np.interp(bounds, stream.document_bounds, stream.token_bounds)) * _token_width(stream)
+    return [Unit(number, *each, int(sizes[number]), key) for number, each in enumerate(itertools.pairwise(bounds))]
+
+
+def _token_width(stream: Stream) -> int:
+    return max((shard.tokens.dtype.itemsize for shard in stream.shards), default=0)
+
+
+@dataclass(frozen=True)
+class _Work:
+    stream: Stream
+    read: Reader
+    kernel: Kernel
+    ledger: Ledger[Receipt]
+    batch_tokens: int | None
+
+    def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
+        offsets = self.stream.offsets(np.arange(unit.first, unit.end + 1))
+        batches = [
+            _Batch(unit.first + each.start, unit.first + each.stop, 2 * int(offsets[each.stop] - offsets[each.start]))
+            for each in batches_of(np.diff(offsets), self.batch_tokens)
+        ]
+        rows = []
+        for batch, found in zip(batches, mapper(self._rows_of, iter(batches)), strict=True):
+            rows.append(found)
+            report(unit.size * (batch.end - unit.first) // (unit.end - unit.first))
+        with storage.NewFile(_path_of(self.ledger, unit)) as file:
+            _write_rows(file, rows)
+        self.ledger.write_whole(unit, file.path, file.size)
+
+    def _rows_of(self, batch: _Batch) -> Rows:
+        rows = self.kernel(self.read(self.stream, np.arange(batch.first, batch.end)))
+        if isinstance(rows, np.ndarray):
+            rows["document"] += batch.first
+        return rows
+
+
+def _path_of(ledger: Ledger[Receipt], unit: Unit) -> str:
+    return f"{ledger.folder}/{unit.key}-{unit.number}.rows"
+
+
+def joined_tables(tables: Sequence[pa.Table]) -> pa.Table:
+    """A column may be whole numbers, or all null, in one table and fractions in the next."""
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise TokenloomError(f"The values of a column must be of one type: {error}.") from error
+
+
+def _write_rows(file: storage.NewFile, rows: list[Rows]) -> None:
+    if isinstance(rows[0], np.ndarray):
+        np.lib.format.write_array(file, np.concatenate(rows), allow_pickle=False)
+        return
+    table = joined_tables(rows).combine_chunks()
+    with pa.ipc.new_stream(ArrowSink(file), table.schema) as writer:
+        writer.write_table(table)
+
+
+@dataclass(frozen=True)
+class ScanFolder:
+    """What a scan keeps until it has finished."""
+
+    ledger: Ledger[Receipt]
+    key: str
+    units: list[Unit]
+
+    def rows_of(self, unit: Unit) -> Any:
+        path = _path_of(self.ledger, unit)
+        data = storage.read_bytes(path)
+        try:
+            if data.startswith(_NPY_MAGIC):
+                return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+            table = pa.ipc.open_stream(data).read_all()
+            table.validate(full=True)
+            return table
+        except (ValueError, OSError) as error:
+            raise TokenloomError(f"{path}: damaged ({error}). {MAKE_IT_ANEW}") from error
+
+    def some_finished(self, count: int) -> list[Unit]:
+        """Up to so many units that any run or part has done, spread from the first to the last."""
+        names = self.ledger.names()
+        chosen = spread([self.units[number] for number in sorted(ended_units(names))], count)
+        return [self.units[number] for number in self.ledger.complete(chosen, names)]
+
+    def once(self, make: Callable[[], bytes]) -> bytes:
+        """What all units rest on, such as a model. The first run or part makes it, and the others read it."""
+        path = f"{self.ledger.folder}/{self.key}.shared"
+        with locks.locked(self.ledger.out, "starting", wait=True):
+            if not storage.exists(path):
+                storage.write_bytes(path, make())
+            return storage.read_bytes(path)
+
+
+def spread(units: list[Unit], count: int) -> list[Unit]:
+    return [units[place] for place in np.linspace(0, len(units) - 1, min(count, len(units))).astype(int)]
+
+
+class Scanned(NamedTuple):
+    """What a conclusion works with."""
+
+    rows: Iterator[Any]  # the kernel's, a unit at a time, numbered as the dataset's documents are
+    writer: SelectionWriter
+    scratch: str  # an empty local folder, removed afterwards
+
+
+@dataclass(frozen=True)
+class Scan:
+    dataset: Dataset
+    out: str | None
+    settings: ScanSettings
+    pace: Pace = Pace()
+
+    @classmethod
+    def of(cls, settings: ScanSettings) -> Self:
+        dataset, out = load(settings.data, **settings.opening), settings.out
+        engine_for(settings)
+        if out is None and (settings.part is not None or settings.ray_address):
+            given = option("ray_address" if settings.part is None else "part")
+            raise TokenloomError(f"{given} needs a folder that every worker can write to. Pass `out`.")
+        return cls(dataset, None if out is None else storage.absolute(out), settings)
+
+    @property
+    def stream(self) -> Stream:
+        return node_of(self.dataset).stream
+
+    def run(
+        self,
+        name: str,
+        question: object,
+        kernel: Kernel,
+        conclude: Callable[[Scanned], dict[str, Any]],
+        read: Reader = Stream.take,
+    ) -> Findings | None:
+        """None for a part that others have yet to follow.
+
+        Args:
+            name: of the command, and of a selection in memory.
+            question: all that decides the result but the data, as plain JSON data.
+            conclude: adds the documents to the writer, and returns the report.
+            read: gives the kernel its documents; by default their tokens alone.
+        """
+        return self.run_started(name, question, lambda folder: kernel, conclude, read)
+
+    def run_started(
+        self,
+        name: str,
+        question: object,
+        start: Callable[[ScanFolder], Kernel],
+        conclude: Callable[[Scanned], dict[str, Any]],
+        read: Reader,
+    ) -> Findings | None:
+        """`run`, for a kernel that is made only once the folder is ours, and never if the result is already there."""
+        node = node_of(self.dataset)
+        key, searched = plan_key(node, name, question), {"documents": node.num_documents, "tokens": node.num_tokens}
+        with ledger_for(self.out) as ledger:
+            folder = ScanFolder(ledger, key, units_of(node.stream, key, self.pace.unit_tokens))
+
+            def work() -> _Work:
+                return _Work(node.stream, read, start(folder), ledger, self.pace.batch_tokens)
+
+            def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
+                report = conclude(Scanned(map(folder.rows_of, folder.units), writer, scratch))
+                return {"made_by": name, "key": key, "report": {"searched": searched, **report}}
+
+            found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.settings.overwrite)
+        return None if found is None else Findings(found)
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Callable[[int], None]]:
+        """A bar for a conclusion that goes through the documents in order. Tell it which one has been reached."""
+        size = self.stream.num_tokens * _token_width(self.stream)
+        with progress_bar(size, self.settings.progress) as report:
+            yield lambda document: report(0, size * (document + 1) // self.stream.num_documents)
+
+
+class _ScanJob(SelectionJob[Unit]):
+    def __init__(
+        self, scan: Scan, folder: ScanFolder, name: str, choose: Choose, start: Callable[[], Work[Unit]]
+    ) -> None:
+        super().__init__(node_of(scan.dataset), scan.out, folder.ledger, name, folder.key, choose, folder.units)
+        self._start, self._in_processes = start, scan.pace.in_processes
+
+    def begin(self, missing: Sequence[Unit], done: list[Receipt]) -> None:
+        super().begin(missing, done)
+        self._work = self._start()
+
+    def wants_processes(self, size: int) -> bool:
+        return self._in_processes

@@ -1,0 +1,1 @@
+"""`select`: choose, repeat and subsample documents by their columns."""

@@ -1,0 +1,160 @@
+"""What `select` knows of pages, when it subtracts what `duplicates` found. A page is a document with all its copies.
+
+The copies may have been found in another dataset that has the same shards. So a document goes by its address: its
+number among all documents of the shards that were searched. What is known of each lies in files, to keep memory flat.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom import storage
+from tokenloom.arrays import Int64s, offsets_of
+from tokenloom.arrow_buffers import as_arrow, as_flags
+from tokenloom.corpus.document_set import stand_ins
+from tokenloom.corpus.stream import Stream
+from tokenloom.deduplication.near_copies import mapped_zeros
+from tokenloom.tree.node import Node
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+
+COPIES = "copies"
+COUNTS_COPIES = "counts_copies"  # in the notes of a selection whose column of that name is ours
+_STAYING = "duplicate_of"
+_LONGEST_CHAIN = 64  # of a copy of a copy, as several searches can give
+_PASSED, _A_COPY_PASSED = 1, 2
+
+
+def searched_for(copies: Node) -> Node | None:
+    """The dataset in which `duplicates` found these documents. None if it did not."""
+    if copies.selection is None:
+        return None
+    evidence = copies.selection.evidence
+    if copies.selection.notes.get("made_by") == "duplicates" and evidence and _STAYING in evidence.schema.names:
+        return copies.selection.parent
+    return searched_for(copies.selection.parent)
+
+
+def is_counted(node: Node) -> bool:
+    """Whether it has our column `copies`, and not a user's."""
+    return any(each.selection and each.selection.notes.get(COUNTS_COPIES) for each in node.selections())
+
+
+class EarlierCopies:
+    """How many documents each already stands for."""
+
+    def __init__(self, node: Node) -> None:
+        self._table = DocumentTable(node) if is_counted(node) else None
+
+    def of(self, documents: Int64s) -> Int64s:
+        if self._table is None or not len(documents):
+            return np.ones_like(documents)
+        counts = pa.concat_arrays(self._table.rows(documents, [COPIES])[0].chunks).cast(pa.int64(), safe=False)
+        return np.where(as_flags(counts.is_valid()), as_numbers(counts), 1)  # null in other members of a blend
+
+
+class Clusters:
+    """`found` are selections of copies, each with the dataset that was searched."""
+
+    def __init__(self, node: Node, found: Sequence[tuple[Node, Node]], scratch: str) -> None:
+        files = {storage.file_id(shard.tokens.file.path): shard for _, each in found for shard in each.shards}
+        self._shards, self._stream, self._earlier = list(files.values()), node.stream, EarlierCopies(node)
+        self._bounds = offsets_of([shard.num_documents for shard in self._shards])
+        self._starts = self._starts_of(node.stream)
+        # One more, which stands for every document that was not searched.
+        self._count = int(self._bounds[-1]) + 1
+        self._stays_as = mapped_zeros(f"{scratch}/stays-as", (self._count,))  # an address plus one, or 0 for no copy
+        self._sizes = mapped_zeros(f"{scratch}/sizes", (self._count,))
+        self._marks = mapped_zeros(f"{scratch}/marks", (self._count,), np.uint8)
+        for copies, searched in found:
+            self._link(copies, searched)
+        for block in self._blocks():
+            copies = block[self._stays_as[block] > 0]
+            roots = self._ends_of_chains(copies)
+            self._stays_as[copies] = roots + 1
+            np.add.at(self._sizes, roots[roots != copies], self._sizes[copies[roots != copies]])
+
+    def sizes(self, documents: Int64s) -> Int64s:
+        """Of each document's page, itself included."""
+        return np.maximum(self._sizes[self._next(self._own_addresses(documents))], self._earlier.of(documents))
+
+    def see_passing(self, documents: Int64s) -> None:
+        """Be told of documents that the filter has passed."""
+        addresses = self._own_addresses(documents)
+        is_copy = self._stays_as[addresses] > 0
+        self._marks[addresses[~is_copy]] |= _PASSED
+        self._marks[self._next(addresses[is_copy])] |= _A_COPY_PASSED
+
+    def count_lost(self) -> int:
+        """The pages of which only copies passed. One that stays in another dataset is not lost."""
+        is_ours = np.isin(self._bounds[:-1], self._starts)
+        lost = (block[self._marks[block] == _A_COPY_PASSED] for block in self._blocks())
+        return sum(int(is_ours[self._bounds.searchsorted(each, "right") - 1].sum()) for each in lost)
+
+    def _link(self, copies: Node, searched: Node) -> None:
+        table, earlier, starts = DocumentTable(copies), EarlierCopies(searched), self._starts_of(searched.stream)
+        of_copies, own_starts = (
+            EarlierCopies(copies) if is_counted(searched) else earlier,
+            self._starts_of(copies.stream),
+        )
+        for rows in table.blocks(["document", _STAYING]):
+            numbers, staying = as_numbers(rows[0]), as_numbers(rows[1])
+            ours, theirs = (
+                self._addresses(copies.stream, own_starts, numbers),
+                self._addresses(searched.stream, starts, staying),
+            )
+            self._sizes[ours] = np.maximum(self._sizes[ours], of_copies.of(numbers))
+            self._sizes[theirs] = np.maximum(self._sizes[theirs], earlier.of(staying))
+            is_new = self._stays_as[ours] == 0
+            self._stays_as[ours[is_new]] = theirs[is_new] + 1
+
+    def _ends_of_chains(self, addresses: Int64s) -> Int64s:
+        """Two searches may each keep what the other removes. Such a circle ends at its least address."""
+        for _ in range(_LONGEST_CHAIN):
+            addresses, before = self._next(addresses), addresses
+            if np.array_equal(addresses, before):
+                return addresses
+        least = addresses
+        for _ in range(_LONGEST_CHAIN):
+            least = np.minimum(least, addresses := self._next(addresses))
+        return least
+
+    def _next(self, addresses: Int64s) -> Int64s:
+        stays_as = self._stays_as[addresses]
+        return np.where(stays_as > 0, stays_as - 1, addresses)
+
+    def _blocks(self) -> Iterator[Int64s]:
+        for first in range(0, self._count, BLOCK_DOCUMENTS):
+            yield np.arange(first, min(first + BLOCK_DOCUMENTS, self._count))
+
+    def _starts_of(self, stream: Stream) -> Int64s:
+        """The first address of each of its shards, or -1."""
+        return np.array([self._bounds[twins[0]] if twins else -1 for twins in stand_ins(stream.shards, self._shards)])
+
+    def _own_addresses(self, documents: Int64s) -> Int64s:
+        return self._addresses(self._stream, self._starts, documents)
+
+    def _addresses(self, stream: Stream, starts: Int64s, documents: Int64s) -> Int64s:
+        places, numbers = stream.locate(documents)
+        return np.where(starts[places] < 0, self._count - 1, starts[places] + numbers)
+
+
+class TableWithCopies(DocumentTable):
+    def __init__(self, node: Node, clusters: Clusters) -> None:
+        super().__init__(node)
+        self._clusters = clusters
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*super().names, COPIES]))
+
+    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        others = super().schema_of([name for name in columns if name != COPIES])
+        return others.insert(list(columns).index(COPIES), pa.field(COPIES, pa.int64())) if COPIES in columns else others
+
+    def rows(self, documents: Int64s, columns: Sequence[str] | None = None) -> pa.Table:
+        names = self.names if columns is None else list(columns)
+        others = super().rows(documents, [name for name in names if name != COPIES])
+        if COPIES not in names:
+            return others
+        return others.add_column(names.index(COPIES), COPIES, as_arrow(self._clusters.sizes(documents)))

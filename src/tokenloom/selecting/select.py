@@ -1,0 +1,242 @@
+"""`tl.select`: one pass over the table of documents, a block at a time. No token is read."""
+
+import contextlib
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom import storage
+from tokenloom.arrays import Int64s
+from tokenloom.arrow_buffers import as_flags
+from tokenloom.datasets.dataset import Dataset
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.jobs.job import run_job
+from tokenloom.loading.load import load, load_node
+from tokenloom.order.permutation import key_of, subkeys
+from tokenloom.quantities import parse_count
+from tokenloom.queries import sql
+from tokenloom.queries.expression import Expression
+from tokenloom.queries.join import JoinedColumns
+from tokenloom.scanning.selection_job import SelectionJob, ledger_for, plan_key
+from tokenloom.scanning.selection_writer import SelectionWriter
+from tokenloom.selecting.clusters import (
+    COPIES,
+    COUNTS_COPIES,
+    Clusters,
+    EarlierCopies,
+    TableWithCopies,
+    is_counted,
+    searched_for,
+)
+from tokenloom.selecting.copies import Chosen, Spool, spread, subset, whole_copies
+from tokenloom.selecting.tally import Tally
+from tokenloom.settings import RunSettings
+from tokenloom.settings.curation import SelectSettings
+from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.shards.columns import spelled_as
+from tokenloom.tree.node import Node
+from tokenloom.tree.subtraction import why_not_subtractable
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+
+MAX_REPEAT = 10_000
+_SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
+
+
+@takes_arguments_of(SelectSettings)
+def select(settings: SelectSettings) -> Dataset:
+    """Choose, repeat and subsample documents, without a copy of their tokens. `tl.info` tells what each step dropped.
+
+    The steps are `where`, `without`, `repeat` and `tokens`, in this order. A weighted blend keeps its weights.
+    Where `without` is a result of `duplicates`, the column `copies` counts each document and the copies that it had.
+    """
+    where, repeat, without, join, on = settings.where, settings.repeat, settings.without, settings.join, settings.on
+    if join is None and on is not None:
+        raise TokenloomError("`join` and `on` go together: `on` names the column that the file and the dataset share.")
+    seed, out = check_integer("seed", settings.seed), settings.out
+    budget = None if settings.tokens is None else parse_count("`tokens`", settings.tokens)
+    if budget == 0:
+        raise TokenloomError("`tokens` must be above 0.")
+    # A pass over a mapped index would leave all of it in this process's memory.
+    node = load_node(settings.data, **settings.opening, mmap=out is None)
+    listed = [] if without is None else without if isinstance(without, list | tuple) else [without]
+    others = [load_node(other, mmap=False) for other in listed]
+    keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
+    given = {"where": where, "repeat": repeat, "join": join and os.fspath(join), "on": ",".join(keys) or None}
+    given |= {"tokens": settings.tokens, "seed": seed or None}
+    flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
+    made_by = shlex.join(["select", *flags, *(word for other in others for word in ("--without", other.name))])
+    tally = Tally(node)
+
+    def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            run = _Run(node, tally, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
+            run.count_copies(others, scratch)
+            blocks = run.all_documents(seed)
+            if where is not None:
+                blocks = run.where(blocks, str(where))
+            blocks = run.noting_copies(blocks)
+            for other in others:
+                blocks = run.without(blocks, other)
+            if repeat is not None:
+                blocks = run.repeat(blocks, str(repeat))
+            if budget is not None:
+                blocks = run.subset(blocks, budget)
+            run.write(blocks, writer, may_repeat=repeat is not None)
+            notes = run.notes()
+            if run.has_read_origins:
+                writer.rests_on_origins()
+        # No key: that would take the selection for finished, whatever has become of the joined files.
+        return {"made_by": made_by, **tally.summary(), **notes}
+
+    folder = None if out is None else storage.absolute(out)
+    key = plan_key(node, "select", [made_by, [other.stream.fingerprint for other in others]])
+    with ledger_for(folder) as ledger:
+        selection = run_job(
+            SelectionJob(node, folder, ledger, "select", key, choose), RunSettings(), settings.overwrite
+        )
+    assert selection is not None
+    tally.warn_of_surprises(budget)
+    return selection if out is None or isinstance(settings.data, Dataset) else load(out)
+
+
+class _Run:
+    """Each step takes blocks of chosen documents, and passes on what it leaves of them."""
+
+    def __init__(
+        self,
+        node: Node,
+        tally: Tally,
+        stack: contextlib.ExitStack,
+        uses_sql: bool,
+        join: storage.PathLike | None,
+        keys: list[str],
+    ) -> None:
+        self._node, self._stack, self.table = node, stack, DocumentTable(node)
+        self.tally = tally
+        needs_sql = uses_sql or join is not None
+        self._connection: Any = stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY)) if needs_sql else None
+        self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self.table, node.stream)
+        self._join_has_read_origins = self.table.has_read_origins
+        self._clusters: Clusters | None = None
+        self._earlier_copies = EarlierCopies(node)
+        self._dropped_with_copies = 0
+
+    @property
+    def has_read_origins(self) -> bool:
+        return self._join_has_read_origins or self.table.has_read_origins
+
+    def count_copies(self, others: list[Node], scratch: str) -> None:
+        """A user's own column of that name takes the place of `copies`."""
+        if found := [(other, searched) for other in others if (searched := searched_for(other))]:
+            self._clusters = Clusters(self._node, found, scratch)
+            users = [
+                *([] if is_counted(self._node) else self.table.names),
+                *(self._joined.names if self._joined else []),
+            ]
+            if not spelled_as([COPIES], users):
+                self.table = TableWithCopies(self._node, self._clusters)
+
+    def noting_copies(self, blocks: Iterable[Chosen]) -> Iterator[Chosen]:
+        for block in blocks:
+            if self._clusters:
+                self._clusters.see_passing(block.documents)
+            yield block
+
+    def notes(self) -> dict[str, Any]:
+        notes = {
+            "unmatched_documents": self._joined and self._joined.unmatched,
+            "lost_pages": self._clusters and self._clusters.count_lost(),
+            "dropped_with_copies": self._dropped_with_copies or None,
+            COUNTS_COPIES: isinstance(self.table, TableWithCopies) or None,
+        }
+        return {name: value for name, value in notes.items() if value is not None}
+
+    def all_documents(self, seed: int) -> Iterator[Chosen]:
+        before = 0
+        for number, source in enumerate(self._node.sources()):
+            key = key_of("select", seed, source.stream.fingerprint)
+            for first in range(0, source.num_documents, BLOCK_DOCUMENTS):
+                end = min(first + BLOCK_DOCUMENTS, source.num_documents)
+                numbers, lengths = np.arange(first, end), source.stream.slice(first, end).document_lengths()
+                yield Chosen(number, before + numbers, lengths, np.ones_like(numbers), subkeys(key, numbers))
+            before += source.num_documents
+
+    def where(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
+        expression = self._expression("--where", text, pa.bool_())
+        false, null = self.tally.cause("--where"), self.tally.cause("--where is null", always_shown=False)
+
+        def step(block: Chosen) -> Chosen:
+            values = expression.evaluate(block.documents)
+            is_true, is_known = as_flags(values), as_flags(values.is_valid())
+            self._dropped_with_copies += int(
+                (self._earlier_copies.of(block.documents[~(is_true & is_known)]) > 1).sum()
+            )
+            return false.apply(null.apply(block, is_known), is_true[is_known])
+
+        return _stepped(step, blocks)
+
+    def without(self, blocks: Iterable[Chosen], other: Node) -> Iterator[Chosen]:
+        if fault := why_not_subtractable(other, self._node):
+            raise TokenloomError(f"--without: {fault} Find the documents again in this dataset.")
+        holds, cause = self._node.stream.matches(other.stream), self.tally.cause(f"--without {other.name}")
+        return _stepped(lambda block: cause.apply(block, ~holds(block.documents)), blocks)
+
+    def repeat(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
+        expression = self._expression("--repeat", text, pa.float64())
+        dropped, added = self.tally.cause("--repeat below 1", always_shown=False), self.tally.cause("--repeat")
+
+        def step(block: Chosen) -> Chosen:
+            values = expression.evaluate(block.documents)
+            repeats = as_numbers(values)
+            is_fit = as_flags(values.is_valid()) & (repeats >= 0) & (repeats <= MAX_REPEAT)
+            if not is_fit.all():
+                place = int(np.argmin(is_fit))
+                value = values[place].as_py()
+                remedy = f"coalesce({text}, 1)" if value is None else f"least(greatest({text}, 0), {MAX_REPEAT})"
+                raise TokenloomError(
+                    f"`repeat` gives {'null' if value is None else value} for document {block.documents[place]:,}, "
+                    f"and must give 0 to {MAX_REPEAT:,}. Say what such documents get, as in: {remedy}"
+                )
+            copies = whole_copies(repeats, block.keys)
+            return added.apply(dropped.apply(block, copies > 0), copies[copies > 0])
+
+        return _stepped(step, blocks)
+
+    def subset(self, blocks: Iterable[Chosen], tokens: int) -> Iterator[Chosen]:
+        cause = self.tally.cause("--tokens")
+        return (cause.apply(block, copies) for block, copies in subset(self._spool(blocks), tokens))
+
+    def write(self, blocks: Iterable[Chosen], writer: SelectionWriter, may_repeat: bool) -> None:
+        def add(documents: Int64s, joined: pa.Table | None = None) -> None:
+            if self._joined and joined is None:
+                joined = self._joined.rows(documents)
+            columns = {} if joined is None else {name: joined[name] for name in joined.column_names}
+            if isinstance(self.table, TableWithCopies):
+                columns[COPIES] = self.table.rows(documents, ["document", COPIES])[COPIES]
+            writer.add(documents, pa.table(columns) if columns else None)
+
+        add(np.zeros(0, np.int64))  # so that an empty selection has its columns too
+        blocks = map(self.tally.keep, blocks)
+        if may_repeat:
+            blocks = spool = self._spool(blocks)
+            if spool.has_copies:
+                for rows in spread(spool, self._connection, is_joined=self._joined is not None):
+                    add(as_numbers(rows["document"]), rows.drop_columns("document"))
+                return
+        for block in blocks:
+            add(block.documents)
+
+    def _spool(self, blocks: Iterable[Chosen]) -> Spool:
+        return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
+
+    def _expression(self, flag: str, text: str, result: pa.DataType) -> Expression:
+        return Expression(self._connection, self.table, flag, text, result, self._joined)
+
+
+def _stepped(step: Callable[[Chosen], Chosen], blocks: Iterable[Chosen]) -> Iterator[Chosen]:
+    return (step(block) for block in blocks if len(block.documents))
