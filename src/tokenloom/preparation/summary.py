@@ -79,4 +79,5 @@ def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[s
         encoder=summed["encoder"],
         markers=job.recipe.marker_texts,
         left_out=left_out,
+        read_by="",
     )
