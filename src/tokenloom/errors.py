@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
-from tokenloom.spelling import with_config_keys
+from tokenloom.spelling import option, with_config_keys
 
 
 class TokenloomError(Exception):
@@ -47,19 +47,25 @@ def and_more(shown: int, total: int) -> str:
     return f" and {total - shown:,} more" if total > shown else ""
 
 
+def subject(name: str) -> str:
+    """How a check names what it was given: a bare name is an option's, and a phrase stays as it is."""
+    return option(name) if name.isidentifier() else name
+
+
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if value not in choices:
-        raise TokenloomError(f"{name} must be one of {', '.join(choices)}; got {value!r}.{suggest(value, choices)}")
+        listed = ", ".join(choices)
+        raise TokenloomError(f"{subject(name)} must be one of {listed}; got {value!r}.{suggest(value, choices)}")
 
 
 def check_integer(name: str, value: object, minimum: int | None = None) -> int:
     """`value` as a plain int. NumPy integers pass; floats and booleans do not."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TokenloomError(f"{name} must be a whole number; got {value!r}.")
+        raise TokenloomError(f"{subject(name)} must be a whole number; got {value!r}.")
     number: int = value.__index__()
     if minimum is not None and number < minimum:
-        raise TokenloomError(f"{name} must be at least {minimum}; got {number}.")
+        raise TokenloomError(f"{subject(name)} must be at least {minimum}; got {number}.")
     return number
 
 

@@ -1,6 +1,6 @@
 """Hazards: input that can be read, but that would give other data than the user meant.
 
-Each has a name. A run that meets one stops, unless `--allow` names it. Allowing one changes no byte of the result, so
+Each has a name. A run that meets one stops, unless `allow` names it. Allowing one changes no byte of the result, so
 it is no part of a folder's plan. Instead the records that had one are counted, and whoever is given the stored result
 must allow it too.
 """
@@ -53,14 +53,14 @@ _COUNTED = "hazard "  # starts the name of a hazard's count
 
 
 class Hazard(RecordError):
-    """`cause` says what was found, and then which flag gives the right result.
+    """`cause` says what was found, and then which option gives the right result.
 
-    Raised for a record, it ends the run even under `--on-error skip`.
+    Raised for a record, it ends the run even under `on_error="skip"`.
     """
 
     def __init__(self, name: str, cause: str) -> None:
         assert name in HAZARDS, name
-        super().__init__(cause, f"To go on as it is, pass --allow {name}, which keeps any work that is done.")
+        super().__init__(cause, f'To go on as it is, pass `allow="{name}"`, which keeps any work that is done.')
         self.name = name
 
     def __reduce__(self) -> tuple[object, ...]:

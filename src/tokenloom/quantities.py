@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, subject
 
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SIZE_UNITS = {"": 1, "b": 1} | {
@@ -22,21 +22,21 @@ def exact(number: float | Fraction) -> Fraction:
 def _parse(name: str, value: object, units: dict[str, int], examples: str) -> Fraction:
     match = _QUANTITY.fullmatch(str(value).strip().lower().replace("_", ""))
     if not match or match[2] not in units:
-        raise TokenloomError(f"{name}: cannot read {value!r}. Write it like {examples}.")
+        raise TokenloomError(f"{subject(name)}: cannot read {value!r}. Write it like {examples}.")
     return Fraction(match[1]) * units[match[2]]
 
 
 def parse_count(name: str, value: float | str) -> int:
     count = _parse(name, value, _COUNT_UNITS, "5000, 1e9, 900B or 1.4T")
     if count.denominator != 1:
-        raise TokenloomError(f"{name} must be a whole number; got {value!r}.")
+        raise TokenloomError(f"{subject(name)} must be a whole number; got {value!r}.")
     return int(count)
 
 
 def parse_size(name: str, value: int | str) -> int:
     size = int(_parse(name, value, _SIZE_UNITS, "256MB or 2GiB"))
     if size < 1:
-        raise TokenloomError(f"{name} must be at least one byte; got {value!r}.")
+        raise TokenloomError(f"{subject(name)} must be at least one byte; got {value!r}.")
     return size
 
 
