@@ -277,12 +277,12 @@ def test_a_damaged_model_is_noticed(folder, tmp_path):
 def by_the_documented_format(content, ids):
     line, _, packed = content.partition(b"\n")
     header, weights = json.loads(line), np.frombuffer(zlib.decompress(packed), "<i2").tolist()
-    (output,), bits = header["outputs"], header["bits"]
+    (output,), half = header["outputs"], 2 ** (header["bits"] - 1)
     ids = [each for each in ids if each not in header["ignored_ids"] and each < header["tokenizer"]["vocab_size"]]
     if not ids:
         return math.nan
-    pairs = [(a * 0x9E3779B1 + b) * 0x85EBCA6B % 2**32 >> 32 - bits for a, b in itertools.pairwise(ids)]
-    mean = sum(weights[each % 2**bits] for each in ids) / len(ids) + sum(weights[each] for each in pairs) / (
+    pairs = [half + (a * 0x9E3779B1 + b) * 0x85EBCA6B % 2**32 * half // 2**32 for a, b in itertools.pairwise(ids)]
+    mean = sum(weights[each % half] for each in ids) / len(ids) + sum(weights[each] for each in pairs) / (
         len(pairs) or 1
     )
     value = (mean - output["centre"]) * min(len(ids) / 32, 1) * output["scale"] + output["bias"]

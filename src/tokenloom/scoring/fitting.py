@@ -148,17 +148,16 @@ class _Features:
 def _shares(documents: Documents, bits: int) -> tuple[Int64s, Array, Array]:
     """How many buckets each document has, which they are, and each one's share of its tokens or of its pairs."""
     lengths = documents.lengths
-    # A key is a document, a bucket, and a bit that tells a pair from a token. Narrow keys sort faster.
-    starts = np.arange(len(documents) + 1) << (bits + 1)
+    starts = np.arange(len(documents) + 1) << bits  # a key is a document and a bucket. Narrow ones sort faster
     starts = starts.astype(np.promote_types(np.min_scalar_type(starts[-1]), np.uint32))
     owners = np.repeat(starts[:-1], lengths)
     of_tokens, of_pairs = buckets_of(documents.tokens, bits)
-    keys = np.sort(np.append(owners | of_tokens << 1, (owners[1:] | of_pairs << 1 | 1)[owners[1:] == owners[:-1]]))
+    keys = np.sort(np.append(owners | of_tokens, (owners[1:] | of_pairs)[owners[1:] == owners[:-1]]))
     firsts = np.flatnonzero(firsts_in(keys))
     counts, keys = np.diff(firsts, append=len(keys)), keys[firsts]
-    sizes = np.diff(keys.searchsorted(starts))
-    shares = np.divide(counts, np.repeat(lengths, sizes) - (keys & 1).astype(np.int8), dtype=np.float32)
-    return sizes, (keys >> 1 & (1 << bits) - 1).astype(np.int32), shares
+    sizes, buckets = np.diff(keys.searchsorted(starts)), (keys & (1 << bits) - 1).astype(np.int32)
+    is_pair = buckets >> (bits - 1)
+    return sizes, buckets, np.divide(counts, np.repeat(lengths, sizes) - is_pair, dtype=np.float32)
 
 
 def _balanced(is_of_class: Bools) -> Array:

@@ -99,8 +99,8 @@ class LinearModel:
 
 
 def bits_for(num_outputs: int) -> int:
-    """A model of many classes has fewer buckets."""
-    return min(20, (_MOST_WEIGHTS // num_outputs).bit_length() - 1)
+    """So that one output's weights fit in the processor's cache. A model of very many classes has fewer buckets."""
+    return min(19, (_MOST_WEIGHTS // num_outputs).bit_length() - 1)
 
 
 def deviations(weights: Array, centres: Array, content: Documents) -> Array:

@@ -17,13 +17,14 @@ _BOUNDARY = np.uint64(2**32 - 1)  # stands for any special token, and for what l
 
 
 def buckets_of(tokens: Array, bits: int) -> tuple[Array, Array]:
-    """Among `2 ** bits`, the bucket of each token, and that of each token with the one after it."""
-    wide = tokens.astype(np.uint32)
+    """Among `2 ** bits`, the bucket of each token in the lower half, and that of it and the next in the upper half."""
+    wide, half = tokens.astype(np.uint32), np.uint32(1 << (bits - 1))
     pairs = wide[:-1] * _MULTIPLIERS[0]
     pairs += wide[1:]
     pairs *= _MULTIPLIERS[1]
-    pairs >>= np.uint32(32 - bits)
-    wide &= np.uint32((1 << bits) - 1)
+    pairs >>= np.uint32(33 - bits)
+    pairs += half
+    wide &= half - np.uint32(1)
     return wide, pairs
 
 
