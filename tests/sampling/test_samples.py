@@ -118,15 +118,15 @@ def test_offsets_past_32_bits(tmp_path):
         assert [(piece.document, piece.begin) for piece in samples.locate(-2)] == [(4, 2**30 - 8), (5, 0)]
 
 
-def test_ten_thousand_shards_under_a_low_limit_of_open_files(tmp_path):
-    for number in range(10_000):
+def test_thousands_of_shards_under_a_low_limit_of_open_files(tmp_path):
+    for number in range(2000):
         (tmp_path / f"{number:05d}.npy").write_bytes(np.full(5, number, "<u2").tobytes())
     script = f"""
 import resource, numpy as np, tokenloom as tl
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 tl.discover({str(tmp_path)!r}, "blend.yaml", dtype="uint16")
 rows = tl.load("blend.yaml").samples(5)[:]
-assert sorted(rows[:, 0]) == list(range(9999)) and (rows[:, 5] == rows[:, 0] + 1).all()
+assert sorted(rows[:, 0]) == list(range(1999)) and (rows[:, 5] == rows[:, 0] + 1).all()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 

@@ -23,10 +23,10 @@ def blend(*members):
 
 
 def test_one_file_under_two_masks_is_two_sources(masked):
-    samples = tl.load(blend(masked(0), masked(1))).samples(9, num_samples=8)
+    samples = tl.load(blend(masked(0), masked(1))).samples(9, num_samples=8, packing="concat")
     (batch,) = tl.Loader(samples, 8)
     assert sorted((batch.targets != -100).sum(axis=1)) == [0, 0] + [9] * 6
-    assert len(tl.plan(blend(masked(1), masked(1)), seq_len=9)["sources"]) == 1
+    assert len(tl.plan(blend(masked(1), masked(1)), seq_len=9, packing="concat")["sources"]) == 1
 
 
 def test_one_file_under_two_widths_is_two_sources_and_a_link_to_it_is_not(masked, tmp_path):

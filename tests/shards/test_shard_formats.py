@@ -68,7 +68,7 @@ def check_resolved(dataset, tool, resolved):
     # A joined source gives its members shares by their tokens, so compare the weight that each token gets.
     sizes = [sum(map(len, leaf)) for leaf in documents]
     theirs = np.repeat([share / size for (_, share), size in zip(leaves, sizes, strict=True)], sizes)
-    planned = tl.plan(dataset, seq_len=1)
+    planned = tl.plan(dataset, seq_len=1, packing="concat")
     sizes = [source["tokens"] for source in planned["sources"]]
     assert np.allclose(np.repeat(np.divide(planned["stages"][0]["shares"], sizes), sizes), theirs)
 
@@ -172,7 +172,8 @@ def test_damage_gives_an_error_or_data_and_never_a_crash(name, tmp_path):
         try:
             dataset = tl.load(path)
             assert sum(len(dataset.loss_mask(n)) for n in range(dataset.num_documents)) == dataset.num_tokens
-            assert next(iter(tl.Loader(dataset.samples(8), 4, prefetch=0))).position_ids.shape == (4, 8)
+            samples = dataset.samples(8, packing="concat")
+            assert next(iter(tl.Loader(samples, 4, prefetch=0))).position_ids.shape == (4, 8)
         except tl.TokenloomError as error:
             refusals.append(str(error))
 
