@@ -66,8 +66,8 @@ class Clusters:
         self._stays_as = mapped_zeros(f"{scratch}/stays-as", (self._count,))  # an address plus one, or 0 for no copy
         self._sizes = mapped_zeros(f"{scratch}/sizes", (self._count,))
         self._marks = mapped_zeros(f"{scratch}/marks", (self._count,), np.uint8)
-        for copies, searched in found:
-            self._link(copies, searched)
+        for selection, searched in found:
+            self._link(selection, searched)
         for block in self._blocks():
             copies = block[self._stays_as[block] > 0]
             roots = self._ends_of_chains(copies)
