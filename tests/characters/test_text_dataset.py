@@ -288,6 +288,6 @@ def test_a_vocabulary_of_the_other_kind_is_refused(tmp_path, of_characters):
         assert 0 not in tl.TextDataset(path, vocabulary, split_on_char=of_characters, **PLAIN)[0]
     with pytest.warns(tl.TokenloomWarning, match="Build the vocabulary from this text"):
         tl.TextDataset(saved(path, "the cat sat где же\n" * 3), vocabulary, split_on_char=of_characters, **PLAIN)[0]
-    with pytest.raises(tl.TokenloomError, match="--allow wrong-vocabulary"):
+    with pytest.raises(tl.TokenloomError, match='`allow="wrong-vocabulary"`'):
         tl.TextDataset(saved(path, "где же ты был весь день"), vocabulary, split_on_char=of_characters)[0]
     assert 0 in tl.TextDataset(path, vocabulary, split_on_char=of_characters, allow="wrong-vocabulary")[0]

@@ -62,7 +62,7 @@ def test_each_turn_follows_the_prompt_that_the_model_is_given(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss"])
 def test_reasoning_in_several_turns_needs_each(tmp_path, name):
-    with pytest.raises(tl.TokenloomError, match=r"reasoning of a trained turn.* --train-on each"):
+    with pytest.raises(tl.TokenloomError, match=r'reasoning of a trained turn.* `train_on="each"`'):
         prepared(tmp_path / "a", [RECORD], tokenizer=oracle_for(name), **WITH_TOOLS)
 
 
@@ -301,9 +301,9 @@ def test_a_folder_that_the_first_rules_finished_passes_only_if_the_rules_agree(t
 def test_a_folder_that_the_first_rules_began_goes_on_until_the_rules_differ(tmp_path):
     out = shutil.copytree(DATA / "formats/v2/half-finished-chats", tmp_path / "out")
     committed = {path.name: path.stat().st_ino for path in out.glob("*.bin")}
-    with pytest.raises(tl.TokenloomError, match="--allow unused-fields"):
+    with pytest.raises(tl.TokenloomError, match='`allow="unused-fields"`'):
         prepare_chats(out)
-    with pytest.raises(tl.TokenloomError, match=r"line 6: an earlier release began .* --allow mixed-releases"):
+    with pytest.raises(tl.TokenloomError, match=r'line 6: an earlier release began .* `allow="mixed-releases"`'):
         prepare_chats(out, allow="unused-fields")
     assert prepare_chats(out, allow="unused-fields,mixed-releases").documents == 6
     with pytest.raises(tl.TokenloomError, match="line 6: an earlier release began"):  # though it is finished

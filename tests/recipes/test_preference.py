@@ -104,7 +104,7 @@ def test_equal_answers_are_counted(tmp_path):
     [
         (None, [user("a"), assistant("b")], [user("c"), assistant("b")], "does not start with an assistant"),
         (None, [assistant("a")], [assistant("b")], "no prompt"),
-        ("x", [user("a"), assistant("b")], [user("a"), assistant("c")], "Leave --prompt-field out"),
+        ("x", [user("a"), assistant("b")], [user("a"), assistant("c")], "Leave `prompt_field` out"),
         ("x", [assistant("a") | {"train": False}], [assistant("b")], "compared whole"),
         ("x", "a", None, 'field "rejected" is null'),
         ("", "a", "", "is empty"),

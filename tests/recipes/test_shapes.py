@@ -64,7 +64,7 @@ def test_alpaca(prepare):
     assert not warned
     assert marked(prepare(records[:1], **options)[0]) == ["Add.\n\n1, 2«3<eos>»"]
     with pytest.raises(
-        tl.TokenloomError, match=r'--prompt-field: no record has the field "inptu".* --allow idle-settings'
+        tl.TokenloomError, match=r'--prompt-field: no record has the field "inptu".* `allow="idle-settings"`'
     ):
         prepare(records[1:], **options | {"prompt_field": "instruction,inptu"})
 
@@ -76,7 +76,7 @@ def test_a_prompt_of_messages_takes_no_loss(prepare):
     assert marked(prepare(records, chat_template=PLAIN, **PAIR)[0]) == [start, start + "[tool]T;[assistant]«A;»"]
     as_text = [{key: json.dumps(value) for key, value in records[0].items()}]
     assert marked(prepare(as_text, chat=True, chat_template=PLAIN, **PAIR)[0]) == [start]
-    with pytest.raises(tl.TokenloomError, match=r"as JSON text.* Pass --chat.* --allow messages-as-text"):
+    with pytest.raises(tl.TokenloomError, match=r'as JSON text.* Pass `chat=True`.* `allow="messages-as-text"`'):
         prepare(as_text, **PAIR)
 
 
@@ -200,7 +200,7 @@ def test_ids_with_labels_or_a_mask(prepare):
         (masked, "mask", "completion_mask", [13, 14]),
         (record, "mask", "attention_mask", [11, 12, 13, 14]),
     ]:
-        with pytest.raises(tl.TokenloomError, match=f"--{flag}-field {name}"):
+        with pytest.raises(tl.TokenloomError, match=f'`{flag}_field="{name}"`'):
             prepare([given], ids_field="input_ids")
         dataset, warned = prepare([given], ids_field="input_ids", **{f"{flag}_field": name})
         assert documents_of(dataset) == [[11, 12, 13, 14]] and not warned
@@ -213,7 +213,7 @@ def test_markers_are_not_doubled(prepare):
     dataset, _ = prepare([*records, {"prompt": "", "completion": ""}], **PAIR, **options)
     assert marked(dataset) == ["<s>Q«A</s>»"] * 2
     for side, text in (("bos", "<s>Q"), ("eos", "Q</s>")):
-        with pytest.raises(tl.TokenloomError, match=f"line 2: the text brings its own {side.upper()}.* --no-{side}"):
+        with pytest.raises(tl.TokenloomError, match=f"line 2: the text brings its own {side.upper()}.* `{side}=False`"):
             prepare(["Q", text], **options)
         assert marked(prepare([text], **options, **{side: False})[0]) == ["«<s>Q</s>»"]
     assert marked(prepare(["Q</s>"], **options, allow="doubled-markers")[0]) == ["«<s>Q</s></s>»"]
@@ -273,14 +273,14 @@ def test_each_is_advised_only_where_it_can_help(tmp_path, turns, train_on):
 @pytest.mark.parametrize(
     ("record", "options", "hazard", "cause", "remedy"),
     [
-        ({"system": "S"}, {}, "unused-fields", "Pass --system-field system", {"system_field": "system"}),
-        ({"system": "S", "tools": [{}]}, {}, "unused-fields", "--tools-field tools.* Also, .*--system-field", None),
-        ({"label": False}, {}, "bad-answers", "Pass --keep label=label", {"keep": "label=label"}),
+        ({"system": "S"}, {}, "unused-fields", 'Pass `system_field="system"`', {"system_field": "system"}),
+        ({"system": "S", "tools": [{}]}, {}, "unused-fields", '`tools_field="tools"`.* Also, .*`system_field=', None),
+        ({"label": False}, {}, "bad-answers", 'Pass `keep="label=label"`', {"keep": "label=label"}),
         ({"label": False}, {"keep": "good=label"}, "bad-answers", "label=label", None),
         ({"messages": [said("system", "S"), Q, A], "system": "T"}, {}, "unused-fields", "system", None),
         ({"messages": [Q, A | {"ignore": True}]}, {}, "loss-keys", "ignore True, which is not obeyed", None),
         ({"messages": [Q | {"weight": 1}, A]}, {}, "loss-keys", "weight 1, but only", None),
-        ({"kto_tag": False}, {}, "bad-answers", "Pass --keep label=kto_tag", {"keep": "label=kto_tag"}),
+        ({"kto_tag": False}, {}, "bad-answers", 'Pass `keep="label=kto_tag"`', {"keep": "label=kto_tag"}),
         ({"messages": [Q | {"loss": True}, A]}, {}, "loss-keys", "message 1 has the loss True, but only", None),
         ({"messages": [Q, A | {"stepLossMask": 0}]}, {}, "loss-keys", "stepLossMask 0, which is not obeyed", None),
         (
@@ -315,7 +315,7 @@ def test_each_is_advised_only_where_it_can_help(tmp_path, turns, train_on):
             {"messages": [Q, THINKING, Q, THINKING]},
             {"chat_template": CUTS_THINKING},
             "dropped-reasoning",
-            "<think> block.* --train-on each",
+            '<think> block.* `train_on="each"`',
             {"train_on": "each"},
         ),
     ],
@@ -324,7 +324,7 @@ def test_a_hazard_stops_wherever_it_is_and_its_remedy_works(prepare, record, opt
     harmless = {"messages": [Q | {"loss": False}, A], "system": "", "tools": [], "images": []}
     harmless |= dict.fromkeys(record.keys() & {"label", "kto_tag"}, True)
     records, options = [*[harmless] * 40, harmless | record], CHAT | {"shard_size": 2000, "workers": 1} | options
-    with pytest.raises(tl.TokenloomError, match=f"line 41: .*{cause}.* --allow {hazard},"):
+    with pytest.raises(tl.TokenloomError, match=f'line 41: .*{cause}.* `allow="{hazard}"`,'):
         prepare(records, on_error="skip", **options)
     assert prepare(records, allow=hazard, **options)[0].num_documents == 41
     if remedy:
@@ -334,7 +334,7 @@ def test_a_hazard_stops_wherever_it_is_and_its_remedy_works(prepare, record, opt
 @pytest.mark.parametrize("record", [{"images": ["a.png"]}, {"messages": [Q | {"images": ["a.png"]}, A]}])
 def test_a_record_with_images_is_refused_skipped_or_taken_as_text(prepare, record):
     records = [{"messages": [Q, A]}, {"messages": [Q, A]} | record]
-    with pytest.raises(tl.TokenloomError, match=r'line 2: .* "images".* --allow images.* --on-error skip'):
+    with pytest.raises(tl.TokenloomError, match=r'line 2: .* "images".* `allow="images"`.* --on-error skip'):
         prepare(records, **CHAT)
     assert prepare(records, on_error="skip", **CHAT)[0].num_documents == 1
     assert prepare(records, allow="images", **CHAT)[0].num_documents == 2
@@ -380,7 +380,7 @@ def test_following_autotokenizer(prepare):
     theirs = [auto.apply_chat_template(each["messages"])["input_ids"] for each in records]
     dataset, warned = prepare(records, messages_field="messages", tokenizer=SMOLLM)
     differing = sum(one != other for one, other in zip(documents_of(dataset), theirs, strict=True))
-    assert differing and f"for {differing} of 3 texts" in warned and "--as-transformers" in warned
+    assert differing and f"for {differing} of 3 texts" in warned and "`as_transformers=True`" in warned
     dataset, warned = prepare(records, messages_field="messages", tokenizer=SMOLLM, as_transformers=True)
     assert documents_of(dataset) == theirs and not warned
 
@@ -444,7 +444,7 @@ BAD_CALL = said("assistant", "", tool_calls=[{"function": {"name": "f", "argumen
         ({"ids": [1, 2], "labels": [1]}, IDS, "1 labels for 2 ids"),
         ({"ids": [1, 2], "labels": [-100, -100]}, IDS, "none of the ids takes loss"),
         ({"ids": [1, EOS], "m": [1, 2]}, {"ids_field": "ids", "mask_field": "m"}, "not a 0 or a 1"),
-        ({"prompt": "Q", "completion": "A"}, PAIR | {"system": "S"}, "--system has no effect. Pass --chat"),
+        ({"prompt": "Q", "completion": "A"}, PAIR | {"system": "S"}, "`system` has no effect. Pass `chat=True`"),
         ({"prompt": [Q], "completion": []}, PAIR | {"chat_template": PLAIN}, "no assistant turn"),
         ({"prompt": [], "completion": []}, PAIR | {"prompt_field": "prompt,"}, "an empty name"),
         ({"messages": [Q, A | {"train": "no"}]}, CHAT, "has the train 'no'. Use true or false"),
@@ -461,11 +461,11 @@ BAD_CALL = said("assistant", "", tool_calls=[{"function": {"name": "f", "argumen
         ({"messages": [Q, said("assistant", [{"type": "tool_use"}])]}, CHAT, 'of message 2 has no "name"'),
         ({"messages": [Q, said("assistant", [{"type": "code", "text": "x"}])]}, CHAT, r"not text \('code'\)"),
         ({"messages": [A]}, CHAT | {"prompts_only": True}, "has no prompt"),
-        ({"p": [Q, A]}, {"prompt_field": "p", "prompts_only": True}, "name it with --messages-field"),
-        ({"p": "Q"}, {"prompt_field": "p", "prompts_only": True, "eos": True}, "--eos would end a prompt"),
-        ({}, {"chosen_field": "c", "rejected_field": "r", "train_on": "each"}, "no use for --train-on. Leave"),
-        ({}, CHAT | {"prompts_only": True, "train_on": "each"}, "no use for --(train-on|prompts-only). Leave"),
-        ({}, {"chosen_field": "c"}, "--chosen-field --rejected-field"),
+        ({"p": [Q, A]}, {"prompt_field": "p", "prompts_only": True}, "name it with `messages_field`"),
+        ({"p": "Q"}, {"prompt_field": "p", "prompts_only": True, "eos": True}, "`eos=True` would end a prompt"),
+        ({}, {"chosen_field": "c", "rejected_field": "r", "train_on": "each"}, "no use for `train_on`. Leave"),
+        ({}, CHAT | {"prompts_only": True, "train_on": "each"}, "no use for `(train_on|prompts_only)`. Leave"),
+        ({}, {"chosen_field": "c"}, "`chosen_field` `rejected_field`"),
     ],
 )
 def test_refusals(prepare, record, options, message):
@@ -495,7 +495,7 @@ def test_a_forgotten_prompt_of_preferences_in_plain_text(prepare):
     with pytest.raises(tl.TokenloomError, match=r"no prompt(.|\n)*--prompt-field prompt"):
         prepare([{"prompt": "Is it?", "chosen": "Yes", "rejected": "No"}], **sides)
     alike = [{"question": "Is it?", "chosen": "It is good", "rejected": "It is bad"}]
-    with pytest.raises(tl.TokenloomError, match="--prompt-field question"):
+    with pytest.raises(tl.TokenloomError, match='`prompt_field="question"`'):
         prepare(alike, **sides)
     assert not prepare([alike[0] | {"question": "It is"}], **sides)[1]
     assert not prepare(alike, **sides, prompt_field="question")[1]

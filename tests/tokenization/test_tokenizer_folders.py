@@ -79,7 +79,7 @@ def test_configs_that_disagree_on_eos(tmp_path):
         folder_of(tmp_path, tokenizer_config={"eos_token": "</s>"}, config={"eos_token_id": listed})
         ours = pickle.loads(pickle.dumps(load_tokenizer(tmp_path)))
         assert ours.marker("eos") == end
-        assert ("--eos-token '</s>' or --eos-token '<s>'" in (ours.doubt_about_eos() or "")) == is_doubted
+        assert ('`eos_token="</s>"` or `eos_token="<s>"`' in (ours.doubt_about_eos() or "")) == is_doubted
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])

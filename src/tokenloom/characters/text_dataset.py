@@ -59,14 +59,14 @@ class TextDataset:
             epoch: its number, from 0.
         """
         if check_integer("epoch", epoch, 0) >= 1 << 62:
-            raise TokenloomError(f"epoch must be below 2**62; got {epoch}.")
+            raise TokenloomError(f"`epoch` must be below 2**62; got {epoch}.")
         self._epochs.set_all(epoch)
 
     def __getitem__(self, index: int = 0) -> Array:
         input, epoch = self._inputs[operator.index(index)], self._epochs[index]
         if self.expand_vocab and os.getpid() != self._process:
             raise TokenloomError(
-                "expand_vocab=True cannot run in a worker process, where the new items would be lost. "
+                "`expand_vocab=True` cannot run in a worker process, where the new items would be lost. "
                 "Use num_workers=0, or build the vocabulary first with tl.vocab."
             )
         ending = self.document_delimiter or ""
@@ -120,7 +120,7 @@ class TextDataset:
             missing = set(lookup_of(self.vocabulary).missing(text.take(run), self.split_on_char))
             for index, document in zip(run.tolist(), text.take(run).to_pylist(), strict=True) if missing else ():
                 if found := first_unknown(document, missing, self.split_on_char):
-                    note = "random_case_flip changed the case of this document." if text.is_flipped(index) else ""
+                    note = "`random_case_flip` changed the case of this document." if text.is_flipped(index) else ""
                     raise input.error(BadRecord.of(text.row(index, found.lines_before), found), remedy=note)
 
 
@@ -130,6 +130,6 @@ def _checked_rates(lower: float, upper: float) -> tuple[Fraction, Fraction]:
     )
     if not are_shares or exact(lower) + exact(upper) > 1:
         raise TokenloomError(
-            f"lower_rate and upper_rate must be shares that sum to at most 1; got {lower!r} and {upper!r}."
+            f"`lower_rate` and `upper_rate` must be shares that sum to at most 1; got {lower!r} and {upper!r}."
         )
     return exact(lower), exact(upper)

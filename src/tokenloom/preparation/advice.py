@@ -8,32 +8,34 @@ from typing import Any
 from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.preparation.job import Job
-from tokenloom.recipes.shapes import flags_for
+from tokenloom.recipes.shapes import settings_for
 from tokenloom.settings import RecordSettings, Settings, flag_of
 from tokenloom.settings.declare import about_of, changed_values, in_order
+from tokenloom.spelling import option
 from tokenloom.storage import Paths
 
 _PATH = (str, os.PathLike)
 
 
-def command_for(job: Job, input: Input, more_flags: str = "") -> str:
+def command_for(job: Job, input: Input, **more: Any) -> str:
     """A message's end, for an input whose first record the job cannot read. Empty if its shape is not known."""
     first = next(iter(first_records(input, job.options)), None)
-    flags = job.recipe.advise(first) if isinstance(first, Mapping) else None
-    return _read_by(job.command, f"{flags} {more_flags}".rstrip()) if flags else ""
+    advised = job.recipe.advise(first) if isinstance(first, Mapping) else {}
+    return _read_by(job.command, advised | more) if advised else ""
 
 
 def command_for_shape(settings: Settings, input: Input) -> str:
     """The same, for settings that make no job."""
     first = next(iter(first_records(input, ReadOptions.of(settings))), None)
-    flags = flags_for(first) if isinstance(first, Mapping) else []
-    if flags and settings.chat and "--chat" not in flags:
-        flags.append("--chat")
-    return _read_by(command_line(settings), " ".join(flags)) if flags else ""
+    advised = settings_for(first) if isinstance(first, Mapping) else {}
+    return _read_by(command_line(settings), advised | ({"chat": True} if settings.chat else {})) if advised else ""
 
 
-def _read_by(command: str, flags: str) -> str:
-    return f"Records of this shape are read by:\n  {command} {flags}" if command else f"Pass {flags}."
+def _read_by(command: str, advised: dict[str, Any]) -> str:
+    if not command:
+        return f"Pass {' and '.join(option(name, value) for name, value in advised.items())}."
+    flags = shlex.join(word for name, value in advised.items() for word in _as_flags(name, value))
+    return f"Records of this shape are read by:\n  {command} {flags}"
 
 
 def command_line(settings: Settings) -> str:

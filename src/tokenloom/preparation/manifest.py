@@ -102,7 +102,7 @@ def _refuse_empty(job: Job, input: Input, summed: dict[str, Any], skipped: Itera
     if not documents:
         bad = next(skipped, None)
         first = " The first: {}, line or row {}: {}".format(*bad.values()) if bad else ""
-        command = command_for(job, input, "--overwrite") if bad else ""
+        command = command_for(job, input, overwrite=True) if bad else ""
         raise TokenloomError(
             f"No documents: of {counts['records']:,} records, {counts['empty']:,} are empty and {counts['bad']:,} "
             f"are bad. {command or 'Check the inputs and --text-field, and pass --overwrite.' + first}"

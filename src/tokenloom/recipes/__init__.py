@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import listed_class
 from tokenloom.recipes.base import TokenizerRecipe
-from tokenloom.settings import RecordSettings, Settings, flag_of
+from tokenloom.settings import RecordSettings, Settings
 from tokenloom.settings.declare import changed_values
+from tokenloom.spelling import option
 
 # Each is loaded only when those before it do not fit, so that plain text does not wait for Jinja.
 RECIPES = (
@@ -35,7 +36,7 @@ def recipe_for(settings: Settings, advice: Callable[[], str] = str) -> Tokenizer
     ways = "".join(f"\n  {_usage(kind)}" for kind in fitting)
     raise TokenloomError(
         f"No kind of record is read with just {_listed(sorted(given))}. "
-        + (advice() or f"For plain text use --text-field, and otherwise one of:{ways}")
+        + (advice() or f"For plain text use `text_field`, and otherwise one of:{ways}")
     )
 
 
@@ -44,8 +45,8 @@ def _recipes() -> Iterator[type[TokenizerRecipe]]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    return " and ".join(map(flag_of, names))
+    return " and ".join(map(option, names))
 
 
 def _usage(kind: type[TokenizerRecipe]) -> str:
-    return " ".join([*map(flag_of, kind.needs), *(f"[{flag_of(name)}]" for name in kind.accepts)])
+    return " ".join([*map(option, kind.needs), *(f"[{option(name)}]" for name in kind.accepts)])

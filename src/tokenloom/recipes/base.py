@@ -19,7 +19,7 @@ from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import PicklesLightly, lazy
-from tokenloom.recipes.shapes import flags_for
+from tokenloom.recipes.shapes import settings_for
 from tokenloom.recipes.side_fields import split_off_unused
 from tokenloom.recipes.values import Values
 from tokenloom.settings import Settings
@@ -76,16 +76,16 @@ class Recipe(PicklesLightly, ABC):
         return iter(())
 
     def unfilled_fields(self, counts: Counter[str]) -> Iterator[Field]:
-        """The optional fields that flags name and that no record filled, given that sum for the whole input."""
+        """The optional fields that settings name and that no record filled, given that sum for the whole input."""
         return iter(())
 
     def doubt_about_markers(self, counts: Counter[str]) -> str | None:
         """A warning, if the tokenizer's files disagree on a marker that was used."""
         return None
 
-    def advise(self, record: Mapping[str, Any]) -> str | None:
-        """The flags that read a whole `record` which this recipe could not, if it has a well-known shape."""
-        return None
+    def advise(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that read a whole `record` which this recipe could not, if it has a well-known shape."""
+        return {}
 
     def holds_the_gil_on(self, record: Mapping[str, Any]) -> bool:
         """`holds_the_gil`, for an input that starts with this whole record."""
@@ -148,7 +148,7 @@ class TokenizerRecipe(Recipe):
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise TokenloomError("A tokenizer is needed. Pass --tokenizer: a hub name, a folder, a file or bytes.")
+            raise TokenloomError("A tokenizer is needed. Pass `tokenizer`: a hub name, a folder, a file or bytes.")
         return self._tokenizer
 
     def by_reference(self) -> Self:
@@ -163,11 +163,11 @@ class TokenizerRecipe(Recipe):
         same.recorded = self.recorded | {"tokenizer": earlier["tokenizer"]}
         return same
 
-    def advise(self, record: Mapping[str, Any]) -> str | None:
-        flags = flags_for(record)
-        given = {f"{field.flag} {field.name}" for field in self.fields if not field.is_extra}
-        is_followed = all(flag.partition(",")[0] in given for flag in flags if flag != "--chat")
-        return None if is_followed else " ".join(flags)
+    def advise(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        advised = settings_for(record)
+        given = {(f"{field.role}_field", field.name) for field in self.fields if not field.is_extra}
+        named = {(name, value.partition(",")[0]) for name, value in advised.items() if name != "chat"}
+        return {} if named <= given else advised
 
     @property
     def marker_texts(self) -> dict[str, list[str]]:
@@ -206,13 +206,13 @@ class TokenizerRecipe(Recipe):
         bos = list(tokenizer.frame[0]) if asked.bos or (asked.bos is None and self.adds_markers) else []
         if asked.bos and not bos:
             if (bos_id := tokenizer.marker("bos")) is None:
-                raise TokenloomError(f"{tokenizer.name} has no BOS token. Leave --bos out.")
+                raise TokenloomError(f"{tokenizer.name} has no BOS token. Leave `bos` out.")
             bos = [bos_id]
         wants_eos = asked.eos or (asked.eos is None and self.adds_markers)
         if wants_eos and eos_id is None:
             raise TokenloomError(
-                f"{tokenizer.name} does not say which token ends a document. Pass --eos-token "
-                f"(its special tokens: {', '.join(list(tokenizer.special_tokens)[:8]) or 'none'}), or --no-eos."
+                f"{tokenizer.name} does not say which token ends a document. Pass `eos_token` "
+                f"(its special tokens: {', '.join(list(tokenizer.special_tokens)[:8]) or 'none'}), or `eos=False`."
             )
         eos = [eos_id] if wants_eos and eos_id is not None else []
         size = tokenizer.vocab_size
@@ -249,8 +249,8 @@ class TokenizerRecipe(Recipe):
             except Hazard as hazard:
                 if name != "images":
                     raise
-                # No flag can serve an image, so the record is merely bad, and may be skipped.
-                raise RecordError(f"{hazard.reason} To store its text alone, pass --allow images.") from None
+                # No option can serve an image, so the record is merely bad, and may be skipped.
+                raise RecordError(f'{hazard.reason} To store its text alone, pass `allow="images"`.') from None
 
     @lazy
     def _built(self) -> dict[Hashable, Any]:

@@ -49,7 +49,7 @@ class TemplatedRecipe(MaskedRecipe):
                 raise Hazard(
                     "mixed-releases",
                     "an earlier release began this folder, and it read such a record wrongly: its loss keys, reasoning "
-                    "parts, tools or a user's turn within an answer. Pass --overwrite to make all of it anew.",
+                    "parts, tools or a user's turn within an answer. Pass `overwrite=True` to make all of it anew.",
                 )
 
     @property

@@ -39,7 +39,7 @@ class ChatOptions:
         try:
             system = None if settings.system is None else checked_text(settings.system, "system")
         except RecordError as error:
-            raise TokenloomError(f"--system: {error.reason}") from None
+            raise TokenloomError(f"`system`: {error.reason}") from None
         return cls(template, _variables(settings.template_arg), date, moment, system, settings.train_on)
 
     @property
@@ -69,7 +69,7 @@ def _date(given: Any) -> datetime.date | None:
     try:
         return None if given is None else datetime.date.fromisoformat(str(given))
     except ValueError:
-        raise TokenloomError(f"--template-date: {given!r} is not a date. Write it like 2025-01-31.") from None
+        raise TokenloomError(f"`template_date`: {given!r} is not a date. Write it like 2025-01-31.") from None
 
 
 def _variables(given: Any) -> dict[str, Any]:
@@ -80,9 +80,9 @@ def _variables(given: Any) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     for name, value in pairs:
         if name in (*_OUR_VARIABLES, "tools"):
-            raise TokenloomError(f"--template-arg cannot set {name}, which comes from the record. Leave it out.")
+            raise TokenloomError(f"`template_arg` cannot set {name}, which comes from the record. Leave it out.")
         if name in variables:
-            raise TokenloomError(f"--template-arg sets {name} twice. Give only one.")
+            raise TokenloomError(f"`template_arg` sets {name} twice. Give only one.")
         variables[name] = value
     as_json: dict[str, Any] = json.loads(json.dumps(variables, default=str))  # so the plan holds them
     return as_json
@@ -91,7 +91,7 @@ def _variables(given: Any) -> dict[str, Any]:
 def _variable(assignment: str) -> tuple[str, Any]:
     name, equals, text = assignment.partition("=")
     if not equals or not name.strip().isidentifier():
-        raise TokenloomError(f"--template-arg: {assignment!r} is not NAME=VALUE. Write it like enable_thinking=false.")
+        raise TokenloomError(f"`template_arg`: {assignment!r} is not NAME=VALUE. Write it like enable_thinking=false.")
     if text.strip().lower() in _CONSTANTS:
         return name.strip(), _CONSTANTS[text.strip().lower()]
     return name.strip(), from_json_text(text) if text else text

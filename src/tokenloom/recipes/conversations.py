@@ -25,8 +25,8 @@ from tokenloom.tokenization.chat.tool_forms import ToolForms, function_of
 from tokenloom.tokenization.chat.tracers import is_trained
 from tokenloom.tokenization.chat.turns import TurnFinder
 
-_OTHER_TEMPLATE = "a --chat-template that writes it."
-_EACH_TURN = "If it keeps only that of the last turn, pass --train-on each (not for pairs). Otherwise pass"
+_OTHER_TEMPLATE = "a `chat_template` that writes it."
+_EACH_TURN = 'If it keeps only that of the last turn, pass `train_on="each"` (not for pairs). Otherwise pass'
 # By the tracer that a rendering lacks: the hazard, and what the template leaves out.
 _LOSSES = {
     tracers.OTHERS: ("dropped-messages", "a message"),
@@ -80,7 +80,7 @@ class Conversations:
         self._variant = functools.lru_cache(_REMEMBERED_VARIANTS)(self._learn)
         self._controls = ControlTokens(tokenizer, self._template(False).given(options.variables))
         allowed.check(
-            Hazard("idle-settings", f"The chat template never reads {name!r}. Check --template-arg.")
+            Hazard("idle-settings", f"The chat template never reads {name!r}. Check `template_arg`.")
             for name in options.variables
             if name not in self._template(False).names_read | self._template(True).names_read
         )
@@ -144,15 +144,15 @@ class Conversations:
         if counts["dated_today"]:
             yield (
                 f"The chat template writes today's date into {counts['dated_today']:,} conversations, so another day "
-                "gives other ids. Pass --template-date YYYY-MM-DD."
+                'gives other ids. Pass `template_date="YYYY-MM-DD"`.'
             )
         total = counts["conversations"]
         markers = dict.fromkeys(_MARKER.findall(self._probe_text))
         if spelled := [marker for marker in markers if self._tokenizer.token_id(marker) is None]:
             yield (
                 f"The chat template's markers ({', '.join(spelled[:4])}) are not tokens of {self._tokenizer.name}, so "
-                f"they are spelled out as text in {total:,} conversations. Pass a --tokenizer that has them, or a "
-                "--chat-template that is made for this one."
+                f"they are spelled out as text in {total:,} conversations. Pass a `tokenizer` that has them, or a "
+                "`chat_template` that is made for this one."
             )
 
     def _compile(self, with_tools: bool) -> ChatTemplate:
@@ -198,7 +198,7 @@ class Conversations:
             return messages if system is None else [{"role": "system", "content": system}, *messages]
         values.own_system = messages[0]["content"].strip()
         if given and system is not None and values.own_system != system.strip():
-            cause = "the system message differs from the --system-field, which is not used. Remove one of the two."
+            cause = "the system message differs from the `system_field`, which is not used. Remove one of the two."
             values.note_hazard("unused-fields", cause)
         return messages
 
@@ -222,7 +222,7 @@ class Conversations:
         if tools:
             with contextlib.suppress(RecordError):  # a template that cannot do without them does use them
                 if write(variant.template, messages, None) == rendered.text:
-                    remedy = "Pass a --chat-template that writes them, or describe them in the system prompt."
+                    remedy = "Pass a `chat_template` that writes them, or describe them in the system prompt."
                     record.note_hazard("dropped-tools", f"the chat template leaves out the tools. {remedy}")
         quoting = None
         if may_quote:

@@ -29,7 +29,7 @@ class IdsRecipe(TokenizerRecipe):
         if settings.labels_field is None and settings.mask_field is None:
             return ids, *watched(("labels", *MASKS, "attention_mask"), [ids])
         if settings.labels_field is not None and settings.mask_field is not None:
-            raise TokenloomError("--labels-field and --mask-field are alternatives; give only one.")
+            raise TokenloomError("`labels_field` and `mask_field` are alternatives; give only one.")
         padding = Field("attention", "attention_mask", is_optional=True, is_extra=True)
         return ids, Field.named_in(settings, "mask" if settings.labels_field is None else "labels"), padding
 
@@ -60,7 +60,7 @@ class IdsRecipe(TokenizerRecipe):
         limit = self._tokenizer.vocab_size if self._tokenizer else 1 << 31
         if ids.size and not 0 <= ids.min() <= ids.max() < limit:
             outside = ids.min() if ids.min() < 0 else ids.max()
-            raise RecordError(f"the id {outside} is outside 0 to {limit - 1}. Check --tokenizer.")
+            raise RecordError(f"the id {outside} is outside 0 to {limit - 1}. Check `tokenizer`.")
         return ids, mask
 
 
@@ -89,6 +89,6 @@ def _labelled(value: Any, ids: Array) -> Bools:
     if len(wrong := np.flatnonzero(is_trained & (labels != ids))):
         raise RecordError(
             f"label {wrong[0] + 1} is {labels[wrong[0]]}, which is neither its id, {ids[wrong[0]]}, nor -100.",
-            "Labels must not be shifted. For a list of 0 and 1, pass --mask-field.",
+            "Labels must not be shifted. For a list of 0 and 1, pass `mask_field`.",
         )
     return is_trained

@@ -98,7 +98,7 @@ class MaskedRecipe(TokenizerRecipe):
             yield (
                 f"AutoTokenizer gives other ids than this tokenizer.json for {differing:,} of "
                 f"{counts['compared_with_transformers']:,} texts that were compared. If the model will be served "
-                "through transformers, pass --as-transformers."
+                "through transformers, pass `as_transformers=True`."
             )
 
     def _compare_with_transformers(self, rendered: list[Rendered]) -> Counter[str]:

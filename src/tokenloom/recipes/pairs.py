@@ -12,22 +12,23 @@ from tokenloom.recipes.masked import Rendered
 from tokenloom.recipes.messages import messages_of
 from tokenloom.recipes.side_fields import CONTEXTS
 from tokenloom.recipes.values import Values, checked_text, from_json_text, holds_messages
-from tokenloom.settings import Settings, flag_of
+from tokenloom.settings import Settings
+from tokenloom.spelling import option
 from tokenloom.tokenization.chat.template import Message
 
 _BETWEEN_PARTS = "\n\n"
 
 
 class PromptedRecipe(TemplatedRecipe):
-    """What the recipes share whose records have a prompt. Text goes through the template only with `--chat`."""
+    """What the recipes share whose records have a prompt. Text goes through the template only with `chat=True`."""
 
     def __init__(self, settings: Settings) -> None:
         names = [] if settings.prompt_field is None else settings.prompt_field.split(",")
         self._prompt_names = [name.strip() for name in names] if len(names) > 1 else names
         if not all(self._prompt_names):
-            raise TokenloomError("--prompt-field has an empty name. Write it like instruction,input.")
+            raise TokenloomError("`prompt_field` has an empty name. Write it like instruction,input.")
         self._is_chat, self.adds_markers = settings.chat, not settings.chat
-        self._chat_flags = [flag_of(name) for name in CHAT_SETTINGS if getattr(settings, name) is not None]
+        self._chat_settings = [option(name) for name in CHAT_SETTINGS if getattr(settings, name) is not None]
         self.holds_the_gil = settings.chat
         super().__init__(settings)
         self.recorded |= {"chat": True} if settings.chat else {}
@@ -58,12 +59,12 @@ class PromptedRecipe(TemplatedRecipe):
         """Whether these are texts that simply run on."""
         if self._is_chat or any(isinstance(side, list | dict) for side in sides):
             return False
-        if self._chat_flags:
+        if self._chat_settings:
             raise RecordError(
-                f"the record is plain text, on which {self._chat_flags[0]} has no effect.", "Pass --chat."
+                f"the record is plain text, on which {self._chat_settings[0]} has no effect.", "Pass `chat=True`."
             )
         if any(map(is_messages_as_text, sides)):
-            cause = "the record holds messages as JSON text, which would be stored as it is written. Pass --chat."
+            cause = "the record holds messages as JSON text, which would be stored as it is written. Pass `chat=True`."
             values.note_hazard("messages-as-text", cause)
         return True
 

@@ -22,6 +22,7 @@ from tokenloom.recipes.values import Values, checked_text
 from tokenloom.settings import Settings
 from tokenloom.shards.base import CHOSEN, REJECTED
 from tokenloom.shards.writer import TokenFacts
+from tokenloom.spelling import option
 from tokenloom.tokenization.chat.template import Message
 from tokenloom.tokenization.chat.tracers import is_trained
 from tokenloom.tokenization.placing import common_length
@@ -51,7 +52,7 @@ class PreferenceRecipe(PromptedRecipe):
         if counts["same_answers"]:
             yield (
                 f"In {counts['same_answers']:,} pairs the chosen and the rejected answer are the same, so they teach "
-                "nothing. Check --chosen-field and --rejected-field, or leave those records out."
+                "nothing. Check `chosen_field` and `rejected_field`, or leave those records out."
             )
 
     def _texts(self, values: Values) -> Sequence[Rendered]:
@@ -74,11 +75,12 @@ class PreferenceRecipe(PromptedRecipe):
             raise RecordError("one of the two answers is empty, and so is the prompt.")
         length = len(start) if self._prompt_names else _length_of_shared_prompt(*texts)
         if all(texts) and not length and not self._prompt_names:
-            raise RecordError("the two answers have no prompt.", "Pass --prompt-field.")
+            raise RecordError("the two answers have no prompt.", "Pass `prompt_field`.")
         for name in () if self._prompt_names else PROMPTS:
             unnamed = values[f"own {name}"]
             if is_filled(unnamed) and not all(str(unnamed).strip() in text for text in texts):
-                values.note_hazard("unused-fields", f'the field "{name}" is not used. Pass --prompt-field {name}.')
+                cause = f'the field "{name}" is not used. Pass {option("prompt_field", name)}.'
+                values.note_hazard("unused-fields", cause)
         return [Rendered(text, (length, len(text))) for text in texts]
 
     def _render_chats(self, prompt: Any, values: Values) -> list[Rendered]:
@@ -99,7 +101,7 @@ class PreferenceRecipe(PromptedRecipe):
             if not all(is_trained(each) for each in answer if each["role"] == "assistant"):
                 raise RecordError(f"the {side} answer has a turn that takes no loss, but answers are compared whole.")
         if not asked:
-            raise RecordError("the two answers have no prompt.", "" if self._prompt_names else "Pass --prompt-field.")
+            raise RecordError("the two answers have no prompt.", "" if self._prompt_names else "Pass `prompt_field`.")
         values.was_read_otherwise |= any(len(answer) > 1 for answer in answers)
         return [self._conversations.render_completion(asked, answer, values) for answer in answers]
 
@@ -131,6 +133,6 @@ def _whole_prompt(given: list[Message], shared: list[Message]) -> list[Message]:
         return shared
     if shared and any(each["role"] == "user" for each in given):
         raise RecordError(
-            "the answers start with a prompt of their own, which is another.", "Leave --prompt-field out."
+            "the answers start with a prompt of their own, which is another.", "Leave `prompt_field` out."
         )
     return given + shared

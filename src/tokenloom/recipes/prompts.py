@@ -26,7 +26,7 @@ class PromptRecipe(PromptedRecipe):
 
     def __init__(self, settings: Settings) -> None:
         if settings.eos:
-            raise TokenloomError("--eos would end a prompt that the model is to continue. Leave it out.")
+            raise TokenloomError("`eos=True` would end a prompt that the model is to continue. Leave it out.")
         super().__init__(dataclasses.replace(settings, eos=False))
         self.recorded["prompts_only"] = True
         if (source := settings.completion_field or settings.messages_field) is not None:
@@ -56,7 +56,7 @@ class PromptRecipe(PromptedRecipe):
     def _ask(self, messages: list[Message], values: Values) -> Rendered:
         if messages[-1]["role"] == "assistant":
             raise RecordError(
-                "the prompt ends with an assistant's message. If that is its answer, name it with --messages-field."
+                "the prompt ends with an assistant's message. If that is its answer, name it with `messages_field`."
             )
         return self._conversations.render_prompt(messages, values)
 

@@ -11,8 +11,8 @@ _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
 _ANSWERS = ("completion", "output", "response", "solution", "answer")
 
 
-def flags_for(record: Mapping[str, Any]) -> list[str]:
-    """The flags that read this record, each with its value. None, unless its shape is a well-known one."""
+def settings_for(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that read this record. Empty, unless its shape is a well-known one."""
     return _ids(record) or _preference(record) or _conversation(record) or _pair(record)
 
 
@@ -28,45 +28,51 @@ def _is_conversation(value: Any) -> bool:
     return holds_messages(from_json_text(value))
 
 
-def _ids(record: Mapping[str, Any]) -> list[str]:
+def _ids(record: Mapping[str, Any]) -> dict[str, Any]:
     if "input_ids" not in record:
-        return []
+        return {}
     if isinstance(record.get("labels"), list):
-        return ["--ids-field input_ids", "--labels-field labels"]
-    return ["--ids-field input_ids", *[f"--mask-field {name}" for name in MASKS if name in record][:1]]
+        return {"ids_field": "input_ids", "labels_field": "labels"}
+    return {"ids_field": "input_ids"} | _present(record, "mask_field", MASKS)
 
 
-def _conversation(record: Mapping[str, Any]) -> list[str]:
+def _conversation(record: Mapping[str, Any]) -> dict[str, Any]:
     name = _first(record, _CONVERSATIONS, _is_conversation)
-    return [f"--messages-field {name}", *_side_flags(record)] if name else []
+    return {"messages_field": name} | _side_settings(record) if name else {}
 
 
-def _preference(record: Mapping[str, Any]) -> list[str]:
+def _preference(record: Mapping[str, Any]) -> dict[str, Any]:
     if not (_is_said(record.get("chosen")) and _is_said(record.get("rejected"))):
-        return []
-    flags = ["--chosen-field chosen", "--rejected-field rejected"]
+        return {}
+    sides = {"chosen_field": "chosen", "rejected_field": "rejected"}
     holds_its_prompt = isinstance(record["chosen"], list) and record["chosen"][:1] == record["rejected"][:1]
     prompt = _first(record, _QUESTIONS, _is_said) or _first(record, _CONVERSATIONS, holds_messages)
     if prompt and not (holds_its_prompt and len(record["chosen"]) > 1):
-        return _prompted(record, prompt, "chosen", flags)
-    return flags + (_side_flags(record) if holds_messages(record["chosen"]) else [])
+        return _prompted(record, prompt, "chosen", sides)
+    return sides | (_side_settings(record) if holds_messages(record["chosen"]) else {})
 
 
-def _pair(record: Mapping[str, Any]) -> list[str]:
+def _pair(record: Mapping[str, Any]) -> dict[str, Any]:
     prompt, answer = _first(record, _QUESTIONS, _is_said), _first(record, _ANSWERS, _is_said)
-    return _prompted(record, prompt, answer, [f"--completion-field {answer}"]) if prompt and answer else []
+    return _prompted(record, prompt, answer, {"completion_field": answer}) if prompt and answer else {}
 
 
-def _prompted(record: Mapping[str, Any], prompt: str, answer: str, answer_flags: list[str]) -> list[str]:
+def _prompted(record: Mapping[str, Any], prompt: str, answer: str, answer_settings: dict[str, Any]) -> dict[str, Any]:
     context = _first(record, CONTEXTS, lambda value: value is None or isinstance(value, str))
     names = f"{prompt},{context}" if prompt == "instruction" and context else prompt
-    side_flags = _side_flags(record)
+    side_settings = _side_settings(record)
     # TRL's own names stand for text that runs on. Under any others, they are a question and its answer.
-    runs_on = prompt == "prompt" and answer in ("completion", "chosen") and not side_flags
+    runs_on = prompt == "prompt" and answer in ("completion", "chosen") and not side_settings
     is_text = isinstance(record[prompt], str) and isinstance(record[answer], str)
-    return [f"--prompt-field {names}", *answer_flags, *(["--chat"] if is_text and not runs_on else []), *side_flags]
+    return (
+        {"prompt_field": names} | answer_settings | ({"chat": True} if is_text and not runs_on else {}) | side_settings
+    )
 
 
-def _side_flags(record: Mapping[str, Any]) -> list[str]:
-    systems = [f"--system-field {name}" for name in SYSTEMS if name in record]
-    return systems[:1] + [f"--tools-field {name}" for name in TOOLS if name in record][:1]
+def _side_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    return _present(record, "system_field", SYSTEMS) | _present(record, "tools_field", TOOLS)
+
+
+def _present(record: Mapping[str, Any], setting: str, names: tuple[str, ...]) -> dict[str, Any]:
+    """The setting with the first of these fields that the record has, if any."""
+    return next(({setting: name} for name in names if name in record), {})

@@ -40,13 +40,14 @@ class _SideField(NamedTuple):
     hazard: str = "unused-fields"
 
 
-_SYSTEM = _SideField("is not used. Pass --system-field {0} (with --chat, for plain text).")
-_TOOLS = _SideField("is not used. Pass --tools-field {0} (with --chat, for plain text).")
-_CONTEXT = _SideField("is not used. Add it to the prompt: --prompt-field NAME,{0}.")
-_MASK = _SideField("is not used, so every id would take loss. Pass --mask-field {0}.", _holds(0))
+_SYSTEM = _SideField('is not used. Pass `system_field="{0}"` (with `chat=True`, for plain text).')
+_TOOLS = _SideField('is not used. Pass `tools_field="{0}"` (with `chat=True`, for plain text).')
+_CONTEXT = _SideField('is not used. Add it to the prompt: `prompt_field="NAME,{0}"`.')
+_MASK = _SideField('is not used, so every id would take loss. Pass `mask_field="{0}"`.', _holds(0))
 _VERDICT = _SideField(
-    "is false, which in KTO data marks a bad answer, and it would be trained on like a good one. Pass --keep "
-    'label={0}. Then train on to_dataset("kto"), or select the good answers with --where label.',
+    "is false, which in KTO data marks a bad answer, and it would be trained on like a good one. Pass "
+    '`keep="label={0}"`. Then train on to_dataset("kto"), or take the good answers with '
+    "`tokenloom select --where label`.",
     _is_false,
     "bad-answers",
 )
@@ -58,10 +59,10 @@ _KNOWN = {
     **dict.fromkeys(VERDICTS, _VERDICT),
     **dict.fromkeys(MEDIA, _SideField("is filled, and only text can be stored.", hazard="images")),
     "reasoning": _SideField("is not used. Write the answer as a message, with it as reasoning_content."),
-    "history": _SideField("is not used. Write the whole conversation as messages, and pass --messages-field."),
-    "labels": _SideField("is not used, so every id would take loss. Pass --labels-field {0}.", _holds(NO_LOSS_LABEL)),
+    "history": _SideField("is not used. Write the whole conversation as messages, and pass `messages_field`."),
+    "labels": _SideField('is not used, so every id would take loss. Pass `labels_field="{0}"`.', _holds(NO_LOSS_LABEL)),
     "attention_mask": _SideField(
-        "marks padding, which would take loss. If there are no labels and no other mask, pass --mask-field {0}.",
+        'marks padding, which would take loss. If there are no labels and no other mask, pass `mask_field="{0}"`.',
         _holds(0),
     ),
 }

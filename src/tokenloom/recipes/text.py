@@ -45,7 +45,7 @@ class TextRecipe(TokenizerRecipe):
         documents, markers = tokenized.documents, self.facts.markers
         firsts, lasts = documents.offsets[:-1] + len(markers["bos"]), documents.offsets[1:] - len(markers["eos"]) - 1
         for side, places in (("bos", firsts), ("eos", lasts)):
-            cause = f"the text brings its own {side.upper()}, and would have two. Pass --no-{side}."
+            cause = f"the text brings its own {side.upper()}, and would have two. Pass `{side}=False`."
             for record in tokenized.records[np.isin(documents.tokens[places], markers[side])].tolist():
                 try:
                     self._allowed.check_record(Hazard("doubled-markers", cause), tokenized.counts)

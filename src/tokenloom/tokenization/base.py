@@ -1,7 +1,6 @@
 """What every tokenizer and encoder offers."""
 
 import re
-import shlex
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ import xxhash
 from tokenloom.arrays import Array, digest, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
+from tokenloom.spelling import option
 from tokenloom.tokenization.token_bytes import TokenBytes
 
 
@@ -164,7 +164,7 @@ class Tokenizer(ABC):
         if not token:
             return self._configured(kind, self.config)
         if (found := self.token_id(token)) is None:
-            raise TokenloomError(f'--{kind}-token: "{token}" is not a token of {self.name}. Give the text of one.')
+            raise TokenloomError(f'`{kind}_token`: "{token}" is not a token of {self.name}. Give the text of one.')
         return found
 
     def _configured(self, kind: str, config: dict[str, Any]) -> int | None:
@@ -186,7 +186,7 @@ class Tokenizer(ABC):
         used, other = self.token_text(ours), self.token_text(theirs[0])
         return (
             f"Documents end with {used} (id {ours}), which the tokenizer's config names, but config.json names "
-            f"{other} (id {theirs[0]}). Pass --eos-token {shlex.quote(used)} or --eos-token {shlex.quote(other)}."
+            f"{other} (id {theirs[0]}). Pass {option('eos_token', used)} or {option('eos_token', other)}."
         )
 
     @property

@@ -92,7 +92,7 @@ class Definition:
 
 
 def not_a_tokenizer(name: str, reason: object) -> TokenloomError:
-    return TokenloomError(f"{name}: not a tokenizer.json ({reason}). Check --tokenizer.")
+    return TokenloomError(f"{name}: not a tokenizer.json ({reason}). Check `tokenizer`.")
 
 
 def added_texts(text: str) -> set[str]:

@@ -94,4 +94,4 @@ class HuggingFaceTokenizer(Tokenizer):
         except TokenloomError:
             raise
         except Exception as error:  # the library raises nothing narrower
-            raise TokenloomError(f"{self.name} cannot encode the text: {error}. Check --tokenizer.") from error
+            raise TokenloomError(f"{self.name} cannot encode the text: {error}. Check `tokenizer`.") from error

@@ -87,7 +87,7 @@ def _from_object(given: Any) -> Tokenizer:
         return _of_characters("<vocabulary>", table_of(given))
     backend = getattr(given, "backend_tokenizer", given)
     if not hasattr(backend, "to_str"):
-        raise TokenloomError(f"tokenizer must be a hub name, a path or a fast tokenizer; got {type(given).__name__}.")
+        raise TokenloomError(f"`tokenizer` must be a hub name, a path or a fast tokenizer; got {type(given).__name__}.")
     config = {key: value for key, value in getattr(given, "special_tokens_map", {}).items() if key.endswith("_token")}
     background = Background()
     if template := getattr(given, "chat_template", None):

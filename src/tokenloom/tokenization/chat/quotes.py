@@ -23,7 +23,7 @@ from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 _SPOILED = "\ufdd4"
 _ALIASES = [chr(point) for point in range(0xFDE0, 0xFDF0)]
 _CONTEXT = 64  # characters on each side of a quote that may change how it is cut
-_REMEDY = "If it is meant as a special token, pass --parse-special-tokens."
+_REMEDY = "If it is meant as a special token, pass `parse_special_tokens=True`."
 
 
 def _any_of(tokens: set[str]) -> re.Pattern[str]:
@@ -96,7 +96,7 @@ class ControlTokens(Encoder):
         if len(firsts) > len(_ALIASES):
             raise TokenloomError(
                 f"{self._tokenizer.name}: a quoted special token cannot be kept as text, because they start in over "
-                f"{len(_ALIASES)} ways. Pass --parse-special-tokens."
+                f"{len(_ALIASES)} ways. Pass `parse_special_tokens=True`."
             )
         return {name: _ALIASES[firsts.index(name[0])] + name[1:] for name in self._names}
 

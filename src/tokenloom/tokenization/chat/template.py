@@ -98,7 +98,7 @@ class ChatTemplate:
         named = {"default": template_text} if template_text else tokenizer.chat_templates
         if not named:
             raise TokenloomError(
-                f"{tokenizer.name} has no chat template. Pass --chat-template FILE, or leave --chat out."
+                f'{tokenizer.name} has no chat template. Pass `chat_template="FILE"`, or leave `chat` out.'
             )
         source = (with_tools and named.get("tool_use")) or named.get("default") or next(iter(named.values()))
         self.has_tags = _TAG.search(source) is not None

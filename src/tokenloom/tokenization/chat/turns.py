@@ -14,7 +14,7 @@ from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.chat.template import ChatTemplate, Message, Span
 from tokenloom.tokenization.chat.tracers import OTHERS, OWN, PROBE, Traced, is_trained
 
-_REMEDY = "Pass --chat-template with {% generation %} ... {% endgeneration %} round the assistant's text."
+_REMEDY = "Pass a `chat_template` with {% generation %} ... {% endgeneration %} round the assistant's text."
 _LONGEST_END_TOKEN = 64
 
 

@@ -60,6 +60,6 @@ class Version1(Reference):
                 except ValueError as error:
                     raise TokenloomError(
                         f"{self._name}: tokenizers {self._library.__version__} does not load it ({error}). Check "
-                        '--tokenizer, or pip install "tokenizers<1", which runs more kinds of pipeline.'
+                        '`tokenizer`, or pip install "tokenizers<1", which runs more kinds of pipeline.'
                     ) from error
         return self._built[with_old_tables]

@@ -32,7 +32,7 @@ class CharacterTokenizer(Tokenizer, Encoder):
         if 2 * len(words) >= len(table.ids) > 0:
             raise TokenloomError(
                 f"{name} holds words, such as {words[0]!r:.40}, and a tokenizer needs characters. "
-                "Build it without --no-split-on-char, or read the text with tl.TextDataset."
+                "Build one of characters, as `tokenloom vocab` does by default, or read the text with tl.TextDataset."
             )
         return cls(name, to_json(table).decode(), {"eos_token": "\n"})
 

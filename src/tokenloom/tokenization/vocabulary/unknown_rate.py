@@ -30,7 +30,7 @@ def check_unknowns(
     holds_words = 2 * sum(length > 1 for length in lengths) >= len(lengths) > 0
     if is_other_kind := bool(holds_words == split_on_char and lengths):
         kind = "words" if holds_words else "characters"
-        remedy = f"The vocabulary holds {kind}: pass split_on_char={not split_on_char}, or build one of {units}."
+        remedy = f"The vocabulary holds {kind}: pass `split_on_char={not split_on_char}`, or build one of {units}."
     else:
         remedy = "Build the vocabulary from this text with `tokenloom vocab`, and check the text's encoding."
     examples = ", ".join(f"{item!r:.30}" for item, _ in unknowns.most_common(3))
