@@ -127,7 +127,7 @@ def test_a_shard_without_an_index_is_searched_in_pieces(tmp_path, monkeypatch):
     for wanted in ({"phrases": " the ", "tokenizer": "bytes"}, {"ids": list(b" the ")}):
         (row,) = rows_of(tl.find(tmp_path / "train.bin", dtype="uint16", **wanted))
         assert (row["matches"], row["begin"]) == (occurrences(" the ", PROSE), PROSE.index(" the "))
-    with pytest.raises(tl.TokenloomError, match="--tokenizer"):
+    with pytest.raises(tl.TokenloomError, match="`tokenizer`"):
         tl.find(tmp_path / "train.bin", "the", dtype="uint16")
     np.array([5, 300], np.uint16).tofile(tmp_path / "train.bin")
     with pytest.raises(tl.TokenloomError, match=r"holds the id 300, .* only 257 ids"):

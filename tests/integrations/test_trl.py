@@ -161,7 +161,7 @@ def test_bad_answers_reach_sft_only_when_asked_for(tmp_path):
 def test_long_packed_rows_stay_whole_or_fail(tmp_path):
     dataset = loaded(tmp_path / "out", "sft")
     samples = dataset.samples(1100, packing="best_fit")
-    with pytest.raises(tl.TokenloomError, match="max_length=1100 to both"):
+    with pytest.raises(tl.TokenloomError, match="`max_length=1100` to both"):
         samples.to_dataset()
     rows = after_datasets_own_methods(datasets.concatenate_datasets([samples.to_dataset(max_length=1100)] * 2))
     packed = step("sft", rows, max_length=1100)

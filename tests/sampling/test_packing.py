@@ -145,7 +145,7 @@ def test_refusals(tmp_path):
     dataset = numbered(tmp_path / "ids", [9, 10])
     with pytest.raises(tl.TokenloomError, match="no document that fits"):
         dataset.samples(8, packing="best_fit", overlong="drop")
-    with pytest.raises(tl.TokenloomError, match='Pass packing="best_fit"'):
+    with pytest.raises(tl.TokenloomError, match='Pass `packing="best_fit"`'):
         dataset.samples(8, overlong="truncate")
     loader = tl.Loader(dataset.samples(4, packing="concat"), 1)
     with pytest.raises(tl.TokenloomError, match="packing was 'concat'"):
@@ -180,5 +180,5 @@ def test_overlong_for_one_member(tmp_path, own, others):
     alone = [each.samples(8, packing="best_fit", overlong=choice) for each, choice in [(chats, own), (text, others)]]
     assert seen == {token for samples in alone for token in samples[:].ravel()}
     if own != "split":
-        with pytest.raises(tl.TokenloomError, match=f'overlong="{own}" of "chats".*Pass packing="best_fit"'):
+        with pytest.raises(tl.TokenloomError, match=f'`overlong="{own}"` of "chats".*Pass `packing="best_fit"`'):
             dataset.samples(8)

@@ -53,13 +53,13 @@ def test_an_excluded_pair_is_gone_whole(pairs):
 
 
 def test_whatever_would_cut_a_pair_is_refused_and_each_remedy_works(pairs):
-    with pytest.raises(tl.TokenloomError, match=r'"pairs" holds preference pairs.*Pass packing="best_fit"'):
+    with pytest.raises(tl.TokenloomError, match=r'"pairs" holds preference pairs.*Pass `packing="best_fit"`'):
         pairs.samples(40, packing="concat")
-    with pytest.raises(tl.TokenloomError, match="Leave max_seq_len out"):
+    with pytest.raises(tl.TokenloomError, match="Leave `max_seq_len` out"):
         pairs.samples(20, max_seq_len=40, packing="best_fit")
     lengths = [len(chosen + rejected) for chosen, rejected in HALVES]
     fitting = [halves for halves, length in zip(HALVES, lengths, strict=True) if length <= 14]
-    advice = f'{20 - len(fitting)} of 20 are longer.*Raise seq_len to {max(lengths)}, or pass overlong="drop"'
+    advice = f'{20 - len(fitting)} of 20 are longer.*Raise `seq_len` to {max(lengths)}, or pass `overlong="drop"`'
     for overlong in ("split", "truncate"):
         with pytest.raises(tl.TokenloomError, match=advice):
             pairs.samples(14, packing="best_fit", overlong=overlong)

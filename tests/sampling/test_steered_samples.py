@@ -108,9 +108,9 @@ def test_max_seq_len_in_evaluation_and_its_refusals(members):
     web, _, tiny = members
     targets = np.concatenate([batch.targets for batch in tl.Loader(web.samples(4, max_seq_len=12), 7, evaluate=True)])
     assert targets[targets != -100].tolist() == [*itertools.chain(*map(web.document, range(web.num_documents)))][1:]
-    with pytest.raises(tl.TokenloomError, match="seq_len 5 does not divide max_seq_len 12"):
+    with pytest.raises(tl.TokenloomError, match="`seq_len` 5 does not divide `max_seq_len` 12"):
         web.samples(5, max_seq_len=12)
-    with pytest.raises(tl.TokenloomError, match=r"one sample of max_seq_len 16 needs 17\. Change max_seq_len"):
+    with pytest.raises(tl.TokenloomError, match=r"one sample of `max_seq_len` 16 needs 17\. Change `max_seq_len`"):
         tiny.samples(4, max_seq_len=16)
 
 

@@ -85,7 +85,9 @@ def test_a_long_masked_document_is_refused_and_each_remedy_works(root, how):
     chats = tl.load(root / "chats")
     lengths = list(map(len, documents_of(chats)))
     long = sum(length > 10 for length in lengths)
-    with pytest.raises(tl.TokenloomError, match=f"{long} of 30 such.*Raise seq_len to {max(lengths)}.*drop.*truncate"):
+    with pytest.raises(
+        tl.TokenloomError, match=f"{long} of 30 such.*Raise `seq_len` to {max(lengths)}.*drop.*truncate"
+    ):
         chats.samples(10, packing=how)
 
     def found(samples):
@@ -101,7 +103,7 @@ def test_parts_of_a_longer_row_may_not_cut_masked_documents(root):
     allowed = chats.samples(16, max_seq_len=32, overlong="split")
     cut = sum(piece.begin > 0 for index in range(len(allowed)) for piece in allowed.locate(index))
     for overlong in (None, "drop"):
-        with pytest.raises(tl.TokenloomError, match=f'cuts {cut} such documents.*Raise seq_len to 32.*"split"'):
+        with pytest.raises(tl.TokenloomError, match=f'cuts {cut} such documents.*Raise `seq_len` to 32.*"split"'):
             chats.samples(16, max_seq_len=32, overlong=overlong)
     assert np.array_equal(chats.samples(32, max_seq_len=32)[:], chats.samples(32)[:])
     assert len(tl.load(root / "text").samples(16, max_seq_len=32, packing="best_fit"))
@@ -124,7 +126,7 @@ def test_truncation_drops_a_document_that_has_no_target_left(tmp_path):
 def test_before_any_state_is_seen_one_argument_is_named_for_an_old_run(sizes, packing, argument):
     with pytest.raises(tl.TokenloomError) as raised:
         tl.load(DATA / "formats/v1/megatron").samples(**sizes, packing=packing)
-    assert str(raised.value).partition("goes on with ")[2] == f"{argument}."
+    assert str(raised.value).partition("goes on with ")[2] == f"`{argument}`."
 
 
 @pytest.mark.parametrize(
@@ -139,7 +141,7 @@ def test_a_state_made_under_an_old_default_names_the_argument_that_resumes_it(na
     saved = json.loads((DATA / "formats/loader-states-v2-masked.json").read_text())[name]
     dataset = tl.load(DATA / "formats/v1/megatron")
     ((key, value),) = argument.items()
-    with pytest.raises(tl.TokenloomError, match=f"(pass|goes on with) {key}={value!r}".replace("'", '"')):
+    with pytest.raises(tl.TokenloomError, match=f"(pass|goes on with) `{key}={value!r}`".replace("'", '"')):
         tl.Loader(dataset.samples(**settings, num_samples=40), 2).load_state_dict(saved["state"])
     loader = tl.Loader(dataset.samples(**settings, **argument, num_samples=40), 2)
     loader.load_state_dict(saved["state"])
@@ -251,13 +253,13 @@ def test_each_half_of_a_pair_is_padded(tmp_path):
     assert (batch.cu_seqlens.tolist(), batch.cu_seqlens_unpadded.tolist()) == ([0, 4, 12, 16], [0, 3, 8, 12])
     assert batch.pair_ids.tolist() == [[0, 0, 0, -1, *[0] * 5, *[-1] * 7]]
     assert batch.is_chosen.tolist() == [[True] * 3 + [False] * 13]
-    with pytest.raises(tl.TokenloomError, match="Raise seq_len to 12"):
+    with pytest.raises(tl.TokenloomError, match="Raise `seq_len` to 12"):
         pairs.samples(8, pad_documents_to=4)
 
 
 def test_padding_that_cannot_hold_is_refused(root):
     text, chats = tl.load(root / "text"), tl.load(root / "chats")
-    with pytest.raises(tl.TokenloomError, match="multiple of pad_documents_to 5"):
+    with pytest.raises(tl.TokenloomError, match="multiple of `pad_documents_to` 5"):
         chats.samples(16, pad_documents_to=5)
     with pytest.raises(tl.TokenloomError, match=r'"text" is concatenated.*packing="best_fit"'):
         blend([text, chats], [1, 1]).samples(16, pad_documents_to=4)

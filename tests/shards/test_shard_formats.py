@@ -118,7 +118,7 @@ def test_llmc(tmp_path, magic, version, dtype):
 
 def test_olmo_and_dolma(tmp_path):
     np.arange(70_000, 70_005, dtype="<u4").tofile(tmp_path / "a.npy")
-    with pytest.raises(tl.TokenloomError, match="--dtype"):
+    with pytest.raises(tl.TokenloomError, match='`dtype="uint32"`'):
         tl.load(tmp_path / "a.npy")
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"0,2,id,src,1\r\n2,5,id,src,2\r\n\r\n"))
     (tmp_path / "mask").write_bytes(bytes([1, 1, 0, 1, 1]))

@@ -38,7 +38,7 @@ def test_several_tasks_with_no_rank_are_an_error(dataset, monkeypatch, variables
         monkeypatch.setenv(name, value)
     samples = dataset.samples(32)
     loader = tl.Loader(samples, 4)
-    with pytest.raises(tl.TokenloomError, match=r"runs 4 tasks.*Pass rank.*world_size=1"):
+    with pytest.raises(tl.TokenloomError, match=r"runs 4 tasks.*Pass `rank`.*world_size=1"):
         iter(loader)
     assert next(iter(tl.Loader(samples, 4, rank=3, world_size=4))).indices.tolist() == [3]
     assert len(next(iter(tl.Loader(samples, 4, world_size=1)))) == 4

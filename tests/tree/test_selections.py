@@ -140,7 +140,7 @@ def test_a_moved_tree_loads_whatever_the_parent_was(root, tmp_path):
 def test_a_changed_parent_is_refused(tmp_path):
     store(prepared(tmp_path / "data", WEB), tmp_path / "good", [1, 2])
     prepared(tmp_path / "data", WEB[::-1], overwrite=True)
-    with pytest.raises(tl.TokenloomError, match=r'its parent "data" has changed.*--overwrite'):
+    with pytest.raises(tl.TokenloomError, match=r'its parent "data" has changed.*again, overwriting it'):
         tl.load(tmp_path / "good")
     assert texts_of(store(tmp_path / "data", tmp_path / "good", [0], overwrite=True)) == WEB[-1:]
 

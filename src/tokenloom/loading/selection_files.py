@@ -22,7 +22,7 @@ SELECTION = "tokenloom.selection.json"  # written last
 DOCUMENTS, TOKENS, EVIDENCE, MODEL = ".documents", ".tokens", ".parquet", ".model"
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.
 OWN_NAME = re.compile(r"(?:selection|parent)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)")
-_REMEDY = "Copy it again, or make the selection again with --overwrite."
+_REMEDY = "Copy it again, or make the selection again, overwriting it."
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _open(folder: str, record: SelectionRecord, suffix: str, access: Access) -> 
 def _stale(folder: str, parent: Node, how: str) -> TokenloomError:
     return TokenloomError(
         f'{folder}: its parent "{parent.name}" has changed since the selection was made ({how}). Restore the parent, '
-        "or make the selection again with --overwrite."
+        "or make the selection again, overwriting it."
     )
 
 

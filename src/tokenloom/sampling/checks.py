@@ -9,6 +9,7 @@ from tokenloom.corpus.stream import Source, Stream
 from tokenloom.errors import TokenloomError, check_choice, check_integer
 from tokenloom.sampling.packed import Packed, documents_in, widths_of
 from tokenloom.shards.base import Shard
+from tokenloom.spelling import option
 
 PACKINGS = ("concat", "best_fit", "in_order")
 OVERLONG = ("split", "truncate", "drop")
@@ -16,13 +17,13 @@ DOCUMENT_SHUFFLES = ("documents", "equal_lengths")
 MAX_TOKENS_AT_ONCE = 1 << 31  # `cu_seqlens` is int32
 
 _BLOCK_DOCUMENTS = 1 << 16
-_SPLIT = 'overlong="split"'
+_SPLIT = option("overlong", "split")
 
 
 def checked_length(name: str, value: object) -> int:
     length = check_integer(name, value, 1)
     if length >= MAX_TOKENS_AT_ONCE:
-        raise TokenloomError(f"{name} is {length:,}; the limit is 2^31.")
+        raise TokenloomError(f"{option(name)} is {length:,}; the limit is 2^31.")
     return length
 
 
@@ -30,8 +31,8 @@ def checked_max_seq_len(value: object, seq_len: int) -> int:
     longest = checked_length("max_seq_len", value)
     if longest % seq_len:
         raise TokenloomError(
-            f"seq_len {seq_len:,} does not divide max_seq_len {longest:,}. "
-            "Set max_seq_len to a multiple of every seq_len that the run will have."
+            f"`seq_len` {seq_len:,} does not divide `max_seq_len` {longest:,}. "
+            "Set `max_seq_len` to a multiple of every `seq_len` that the run will have."
         )
     return longest
 
@@ -39,7 +40,7 @@ def checked_max_seq_len(value: object, seq_len: int) -> int:
 def checked_multiple(value: object, seq_len: int) -> int:
     multiple = checked_length("pad_documents_to", value)
     if seq_len % multiple:
-        raise TokenloomError(f"seq_len {seq_len:,} must be a multiple of pad_documents_to {multiple:,}.")
+        raise TokenloomError(f"`seq_len` {seq_len:,} must be a multiple of `pad_documents_to` {multiple:,}.")
     return multiple
 
 
@@ -47,11 +48,11 @@ def checked_shuffle(shuffle: bool | str, packing: str | None) -> bool | str:
     if not isinstance(shuffle, str):
         return bool(shuffle)
     if shuffle not in DOCUMENT_SHUFFLES:
-        raise TokenloomError(f'shuffle must be True, False, "documents" or "equal_lengths"; got {shuffle!r}.')
+        raise TokenloomError(f'`shuffle` must be True, False, "documents" or "equal_lengths"; got {shuffle!r}.')
     if packing == "in_order":
         raise TokenloomError(
-            f'packing="in_order" keeps the order of documents, which shuffle="{shuffle}" would change. '
-            "Pass shuffle=True to shuffle the rows, or shuffle=False."
+            f'`packing="in_order"` keeps the order of documents, which `shuffle="{shuffle}"` would change. '
+            "Pass `shuffle=True` to shuffle the rows, or `shuffle=False`."
         )
     return shuffle
 
@@ -79,16 +80,16 @@ def check_has_targets(source: Source) -> None:
 
 def check_whole_documents(sources: list[Source], packings: list[str], overlong: str | None, multiple: int) -> None:
     """Refuse settings for whole documents where they would do nothing."""
-    remedy = 'applies to whole documents. Pass packing="best_fit" too.'
+    remedy = 'applies to whole documents. Pass `packing="best_fit"` too.'
     if overlong is not None:
         check_choice("overlong", overlong, OVERLONG)
         if overlong != "split" and set(packings) == {"concat"}:
-            raise TokenloomError(f'overlong="{overlong}" {remedy}')
+            raise TokenloomError(f'`overlong="{overlong}"` {remedy}')
     for source, packing in zip(sources, packings, strict=True):
         if packing == "concat" and source.overlong not in (None, "split"):
-            raise TokenloomError(f'overlong="{source.overlong}" of "{source.name}" {remedy}')
+            raise TokenloomError(f'`overlong="{source.overlong}"` of "{source.name}" {remedy}')
         if packing == "concat" and multiple > 1:
-            raise TokenloomError(f'"{source.name}" is concatenated, and pad_documents_to {remedy}')
+            raise TokenloomError(f'"{source.name}" is concatenated, and `pad_documents_to` {remedy}')
 
 
 def check_pairs_stay_whole(
@@ -100,13 +101,15 @@ def check_pairs_stay_whole(
         return
     holds = f'"{source.name}" holds preference pairs'
     if packing == "concat":
-        raise TokenloomError(f'{holds}, which packing="concat" would cut apart. Pass packing="best_fit".')
+        raise TokenloomError(f'{holds}, which `packing="concat"` would cut apart. Pass `packing="best_fit"`.')
     if window != seq_len:
-        raise TokenloomError(f"{holds}, which a seq_len below max_seq_len would cut apart. Leave max_seq_len out.")
+        raise TokenloomError(
+            f"{holds}, which a `seq_len` below `max_seq_len` would cut apart. Leave `max_seq_len` out."
+        )
     if overlong != "drop" and long:
         raise TokenloomError(
-            f"{holds}, which are never cut, and {long:,} of {count:,} are longer than seq_len {seq_len:,}. "
-            f"Raise seq_len to {longest:,}, or {_choosing(source, 'drop')} to leave them out."
+            f"{holds}, which are never cut, and {long:,} of {count:,} are longer than `seq_len` {seq_len:,}. "
+            f"Raise `seq_len` to {longest:,}, or {_choosing(source, 'drop')} to leave them out."
         )
 
 
@@ -117,10 +120,10 @@ def check_masked_documents_fit(
     count, long, longest = _count_long(source.stream, lambda shard: shard.has_loss_mask, length, multiple)
     if long:
         raise TokenloomError(
-            f'"{source.name}" has loss masks, and {long:,} of {count:,} such documents are longer than {length_name} '
-            f"{length:,}. Split, their answers would be trained on without their prompts. Raise {length_name} to "
-            f'{longest:,}, or pass overlong="drop" to leave them out, overlong="truncate" to keep their starts, or '
-            f'overlong="split" to split them all the same.{_resuming(packing, _SPLIT)}'
+            f'"{source.name}" has loss masks, and {long:,} of {count:,} such documents are longer than `{length_name}` '
+            f"{length:,}. Split, their answers would be trained on without their prompts. Raise `{length_name}` to "
+            f'{longest:,}, or pass `overlong="drop"` to leave them out, `overlong="truncate"` to keep their starts, or '
+            f'`overlong="split"` to split them all the same.{_resuming(packing, _SPLIT)}'
         )
 
 
@@ -130,11 +133,12 @@ def check_parts_cut_no_masks(
     """For a packed source whose rows are served in parts, unless `overlong` is "split"."""
     has_mask = [shard.has_loss_mask for shard in source.stream.shards]
     if any(has_mask) and (cut := len(documents_in(source.stream, has_mask, packed.cut_by(seq_len)))):
-        resuming = _resuming(packing, _SPLIT if overlong is None else f"seq_len={window}")
+        resuming = _resuming(packing, _SPLIT if overlong is None else option("seq_len", window))
         raise TokenloomError(
-            f'"{source.name}" has loss masks, and a seq_len of {seq_len:,} below max_seq_len {window:,} cuts {cut:,} '
-            f"such documents, whose answers would be trained on without their prompts. Raise seq_len to {window:,}, "
-            f"leave max_seq_len out of a new run, or {_choosing(source, 'split')} to cut them all the same.{resuming}"
+            f'"{source.name}" has loss masks, and a `seq_len` of {seq_len:,} below `max_seq_len` {window:,} cuts '
+            f"{cut:,} such documents, whose answers would be trained on without their prompts. Raise `seq_len` to "
+            f"{window:,}, leave `max_seq_len` out of a new run, or {_choosing(source, 'split')} to cut them all the "
+            f"same.{resuming}"
         )
 
 
@@ -144,10 +148,10 @@ def check_documents_can_trade(packs: list[Packed], sources: list[Source], packin
     total = sum(source.stream.num_documents for source in sources)
     if 2 * stuck > total:
         raise TokenloomError(
-            f'shuffle="documents" cannot mix these documents: packed by best fit, only those of equal length trade '
-            f"places, and {stuck:,} of {total:,} have a length that no other has. Pass shuffle=True for the same rows "
-            'in a fresh order, or shuffle="equal_lengths" to trade those that can.'
-            + _resuming(packing, 'shuffle="equal_lengths"')
+            f'`shuffle="documents"` cannot mix these documents: packed by best fit, only those of equal length trade '
+            f"places, and {stuck:,} of {total:,} have a length that no other has. Pass `shuffle=True` for the same "
+            'rows in a fresh order, or `shuffle="equal_lengths"` to trade those that can.'
+            + _resuming(packing, '`shuffle="equal_lengths"`')
         )
 
 
@@ -157,20 +161,20 @@ def too_short(source: Source, packing: str, length_name: str, length: int) -> To
     if not source.stream.num_documents:
         return TokenloomError(f'"{source.name}" has no documents to sample. Add data, or give it weight 0 in a blend.')
     if packing == "concat":
-        fault = f"has {tokens:,} tokens, and one sample of {length_name} {length:,} needs {length + 1:,}"
+        fault = f"has {tokens:,} tokens, and one sample of `{length_name}` {length:,} needs {length + 1:,}"
     else:
-        fault = f"has {tokens:,} tokens, and no document that fits {length_name} {length:,}"
-    return TokenloomError(f'"{source.name}" {fault}. Change {length_name}, add data, or give it weight 0.')
+        fault = f"has {tokens:,} tokens, and no document that fits `{length_name}` {length:,}"
+    return TokenloomError(f'"{source.name}" {fault}. Change `{length_name}`, add data, or give it weight 0.')
 
 
 def _choosing(source: Source, overlong: str) -> str:
     """A source's own choice wins over the argument."""
-    return f"set overlong: {overlong} on it in the config" if source.overlong else f'pass overlong="{overlong}"'
+    return f"set overlong: {overlong} on it in the config" if source.overlong else f'pass `overlong="{overlong}"`'
 
 
 def _resuming(packing: str | None, if_packed: str) -> str:
     """No state has been seen yet. But the given `packing` tells what 0.2 did: without one, it concatenated."""
-    argument = 'packing="concat"' if packing is None else if_packed
+    argument = '`packing="concat"`' if packing is None else if_packed
     return f" A run that version 0.2 began with these arguments goes on with {argument}."
 
 

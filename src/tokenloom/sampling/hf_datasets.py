@@ -35,18 +35,18 @@ def samples_as_dataset(order: Order, count: int, max_length: int | None, order_a
     if any(shard.has_rejected_answers for shard in order.space.stream.shards):
         raise TokenloomError(
             'These samples hold preference pairs, which TRL does not pack. Use dataset.to_dataset("dpo"); with '
-            "num_rows=N it follows a blend's weights."
+            "`num_rows=N` it follows a blend's weights."
         )
     if max_length is not None and order.seq_len > max_length:
         raise TokenloomError(
             f"These rows have {order.seq_len:,} tokens, and SFTTrainer would cut them to its max_length, "
-            f"{max_length:,}. Pass max_length={order.seq_len} to both to_dataset and SFTConfig."
+            f"{max_length:,}. Pass `max_length={order.seq_len}` to both to_dataset and SFTConfig."
         )
     if order_at_risk:
         raise TokenloomError(
             f"SFTTrainer would shuffle these samples, which undoes {order_at_risk}. Pass "
-            'train_sampling_strategy="sequential" to both to_dataset and SFTConfig. If you mean to shuffle, pass '
-            "allow_shuffle=True to to_dataset."
+            '`train_sampling_strategy="sequential"` to both to_dataset and SFTConfig. If you mean to shuffle, pass '
+            "`allow_shuffle=True` to to_dataset."
         )
     step = BLOCK_TOKENS // order.seq_len + 1
     blocks = (np.arange(first, min(first + step, count)) for first in range(0, count, step))

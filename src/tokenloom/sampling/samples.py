@@ -42,7 +42,7 @@ class Samples:
         self._is_one_pass = num_samples is None
         self._length = order.one_pass if num_samples is None else check_integer("num_samples", num_samples, 1)
         if self._length > MAX_SAMPLES:
-            raise TokenloomError(f"num_samples is {self._length:,}; the limit is 2^52.")
+            raise TokenloomError(f"`num_samples` is {self._length:,}; the limit is 2^52.")
         self._read_ahead = ReadAhead(order, self._length)
 
     @property
@@ -120,7 +120,7 @@ class Samples:
         from tokenloom.sampling.hf_datasets import samples_as_dataset  # it loads `datasets`
 
         ordered_by = (
-            "the stages of their blend" if has_stages(self) else None if self._order.shuffle else "shuffle=False"
+            "the stages of their blend" if has_stages(self) else None if self._order.shuffle else "`shuffle=False`"
         )
         is_safe = allow_shuffle or train_sampling_strategy == "sequential"
         return samples_as_dataset(self._order, self._length, max_length, None if is_safe else ordered_by)

@@ -1,4 +1,4 @@
-"""The fields that `--keep` stores beside a shard: a Parquet file with a row for each document.
+"""The fields that `keep` stores beside a shard: a Parquet file with a row for each document.
 
 They do not enter the shard's fingerprint, so they change no order.
 """

@@ -67,7 +67,7 @@ class Loader:
         elif not evaluate and self._length < first_size:
             raise TokenloomError(
                 f"There are {self._length:,} samples, too few for one batch of {first_size:,}. "
-                "Pass num_samples to repeat the data, or evaluate=True to pad the batch."
+                "Pass `num_samples` to repeat the data, or `evaluate=True` to pad the batch."
             )
         self._evaluate, self._separate_documents = evaluate, not loss_across_documents
         self._balance, self._prefetch = balance, check_integer("prefetch", prefetch, 0)
@@ -85,8 +85,8 @@ class Loader:
         if self._step == len(self) and not self._was_placed:
             raise TokenloomError(
                 f"This loader has given all its {len(self):,} batches. A run is one loop, over all its epochs: for 3 "
-                f"of them, pass num_samples={3 * self._order.one_pass} to samples(). To read the same data again, as "
-                "validation does, pass evaluate=True."
+                f"of them, pass `num_samples={3 * self._order.one_pass}` to samples(). To read the same data again, "
+                "as validation does, pass `evaluate=True`."
             )
         return self._start(first=0, stride=1)
 
@@ -98,7 +98,7 @@ class Loader:
         """
         left = len(self) - self._step
         if check_integer("steps", steps, 0) > left:
-            raise TokenloomError(f"Cannot skip {steps:,} steps: the run has {left:,} left. Raise num_samples.")
+            raise TokenloomError(f"Cannot skip {steps:,} steps: the run has {left:,} left. Raise `num_samples`.")
         self._step += int(steps)
         self._was_placed = True
 
@@ -117,7 +117,7 @@ class Loader:
         saved, seq_len = State.from_dict(state), self._order.seq_len
         position = self._identity.position_of(saved)
         if position > self._length:
-            raise TokenloomError(f"The state is at sample {position:,} of {self._length:,}. Raise num_samples.")
+            raise TokenloomError(f"The state is at sample {position:,} of {self._length:,}. Raise `num_samples`.")
         self.close()
         past = saved.timeline
         if not past.legs and self._planned.samples_of(saved.step).start == saved.position:

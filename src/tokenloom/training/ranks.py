@@ -36,7 +36,7 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
     if rank is None and group and group.world_size == world_size:
         rank = group.rank
     if rank is None and world_size > 1:
-        raise TokenloomError(f"world_size is {world_size}, but no rank is known. Pass rank, or set $RANK.")
+        raise TokenloomError(f"world_size is {world_size}, but no rank is known. Pass `rank`, or set $RANK.")
     if rank is not None and rank >= world_size:
         raise TokenloomError(f"rank {rank} is not below world_size {world_size}. Ranks count from 0.")
     return Ranks(rank or 0, world_size)
@@ -50,8 +50,8 @@ def alone() -> Ranks:
         if tasks.isdecimal() and int(tasks) > 1:
             raise TokenloomError(
                 f"{launcher} runs {tasks} tasks, but neither $RANK nor a process group says which rank this is, so "
-                f"every task would get the same batches. Pass rank (${rank}) and world_size (${size}), or initialise "
-                "torch.distributed first. If each task is a run of its own, pass world_size=1."
+                f"every task would get the same batches. Pass `rank` (${rank}) and `world_size` (${size}), or "
+                "initialise torch.distributed first. If each task is a run of its own, pass `world_size=1`."
             )
     return ALONE
 

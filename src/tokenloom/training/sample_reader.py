@@ -32,7 +32,7 @@ def refuse_pairs(taker: str, samples: Samples) -> None:
         raise TokenloomError(
             f"These samples hold preference pairs, and {taker} would train on the rejected answers as on the chosen "
             'ones. Use dataset.to_dataset("dpo") with DPOTrainer, or for pairs that tokenloom prepared, tl.Loader. To '
-            "train on the chosen answers alone, prepare the records with --completion-field chosen."
+            'train on the chosen answers alone, prepare the records with `completion_field="chosen"`.'
         )
 
 
@@ -69,5 +69,5 @@ class SampleReader:
                 "already, so read them in order: shuffle=False in a DataLoader or DistributedSampler, "
                 'train_sampling_strategy="sequential" in Trainer, --dataloader-type single in Megatron, and '
                 "tokenloom.integrations.lightning.DataModule under Lightning. If you mean to shuffle, pass "
-                "allow_shuffle=True to the dataset."
+                "`allow_shuffle=True` to the dataset."
             )

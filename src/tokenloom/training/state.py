@@ -13,6 +13,7 @@ from tokenloom.corpus.identity import stage_identity
 from tokenloom.errors import TokenloomError, check_version, warn
 from tokenloom.sampling.checks import packing_of
 from tokenloom.sampling.sample_order import Order
+from tokenloom.spelling import option
 from tokenloom.training.timeline import Leg, Timeline
 
 VERSION = 3
@@ -179,7 +180,7 @@ class RunIdentity:
         if _window(saved.settings) != _window(self._settings):
             raise _refusal(changed_settings, _advice_on_length(saved))
         if changed_settings:
-            arguments = ", ".join(f"{name}={then!r}" for name, (then, _) in changed.items()).replace("'", '"')
+            arguments = ", ".join(option(name, then) for name, (then, _) in changed.items())
             raise _refusal(
                 changed_settings, "" if "evaluate" in changed else f" To go on, pass {arguments} to samples()."
             )
@@ -223,8 +224,8 @@ def _refusal(differences: list[str], advice: str) -> TokenloomError:
 def _advice_on_length(saved: State) -> str:
     window = _window(saved.settings)
     return (
-        f" With max_seq_len={window} this state loads at any seq_len that divides {window}. A run that is to reach "
-        "longer samples must have their length as max_seq_len from its start."
+        f" With `max_seq_len={window}` this state loads at any `seq_len` that divides {window}. A run that is to reach "
+        "longer samples must have their length as `max_seq_len` from its start."
     )
 
 

@@ -25,7 +25,7 @@ def batch_schedule(global_batch_size: BatchSize) -> BatchSchedule:
     starts = [tokens for tokens, _ in schedule]
     if starts[:1] != [0] or len(set(starts)) < len(starts):
         raise TokenloomError(
-            'global_batch_size must give one size for each number of tokens, from 0, as in {0: 64, "10B": 512}; '
+            '`global_batch_size` must give one size for each number of tokens, from 0, as in {0: 64, "10B": 512}; '
             f"got {dict(global_batch_size)!r}."
         )
     return schedule

@@ -74,7 +74,7 @@ class StoredEvidence:
             except (pa.ArrowException, OSError) as error:
                 raise TokenloomError(
                     f"{self.path}: cannot be read ({str(error).splitlines()[0]}). Copy it again, or make the selection "
-                    "again with --overwrite."
+                    "again, overwriting it."
                 ) from error
 
 

@@ -104,7 +104,9 @@ class Node(PicklesLightly):
     def tokenizer(self) -> Tokenizer:
         described = tokenizers_of(self.shards)
         if not described:
-            raise TokenloomError(f'"{self.name}" does not record its tokenizer. Decode with your own (--tokenizer).')
+            raise TokenloomError(
+                f'"{self.name}" does not record its tokenizer. Pass `tokenizer`, or decode the ids yourself.'
+            )
         return recorded_tokenizer(*described[0])
 
     @lazy

@@ -80,7 +80,7 @@ class DocumentTable:
 
     @property
     def stored_names(self) -> list[str]:
-        """Those that `--keep` or a selection stored."""
+        """Those that `keep` or a selection stored."""
         return [name for name in self._types if name not in BUILT_IN_COLUMNS]
 
     @property

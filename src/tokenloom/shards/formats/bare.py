@@ -17,8 +17,8 @@ class BareShard(Shard):
     def _lay_out(self, file: StoredFile, offset: int, dtype: str | None) -> None:
         if dtype is None:
             raise TokenloomError(
-                f"{file.path}: the file does not record its token width. Say which it is, uint16 or uint32: "
-                '--dtype, tl.load(..., dtype=), or "dtype" in its config entry.'
+                f"{file.path}: the file does not record its token width. Say which it is: "
+                '`dtype="uint16"` or `dtype="uint32"`.'
             )
         count, rest = divmod(file.size - offset, np.dtype(dtype).itemsize)
         if rest:

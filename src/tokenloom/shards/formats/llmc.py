@@ -26,7 +26,7 @@ class LlmcShard(BareShard):
         if head[:8] not in LLMC_DTYPES:
             raise TokenloomError(
                 f"{path}: no .idx lies beside it, and it has no llm.c header, so it is unfinished or in another "
-                "format. If it is bare tokens, say how wide they are with --dtype."
+                "format. If it is bare tokens, say how wide they are with `dtype`."
             )
         dtype = LLMC_DTYPES[head[:8]]
         count = header.integer_at(8, 4)

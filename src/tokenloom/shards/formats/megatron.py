@@ -142,7 +142,7 @@ class MegatronLayout(ShardLayout):
         tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
     ) -> dict[str, bytes]:
         if lengths.max() >= 1 << 31:
-            raise TokenloomError("Megatron shards cannot hold a document of 2^31 tokens. Pass --format fast-llm.")
+            raise TokenloomError('Megatron shards cannot hold a document of 2^31 tokens. Pass `format="fast-llm"`.')
         code = next(code for code, each in _DTYPES.items() if each == dtype)
         header = MAGIC + struct.pack("<Q", 1) + _COUNTS.pack(code, len(lengths), len(lengths) + 1)
         starts, bounds = offsets_of(lengths)[:-1] * dtype.itemsize, np.arange(len(lengths) + 1)
