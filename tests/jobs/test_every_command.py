@@ -8,6 +8,7 @@ import functools
 import itertools
 import shutil
 import threading
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -20,6 +21,7 @@ from tokenloom.storage.local import LocalStore
 
 TEXTS = some_texts(30, longest=120)
 RECORDS = [{"text": text, "score": n % 3} for n, text in enumerate([*TEXTS, *TEXTS[::4]])]
+MODEL = Path(__file__).parents[1] / "data/formats/model-v1"
 
 # Each takes the prepared data, the folder to write, and which of two different results to make.
 COMMANDS = {
@@ -35,6 +37,9 @@ COMMANDS = {
     "duplicates": lambda data, out, n, **more: tl.duplicates(data, out=out, exact=bool(n), workers=1, **more),
     "leaks": lambda data, out, n, **more: tl.leaks(data, [TEXTS[n::5]], words=4, out=out, workers=1, **more),
     "score": lambda data, out, n, **more: tl.score(data, out=out, stats=True, name="ab"[n], workers=1, **more),
+    "score by a model": lambda data, out, n, **more: tl.score(
+        data, out=out, model=MODEL, name="ab"[n], workers=1, **more
+    ),
 }
 
 

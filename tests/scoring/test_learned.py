@@ -73,10 +73,10 @@ def test_like_gives_probabilities_and_tells_how_it_learned(folder, cli):
     )
     report = json.loads(cli(*arguments, "--json").out)["model"]
     assert report["examples"] == {"learned": 160, "held_out": 40, "copies": 0}
-    assert report["held_out"] == {"auc": 1, "accuracy": 1}
+    assert report["held_out"] == {"auc": 1, "balanced_accuracy": 1}
     for topic in ("sea", "law"):
         assert all(set(ngram) & set(LETTERS[topic]) for ngram in report["telling"][topic][:5])
-    assert "On 40 others that were held out: AUC 1, accuracy 1." in cli(*arguments).out
+    assert "On 40 others that were held out: AUC 1, balanced accuracy 1." in cli(*arguments).out
 
 
 def test_without_unlike_the_other_side_is_the_data_less_the_good_documents(folder, tmp_path):
@@ -151,7 +151,7 @@ def test_a_bounded_sample_keeps_a_rare_class_and_its_rarity(tmp_path, monkeypatc
 
 
 def test_copies_do_not_count_as_examples(folder):
-    with pytest.raises(tl.TokenloomError, match=r'Too few examples.*"like" has 10, once 190 copies are left out'):
+    with pytest.raises(tl.TokenloomError, match=r'Too few examples.*"like" has 10 \(copies left out: 190\)'):
         tl.score(folder / "data", like=texts("sea", 10) * 20, unlike=folder / "law")
 
 
@@ -198,15 +198,15 @@ def test_markers_and_templates_are_not_learned(tmp_path):
         ]
         return prepared(tmp_path / topic, records, messages_field="messages", chat_template=template, **options)
 
-    data = prepared(tmp_path / "data", [f" {each}" for each in texts("law", 100, words=20)], **options)
-    unmarked = prepared(
-        tmp_path / "unmarked", [f" {each}" for each in texts("law", 100, 1, words=20)], eos=False, **options
-    )
+    lines = [f" {each}" for each in texts("law", 400, words=10)]
+    plain = list(map("\n".join, zip(lines[::2], lines[1::2], strict=True)))
+    data = prepared(tmp_path / "data", plain[:100], **options)
+    unmarked = prepared(tmp_path / "unmarked", plain[100:], eos=False, **options)
     for good in (chats("law"), unmarked):
         with pytest.raises(tl.TokenloomError, match="no better than chance"):
             tl.score(data, like=good)
     telling = tl.score(data, like=chats("sea")).report["model"]["telling"]["sea"]
-    assert telling and set("".join(telling)) <= set("abcdef stuvwxyz")
+    assert telling and set("".join(telling)) <= set("abcdef stuvwxyz\n")
 
 
 def test_excluded_documents_are_not_learned_from(folder):
@@ -278,7 +278,9 @@ def by_the_documented_format(content, ids):
     line, _, packed = content.partition(b"\n")
     header, weights = json.loads(line), np.frombuffer(zlib.decompress(packed), "<i2").tolist()
     (output,), half = header["outputs"], 2 ** (header["bits"] - 1)
-    ids = [each for each in ids if each not in header["ignored_ids"] and each < header["tokenizer"]["vocab_size"]]
+    size = header["tokenizer"]["vocab_size"]
+    stretches = itertools.groupby(ids, lambda each: each not in header["ignored_ids"] and each < size)
+    ids = [each for is_text, stretch in stretches if is_text for each in [header["line_break"], *stretch]][1:]
     if not ids:
         return math.nan
     pairs = [half + (a * 0x9E3779B1 + b) * 0x85EBCA6B % 2**32 * half // 2**32 for a, b in itertools.pairwise(ids)]
@@ -301,7 +303,7 @@ def test_scores_match_a_naive_version(runs):
     documents = [ids * times for ids, times in runs]
     weights = np.random.default_rng(0).integers(-32767, 32768, (64, 1)).astype(np.int16)
     tokenizer = {"name": "", "fingerprint": "", "vocab_size": 90}
-    model = LinearModel("number", [], tokenizer, Ignored([0, 40], 90, []), weights, [Output(3.0, 0.5, 1.0)], {})
+    model = LinearModel("number", [], tokenizer, Ignored([0, 40], 90, [], 7), weights, [Output(3.0, 0.5, 1.0)], {})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linear_model, "_CACHED_WEIGHTS", 1024)
         found = model.predict(Documents.from_lists(documents))[:, 0].tolist()

@@ -135,7 +135,7 @@ def score(json: bool, **arguments: Any) -> None:
 
 def _print_model(report: dict[str, Any]) -> None:
     learned, held_out, copies = (report["examples"][key] for key in ("learned", "held_out", "copies"))
-    left_out = f", without {copies:,} copies" if copies else ""
+    left_out = f" (copies left out: {copies:,})" if copies else ""
     say(f"\nThe model learned to tell {report['subject']} on {learned:,} documents{left_out}.")
     figures = (
         f"{key.replace('_', ' ').replace('auc', 'AUC')} {value:.4g}" for key, value in report["held_out"].items()

@@ -166,7 +166,9 @@ class ScanFolder:
         path = f"{self.ledger.folder}/{self.key}.shared"
         with locks.locked(self.ledger.out, "starting", wait=True):
             if not storage.exists(path):
-                storage.write_bytes(path, make())
+                made = make()
+                if not storage.exists(path):  # in a bucket there is no lock, and another part may have been quicker
+                    storage.write_bytes(path, made)
             return storage.read_bytes(path)
 
 

@@ -127,7 +127,9 @@ def _of_like_lengths(content: Documents, kinds: Array) -> Documents:
 def _ignored(sources: Sequence[Drawn], tokenizer: Tokenizer) -> Ignored:
     described = [shard.description for source in sources for shard in source.stream.shards if shard.description]
     markers = {marker for each in described for ids in each.markers.values() for marker in ids}
-    ignored = Ignored(sorted({*markers, *tokenizer.special_tokens.values()}), tokenizer.vocab_size, [])
+    spelled = tokenizer.token_bytes
+    line_break = next((each for each in np.flatnonzero(spelled.lengths == 1).tolist() if spelled[each] == b"\n"), None)
+    ignored = Ignored(sorted({*markers, *tokenizer.special_tokens.values()}), tokenizer.vocab_size, [], line_break)
     template = {each for source in sources for each in _template_of(source, ignored)}
     return dataclasses.replace(ignored, template=sorted(template))
 

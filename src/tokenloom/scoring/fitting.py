@@ -98,9 +98,9 @@ def _with_enough(task: Task, examples: Examples) -> tuple[Task, Examples]:
 
 
 def _too_few(task: Task, found: str, examples: Examples) -> TokenloomError:
-    copies = f", once {examples.num_copies:,} copies are left out" if examples.num_copies else ""
+    copies = f" (copies left out: {examples.num_copies:,})" if examples.num_copies else ""
     return TokenloomError(
-        f"Too few examples to learn {task.subject}: {found}{copies}. It takes {FEWEST_EXAMPLES} different documents"
+        f"Too few examples to tell {task.subject}: {found}{copies}. It takes {FEWEST_EXAMPLES} different documents"
         f"{'' if task.kind == 'number' else ' of each kind'}, and thousands are better. If one document holds many "
         "examples, divide it when you prepare it."
     )
@@ -211,11 +211,11 @@ def _quality(task: Task, found: Array, targets: list[Array]) -> dict[str, float]
 
 
 def _errors(task: Task, predicted: Array, labels: Array) -> dict[str, float]:
-    """Accuracy is the mean of that of each class, so it does not flatter a model that names the commonest."""
+    """Balanced accuracy is the mean over the classes, so it does not flatter a model that names the commonest."""
     if task.kind == "number":
         return {"mean_error": float(f"{np.abs(predicted[:, 0] - labels).mean():.4g}")}
     chosen = predicted.argmax(axis=1) if task.kind == "class" else predicted[:, 0] >= 0.5
-    return {"accuracy": round(float(np.mean([(chosen == labels)[at].mean() for _, at in groups(labels)])), 4)}
+    return {"balanced_accuracy": round(float(np.mean([(chosen == labels)[at].mean() for _, at in groups(labels)])), 4)}
 
 
 def _telling(

@@ -33,6 +33,7 @@ _SHAPE = {
     "tokenizer": {"name": str, "fingerprint": str, "vocab_size": int},
     "ignored_ids": [int],
     "template": [int],
+    "line_break": (int, None),
     "outputs": [{"centre": float, "scale": float, "bias": float}],
     "report": dict,
 }
@@ -78,6 +79,7 @@ class LinearModel:
             "tokenizer": self.tokenizer,
             "ignored_ids": self.ignored.ids,
             "template": self.ignored.template,
+            "line_break": self.ignored.line_break,
             "outputs": list(map(asdict, self.outputs)),
             "report": self.report,
         }
@@ -94,7 +96,8 @@ class LinearModel:
             weights = np.frombuffer(stored, WEIGHT).reshape(1 << header["bits"], len(outputs))
         except (zlib.error, TypeError, ValueError, OverflowError) as error:
             raise TokenloomError(f"{place}: damaged ({error}). {_REMEDY}") from error
-        ignored = Ignored(header["ignored_ids"], header["tokenizer"]["vocab_size"], header["template"])
+        vocab_size = header["tokenizer"]["vocab_size"]
+        ignored = Ignored(header["ignored_ids"], vocab_size, header["template"], header["line_break"])
         return cls(header["kind"], header["classes"], header["tokenizer"], ignored, weights, outputs, header["report"])
 
 

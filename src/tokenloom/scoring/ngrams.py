@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, offsets_of, scramble
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of, scramble, true_spans
 from tokenloom.documents import Documents
 
 _MULTIPLIERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
@@ -35,6 +35,7 @@ class Ignored:
     ids: list[int]  # markers and other special tokens
     vocab_size: int  # ids from here on were appended to the tokenizer after the model was learned
     template: list[int]  # hashes of three tokens in a row
+    line_break: int | None  # the id that takes the place of what is taken from mid-text, so that turns read as lines
 
     def taken_from(self, documents: Documents) -> Documents:
         tokens, plain = documents.tokens, self._plain_ids
@@ -47,6 +48,9 @@ class Ignored:
             has_next = ~_is_last(documents)[:-1]
             is_ignored[1:] |= is_middle[:-1] & has_next
             is_ignored[:-1] |= is_middle[1:] & has_next
+        if self.line_break is not None and len(gaps := _inner_gaps(is_ignored, documents)):
+            tokens = tokens.astype(np.uint32)
+            tokens[gaps], is_ignored[gaps] = self.line_break, False
         before = np.flatnonzero(is_ignored).searchsorted(documents.offsets)
         return Documents(tokens[~is_ignored], offsets_of(documents.lengths - np.diff(before)))
 
@@ -73,6 +77,14 @@ class Ignored:
         """The longest range in which none is special. Most text keeps within it, and is spared the look-up."""
         special = [-1, *np.flatnonzero(self._table).tolist()]
         return max((range(low + 1, high) for low, high in itertools.pairwise(special)), key=len)
+
+
+def _inner_gaps(is_ignored: Bools, documents: Documents) -> Int64s:
+    """The first token of each ignored stretch that has text of one document on both sides."""
+    begins, ends = true_spans(is_ignored).T
+    is_inner = documents.offsets.searchsorted(begins) == documents.offsets.searchsorted(ends, "right")
+    gaps: Int64s = begins[is_inner]
+    return gaps
 
 
 def _is_last(documents: Documents) -> Bools:
