@@ -97,7 +97,7 @@ def test_any_text_in_blocks_of_any_size(tmp_path_factory, split_on_char, text, d
     dataset._options = ReadOptions(block_bytes=size, allow="wrong-vocabulary")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(file_documents, "_RUN_BYTES", size)
-        patch.setattr("tokenloom.tokenization.vocabulary.units._STEP_BYTES", size)
+        patch.setattr("tokenloom.tokenization.vocabulary.lookup._STEP_BYTES", size)
         ids = dataset[0].tolist()
     assert (ids if forward else ids[::-1]) == [items.index(unit) if unit in items else 0 for unit in units]
     assert vocabulary.items == items

@@ -14,7 +14,7 @@ import tokenloom as tl
 from tokenloom.documents import Documents
 from tokenloom.finding import phrases
 from tokenloom.scanning import stored_tokens
-from tokenloom.tokenization.raw_bytes import ByteTokenizer
+from tokenloom.tokenization.base import ByteTokenizer
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
 TEXTS = [*(text[:400] for text in HARD_TEXT if text.strip()), *PROSE.split("\n\n")[:30]]

@@ -4,8 +4,7 @@ import pytest
 from families import BERT, GPT2, PROSE, SMOLLM, T5, random_texts, reference_ids, tokenizer_of
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from tokenloom.tokenization import reference
-from tokenloom.tokenization.reference import long_texts, version_0
+from tokenloom.tokenization import long_texts, reference
 from tokenloom.tokenization.tokenizer_files import from_definition
 
 
@@ -14,8 +13,8 @@ def longest_seen(monkeypatch):
     """Makes texts count as long sooner, and notes how much the library is given at once."""
     monkeypatch.setattr(long_texts, "LONG_TEXT", 2000)
     monkeypatch.setattr(long_texts, "_STRETCH", 700)
-    lengths, real = [0], version_0._ids
-    monkeypatch.setattr(version_0, "_ids", lambda b, texts: lengths.extend(map(len, texts)) or real(b, texts))
+    lengths, real = [0], reference._ids
+    monkeypatch.setattr(reference, "_ids", lambda b, texts: lengths.extend(map(len, texts)) or real(b, texts))
     return lambda: max(lengths)
 
 

@@ -5,7 +5,7 @@ import pytest
 from jinja2.ext import ExprStmtExtension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenloom.tokenization.chat.sandbox import Sandbox
+from tokenloom.tokenization.chat.template import Sandbox
 
 
 def outcome(environment, source):

@@ -12,10 +12,9 @@ from helpers import documents_of
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import tokenloom as tl
-from tokenloom.tokenization import code_points, reference
+from tokenloom.tokenization import code_points, reference, version_differences
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.fast_path import guards
-from tokenloom.tokenization.reference import differences
 from tokenloom.tokenization.tokenizer_files import from_definition
 
 LISTS = ("NORMALIZED_SINCE_1", "LOWERED_SINCE_1", "NUMERALS_SINCE_1", "PUNCTUATION_CHANGED_IN_1")
@@ -78,8 +77,8 @@ def test_characters_that_the_versions_class_differently_keep_the_old_ids(kind):
     oracle, texts = with_step(STEPS[kind]), [*around(LISTED), RECENT]
     assert differing(oracle, texts) == []
     pipeline = from_definition(kind, oracle.to_str()).pipeline
-    assert differences.why_versions_may_differ(pipeline) is None
-    spelled_out = Tokenizer.from_str(json.dumps(differences.with_old_tables(pipeline)))
+    assert version_differences.why_versions_may_differ(pipeline) is None
+    spelled_out = Tokenizer.from_str(json.dumps(version_differences.with_old_tables(pipeline)))
     joined = ["".join(texts[::9]), RECENT, PROSE[:500]]
     assert ids_of(spelled_out, joined) == ids_of(oracle, joined)
 
@@ -153,7 +152,7 @@ ODD = {
 def test_a_folder_never_mixes_the_versions_where_they_may_differ(tmp_path, monkeypatch, reason):
     odd = Tokenizer.from_str(tokenizer_of("mistral").definition)
     ODD[reason](odd)
-    assert reason in differences.why_versions_may_differ(from_definition("odd", odd.to_str()).pipeline)
+    assert reason in version_differences.why_versions_may_differ(from_definition("odd", odd.to_str()).pipeline)
     for name, tokenizer in [("odd", odd), ("usual", reference_of("mistral"))]:
         tl.prepare(["the text\n"], out=tmp_path / name, tokenizer=tokenizer, eos=False)
     other = not reference.is_version_1()
@@ -168,7 +167,7 @@ def test_a_byte_that_falls_back_is_never_dropped(lacking):
     tokens = [*sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {lacking}), *(f"<0x{n:02X}>" for n in range(256))]
     oracle = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [], byte_fallback=True))
     oracle.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    assert differences.loses_text_in_version_1(json.loads(oracle.to_str())) == (lacking == "z")
+    assert version_differences.loses_text_in_version_1(json.loads(oracle.to_str())) == (lacking == "z")
     if reference.is_version_1() and lacking == "z":
         with pytest.raises(tl.TokenloomError, match=r"byte_fallback.*tokenizers<1"):
             differing(oracle, ["a maze"])
@@ -178,7 +177,7 @@ def test_a_byte_that_falls_back_is_never_dropped(lacking):
 
 def test_the_usual_pipelines_are_the_same_on_both():
     names = [GPT2, SMOLLM, T5, BERT, "qwen2", "mistral", "llama2", "gemma"]
-    assert [name for name in names if differences.why_versions_may_differ(tokenizer_of(name).pipeline)] == []
+    assert [name for name in names if version_differences.why_versions_may_differ(tokenizer_of(name).pipeline)] == []
 
 
 @pytest.fixture

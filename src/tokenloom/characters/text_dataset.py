@@ -1,18 +1,19 @@
 """`tl.TextDataset`: flair's dataset of the same name, seeded and without its loops over characters."""
 
+import multiprocessing
 import operator
 import os
 from collections import Counter
+from collections.abc import Sequence
 from fractions import Fraction
+from multiprocessing.context import get_spawning_popen
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from tokenloom.arrays import Array, Int64s
-from tokenloom.characters.document_blocks import check_delimiter, document_blocks, find_files
-from tokenloom.characters.epochs import Epochs
-from tokenloom.characters.file_documents import FileDocuments
+from tokenloom.characters.file_documents import FileDocuments, check_delimiter, document_blocks, find_files
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.hazards import Allowed
 from tokenloom.inputs.base import Input
@@ -21,8 +22,7 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.quantities import exact
 from tokenloom.settings.characters import TextDatasetSettings
 from tokenloom.settings.declare import method_takes_arguments_of
-from tokenloom.tokenization.vocabulary.units import first_unknown
-from tokenloom.tokenization.vocabulary.unknown_rate import check_unknowns
+from tokenloom.tokenization.vocabulary.lookup import check_unknowns, first_unknown
 from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary, lookup_of, set_table, table_of
 
 
@@ -47,7 +47,7 @@ class TextDataset:
         self._options = ReadOptions.of(settings, fields=(Field.text(settings.text_field),))
         self._inputs = find_files(settings.path, self._options)
         self.files = [input.name for input in self._inputs]
-        self._epochs, self._process = Epochs([0] * len(self)), os.getpid()
+        self._epochs, self._process = _SharedEpochs([0] * len(self)), os.getpid()
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -133,3 +133,34 @@ def _checked_rates(lower: float, upper: float) -> tuple[Fraction, Fraction]:
             f"`lower_rate` and `upper_rate` must be shares that sum to at most 1; got {lower!r} and {upper!r}."
         )
     return exact(lower), exact(upper)
+
+
+class _SharedEpochs:
+    """The epoch of each file, in memory that a loader's workers share with the process that started them.
+
+    A plain attribute would not do: persistent workers never see it change, and what a worker counts dies with it.
+    """
+
+    def __init__(self, epochs: Sequence[int]) -> None:
+        self._own(epochs)
+
+    def _own(self, epochs: Sequence[int]) -> None:
+        self._shared, self._owner = multiprocessing.RawArray("q", epochs), os.getpid()
+
+    def __getitem__(self, file: int) -> int:
+        return int(self._shared[file])
+
+    def advance(self, file: int) -> None:
+        """It needs no lock, as a loader gives each file to one worker."""
+        self._shared[file] += 1
+
+    def set_all(self, epoch: int) -> None:
+        epochs = [epoch] * len(self._shared)
+        if self._owner == os.getpid():
+            self._shared[:] = epochs
+        else:  # another rank, which must not move its siblings on
+            self._own(epochs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Shared memory can only be pickled for a process that is being started. Any other pickle is a copy."""
+        return super().__reduce_ex__(protocol) if get_spawning_popen() else (_SharedEpochs, (list(self._shared),))

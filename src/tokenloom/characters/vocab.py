@@ -4,14 +4,14 @@ from collections import Counter
 from numbers import Real
 
 from tokenloom import storage
-from tokenloom.characters.document_blocks import check_delimiter, document_blocks, find_files
+from tokenloom.characters.file_documents import check_delimiter, document_blocks, find_files
 from tokenloom.errors import TokenloomError, and_more, check_choice, check_integer
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.quantities import exact
 from tokenloom.settings.characters import VocabSettings
 from tokenloom.settings.declare import takes_arguments_of
+from tokenloom.tokenization.vocabulary.lookup import count_units
 from tokenloom.tokenization.vocabulary.stored import UNKNOWN, IdTable
-from tokenloom.tokenization.vocabulary.units import count_units
 from tokenloom.tokenization.vocabulary.vocabulary import Vocabulary, set_table
 
 
@@ -54,9 +54,8 @@ def vocab(settings: VocabSettings) -> Vocabulary:
         kept.add(item)
     ids = {item: number for number, item in enumerate(markers + [item for item in ranked if item in kept])}
     vocabulary = Vocabulary()
-    set_table(
-        vocabulary, IdTable(ids, 0 if settings.unk else None)
-    )  # else "<unk>" in the text is a word like any other
+    # Without `unk`, an "<unk>" in the text is a word like any other.
+    set_table(vocabulary, IdTable(ids, 0 if settings.unk else None))
     vocabulary.counts = counts
     if out is not None:
         vocabulary.save(out, format)

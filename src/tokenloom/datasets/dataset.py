@@ -11,8 +11,8 @@ from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
 from tokenloom.settings.datasets import SamplesSettings
 from tokenloom.settings.declare import method_takes_arguments_of
+from tokenloom.settings.tokens import TokenizerLike
 from tokenloom.shards.base import MASKED, Shard
-from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 from tokenloom.tree.node import Node
 from tokenloom.tree.selected import selected_in_memory
 
@@ -88,6 +88,7 @@ class Dataset:
             tokenizer: for shards that do not record theirs.
         """
         from tokenloom.corpus.texts import texts_of  # it loads Arrow
+        from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
         numbers = checked_indices(indices, self.num_documents, "documents")
         decoder = self._node.tokenizer if tokenizer is None else load_tokenizer(tokenizer)

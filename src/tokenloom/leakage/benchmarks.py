@@ -33,8 +33,7 @@ from tokenloom.scanning.findings import place_of
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer, tokens_of
 from tokenloom.scanning.words import Speller, Words
 from tokenloom.settings import HubSettings, ReadSettings
-from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.raw_bytes import ByteTokenizer
+from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
 from tokenloom.tree.node import Node
 
 MAX_LETTERS = 100_000_000

@@ -14,7 +14,7 @@ RECIPES = (
     "text:TextRecipe",
     "ids:IdsRecipe",
     "masked:SpanRecipe",
-    "pairs:PairRecipe",
+    "prompts:PairRecipe",
     "preference:PreferenceRecipe",
     "chat:ChatRecipe",
     "prompts:PromptRecipe",

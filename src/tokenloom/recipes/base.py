@@ -19,12 +19,10 @@ from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import PicklesLightly, lazy
-from tokenloom.recipes.shapes import settings_for
-from tokenloom.recipes.side_fields import split_off_unused
+from tokenloom.recipes.shapes import settings_for, split_off_unused
 from tokenloom.recipes.values import Values
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
-from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
 from tokenloom.tokenization.base import NO_FRAME, Encoder, Frame, Tokenizer
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
@@ -130,6 +128,8 @@ class TokenizerRecipe(Recipe):
     def __init__(self, settings: Settings) -> None:
         tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
         if tokenizer and settings.as_transformers:
+            from tokenloom.tokenization.as_transformers import rebuilt_by_transformers
+
             tokenizer = rebuilt_by_transformers(tokenizer) or tokenizer
         self._tokenizer, self._is_as_transformers = tokenizer, settings.as_transformers
         self._asked = _AskedMarkers(settings.bos, settings.eos, settings.eos_token)

@@ -15,7 +15,7 @@ from tokenloom.recipes.chat_options import ChatOptions
 from tokenloom.recipes.conversations import Conversations
 from tokenloom.recipes.masked import MaskedRecipe, Rendered
 from tokenloom.recipes.messages import messages_of
-from tokenloom.recipes.side_fields import MEDIA, SYSTEMS, TOOLS, watched
+from tokenloom.recipes.shapes import MEDIA, SYSTEMS, TOOLS, watched
 from tokenloom.recipes.values import Values
 from tokenloom.settings import Settings
 from tokenloom.shards.columns import VERDICTS

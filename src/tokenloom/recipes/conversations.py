@@ -18,21 +18,19 @@ from tokenloom.recipes.masked import Rendered
 from tokenloom.recipes.messages import text_of, tools_of
 from tokenloom.recipes.values import Values, checked_text
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.chat import tracers
 from tokenloom.tokenization.chat.quotes import ControlTokens
 from tokenloom.tokenization.chat.template import ChatTemplate, Message, Span
 from tokenloom.tokenization.chat.tool_forms import ToolForms, function_of
-from tokenloom.tokenization.chat.tracers import is_trained
-from tokenloom.tokenization.chat.turns import TurnFinder
+from tokenloom.tokenization.chat.turns import OTHERS, OWN, PROBE, REASONING, THINK_BLOCK, TurnFinder, is_trained, trace
 
 _OTHER_TEMPLATE = "a `chat_template` that writes it."
 _EACH_TURN = 'If it keeps only that of the last turn, pass `train_on="each"` (not for pairs). Otherwise pass'
 # By the tracer that a rendering lacks: the hazard, and what the template leaves out.
 _LOSSES = {
-    tracers.OTHERS: ("dropped-messages", "a message"),
-    tracers.OWN: ("dropped-messages", "the text of an assistant's message"),
-    tracers.REASONING: ("dropped-reasoning", "the reasoning of a trained turn"),
-    tracers.THINK_BLOCK: ("dropped-reasoning", "a trained turn's <think> block"),
+    OTHERS: ("dropped-messages", "a message"),
+    OWN: ("dropped-messages", "the text of an assistant's message"),
+    REASONING: ("dropped-reasoning", "the reasoning of a trained turn"),
+    THINK_BLOCK: ("dropped-reasoning", "a trained turn's <think> block"),
 }
 _MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|<(?:start|end)_of_\w+>")  # as in <|im_start|> and <end_of_turn>
 _REMEMBERED_VARIANTS = 256
@@ -52,7 +50,7 @@ class _Variant:
         if options.date is None and "strftime_now" in template.names_read:
             with contextlib.suppress(RecordError):
                 long_ago = template.at(datetime.datetime(2001, 1, 1))
-                self.prints_today = long_ago.render(tracers.PROBE) != template.render(tracers.PROBE)
+                self.prints_today = long_ago.render(PROBE) != template.render(PROBE)
 
     @lazy
     def finder(self) -> TurnFinder:
@@ -105,7 +103,7 @@ class Conversations:
     def _render_turns(self, conversation: _Conversation, as_served: bool = False) -> Rendered:
         """`as_served` puts the last turn after the very text that the model is given to answer."""
         messages, tools, template = conversation.messages, conversation.tools, conversation.variant.template
-        traced = tracers.trace(messages)
+        traced = trace(messages)
         text, spoken, trained, traced_text = conversation.variant.finder.find(messages, traced, tools)
         _note_calls(conversation, text, spoken)
         edges, write = list(itertools.chain.from_iterable(trained)), _write_whole
@@ -117,7 +115,7 @@ class Conversations:
     def render_prompt(self, messages: list[Message], values: Values) -> Rendered:
         """Up to the header of the answer, and with no loss."""
         conversation = self._prepare(without_loss(messages), values)
-        template, traced = conversation.variant.template, tracers.trace(conversation.messages)
+        template, traced = conversation.variant.template, trace(conversation.messages)
         text = _write_prompt(template, conversation.messages, conversation.tools)
         lost = traced.lost_in(_write_prompt(template, traced.messages, conversation.tools))
         _note_calls(conversation, text, [(0, len(text))])
@@ -127,7 +125,7 @@ class Conversations:
         """With loss on what follows the generation prompt, to the very end as in TRL, but for other roles' messages."""
         conversation = self._prepare(self._with_trained_turns(without_loss(prompt) + completion), values)
         messages, tools, template = conversation.messages, conversation.tools, conversation.variant.template
-        traced = tracers.trace(messages)
+        traced = trace(messages)
         text = template.render(messages, tools=tools)
         if len(completion) == 1 and (asked := _generation_prompt(template, messages[:-1], tools, text)):
             rendered = Rendered(text, (0, len(text)), is_chat=True, prompt=asked)
@@ -166,7 +164,7 @@ class Conversations:
     @lazy
     def _probe_text(self) -> str:
         with contextlib.suppress(RecordError):
-            return self._variant(False, "").template.render(tracers.PROBE)
+            return self._variant(False, "").template.render(PROBE)
         return ""
 
     def _prepare(self, messages: list[Message], values: Values) -> _Conversation:
@@ -215,7 +213,7 @@ class Conversations:
         messages, tools, variables, variant, notes, may_quote, record = conversation
         for tracer in sorted(lost):
             name, what = _LOSSES[tracer]
-            first = _EACH_TURN if tracer != tracers.OTHERS and sum(map(is_trained, messages)) > 1 else "Pass"
+            first = _EACH_TURN if tracer != OTHERS and sum(map(is_trained, messages)) > 1 else "Pass"
             record.note_hazard(name, f"the chat template leaves out {what}. {first} {_OTHER_TEMPLATE}")
         if variant.prints_today:
             notes.add("dated_today")

@@ -13,7 +13,7 @@ from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import kind_of
 from tokenloom.recipes.base import Tokenized, TokenizerRecipe, without_empty
-from tokenloom.recipes.side_fields import MASKS, NO_LOSS_LABEL, watched
+from tokenloom.recipes.shapes import MASKS, NO_LOSS_LABEL, watched
 from tokenloom.recipes.values import Values, from_json_text
 from tokenloom.settings import Settings
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from tokenloom.errors import RecordError
 from tokenloom.inputs.records import kind_of
-from tokenloom.recipes.side_fields import MEDIA, is_filled
+from tokenloom.recipes.shapes import MEDIA, is_filled
 from tokenloom.recipes.values import ITEM_TYPES, Values, from_json_text
 from tokenloom.tokenization.chat.template import Message
 from tokenloom.tokenization.chat.tool_forms import wrapped
-from tokenloom.tokenization.chat.tracers import REASONING_KEYS
+from tokenloom.tokenization.chat.turns import REASONING_KEYS
 
 _OWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}

@@ -16,15 +16,15 @@ from tokenloom.errors import RecordError
 from tokenloom.inputs.options import Field
 from tokenloom.recipes.chat import CHAT_SETTINGS
 from tokenloom.recipes.masked import Rendered, from_place_on
-from tokenloom.recipes.pairs import PromptedRecipe, as_messages
-from tokenloom.recipes.side_fields import PROMPTS, is_filled
+from tokenloom.recipes.prompts import PromptedRecipe, as_messages
+from tokenloom.recipes.shapes import PROMPTS, is_filled
 from tokenloom.recipes.values import Values, checked_text
 from tokenloom.settings import Settings
 from tokenloom.shards.base import CHOSEN, REJECTED
 from tokenloom.shards.writer import TokenFacts
 from tokenloom.spelling import option
 from tokenloom.tokenization.chat.template import Message
-from tokenloom.tokenization.chat.tracers import is_trained
+from tokenloom.tokenization.chat.turns import is_trained
 from tokenloom.tokenization.placing import common_length
 
 _SIDES = ("chosen", "rejected")

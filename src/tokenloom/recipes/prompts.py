@@ -1,23 +1,123 @@
-"""Prompts without their answers, for reinforcement learning. A known answer is kept beside its prompt, as a column."""
+"""Records that have a prompt, as text or as messages. It takes no loss, and its completion does.
+
+For reinforcement learning a prompt is stored without its answer. A known answer is then kept beside it, as a column.
+"""
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.inputs.options import Field
-from tokenloom.recipes.chat import CHAT_SETTINGS
+from tokenloom.recipes.chat import CHAT_SETTINGS, TemplatedRecipe
+from tokenloom.recipes.conversations import without_loss
 from tokenloom.recipes.masked import Rendered
 from tokenloom.recipes.messages import messages_of
-from tokenloom.recipes.pairs import PromptedRecipe, as_messages, is_messages_as_text
-from tokenloom.recipes.side_fields import CONTEXTS, MEDIA
-from tokenloom.recipes.values import Values, checked_text, holds_messages
+from tokenloom.recipes.shapes import CONTEXTS, MEDIA
+from tokenloom.recipes.values import Values, checked_text, from_json_text, holds_messages
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
+from tokenloom.spelling import option
 from tokenloom.tokenization.chat.template import Message
 
+_BETWEEN_PARTS = "\n\n"
+
 _NO_PROMPT = Rendered("", ())
+
+
+class PromptedRecipe(TemplatedRecipe):
+    """What the recipes share whose records have a prompt. Text goes through the template only with `chat=True`."""
+
+    def __init__(self, settings: Settings) -> None:
+        names = [] if settings.prompt_field is None else settings.prompt_field.split(",")
+        self._prompt_names = [name.strip() for name in names] if len(names) > 1 else names
+        if not all(self._prompt_names):
+            raise TokenloomError("`prompt_field` has an empty name. Write it like instruction,input.")
+        self._is_chat, self.adds_markers = settings.chat, not settings.chat
+        self._chat_settings = [option(name) for name in CHAT_SETTINGS if getattr(settings, name) is not None]
+        self.holds_the_gil = settings.chat
+        super().__init__(settings)
+        self.recorded |= {"chat": True} if settings.chat else {}
+
+    def _side_fields(self) -> tuple[str, ...]:
+        return *super()._side_fields(), *CONTEXTS, "history", "reasoning"
+
+    def holds_the_gil_on(self, record: Mapping[str, Any]) -> bool:
+        return self._is_chat or any(holds_messages(record.get(field.name)) for field in self.fields)
+
+    def _prompt_fields(self) -> list[Field]:
+        """Alpaca's `input`, and any other part but the first, may be missing."""
+        first, others = self._prompt_names[:1], enumerate(self._prompt_names[1:], start=2)
+        return [Field("prompt", name) for name in first] + [
+            Field(f"prompt_{number}", name, is_optional=True) for number, name in others
+        ]
+
+    def _prompt(self, values: Values) -> tuple[Any, list[str]]:
+        """The record's prompt, and a note of each further part that it has a field for."""
+        if len(self._prompt_names) < 2:
+            return values.get("prompt"), []
+        roles = [f"prompt_{number}" for number in range(2, len(self._prompt_names) + 1)]
+        present = [role for role in roles if values[role] is not None]
+        parts = [checked_text(values[role], "prompt") for role in ("prompt", *present)]
+        return _BETWEEN_PARTS.join(part for part in parts if part.strip()), [f"with_{role}" for role in present]
+
+    def _is_plain(self, values: Values, *sides: Any) -> bool:
+        """Whether these are texts that simply run on."""
+        if self._is_chat or any(isinstance(side, list | dict) for side in sides):
+            return False
+        if self._chat_settings:
+            raise RecordError(
+                f"the record is plain text, on which {self._chat_settings[0]} has no effect.", "Pass `chat=True`."
+            )
+        if any(map(_is_messages_as_text, sides)):
+            cause = "the record holds messages as JSON text, which would be stored as it is written. Pass `chat=True`."
+            values.note_hazard("messages-as-text", cause)
+        return True
+
+    def unfilled_fields(self, counts: Counter[str]) -> Iterator[Field]:
+        yield from super().unfilled_fields(counts)
+        yield from (
+            each._replace(role="prompt") for each in self._prompt_fields()[1:] if not counts[f"with_{each.role}"]
+        )
+
+
+def _is_messages_as_text(value: Any) -> bool:
+    """As CSV holds them."""
+    return isinstance(value, str) and value.startswith("[{") and holds_messages(from_json_text(value))
+
+
+def as_messages(value: Any, role: str, name: str, record: Values) -> list[Message]:
+    """A side of a pair. Text is one message of this role."""
+    if isinstance(value, list | dict) or _is_messages_as_text(value):
+        return messages_of([value] if isinstance(value, dict) else value, f"messages of the {name}", record)
+    return [{"role": role, "content": checked_text(value, name)}]
+
+
+class PairRecipe(PromptedRecipe):
+    needs = ("prompt_field", "completion_field")
+    accepts = ("chat", *CHAT_SETTINGS, "train_on")
+
+    def _own_fields(self, settings: Settings) -> list[Field]:
+        return [*self._prompt_fields(), Field.named_in(settings, "completion")]
+
+    def _texts(self, values: Values) -> Sequence[Rendered]:
+        (prompt, notes), completion = self._prompt(values), values["completion"]
+        if self._is_plain(values, prompt, completion):
+            prompt = checked_text(prompt, "prompt")
+            text = prompt + checked_text(completion, "completion")
+            return [Rendered(text, (len(prompt), len(text)), notes=notes)]
+        if not prompt and not completion:
+            return [Rendered("", (), is_chat=True)]
+        asked = as_messages(prompt, "user", "prompt", values)
+        answer = as_messages(completion, "assistant", "completion", values)
+        is_one_exchange = all(isinstance(side, str) and not _is_messages_as_text(side) for side in (prompt, completion))
+        if is_one_exchange or self._options.train_on == "each":
+            texts = self._conversations.render(without_loss(asked) + answer, values)
+        else:
+            texts = [self._conversations.render_completion(asked, answer, values)]
+        return [each._replace(notes=[*each.notes, *notes]) for each in texts]
 
 
 class PromptRecipe(PromptedRecipe):
@@ -86,7 +186,7 @@ class OpenConversationRecipe(PromptRecipe):
 
 
 def _answer_in(value: Any, values: Values) -> str | None:
-    if holds_messages(value) or is_messages_as_text(value):
+    if holds_messages(value) or _is_messages_as_text(value):
         return _answer_of(as_messages(value, "assistant", "completion", values))
     return None if value is None else _as_text(value)
 

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from tokenloom.arrow_buffers import as_flags, strings_over
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import AuditMismatch, Encoder, Tokenizer
+from tokenloom.tokenization.definition import Json, markers_of, stage_of, steps_of
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-from tokenloom.tokenization.pipeline_steps import Json, markers_of, steps_of
 from tokenloom.tokenization.split_patterns import SPLIT_PATTERNS
 
 # The class that each type of model gets if its config names none. For types that are not here, transformers may
@@ -101,11 +101,10 @@ def _rebuilt_stages(tokenizer: HuggingFaceTokenizer) -> Json:
         case _:
             return {}
     if steps_of(pipeline, "normalizer") != normalizers:
-        stages["normalizer"] = next(iter(normalizers), None)
+        stages["normalizer"] = stage_of(normalizers, "normalizer")
     splitters = list(map(_with_offsets_trimmed, splitters))
     if splitters != list(map(_with_offsets_trimmed, steps_of(pipeline, "pre_tokenizer"))):
-        is_one = len(splitters) == 1
-        stages["pre_tokenizer"] = splitters[0] if is_one else {"type": "Sequence", "pretokenizers": splitters}
+        stages["pre_tokenizer"] = stage_of(splitters, "pre_tokenizer")
     if model.get("ignore_merges"):
         stages["model"] = model | {"ignore_merges": False}
     return stages

@@ -1,9 +1,9 @@
-"""What every tokenizer and encoder offers."""
+"""What every tokenizer and encoder offers, and the simplest of them: `bytes`."""
 
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, digest, offsets_of
+from tokenloom.arrays import Array, digest, offsets_of, text_buffers
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.spelling import option
-from tokenloom.tokenization.token_bytes import TokenBytes
+from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
 
 class AuditMismatch(Exception):
@@ -59,6 +59,11 @@ class Background:
     declared_tokens: tuple[dict[str, Any], ...] = ()  # added tokens with their rules, as transformers would add them
     named_tokens: tuple[dict[str, Any], ...] = ()  # special tokens that it would add if they were missing
     former_configs: tuple[dict[str, Any], ...] = ()  # what version 0.1 may have made of the same files
+
+
+def longest_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for any of the tokens, which takes the longest where several start at one place."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 class Encoder(ABC):
@@ -152,7 +157,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))) or "(?!)")
+        return longest_of(self.special_tokens)
 
     @property
     def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -196,3 +201,28 @@ class Tokenizer(ABC):
         if isinstance(configured, list):
             return {each["name"]: each["template"] for each in configured}
         return {"default": str(configured)} if configured else {}
+
+
+class ByteTokenizer(Tokenizer, Encoder):
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document. It needs no download."""
+
+    DEFINITION = '{"type": "bytes", "version": 1}\n'
+    description = "built in"
+    vocab_size = 257
+
+    def _fingerprint_below(self, vocab_size: int) -> str:
+        return "bytes"
+
+    @cached_property
+    def token_bytes(self) -> TokenBytes:
+        by_id = {byte: bytes([byte]) for byte in range(256)} | {256: b"<eos>"}
+        return TokenBytes.of(by_id, self.vocab_size, Decoding.JOINED)
+
+    def token_id(self, token: str) -> int | None:
+        return 256 if token == "<eos>" else ord(token) if len(token) == 1 and token.isascii() else None
+
+    def encode(self, texts: Any) -> Encoded:
+        return Encoded(Documents(*text_buffers(texts)))
+
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        return b"".join(bytes([each]) if each < 256 else b"<eos>" for each in map(int, ids)).decode(errors="replace")

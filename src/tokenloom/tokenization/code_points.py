@@ -1,14 +1,20 @@
-"""Characters on which the libraries disagree. The slow tests check these lists on every code point."""
+"""Characters on which the libraries disagree, and the screen that finds the texts which hold them.
+
+The slow tests check these lists on every code point.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Bools, text_buffers
 
 Ranges = list[tuple[int, int]]
 
 
 def _ranges(listed: str) -> Ranges:
     return [(int(item.split("-")[0], 16), int(item.split("-")[-1], 16)) for item in listed.split()]
-
-
-def ranges_of(characters: str) -> Ranges:
-    return [(ord(each), ord(each)) for each in characters]
 
 
 def character_class(ranges: Ranges) -> str:
@@ -93,3 +99,33 @@ PUNCTUATION_CHANGED_IN_1 = _ranges("""
     11A9A-11A9C 11A9E-11AA2 11B00-11B09 11BE1 11C41-11C45 11C70-11C71 11EF7-11EF8 11F43-11F4F 11FFF 12FF1-12FF2
     16D6D-16D6F 16E97-16E9A 16FE2 1E5FF 1E95E-1E95F
 """)
+
+
+def any_of(literals: Sequence[str]) -> str:
+    """An RE2 pattern."""
+    return "|".join("".join(f"\\x{{{ord(character):X}}}" for character in literal) for literal in literals)
+
+
+class Screen:
+    """Finds the texts that hold any of some literals or characters, at close to the speed of reading them."""
+
+    def __init__(self, literals: Sequence[str], ranges: Ranges) -> None:
+        self._ascii_pattern = any_of([literal for literal in literals if literal.isascii()])
+        others = [literal for literal in literals if not literal.isascii()]
+        self._other_pattern = "|".join(filter(None, [character_class(ranges) if ranges else "", any_of(others)]))
+        wide = others + [chr(first) for first, _ in ranges]
+        self._lowest_lead_byte = min((max(text.encode()) for text in wide), default=0xFF)
+
+    def catches(self, texts: Any) -> Bools:
+        """`texts` is an Arrow `large_string` array."""
+        from tokenloom.arrow_buffers import as_arrow, holds  # it loads Arrow
+
+        caught = holds(texts, self._ascii_pattern)
+        data, offsets = text_buffers(texts)
+        # Most documents hold no byte high enough to start a listed character, and that is quick to see.
+        filled = np.flatnonzero(np.diff(offsets))
+        suspects = filled[np.maximum.reduceat(data, offsets[filled]) >= self._lowest_lead_byte]
+        if len(suspects):
+            suspected = texts if len(suspects) == len(texts) else texts.take(as_arrow(suspects))
+            caught[suspects] |= holds(suspected, self._other_pattern)
+        return caught

@@ -1,4 +1,4 @@
-"""The text of a tokenizer.json, read as tokenizers 0.23 reads it.
+"""The text of a tokenizer.json, read as tokenizers 0.23 reads it, and the steps of its pipeline.
 
 The library is not asked, because version 1.0 answers in another format, and fingerprints must not depend on that.
 """
@@ -10,12 +10,23 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import collector_paused
-from tokenloom.tokenization.pipeline_steps import Json, markers_of, steps_of
+
+Json = dict[str, Any]
 
 PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _STAGES = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
 _MODEL = re.compile(r'"model"\s*:\s*(?=\{)')
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
+
+_KEY_OF_SEQUENCE = {
+    "normalizer": "normalizers",
+    "pre_tokenizer": "pretokenizers",
+    "post_processor": "processors",
+    "decoder": "decoders",
+}
+# Byte-level files spell each byte as a printable character: itself where it can, or else one from U+0100 on.
+_MOVED = {byte: 256 + number for number, byte in enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD])}
+_MOVED_BACK = {point: byte for byte, point in _MOVED.items()}
 
 
 class Definition:
@@ -122,3 +133,71 @@ def _type_of(model: Json) -> str:
     if isinstance(model["vocab"], list):
         return "Unigram"
     return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
+
+
+def steps_of(pipeline: Json, stage: str) -> list[Json]:
+    """What the "normalizer", "pre_tokenizer", "post_processor" or "decoder" does, with its sequences flattened.
+
+    What older files leave unsaid is filled in.
+    """
+
+    def flattened(step: Json | None) -> list[Json]:
+        if step is None:
+            return []
+        if step.get("type") != "Sequence":
+            return [_with_defaults(step)]
+        return [each for part in step[_KEY_OF_SEQUENCE[stage]] for each in flattened(part)]
+
+    return flattened(pipeline[stage])
+
+
+def stage_of(steps: list[Json], stage: str) -> Json | None:
+    """The way back from `steps_of`."""
+    return {"type": "Sequence", _KEY_OF_SEQUENCE[stage]: steps} if len(steps) > 1 else next(iter(steps), None)
+
+
+def as_byte_level(data: bytes) -> str:
+    return data.decode("latin-1").translate(_MOVED)
+
+
+BYTE_LEVEL_ALPHABET = frozenset(as_byte_level(bytes(range(256))))
+
+
+def from_byte_level(token: str) -> bytes:
+    """A token that is not spelled in the byte-level alphabet stands for its own text."""
+    return token.translate(_MOVED_BACK).encode("latin-1") if BYTE_LEVEL_ALPHABET.issuperset(token) else token.encode()
+
+
+def _with_defaults(step: Json) -> Json:
+    match step.get("type"):
+        case None:
+            return step | {"type": "unnamed"}
+        case "ByteLevel":
+            return {"use_regex": True} | step
+        case "Metaspace":
+            scheme = "never" if step.get("add_prefix_space") is False else step.get("prepend_scheme", "always")
+            kept = {"type": "Metaspace", "replacement": step["replacement"]}
+            return kept | {"prepend_scheme": scheme, "split": step.get("split") is not False}
+    return step
+
+
+def markers_of(pipeline: Json) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before and after a text."""
+    before: list[int] = []
+    after: list[int] = []
+    for step in steps_of(pipeline, "post_processor"):
+        if "cls" in step:  # BERT's and RoBERTa's
+            before, after = [step["cls"][1], *before], [*after, step["sep"][1]]
+        elif "single" in step:
+            pieces = [_ids_in_template(piece, step) for piece in step["single"]]
+            place = pieces.index(None)
+            before = [each for ids in pieces[:place] for each in ids or []] + before
+            after = after + [each for ids in pieces[place:] for each in ids or []]
+    return before, after
+
+
+def _ids_in_template(piece: Json, template: Json) -> list[int] | None:
+    """None where the text goes."""
+    if "SpecialToken" in piece:
+        piece = template["special_tokens"][piece["SpecialToken"]["id"]]
+    return piece.get("ids")

@@ -8,8 +8,7 @@ from typing import Any
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
 from tokenloom.tokenization.base import Background
-from tokenloom.tokenization.definition import PLAIN_TOKEN
-from tokenloom.tokenization.pipeline_steps import Json
+from tokenloom.tokenization.definition import PLAIN_TOKEN, Json
 
 DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
@@ -43,7 +42,9 @@ def as_setting(templates: dict[str, str]) -> str | list[Json]:
     return [{"name": name, "template": source} for name, source in templates.items()]
 
 
-class Folder:
+class CompanionFiles:
+    """The configs and templates that come with a tokenizer.json."""
+
     def __init__(self, files: dict[str, tuple[str, str]]) -> None:
         """`files` holds each one's path and text, by its name."""
         self._paths = {name: path for name, (path, _) in files.items()}

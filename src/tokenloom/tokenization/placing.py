@@ -17,8 +17,8 @@ from tokenloom.arrays import Bools, Int64s, text_buffers
 from tokenloom.arrow_buffers import as_arrow, strings_of
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Encoder, Tokenizer
+from tokenloom.tokenization.definition import steps_of
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-from tokenloom.tokenization.pipeline_steps import steps_of
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
 Edges = Sequence[int]  # ascending places in a text at which a span begins, ends, begins, and so on

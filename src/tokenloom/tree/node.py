@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenloom.arrays import Int64s
 from tokenloom.corpus.document_list import ArrayInMemory
@@ -15,11 +15,13 @@ from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.base import Shard
 from tokenloom.storage.random_access import StoredArray
-from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tree.evidence import Evidence
 from tokenloom.tree.names import Name, longer_names, unique_names
 from tokenloom.tree.recorded_tokenizers import recorded_tokenizer, text_bytes_per_id, tokenizers_of
 from tokenloom.tree.splits import is_training
+
+if TYPE_CHECKING:  # training needs no tokenizer
+    from tokenloom.tokenization.base import Tokenizer
 
 Stages = list[tuple[int, list[Fraction]]]
 
@@ -101,7 +103,7 @@ class Node(PicklesLightly):
         return Identity(self.mix(), [each.checksum if each else "" for each in evidence])
 
     @lazy
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> "Tokenizer":
         described = tokenizers_of(self.shards)
         if not described:
             raise TokenloomError(

@@ -15,19 +15,15 @@ from tokenloom.arrays import Array
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.lazy import lazy
-from tokenloom.tokenization.base import Encoded, Encoder, Tokenizer
+from tokenloom.tokenization.base import Encoded, Encoder, Tokenizer, longest_of
 from tokenloom.tokenization.chat.template import ChatTemplate
-from tokenloom.tokenization.chat.tracers import OTHERS, OWN, PROBE
+from tokenloom.tokenization.chat.turns import OTHERS, OWN, PROBE
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 
 _SPOILED = "\ufdd4"
 _ALIASES = [chr(point) for point in range(0xFDE0, 0xFDF0)]
 _CONTEXT = 64  # characters on each side of a quote that may change how it is cut
 _REMEDY = "If it is meant as a special token, pass `parse_special_tokens=True`."
-
-
-def _any_of(tokens: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _role_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
@@ -38,7 +34,7 @@ def _role_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
         gaps = re.split(f"[{OTHERS}{OWN}]", template.render(PROBE))[1:-1]
     except RecordError:
         return set()
-    added = _any_of({token["content"] for token in tokenizer.pipeline["added_tokens"] if token["content"].strip()})
+    added = longest_of(token["content"] for token in tokenizer.pipeline["added_tokens"] if token["content"].strip())
     # Of what stands before the assistant's words only the first counts: a <think> may follow, which messages do use.
     return {name for number, gap in enumerate(gaps) for name in added.findall(gap)[: None if number % 2 else 1]}
 
@@ -51,7 +47,7 @@ class ControlTokens(Encoder):
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer = tokenizer
         self._names = set(tokenizer.special_tokens) | _role_tokens(tokenizer, template)
-        self.pattern = _any_of(self._names)
+        self.pattern = longest_of(self._names)
 
     def spoil(self, text: str) -> str:
         """The text, as long as before, in which no control token is left."""

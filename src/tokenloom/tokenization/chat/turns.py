@@ -3,6 +3,8 @@
 A turn is what the template emits for an assistant message, less the role header before it and whatever follows its
 end-of-turn token. Both are learned from a made-up conversation. Every result is then checked a second way: the
 conversation is rendered again with a tracer in each message, and only the assistant's may land in a turn.
+
+Tracers are noncharacters that are put into a copy of the messages. Its rendering shows what became of each part.
 """
 
 import contextlib
@@ -12,13 +14,57 @@ from typing import Any, NamedTuple
 
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.tokenization.chat.template import ChatTemplate, Message, Span
-from tokenloom.tokenization.chat.tracers import OTHERS, OWN, PROBE, Traced, is_trained
+
+OTHERS, OWN, REASONING, THINK_BLOCK = "\ufdd2", "\ufdd3", "\ufdd5", "\ufdd6"
+PROBE = [{"role": "user", "content": OTHERS}, {"role": "assistant", "content": OWN}] * 2
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _REMEDY = "Pass a `chat_template` with {% generation %} ... {% endgeneration %} round the assistant's text."
 _LONGEST_END_TOKEN = 64
 
 
-class Turns(NamedTuple):
+def is_trained(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+class Traced(NamedTuple):
+    messages: list[Message]
+    tracers: str  # all that were put in
+
+    def lost_in(self, text: str) -> set[str]:
+        """The kinds of tracer of which a rendering lacks some."""
+        return {tracer for tracer in set(self.tracers) if text.count(tracer) < self.tracers.count(tracer)}
+
+
+def trace(messages: list[Message]) -> Traced:
+    """Reasoning is traced only where it is to be trained on: many templates rightly drop that of earlier turns.
+
+    So is the text beside a tool call, which gpt-oss takes for reasoning.
+    """
+    copies, tracers = [], []
+    for message in messages:
+        copy = message.copy()
+        content = message["content"]
+        if content and message["role"] != "assistant":
+            tracers.append(OTHERS)
+            # Qwen 3 knows a tool's result by the tag that ends it, so that tag must stay last.
+            end = content.rfind("</") if content.endswith(">") and "</" in content else len(content)
+            copy["content"] = content[:end] + OTHERS + content[end:]
+        elif content and (is_trained(message) or "tool_calls" not in message):
+            tracers.append(OWN)
+            copy["content"] = content + OWN
+        if is_trained(message):
+            if isinstance(reasoning := message.get("reasoning_content"), str) and reasoning.strip():
+                tracers.append(REASONING)
+                copy |= dict.fromkeys(message.keys() & REASONING_KEYS, reasoning + REASONING)
+            if "</think>" in content and content.partition("</think>")[0].replace("<think>", "").strip():
+                tracers.append(THINK_BLOCK)
+                copy["content"] = copy["content"].replace("</think>", THINK_BLOCK + "</think>", 1)
+        copies.append(copy)
+    return Traced(copies, "".join(tracers))
+
+
+class FoundTurns(NamedTuple):
     text: str
     spans: list[Span]  # of all the assistant's turns
     trained: list[Span]  # those of them that take loss
@@ -54,7 +100,7 @@ class TurnFinder:
         self._closing_size = len(closing)
         self._long_tails = [tail.rstrip() for tail in tails if tail.startswith(closing) and tail.rstrip() != closing]
 
-    def find(self, messages: list[Message], traced: Traced, tools: Any = None) -> Turns:
+    def find(self, messages: list[Message], traced: Traced, tools: Any = None) -> FoundTurns:
         text, regions = self.template.render_with_regions(messages, tools)
         if self.template.can_see_marks and text != self.template.render(messages, tools=tools):
             raise _unknown("the chat template reworks the text of whole turns")
@@ -75,7 +121,8 @@ class TurnFinder:
                     headers[role] = self._headers_after(messages[:place], tools, text, begin, end)
                 start = self._start(text, begin, end, role, headers[role])
                 regions[number] = start, self._end(text, start, end, limits[number])
-        return Turns(text, regions, regions if tags_decide else list(itertools.compress(regions, wanted)), traced_text)
+        trained = regions if tags_decide else list(itertools.compress(regions, wanted))
+        return FoundTurns(text, regions, trained, traced_text)
 
     def _trace(self, traced: Traced, tools: Any) -> str:
         """The rendering with tracers. Raises if a message's text lands on the wrong side of the mask."""

@@ -17,10 +17,10 @@ from tokenloom.errors import warn
 from tokenloom.lazy import collector_paused
 from tokenloom.tokenization import reference
 from tokenloom.tokenization.base import NO_FRAME, AuditMismatch, Encoded, Encoder, Frame
+from tokenloom.tokenization.code_points import Screen, any_of
 from tokenloom.tokenization.fast_path.engine import FastEncoder
 from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, Unsupported, check_model, plan_fast_path
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-from tokenloom.tokenization.screen import Screen, any_of
 
 # tokenizers 1.0 encodes about this much in the time that gigatoken takes to start.
 _BYTES_WORTH_STARTING = 12 << 20

@@ -19,8 +19,8 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.arrow_buffers import holds, strings_of
+from tokenloom.tokenization.definition import as_byte_level
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-from tokenloom.tokenization.pipeline_steps import as_byte_level
 
 SPACE = "▁"
 REPLACED = {"'": "\u07fb", "\r": "\u07fc"}  # by unassigned characters, which count as punctuation

@@ -12,8 +12,7 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.tokenization import split_patterns
-from tokenloom.tokenization.definition import Definition
-from tokenloom.tokenization.pipeline_steps import Json, steps_of
+from tokenloom.tokenization.definition import Definition, Json, steps_of
 
 LONG_TEXT = 1 << 20
 _STRETCH = 1 << 17
@@ -30,7 +29,7 @@ _RESPELLING = ("ByteLevel", "Metaspace")
 Encode = Callable[[list[str]], list[list[int]]]
 
 
-class Cutter:
+class LongTextEncoder:
     def __init__(self, definition: Definition) -> None:
         endings = _safe_endings(definition)
         self._word_end = re.compile(f"(?<={_LETTER})[{endings}]" if endings else r"\A(?!)")

@@ -6,7 +6,7 @@ pipeline with the old tables spelled out. What remains are odd pipelines, for wh
 
 from tokenloom.tokenization import code_points, split_patterns
 from tokenloom.tokenization.code_points import Ranges, character_class
-from tokenloom.tokenization.pipeline_steps import Json, as_byte_level, steps_of
+from tokenloom.tokenization.definition import Json, as_byte_level, steps_of
 
 _CHANGED_BY_STEP = {
     **dict.fromkeys(("NFC", "NFD", "NFKC", "NFKD"), code_points.NORMALIZED_SINCE_1),

@@ -1,0 +1,159 @@
+"""Hugging Face `tokenizers`, which defines the right ids. Nothing else imports it.
+
+Versions 0.23 and 1.0 have different engines and interfaces. Where their ids differ, those of 0.23 are the right ones.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import offsets_of
+from tokenloom.documents import Documents
+from tokenloom.errors import TokenloomError, warn
+from tokenloom.lazy import lazy
+from tokenloom.tokenization import long_texts, version_differences
+from tokenloom.tokenization.code_points import Screen
+from tokenloom.tokenization.definition import Definition, Json, not_a_tokenizer
+
+
+def library() -> Any:
+    import tokenizers
+
+    return tokenizers
+
+
+def is_version_1() -> bool:
+    return not library().__version__.startswith("0.")
+
+
+class Reference(ABC):
+    """It neither truncates, pads nor drops merges, and may be called from any thread. It is built on first use."""
+
+    def __init__(self, library: Any, name: str, definition: Definition) -> None:
+        self._library, self._name, self._definition = library, name, definition
+        self._building = threading.Lock()
+        self._built: dict[bool, Any] = {}  # the library's objects, by the one setting in which they differ
+        self._pipeline: Json = definition.pipeline | {"truncation": None, "padding": None}
+        if self._pipeline["model"].get("dropout"):
+            warn(f"{name}: BPE dropout is switched off, so that the same text always gives the same ids.")
+            self._pipeline["model"] = self._pipeline["model"] | {"dropout": None}
+
+    def start_building(self) -> None:
+        def build() -> None:
+            with contextlib.suppress(TokenloomError):  # the first real call raises it again
+                self.decode([])
+
+        thread = threading.Thread(target=build, name="tokenloom-tokenizer")
+        os.register_at_fork(before=thread.join)  # or a child would find the lock held for good
+        thread.start()
+
+    @abstractmethod
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
+        """Without markers."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str:
+        """Special tokens are shown."""
+
+
+class _Version0(Reference):
+    """tokenizers 0.22 and 0.23.
+
+    How special tokens are read is a setting of its object, so threads cannot share one for both ways.
+    """
+
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
+        encode = functools.partial(_ids, self._backend(parse_special_tokens))
+        short = iter(encode([text for text in texts if len(text) <= long_texts.LONG_TEXT]))
+        return Documents.from_lists(
+            [next(short) if len(text) <= long_texts.LONG_TEXT else self._long.encode(encode, text) for text in texts]
+        )
+
+    def decode(self, ids: list[int]) -> str:
+        backend = self._backend(next(iter(self._built), False))  # either one will do
+        return str(backend.decode(ids, skip_special_tokens=False))
+
+    @lazy
+    def _long(self) -> long_texts.LongTextEncoder:
+        return long_texts.LongTextEncoder(self._definition)
+
+    def _backend(self, parse_special_tokens: bool) -> Any:
+        with self._building:
+            if parse_special_tokens not in self._built:
+                backend = self._build()
+                backend.encode_special_tokens = not parse_special_tokens
+                self._built[parse_special_tokens] = backend
+        return self._built[parse_special_tokens]
+
+    def _build(self) -> Any:
+        if self._definition.is_format_2:
+            raise TokenloomError(
+                f"{self._name} was saved by tokenizers 1, and {self._library.__version__} is installed. "
+                'Give the original tokenizer.json, or pip install "tokenizers==1.0.*".'
+            )
+        try:
+            return self._library.Tokenizer.from_str(self._definition.text_of(self._pipeline))
+        except Exception as error:  # the library raises nothing narrower
+            raise not_a_tokenizer(self._name, error) from error
+
+
+def _ids(backend: Any, texts: list[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+class _Version1(Reference):
+    """tokenizers 1.0. It needs little memory for a long text, so nothing is cut."""
+
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
+        options = {"add_special_tokens": False, "encode_special_tokens": not parse_special_tokens}
+        encodings = self._compiled(with_old_tables=False).encode_batch(texts, **options)
+        for index in self._needing_old_tables(texts):
+            encodings[index] = self._compiled(with_old_tables=True).encode(texts[index], **options)
+        ids = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings if len(encoding)]
+        tokens = np.concatenate([np.zeros(0, np.uint32), *ids], dtype=np.uint32, casting="unsafe")
+        return Documents(tokens, offsets_of(list(map(len, encodings))))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._compiled(with_old_tables=False).decode(ids, skip_special_tokens=False))
+
+    def _needing_old_tables(self, texts: list[str]) -> list[int]:
+        if not self._screen:
+            return []
+        from tokenloom.arrow_buffers import strings_of  # it loads Arrow
+
+        wide = [index for index, text in enumerate(texts) if not text.isascii()]
+        caught = self._screen.catches(strings_of([texts[index] for index in wide]))
+        return [wide[place] for place in np.flatnonzero(caught)]
+
+    @lazy
+    def _screen(self) -> Screen | None:
+        ranges = [] if self._definition.is_format_2 else version_differences.changed_characters(self._pipeline)
+        return Screen([], ranges) if ranges else None
+
+    def _compiled(self, with_old_tables: bool) -> Any:
+        with self._building:
+            if with_old_tables not in self._built:
+                if not self._definition.is_format_2 and version_differences.loses_text_in_version_1(self._pipeline):
+                    raise TokenloomError(
+                        f"{self._name}: tokenizers {self._library.__version__} ignores its byte_fallback, and would "
+                        'lose the bytes that its vocabulary lacks. Run pip install "tokenizers<1".'
+                    )
+                pipeline = version_differences.with_old_tables(self._pipeline) if with_old_tables else self._pipeline
+                try:
+                    specification = self._library.Tokenizer.from_str(self._definition.text_of(pipeline))
+                    self._built[with_old_tables] = specification.compile()
+                except ValueError as error:
+                    raise TokenloomError(
+                        f"{self._name}: tokenizers {self._library.__version__} does not load it ({error}). Check "
+                        '`tokenizer`, or pip install "tokenizers<1", which runs more kinds of pipeline.'
+                    ) from error
+        return self._built[with_old_tables]
+
+
+def reference_for(name: str, definition: Definition) -> Reference:
+    return (_Version1 if is_version_1() else _Version0)(library(), name, definition)
