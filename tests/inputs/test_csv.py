@@ -55,7 +55,7 @@ def test_the_quoting_that_an_error_names_reads_the_file(tmp_path, cli, name, con
 
 def test_quotes_that_vanish_from_an_unquoted_file_stop_the_run(tmp_path):
     file = saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Stop."\n2\t"Go," she said.\n3\t""\n')
-    with pytest.raises(tl.TokenloomError, match=r"line 3 .* line 2 .*--quoting none.*--allow stray-quotes"):
+    with pytest.raises(tl.TokenloomError, match=r'line 3 .* line 2 .*`quoting="none"`.*`allow="stray-quotes"`'):
         tl.prepare(file, tmp_path / "out", tokenizer="bytes", on_error="skip")
     assert read(file, allow="stray-quotes") == (["Stop.", '"Go," she said.', ""], [])
     assert read(file, quoting="none") == (['"Stop."', '"Go," she said.', '""'], [])
@@ -64,7 +64,7 @@ def test_quotes_that_vanish_from_an_unquoted_file_stop_the_run(tmp_path):
 @pytest.mark.parametrize("delimiter", ["\x01", "::", " ", "¦"])
 def test_any_delimiter(tmp_path, delimiter):
     file = saved(tmp_path / "a.csv", 'id_text\n1_a,b\n2_"c_d"\n'.replace("_", delimiter))
-    assert "--delimiter" in read(file)[1][0].message
+    assert "`delimiter`" in read(file)[1][0].message
     assert read(file, delimiter=delimiter) == (["a,b", f"c{delimiter}d"], [])
 
 
@@ -86,7 +86,7 @@ def test_the_later_lines_of_a_cell_with_a_bad_quote_never_become_documents(tmp_p
 
 def test_lines_with_bad_quotes_are_skipped_alone_if_that_is_allowed(tmp_path):
     file = saved(tmp_path / "a.csv", 'id,text\n1,"a "b" c"\n2,d\n3,"e"f\n4,"g\nh"\n5,"i"j\n6,k\n')
-    with pytest.raises(tl.TokenloomError, match=r"line 2: .*--allow stray-quotes"):
+    with pytest.raises(tl.TokenloomError, match=r'line 2: .*`allow="stray-quotes"`'):
         tl.prepare(file, tmp_path / "out", tokenizer="bytes", on_error="skip")
     texts, bad = read(file, allow="stray-quotes")
     assert texts == ["d", "g\nh", "k"] and [(each.row, each.skippable) for each in bad] == [
@@ -151,7 +151,7 @@ def test_rows_and_their_lines_do_not_depend_on_the_buffers(rows, size):
 def test_a_title_that_could_be_a_row_is_left_out_only_if_that_is_allowed(tmp_path, title):
     file = saved(tmp_path / "a.csv", f"{title}\nid,text,score\n1, a,2\n")
     texts, (bad,) = read(file)
-    assert not texts and not bad.skippable and "--allow title-rows" in bad.message
+    assert not texts and not bad.skippable and '`allow="title-rows"`' in bad.message
     assert read(file, allow="title-rows") == ([" a"], [])
 
 
@@ -159,7 +159,7 @@ def test_the_cache_remembers_a_title_that_was_allowed(tmp_path):
     file = saved(tmp_path / "a.csv", "Report, Q3\nid,text\n1,a\n2,b\n")
     entry = {"type": "text", "source": str(file), "tokenizer": "bytes", "n_documents": 1, "portion": "last"}
     assert texts_of(entry | {"allow": "title-rows"}) == ["b"]
-    with pytest.raises(tl.TokenloomError, match="--allow title-rows"):
+    with pytest.raises(tl.TokenloomError, match="`allow: title-rows`"):
         tl.load(entry)
 
 
@@ -173,7 +173,7 @@ def test_a_file_without_a_header(tmp_path, cli, delimiter):
     assert texts_of(tmp_path / "out") == ["Which, of these; is a\nloom?", "What is weft?", "warp"]
     assert tl.load(tmp_path / "out").table()["n"].to_pylist() == [1, 2, 3]
     assert tl.prepare(*command[1:4:2], tokenizer="bytes", column_names=("text", "answer", "n"), keep="n").finished
-    assert "3 cells, --column-names 4" in read(command[1], column_names="text,a,b,c")[1][0].message
+    assert "3 cells, `column_names` 4" in read(command[1], column_names="text,a,b,c")[1][0].message
 
 
 @pytest.mark.parametrize("header", ["#id,text", "row id,text"])
@@ -183,7 +183,7 @@ def test_a_first_row_that_spells_the_columns_name_is_a_row(tmp_path, header):
 
 def test_a_bad_byte_in_a_kept_column_names_the_encoding(tmp_path):
     file, out = saved(tmp_path / "a.csv", b"who,text\nRen\xe9,a\n"), tmp_path / "out"
-    with pytest.raises(tl.TokenloomError, match=r"line 2: .* pass --encoding"):
+    with pytest.raises(tl.TokenloomError, match=r"line 2: .* pass `encoding`"):
         tl.prepare(file, out, tokenizer="bytes", keep="who", on_error="skip")
     tl.prepare(file, out, tokenizer="bytes", keep="who", encoding="cp1252", overwrite=True)
     assert tl.load(out).table()["who"].to_pylist() == ["René"]

@@ -89,7 +89,7 @@ def test_held_out_files_stop_the_run_and_the_advice_keeps_them_out(tmp_path, pre
     tl.prepare(tmp_path / "repo", tmp_path / "by-split", tokenizer="bytes", split="train")
     assert tl.load(tmp_path / "by-split").table()["source_name"].to_pylist() == ["repo (train)"]
     assert prepare(tmp_path / "repo", allow="held-out-files") == ["test", "train", "validation"]
-    with pytest.raises(tl.TokenloomError, match=r"name only the other files.*--allow held-out-files"):
+    with pytest.raises(tl.TokenloomError, match=r'name only the other files.*`allow="held-out-files"`'):
         tl.vocab(sorted(tmp_path.glob("repo/data/*")))
     assert "v" in tl.vocab(tmp_path / "repo", allow=["held-out-files"])
     write_jsonl(tmp_path / "repo/data/train-eval.jsonl", ["held out, though it says train"])
@@ -148,7 +148,7 @@ def test_an_ordinary_corpus_has_no_hazard(tmp_path, names):
 
 def test_a_file_beside_its_compressed_copy(tmp_path):
     saved(tmp_path / "a.jsonl.gz", gzip.compress(write_jsonl(tmp_path / "a.jsonl", ["a"]).read_bytes()))
-    with pytest.raises(tl.TokenloomError, match=r"Both \S*a.jsonl and \S*a.jsonl.gz.*--allow compressed-copies"):
+    with pytest.raises(tl.TokenloomError, match=r'Both \S*a.jsonl and \S*a.jsonl.gz.*`allow="compressed-copies"`'):
         read(tmp_path)
     assert read(tmp_path, allow="compressed-copies") == (["a", "a"], [])
 
@@ -157,7 +157,9 @@ def test_a_code_repository(tmp_path, prepare):
     files = {"Makefile": "all:", "logo.bin": NOISE, "notes.txt": "hi", "src/a.py": "x = 1", "test/a.py": "assert x"}
     for name, content in files.items():
         saved(tmp_path / "repo" / name, content)
-    with pytest.raises(tl.TokenloomError, match=r"Most of the input .* --unknown-as-text.*--allow unknown-files"):
+    with pytest.raises(
+        tl.TokenloomError, match=r'Most of the input .* `unknown_as_text=True`.*`allow="unknown-files"`'
+    ):
         prepare(tmp_path / "repo")
     assert prepare(tmp_path / "repo", allow="unknown-files") == ["hi"]
     assert prepare(tmp_path / "repo", unknown_as_text=True) == ["all:", "hi", "x = 1", "assert x"]
@@ -205,7 +207,7 @@ def test_shards_that_were_made_without_their_partition_are_refused(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(tl.TokenloomError, match="no record has"):
         patch.setattr(file_search, "partitions_of", lambda paths: [{}])
         tl.prepare(file, tmp_path / "out", tokenizer="bytes", keep="lang")
-    with pytest.raises(tl.TokenloomError, match=r"names of folders\. Pass --overwrite"):
+    with pytest.raises(tl.TokenloomError, match=r"names of folders\. Pass `overwrite=True`"):
         tl.prepare(file, tmp_path / "out", tokenizer="bytes", keep="lang")
 
 
@@ -232,7 +234,7 @@ def test_binary_content(tmp_path):
     assert read(saved(tmp_path / "a.txt", "a stray \0 in \x1b[1mtext"))[0] == ["a stray \0 in \x1b[1mtext"]
     assert read(saved(tmp_path / "a.txt", "a\0" * 500), separator="\0")[0] == ["a"] * 500
     pyarrow.parquet.write_table(pa.table({"text": ["a"]}), tmp_path / "000000_0")
-    with pytest.raises(tl.TokenloomError, match=r"is Parquet. Pass --input-format parquet"):
+    with pytest.raises(tl.TokenloomError, match=r'is Parquet. Pass `input_format="parquet"`'):
         read(tmp_path / "000000_0")
     assert read(tmp_path / "000000_0", input_format="parquet") == (["a"], [])
 
@@ -241,7 +243,7 @@ def test_binary_content(tmp_path):
 @pytest.mark.parametrize("text", ["hello", "some text\n" * 900, "Привет, мир"], ids=["short", "long", "cyrillic"])
 def test_wide_text_without_a_mark(tmp_path, text, encoding):
     file = saved(tmp_path / "a.txt", text.encode(encoding))
-    with pytest.raises(tl.TokenloomError, match=f"pass --encoding .*{encoding}"):
+    with pytest.raises(tl.TokenloomError, match=f"pass `encoding=.*{encoding}"):
         read(file)
     assert read(file, encoding=encoding) == ([text], [])
 

@@ -138,7 +138,7 @@ def test_a_fault_never_swallows_its_neighbours(read):
 def test_other_encodings(read):
     content = '{"text": "café"}\n'.encode("cp1252")
     assert read("a.jsonl", content, encoding="cp1252") == ["café"]
-    with pytest.raises(tl.TokenloomError, match=r"a.jsonl, line 1: .* not valid UTF-8.* --encoding"):
+    with pytest.raises(tl.TokenloomError, match=r"a.jsonl, line 1: .* not valid UTF-8.* `encoding`"):
         read("a.jsonl", content)
     assert read("a.txt", b"ok\n\x81\nfine", encoding="cp1252", document_per="line", on_error="skip") == ["ok", "fine"]
 
@@ -151,7 +151,7 @@ def test_nested_fields(read):
     pyarrow.parquet.write_table(pa.Table.from_pylist(records), sink)
     assert read("a.parquet", sink.getvalue(), text_field="meta.text") == TEXTS
     for name, content in [("a.parquet", sink.getvalue()), ("a.json", json.dumps(records).encode())]:
-        with pytest.raises(tl.TokenloomError, match=r'no field "text" \(found: .*Pass --text-field meta.text'):
+        with pytest.raises(tl.TokenloomError, match=r'no field "text" \(found: .*Pass `text_field="meta.text"`'):
             read(name, content)
 
 
@@ -288,7 +288,7 @@ def test_folders_and_globs(tmp_path, cli):
     inputs = [data / "c[1].jsonl", f"{data}/a/*/y.jsonl", f"{data}/**/z.*", data / "README.md"]
     tl.prepare(inputs, tmp_path / "globbed", tokenizer="bytes")
     assert texts_of(tmp_path / "globbed") == ["c[1].jsonl", "a/deep/y.JSONL", "a/z.jsonl", "about"]
-    for given_, message in [("nope", "no such file"), ("*.nope", "no file matches"), ("image.png", "--input-format")]:
+    for given_, message in [("nope", "no such file"), ("*.nope", "no file matches"), ("image.png", "`input_format`")]:
         with pytest.raises(tl.TokenloomError, match=message):
             tl.prepare([data / "b.jsonl", f"{data}/{given_}"], tmp_path / "never", tokenizer="bytes")
     assert not (tmp_path / "never").exists()
@@ -338,5 +338,5 @@ def test_members_are_all_read_whatever_the_buffer_size(parts, suffix, size):
 
 def test_one_record_without_the_field_is_not_told_to_use_another(tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "day": "Monday"}, {"day": "Tuesday"}])
-    with pytest.raises(tl.TokenloomError, match=r'line 2: no field "text" \(found: day\)\. [^-]*--on-error skip'):
+    with pytest.raises(tl.TokenloomError, match=r'line 2: no field "text" \(found: day\)\. [^`]*`on_error="skip"`'):
         tl.prepare(file, tmp_path / "out", tokenizer="bytes")

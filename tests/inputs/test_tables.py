@@ -26,7 +26,7 @@ RECORDS = [{"id": 1, "text": "one"}, {"id": 2, "text": "two"}]
 )
 def test_records_inside_an_object(tmp_path, content, field, indent):
     file = saved(tmp_path / "a.json", json.dumps(content, indent=indent))
-    assert read(file)[1][0].flag_advice == f"Pass --records-field {field}."
+    assert read(file)[1][0].flag_advice == f'Pass `records_field="{field}"`.'
     tl.prepare(file, tmp_path / "out", tokenizer="bytes", records_field=field, shard_size=9)
     assert texts_of(tmp_path / "out") == ["one", "two"]
     (bad,) = read(file, records_field="nope")[1]
@@ -38,7 +38,7 @@ def test_records_inside_an_object(tmp_path, content, field, indent):
 @pytest.mark.parametrize("orient", ["columns", "index", "split"])
 def test_other_layouts_of_pandas(tmp_path, orient):
     texts, (bad,) = read(saved(tmp_path / "a.json", pd.DataFrame(RECORDS).to_json(orient=orient)))
-    assert not texts and 'orient="records"' in bad.message and "--text-field" not in bad.message
+    assert not texts and 'orient="records"' in bad.message and "text_field" not in bad.message
 
 
 def test_an_array_with_a_brace_at_the_edge_of_what_is_sniffed(tmp_path):

@@ -25,7 +25,7 @@ def risky(tmp_path):
 def test_a_hazard_is_not_skipped_and_allowing_it_resumes_the_folder(risky, tmp_path):
     (path, texts), out = risky, tmp_path / "out"
     settings = PAIRS | {"shard_size": 500, "workers": 1, "on_error": "skip"}
-    with pytest.raises(tl.TokenloomError, match=r"in\.jsonl, line 41: .*--system-field.* --allow unused-fields,"):
+    with pytest.raises(tl.TokenloomError, match=r'in\.jsonl, line 41: .*`system_field=.* `allow="unused-fields"`,'):
         tl.prepare(path, out, **settings)
     done = {shard: shard.stat().st_mtime_ns for shard in out.glob("*.bin")}
     assert done
@@ -34,7 +34,7 @@ def test_a_hazard_is_not_skipped_and_allowing_it_resumes_the_folder(risky, tmp_p
     assert texts_of(out) == texts
     tl.prepare(path, tmp_path / "at-once", **settings, allow=["compressed-copies", "unused-fields"])
     assert contents(out) == contents(tmp_path / "at-once")
-    with pytest.raises(tl.TokenloomError, match=r"despite a hazard.* --allow unused-fields,"):
+    with pytest.raises(tl.TokenloomError, match=r'despite a hazard.* `allow="unused-fields"`,'):
         tl.prepare(path, out, **settings)
 
 
@@ -42,11 +42,11 @@ def test_the_cache_answers_only_those_who_allow_what_it_holds(risky):
     path, texts = risky
     entry = {"type": "text", "source": str(path), **PAIRS}
     assert texts_of(entry | {"allow": ["unused-fields"]}) == texts
-    with pytest.raises(tl.TokenloomError, match="--allow unused-fields"):
+    with pytest.raises(tl.TokenloomError, match="`allow: unused-fields`"):
         tl.load(entry)
     (table := path.with_suffix(".csv")).write_text("Report, Q3\nid,text\n1,enough for a chunk\n")
     assert len(tl.load_chunks(table, tokenizer="bytes", n_ctx=8, allow="title-rows")) == 2
-    with pytest.raises(tl.TokenloomError, match=r"despite a hazard.* --allow title-rows"):
+    with pytest.raises(tl.TokenloomError, match=r'despite a hazard.* `allow="title-rows"`'):
         tl.load_chunks(table, tokenizer="bytes", n_ctx=8)
 
 
@@ -63,5 +63,5 @@ def test_an_unknown_name_gets_a_suggestion(tmp_path):
 
 def test_a_hazard_comes_back_from_a_worker_process():
     hazard = pickle.loads(pickle.dumps(Hazard("unused-fields", "why.")))
-    with pytest.raises(Hazard, match=r"^why\. To go on as it is, pass --allow unused-fields,"):
+    with pytest.raises(Hazard, match=r'^why\. To go on as it is, pass `allow="unused-fields"`,'):
         pickle.loads(pickle.dumps(Allowed("unknown-files"))).check_record(hazard, Counter())

@@ -112,7 +112,7 @@ def test_a_field_found_nowhere_names_the_near_miss(tmp_path):
 
 @pytest.mark.parametrize("keep", ["num_tokens", "a,A", "a,,b", "a="])
 def test_names_that_cannot_be_columns(keep):
-    with pytest.raises(tl.TokenloomError, match="--keep"):
+    with pytest.raises(tl.TokenloomError, match="`keep`"):
         kept_fields(keep)
 
 
@@ -165,7 +165,7 @@ def test_split_by_keeps_a_value_on_one_side_in_any_format(tmp_path):
 
 
 def test_split_by_needs_splits_and_a_value(tmp_path):
-    with pytest.raises(tl.TokenloomError, match="--splits"):
+    with pytest.raises(tl.TokenloomError, match="`splits="):
         prepared(tmp_path / "one", RECORDS, split_by="url")
     options = {"split_by": "url", "splits": "train=1,test=1"}
     with pytest.raises(tl.TokenloomError, match='line 301: field "url"'):
@@ -175,5 +175,5 @@ def test_split_by_needs_splits_and_a_value(tmp_path):
 
 
 def test_a_wrong_field_to_split_by_gets_the_near_miss(tmp_path):
-    with pytest.raises(tl.TokenloomError, match=r'--split-by: .* Did you mean "meta\.site"'):
+    with pytest.raises(tl.TokenloomError, match=r'`split_by`: .* Did you mean "meta\.site"'):
         prepared(tmp_path / "data", [{"text": "a", "meta": {"site": "x"}}], split_by="site", splits="train=1,test=1")

@@ -209,7 +209,7 @@ def test_a_mended_input_keeps_the_finished_units(tmp_path, out):
     with pytest.raises(tl.TokenloomError, match=r"b\.jsonl, line 41"):
         tl.prepare(tmp_path / "in", out, part="1/2", **OPTIONS)
     write_jsonl(tmp_path / "in/b.jsonl", TEXTS[40:80])
-    with pytest.raises(tl.TokenloomError, match=r"b\.jsonl has changed.*without --part"):
+    with pytest.raises(tl.TokenloomError, match=r"b\.jsonl has changed.*without `part`"):
         tl.prepare(tmp_path / "in", out, part="1/2", **OPTIONS)
     tl.prepare(tmp_path / "in", out, **OPTIONS)
     assert texts_of(out) == TEXTS[:80] and (out / "train-000000-00000.bin").stat().st_ino == first
@@ -255,7 +255,7 @@ def test_auto_reads_the_launcher(environment, variables, part):
 )
 def test_auto_refuses_to_guess(environment, variables):
     environment(variables)
-    with pytest.raises(tl.TokenloomError, match="Pass --part I/N"):
+    with pytest.raises(tl.TokenloomError, match='Pass `part="I/N"`'):
         parse_part("auto")
 
 

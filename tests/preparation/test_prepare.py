@@ -48,7 +48,7 @@ def test_megatron_reads_the_reference_ids_from_our_shards(tmp_path, name, option
 
 def test_eos_is_never_guessed(tmp_path):
     for options, message in [
-        ({}, r"--eos-token \(its special tokens: .*\[SEP\]"),
+        ({}, r"`eos_token` \(its special tokens: .*\[SEP\]"),
         ({"eos_token": "<x>"}, "not a token"),
     ]:
         with pytest.raises(tl.TokenloomError, match=message):
@@ -111,7 +111,7 @@ def test_splits_follow_the_text_alone(tmp_path):
 
 @pytest.mark.parametrize("splits", ["train", "train=0", "a=1,A=1", "../a=1", "a=nan", "a=-1", "a=1e999999999"])
 def test_senseless_splits_are_refused(tmp_path, splits):
-    with pytest.raises(tl.TokenloomError, match="--splits"):
+    with pytest.raises(tl.TokenloomError, match="`splits`"):
         prepared(tmp_path / "out", TEXTS, splits=splits)
 
 
@@ -253,9 +253,9 @@ def test_a_finished_folder_is_left_alone_and_a_deleted_shard_is_made_again(run, 
 
 
 def test_changes_are_noticed(run):
-    with pytest.raises(tl.TokenloomError, match=r'setting "eos" differs.*--overwrite'):
+    with pytest.raises(tl.TokenloomError, match=r'setting "eos" differs.*`overwrite=True`'):
         run("clean", eos=False)
-    with pytest.raises(tl.TokenloomError, match="--on-error skip"):
+    with pytest.raises(tl.TokenloomError, match='`on_error="skip"`'):
         run("clean", on_error="fail")
     changed = run.root / "in/c0.jsonl"
     before = changed.stat()

@@ -137,7 +137,7 @@ def test_a_rate_limit_longer_than_our_patience_is_told_at_once(hub, clock):
 def test_the_last_known_commit_is_used_only_on_request(hub, monkeypatch, status):
     pinned = pinned_files(f"{NAME}/en/0.parquet", HubSettings())
     hub.faults = itertools.repeat((status, {}))
-    with pytest.raises(tl.TokenloomError, match=f"--revision {COMMIT}, or set HF_HUB_OFFLINE=1"):
+    with pytest.raises(tl.TokenloomError, match=f'`revision="{COMMIT}"`, or set HF_HUB_OFFLINE=1'):
         pinned_files(f"{NAME}/en/0.parquet", HubSettings())
     assert pinned_files(f"{NAME}/en/0.parquet", HubSettings(revision=COMMIT)) == pinned
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -156,5 +156,5 @@ def test_which_names_are_files():
         assert pinned_files(name, choice) is None
     for name in ("hf://org/name/a/*", "hf://datasets/org/name@refs/convert/parquet/a/*"):
         assert pinned_files(name, choice) == f"hf://datasets/org/name@{COMMIT}/a/*"
-    with pytest.raises(tl.TokenloomError, match="Leave out --config and --split"):
+    with pytest.raises(tl.TokenloomError, match="Leave out `config` and `split`"):
         pinned_files("hf://datasets/org/name/a/*", HubSettings(split="train"))

@@ -16,7 +16,7 @@ def test_a_selection_is_made_replaced_and_sampled_in_a_bucket(bucket, tmp_path):
     )
     data = tl.load(f"{bucket.url}/data")
     tl.select(data.select([0, 1]), f"{bucket.url}/good")
-    with pytest.raises(tl.TokenloomError, match="--overwrite"):
+    with pytest.raises(tl.TokenloomError, match="`overwrite=True`"):
         tl.select(data, f"{bucket.url}/good")
     tl.select(
         f"{bucket.url}/data",

@@ -1,6 +1,8 @@
 """A block is consecutive records of one input, as named columns. Every reader yields blocks."""
 
 import dataclasses
+import functools
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +16,8 @@ from tokenloom.errors import RecordError
 from tokenloom.hazards import Hazard
 from tokenloom.inputs.columns import ArrowColumn, Column, TextColumn
 from tokenloom.inputs.options import TEXT, Field
+from tokenloom.settings import flag_of
+from tokenloom.spelling import NO_VALUE, respelled
 
 C = TypeVar("C", bound=Column)
 
@@ -40,6 +44,19 @@ class BadRecord(NamedTuple):
     @property
     def message(self) -> str:
         return f"{self.reason} {self.flag_advice}".rstrip()
+
+    @property
+    def stored_message(self) -> str:
+        """As `skipped.jsonl` lists it and plans hash it. Those spell options as flags, whoever made them."""
+        return _with_flags(self.message)
+
+
+@functools.lru_cache(maxsize=64)  # most bad records of a file are bad in the same way
+def _with_flags(message: str) -> str:
+    def as_flag(name: str, value: object) -> str:
+        return flag_of(name) if value is NO_VALUE else f"{flag_of(name)} {shlex.quote(str(value))}"
+
+    return respelled(message, as_flag) if "`" in message else message
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Tell from its first bytes that a file is not what its name or `--input-format` says.
+"""Tell from its first bytes that a file is not what its name or `input_format` says.
 
 Such a file is an error as a whole. Read as records it would give documents of garbage, or a few bad records to skip.
 """
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
 from tokenloom.settings import ReadSettings
+from tokenloom.spelling import option
 from tokenloom.storage import compression, text
 
 HEAD_BYTES = 4096
@@ -37,8 +38,8 @@ _SIGNATURES = (
     Signature(rb"\x04\x22\x4d\x18", "compressed with LZ4", "Unpack it with `lz4 -d`."),
     Signature(rb"%PDF-\d\.\d\s", "a PDF", _LEAVE_OUT),
     Signature(rb"\x89PNG\r|\xff\xd8\xff", "an image", "Leave it out."),
-    Signature(rb"PAR1\x15", "Parquet", "Pass --input-format parquet.", "parquet"),
-    Signature(rb"ARROW1\x00|\xff{4}..\x00\x00", "Arrow", "Pass --input-format arrow.", "arrow"),
+    Signature(rb"PAR1\x15", "Parquet", 'Pass `input_format="parquet"`.', "parquet"),
+    Signature(rb"ARROW1\x00|\xff{4}..\x00\x00", "Arrow", 'Pass `input_format="arrow"`.', "arrow"),
 )
 HOLD_NO_TEXT = ("an image", "binary")  # of the kinds that `binary_kind` tells
 _ANY_SIGNATURE = re.compile(b"|".join(b"(%s)" % each.pattern for each in _SIGNATURES), re.DOTALL)
@@ -76,10 +77,12 @@ def refuse_all_but_text(path: str, head: bytes, settings: ReadSettings) -> None:
         if compression.decompressor_for(head):
             raise TokenloomError(f"{path} was compressed twice. Unpack it once.")
         by_its_nuls = json.detect_encoding(head)
-        name = by_its_nuls if by_its_nuls.endswith(("-le", "-be")) else "utf-16-le, utf-16-be or utf-32-le"
+        encoding = option("encoding", by_its_nuls)
+        if not by_its_nuls.endswith(("-le", "-be")):
+            encoding = '`encoding="utf-16-le"`, utf-16-be or utf-32-le'
         raise TokenloomError(
             f"{path} is binary, not text: it is full of NULs or other control bytes. Leave it out; or if it is "
-            f"UTF-16 or UTF-32 without a byte order mark, pass --encoding {name}."
+            f"UTF-16 or UTF-32 without a byte order mark, pass {encoding}."
         )
 
 

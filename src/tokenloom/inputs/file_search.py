@@ -65,11 +65,11 @@ def find_inputs(
         elif file.path in named:
             content.refuse_all_but_text(file.path, content.head_of(file.path), options)
             raise TokenloomError(
-                f"{file.path}: cannot tell its format from its name. Pass --input-format ({', '.join(INPUT_FORMATS)})."
+                f"{file.path}: cannot tell its format from its name. Pass `input_format` ({', '.join(INPUT_FORMATS)})."
             )
         else:
             is_archive = is_named_as_archive(file.path)
-            why = "an archive; unpack it" if is_archive else "unknown suffix; see --unknown-as-text and --input-format"
+            why = "an archive; unpack it" if is_archive else "unknown suffix; see `unknown_as_text` and `input_format`"
             found.left_out[file.path] = why
             unknown.append(file)
     found.of_unknown_format = [file.path for file in unknown]
@@ -146,7 +146,7 @@ def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator
         yield entry, True
         return
     if entry and output == path:
-        raise TokenloomError(f"{path} is both an input and --out. Write the shards to a folder of their own.")
+        raise TokenloomError(f"{path} is both an input and `out`. Write the shards to a folder of their own.")
     root, pattern = (path, _EVERYTHING) if entry else _root_and_pattern(path)
     listing = storage.scan_folder(root)
     if entry and Folder(root, listing).is_ours:

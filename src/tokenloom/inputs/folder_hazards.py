@@ -140,11 +140,11 @@ def _most_left_out(left_out: list[storage.Entry], taken_bytes: int, options: Rea
         return
     largest = max(left_out, key=lambda file: file.size).path
     if options.unknown_as_text or is_named_as_archive(largest):
-        remedy = "Unpack archives and name what they hold, extract the text of documents, or pass an --input-format."
+        remedy = "Unpack archives and name what they hold, extract the text of documents, or pass an `input_format`."
     else:
         remedy = (
-            "If they are records, pass their --input-format. To take each that holds text as one document, pass "
-            "--unknown-as-text, and in a source tree --input-format text too."
+            "If they are records, pass their `input_format`. To take each that holds text as one document, pass "
+            '`unknown_as_text=True`, and in a source tree `input_format="text"` too.'
         )
     yield Hazard(
         "unknown-files",

@@ -33,7 +33,7 @@ def pinned_files(name: str, choice: HubSettings) -> str | None:
     if found["revision"] and not (format_of(name) or "*" in name or name.endswith("/")):
         return None  # a branch with a slash in its name
     if choice.config or choice.split:
-        raise TokenloomError(f"{name} names the files themselves. Leave out --config and --split.")
+        raise TokenloomError(f"{name} names the files themselves. Leave out `config` and `split`.")
     revision = choice.revision or unquote(found["revision"] or "main")
     return f"{SCHEME}datasets/{found['repository']}@{_resolve(found['repository'], revision)}/{found['path']}"
 
@@ -57,14 +57,14 @@ def saved_files(folder: str, choice: HubSettings) -> list[str] | None:
             if (split or "train") not in splits:
                 hint = suggest(split, splits)
                 raise TokenloomError(
-                    f"{folder}: no split {split or 'train'!r}. Pass --split: {', '.join(splits)}.{hint}"
+                    f"{folder}: no split {split or 'train'!r}. Pass `split`: {', '.join(splits)}.{hint}"
                 )
             return saved_files(f"{folder}/{split or 'train'}", HubSettings())
         if "state.json" not in names or "dataset_info.json" not in names:
             return None
         state = json.loads(storage.read_bytes(f"{folder}/state.json"))
         if choice.split not in (None, state.get("_split")):
-            raise TokenloomError(f"{folder} holds one split, and it is not {choice.split!r}. Leave --split out.")
+            raise TokenloomError(f"{folder} holds one split, and it is not {choice.split!r}. Leave `split` out.")
         return [f"{folder}/{file['filename']}" for file in state["_data_files"]]
     except (ValueError, KeyError, TypeError) as error:
         raise TokenloomError(f"{folder}: not as `save_to_disk` writes it ({error!r}). Save it again.") from error
@@ -96,7 +96,7 @@ class HubInput(Input):
             )
             yield from read_streamed(dataset, options)
         except Exception as error:  # whatever its loaders and the network raise
-            raise TokenloomError(f"{self.name}: {error} (check the name, --config, --split and --revision)") from error
+            raise TokenloomError(f"{self.name}: {error} (check the name, `config`, `split` and `revision`)") from error
 
 
 def _local_version(folder: str, output: str | None) -> str:
@@ -134,7 +134,7 @@ def _resolve(repository: str, revision: str) -> str:
             raise _not_on_hub(repository, fault) from error
         remedy = "Check the network, or try again later."
         if last_known:
-            remedy = f"To go on with the last known one, pass --revision {last_known}, or set HF_HUB_OFFLINE=1."
+            remedy = f'To go on with the last known one, pass `revision="{last_known}"`, or set HF_HUB_OFFLINE=1.'
         raise TokenloomError(
             f'"{repository}" is no file or folder, and the hub does not say at which commit its "{revision}" is '
             f"({fault}). {remedy}"

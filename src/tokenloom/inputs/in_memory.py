@@ -171,7 +171,7 @@ class _Recorded(Input):
 
 def _hashed_parts(block: Block, options: ReadOptions) -> Iterator[Any]:
     """A block's content as bytes. Stored plans hold their hash, so their form stays as it is."""
-    bad = [f"BadRecord(row={each.row}, reason={each.message!r}, skippable={each.skippable})" for each in block.bad]
+    bad = [f"BadRecord(row={bad.row}, reason={bad.stored_message!r}, skippable={bad.skippable})" for bad in block.bad]
     yield f"({block.rows.tolist()}, [{', '.join(bad)}])".encode(errors="backslashreplace")
     if any(field.is_text for field in options.fields):
         yield pa.record_batch([block.texts()], ["text"]).serialize()

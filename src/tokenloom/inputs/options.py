@@ -46,9 +46,14 @@ class Field(NamedTuple):
         return f"stored {self.role}" if self.stored_as else self.role
 
     @property
+    def setting(self) -> str:
+        """The one that names it."""
+        return f"{self.role}_field"
+
+    @property
     def flag(self) -> str:
-        """The flag that names it."""
-        return flag_of(f"{self.role}_field")
+        """That setting, as plans record it."""
+        return flag_of(self.setting)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,11 +74,11 @@ class ReadOptions(ReadSettings):
         if self.quoting is not None:
             check_choice("quoting", self.quoting, QUOTINGS)
         if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]+', self.delimiter):
-            raise TokenloomError("--delimiter must not be empty, nor hold a quote or a line end.")
+            raise TokenloomError("`delimiter` must not be empty, nor hold a quote or a line end.")
         if self.separator is not None and (not self.separator or self.document_per != "file"):
-            raise TokenloomError("--separator must not be empty, and cannot be combined with --document-per.")
+            raise TokenloomError("`separator` must not be empty, and cannot be combined with `document_per`.")
         if self.column_names is not None and not any(self.named_columns):
-            raise TokenloomError("--column-names needs a name for each column, as in --column-names id,text.")
+            raise TokenloomError('`column_names` needs a name for each column, as in `column_names="id,text"`.')
         Allowed(self.allow)  # refuses an unknown name
         if self.encoding is not None:
             try:

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +14,9 @@ from tokenloom.inputs.blocks import BadRecord, Block
 from tokenloom.inputs.columns import ArrowColumn, Column, TextColumn, ValueColumn
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.stored_values import Clash, from_values
+from tokenloom.spelling import option
 
-INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass --encoding."
+INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass `encoding`."
 SAVE_AS_RECORDS = 'Save the table with an object for each row; in pandas, with to_json(orient="records").'
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
 _RECORDS_PER_LOOK = 16  # once there may be enough records, the consumer is shown them this often
@@ -45,7 +45,7 @@ def kind_of(value: object) -> str:
 def no_such_field(field: Field, found: Iterable[str], likely: Iterable[str] = ()) -> RecordError:
     names = [str(each)[:40] for each in found]
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    advice = f"Pass {field.flag} {shlex.quote(next(iter(likely), 'NAME'))}."
+    advice = f"Pass {option(field.setting, next(iter(likely), 'NAME'))}."
     return NoSuchField(f'no field "{field.name}" (found: {listed or "none"}).', advice)
 
 
@@ -88,16 +88,14 @@ def _refuse_a_whole_table(record: Mapping[str, Any], field: Field) -> None:
     missing, outer = f'no field "{field.name}"', field.name.partition(".")[0]
     for key, leaf in _leaves(record):
         if isinstance(leaf, list) and leaf and isinstance(leaf[0], Mapping) and outer in leaf[0]:
-            raise RecordError(
-                f'{missing}, but the items of "{key}" have it.', f"Pass --records-field {shlex.quote(key)}."
-            )
+            raise RecordError(f'{missing}, but the items of "{key}" have it.', f"Pass {option('records_field', key)}.")
     by_row = bool(record) and all(isinstance(each, Mapping) and outer in each for each in record.values())
     by_column = isinstance(record.get("columns"), list) and "data" in record and outer in record["columns"]
     if by_column or (by_row and _has_row_numbers(record)):
         raise RecordError(f"{missing}: this is a whole table.", SAVE_AS_RECORDS)
     if by_row and len(record) > 1:
         first = f"{next(iter(record))}.{field.name}"
-        advice = f"If each is a record: {SAVE_AS_RECORDS} To read only one, pass {field.flag} {shlex.quote(first)}."
+        advice = f"If each is a record: {SAVE_AS_RECORDS} To read only one, pass {option(field.setting, first)}."
         raise RecordError(f"{missing}, but each of the record's {len(record):,} values has it.", advice)
 
 
@@ -112,7 +110,7 @@ def as_utf8(value: object, name: str) -> bytes:
     if not isinstance(value, str):
         advice = ""
         if isinstance(value, list) and value and isinstance(value[0], int | dict):
-            advice = f"Pass {'--ids-field' if isinstance(value[0], int) else '--messages-field'} {name}."
+            advice = f"Pass {option('ids_field' if isinstance(value[0], int) else 'messages_field', name)}."
         elif _has_row_numbers(value):
             advice = SAVE_AS_RECORDS
         raise RecordError(f'field "{name}" is {kind_of(value)}, not a string.', advice)

@@ -15,8 +15,9 @@ from tokenloom.inputs.in_memory import InMemoryInput
 from tokenloom.inputs.path_rule import as_paths_or_records
 from tokenloom.inputs.portion import SliceInput
 from tokenloom.inputs.split_slices import parse_split
-from tokenloom.settings import HubSettings, InputLike, ReadSettings, flag_of
+from tokenloom.settings import HubSettings, InputLike, ReadSettings
 from tokenloom.settings.declare import changed_values
+from tokenloom.spelling import option
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")
 
@@ -93,10 +94,10 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _refuse_ignored(repository: str, options: ReadSettings) -> None:
-    if flags := ", ".join(map(flag_of, sorted(changed_values(ReadSettings, options).keys() - {"allow"}))):
+    if ignored := ", ".join(map(option, sorted(changed_values(ReadSettings, options).keys() - {"allow"}))):
         cause = (
-            f"{repository} is read by `datasets`, which ignores {flags}. For that to apply, name the split's files "
-            "themselves, and leave out --config and --split."
+            f"{repository} is read by `datasets`, which ignores {ignored}. For that to apply, name the split's files "
+            "themselves, and leave out `config` and `split`."
         )
         Allowed(options.allow).check([Hazard("ignored-flags", cause)])
 
@@ -104,6 +105,6 @@ def _refuse_ignored(repository: str, options: ReadSettings) -> None:
 def _refuse_unused(choice: HubSettings) -> None:
     if changed_values(HubSettings, choice):
         raise TokenloomError(
-            "--config, --split and --revision pick a part of a Hugging Face dataset, and no input is one. "
-            'Files are all "train", so a part of them is train[:10%]. To divide the output of prepare, use --splits.'
+            "`config`, `split` and `revision` pick a part of a Hugging Face dataset, and no input is one. "
+            'Files are all "train", so a part of them is train[:10%]. To divide the output of prepare, use `splits`.'
         )

@@ -4,7 +4,7 @@ Where shards end decides their fingerprints, and so the order of samples. A half
 place as a count of blocks. `tests/preparation/test_shard_bounds.py` holds the results that they must keep giving.
 """
 
-# A file that cannot be cut ends its shards at the end of a block. Small `--shard-size`s make blocks smaller still.
+# A file that cannot be cut ends its shards at the end of a block. A small `shard_size` makes blocks smaller still.
 BLOCK_BYTES = 3 << 20
 # Small blocks are gathered into one task, up to so many or until it is this full, and a shard ends with a task.
 BLOCKS_PER_TASK = 64

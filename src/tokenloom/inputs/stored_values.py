@@ -19,7 +19,7 @@ class Clash(RecordError):
 
     def __init__(self, field: Field, index: int, fault: str) -> None:
         column = field.role if field.role == field.name else f"{field.role}={field.name}"
-        advice = f"To store its values as text, write it as {column}:text in --keep."
+        advice = f"To store its values as text, write it as {column}:text in `keep`."
         super().__init__(f'field "{field.name}" {fault}.', advice)
         self.index = index
 
@@ -90,7 +90,7 @@ def _without_empty_objects(value: Any, keys: set[str]) -> Any:
 
 
 def _as_text(value: Any) -> str | None:
-    """Equal values give equal text in every format: 7, 7.0 and "7" are all 7. `--split-by` hashes it."""
+    """Equal values give equal text in every format: 7, 7.0 and "7" are all 7. `split_by` hashes it."""
     if value is None:
         return None
     if isinstance(value, float) and value.is_integer():

@@ -11,6 +11,8 @@ from tokenloom.jobs.threads import run_on_threads
 from tokenloom.jobs.work import Report, U, Work
 from tokenloom.settings import RunSettings
 
+_NAME_THE_PART = 'Pass `part="I/N"`.'
+
 
 class Engine(Protocol):
     def __call__(self, work: Work[U], units: Sequence[U], report: Report) -> None:
@@ -27,7 +29,7 @@ def engine_for(settings: RunSettings, wants_processes: Callable[[int], bool] = l
 
         return functools.partial(run_on_ray, workers=settings.workers, address=settings.ray_address)
     if settings.ray_address:
-        raise TokenloomError("--ray-address needs --engine ray.")
+        raise TokenloomError('`ray_address` needs `engine="ray"`.')
     return functools.partial(run_on_threads, workers=settings.workers, wants_processes=wants_processes)
 
 
@@ -38,7 +40,7 @@ def parse_part(part: str | None) -> tuple[int, int] | None:
     text = _part_from_environment() if part == "auto" else str(part)
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or int(match[1]) >= int(match[2]):
-        raise TokenloomError(f'--part must be "auto" or I/N, with I from 0 to N - 1; got "{text}".')
+        raise TokenloomError(f'`part` must be "auto" or I/N, with I from 0 to N - 1; got "{text}".')
     return int(match[1]), int(match[2])
 
 
@@ -50,13 +52,15 @@ def _part_from_environment() -> str:
         first, step = numbers.get("SLURM_ARRAY_TASK_MIN", 0), numbers.get("SLURM_ARRAY_TASK_STEP") or 1
         ids = range(first, first + step * numbers["SLURM_ARRAY_TASK_COUNT"], step)
         if numbers["SLURM_ARRAY_TASK_ID"] not in ids or numbers.get("SLURM_ARRAY_TASK_MAX", ids[-1]) != ids[-1]:
-            raise TokenloomError("--part auto needs a job array without gaps, such as --array=0-99. Pass --part I/N.")
+            raise TokenloomError(
+                f'`part="auto"` needs a job array without gaps, such as --array=0-99. {_NAME_THE_PART}'
+            )
         levels.append((ids.index(numbers["SLURM_ARRAY_TASK_ID"]), len(ids)))
     for index, count in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
         if index in numbers and count in numbers:
             levels.append((numbers[index], numbers[count]))
             break
     if not levels:
-        raise TokenloomError("--part auto found neither Slurm's nor torchrun's variables. Pass --part I/N.")
+        raise TokenloomError(f"`part=\"auto\"` found neither Slurm's nor torchrun's variables. {_NAME_THE_PART}")
     (outer, outer_count), (inner, inner_count) = [(0, 1), *levels][-2:]
     return f"{outer * inner_count + inner}/{outer_count * inner_count}"

@@ -97,9 +97,11 @@ def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait
     """None for a part that others have yet to follow. `wait` queues behind another run, instead of refusing."""
     out, engine, part = job.ledger.out, engine_for(settings, job.wants_processes), parse_part(settings.part)
     if part and overwrite:
-        raise TokenloomError("--overwrite would delete other parts' work. Empty the folder first, or pick a new one.")
+        raise TokenloomError(
+            "`overwrite=True` would delete other parts' work. Empty the folder first, or pick a new one."
+        )
     if (entry := storage.stat(out)) and not entry.is_folder:
-        raise TokenloomError(f"{out} is a file. --out must be a folder.")
+        raise TokenloomError(f"{out} is a file. `out` must be a folder.")
     share = share_of(job.units, settings)
 
     def finished() -> Result | None:
@@ -165,7 +167,7 @@ def _claim(job: Job[U, R, Any], *, is_part: bool, overwrite: bool) -> None:
         return
     earlier = recorded or finished
     if earlier and earlier.last_file != job.plan.last_file:
-        raise TokenloomError(f"{out} holds the work of `tokenloom {earlier.command}`. Pick another --out.")
+        raise TokenloomError(f"{out} holds the work of `tokenloom {earlier.command}`. Pick another `out`.")
     kept: set[str] = set()
     if earlier and earlier.key != job.plan.key and not overwrite:
         kept = _kept_after_mending(job, finished or earlier, is_finished=bool(finished), is_part=is_part)
@@ -184,13 +186,13 @@ def _claim(job: Job[U, R, Any], *, is_part: bool, overwrite: bool) -> None:
 
 def _kept_after_mending(job: Job[U, R, Any], earlier: Plan, *, is_finished: bool, is_part: bool) -> set[str]:
     """A run that failed may be changed and started again, so long as all the files that it committed still hold."""
-    remedy = "pick another --out, or pass --overwrite to replace what tokenloom wrote there"
+    remedy = "pick another `out`, or pass `overwrite=True` to replace what tokenloom wrote there"
     if not is_finished:
         receipts, keys = job.ledger.receipts(job.ledger.names()), {unit.number: unit.key for unit in job.units}
         if all(keys.get(receipt.unit) == receipt.key for receipt in receipts):
             if not is_part:
                 return {name for receipt in receipts for name in receipt.sizes}
-            remedy = "if the change is meant, stop all parts and start the command once without --part"
+            remedy = "if the change is meant, stop all parts and start the command once without `part`"
     raise OtherPlan(f"{job.ledger.out} holds {job.describe(earlier)}. Old and new files are never mixed: {remedy}.")
 
 
@@ -276,4 +278,4 @@ def _remove(path: str) -> None:
 
 
 def foreign_file(path: str) -> TokenloomError:
-    return TokenloomError(f"{path} is in the way, and is not as tokenloom wrote it. Move it, or pick another --out.")
+    return TokenloomError(f"{path} is in the way, and is not as tokenloom wrote it. Move it, or pick another `out`.")

@@ -161,8 +161,8 @@ class Ledger(Generic[R]):
 
     def _mixed_jobs(self) -> TokenloomError:
         return TokenloomError(
-            f"A run with other inputs or settings wrote to {self.out} at the same time. Stop it, and pass --overwrite "
-            "or pick another --out. All parts need the same command."
+            f"A run with other inputs or settings wrote to {self.out} at the same time. Stop it, and pass "
+            "`overwrite=True` or pick another `out`. All parts need the same command."
         )
 
 

@@ -41,7 +41,7 @@ def _lock(out: str, path: str, shared: bool, wait: bool) -> BinaryIO | None:
         except OSError as error:
             file.close()
             if isinstance(error, BlockingIOError):
-                raise FolderInUse(f"Another run is writing to {out}. Wait for it, or pick another --out.") from None
+                raise FolderInUse(f"Another run is writing to {out}. Wait for it, or pick another `out`.") from None
             return None  # a file system without locks
         with contextlib.suppress(FileNotFoundError):  # whoever held it may have deleted it on the way out
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
@@ -60,7 +60,7 @@ def announced(out: str, notes: str, plan_key: str, overwrite: bool) -> Iterator[
     try:
         if any(not name.startswith((plan_key, ".")) for name in storage.list_folder(notes)):
             raise FolderInUse(
-                f"Another run is writing to {out}. Wait for it, or pick another --out. If it was killed, run its "
+                f"Another run is writing to {out}. Wait for it, or pick another `out`. If it was killed, run its "
                 f"command again, or delete {notes}."
             )
         yield

@@ -50,7 +50,7 @@ def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Subm
             yield submitter
         except BrokenExecutor as error:
             raise TokenloomError(
-                "A worker process died, perhaps for want of memory. Run the same command again, with fewer --workers."
+                "A worker process died, perhaps for want of memory. Run the same command again, with fewer `workers`."
             ) from error
 
 

@@ -74,8 +74,8 @@ def _connected(address: str | None) -> Iterator[Any]:
         return
     if not address or address == "local":  # Ray's word for a new cluster
         raise TokenloomError(
-            "--engine ray needs a cluster that is running. Pass its address, or `auto`, as --ray-address, or call "
-            "`ray.init` first. On one machine, leave out --engine ray: the result is the same."
+            '`engine="ray"` needs a cluster that is running. Pass its address, or "auto", as `ray_address`, or call '
+            '`ray.init` first. On one machine, leave out `engine="ray"`: the result is the same.'
         )
     try:
         _join(ray, address)
@@ -90,4 +90,4 @@ def _join(ray: Any, address: str) -> None:
             socket.create_connection((match[1], int(match[2])), timeout=30).close()  # Ray would try for minutes
         ray.init(address, logging_level="error", log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
-        raise TokenloomError(f"Cannot join Ray at {address}: {str(error).rstrip('.')}. Check --ray-address.") from error
+        raise TokenloomError(f"Cannot join Ray at {address}: {str(error).rstrip('.')}. Check `ray_address`.") from error

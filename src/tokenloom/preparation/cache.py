@@ -52,7 +52,7 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
     if unknown := found.of_unknown_format:
         warn(
             f"{len(unknown):,} files of unknown format were left out, such as {unknown[0]}. "
-            "See unknown_as_text and input_format."
+            "See `unknown_as_text` and `input_format`."
         )
     return job.out
 

@@ -20,8 +20,9 @@ from tokenloom.shards.columns import read_columns
 from tokenloom.shards.description import ORIGINS, Origins
 from tokenloom.shards.lookup import open_shard
 from tokenloom.shards.writer import layout_of
+from tokenloom.spelling import option
 
-_AGAIN = "Then run it again with --overwrite."
+_AGAIN = "Then run it again with `overwrite=True`."
 
 
 def check_columns(job: Job, first: Input, shards: Iterable[dict[str, Any]], rows_before: dict[str, int]) -> None:
@@ -33,7 +34,7 @@ def check_columns(job: Job, first: Input, shards: Iterable[dict[str, Any]], rows
                 raise _clash(job, shard["name"], field, kinds[field], rows_before)
             kinds[field] = wider
     if absent := absent_fields(job, first, [field for field, kind in kinds.items() if kind == pa.null()]):
-        raise TokenloomError(f"--keep: no record has {absent} {_AGAIN}")
+        raise TokenloomError(f"`keep`: no record has {absent} {_AGAIN}")
 
 
 def check_folder_fields(job: Job, units: list[Unit], receipts: list[ShardReceipt]) -> None:
@@ -45,14 +46,14 @@ def check_folder_fields(job: Job, units: list[Unit], receipts: list[ShardReceipt
                 if kind == pa.null() and all(field.name in each.input.folder_fields for each in ranges):
                     raise TokenloomError(
                         f'{job.out} was begun by a release that did not read "{field.name}" from the names of '
-                        "folders. Pass --overwrite."
+                        "folders. Pass `overwrite=True`."
                     )
 
 
 def check_named_fields(job: Job, first: Input, counts: Counter[str]) -> None:
     """A field that every record leaves empty does no harm. One that none has is likely misspelled."""
     Allowed(job.options.allow).check(
-        Hazard("idle-settings", f"{field.flag}: no record has {absent} {_AGAIN}")
+        Hazard("idle-settings", f"{option(field.setting)}: no record has {absent} {_AGAIN}")
         for field in job.recipe.unfilled_fields(counts)
         if (absent := absent_fields(job, first, [field]))
     )
@@ -63,7 +64,7 @@ def check_split_field(job: Job, input: Input) -> None:
     if not job.split_by or job.skip_bad or not input.size:  # to look into an iterator would use it up
         return
     if first_records(input, job.options) and (absent := absent_fields(job, input, [job.split_by])):
-        raise TokenloomError(f"--split-by: the first records of {input.name} lack {absent}")
+        raise TokenloomError(f"`split_by`: the first records of {input.name} lack {absent}")
 
 
 def absent_fields(job: Job, input: Input, fields: Iterable[Field]) -> str:

@@ -78,7 +78,7 @@ class Job:
 
     @classmethod
     def of(cls, settings: Settings, recipe: Recipe, kept: tuple[Field, ...] = ()) -> "Job":
-        """`kept` stands in for `--keep` where the inputs have columns already."""
+        """`kept` stands in for `keep` where the inputs have columns already."""
         check_choice("on_error", settings.on_error, ("fail", "skip"))
         check_choice("format", settings.format, WRITTEN_FORMATS)
         shard_size = parse_size("shard_size", settings.shard_size)
@@ -86,7 +86,7 @@ class Job:
         if settings.split_by is not None:
             split_by = Field("--split-by", settings.split_by, is_optional=True, is_extra=True, stored_as="text")
             if len(_shares(settings.splits)) == 1:
-                raise TokenloomError("--split-by needs several splits. Pass --splits train=0.99,validation=0.01 too.")
+                raise TokenloomError('`split_by` needs several splits. Pass `splits="train=0.99,validation=0.01"` too.')
         fields = (*recipe.fields, *kept, *filter(None, [split_by]))
         return cls(
             out=storage.absolute(settings.out),
@@ -165,7 +165,7 @@ class Job:
         return [Unit(number, group, key) for number, (group, key) in enumerate(zip(groups, keys, strict=True))]
 
     def _too_many_units(self) -> TokenloomError:
-        return TokenloomError(f"These inputs would make over {_MAX_UNITS:,} shards. Raise --shard-size.")
+        return TokenloomError(f"These inputs would make over {_MAX_UNITS:,} shards. Raise `shard_size`.")
 
 
 def _shares(splits: str | Mapping[str, float] | None) -> dict[str, Fraction]:
@@ -173,13 +173,13 @@ def _shares(splits: str | Mapping[str, float] | None) -> dict[str, Fraction]:
     if isinstance(splits, str):
         pairs = [(name.strip(), share) for name, _, share in (part.partition("=") for part in splits.split(","))]
     elif splits is not None and not isinstance(splits, Mapping):
-        raise TokenloomError(f"--splits needs a name for each share; got {splits!r}. {example}")
+        raise TokenloomError(f"`splits` needs a name for each share; got {splits!r}. {example}")
     else:
         pairs = [(name, str(share)) for name, share in (splits or {"train": 1}).items()]
     shares: dict[str, Fraction] = {}
     for name, share in pairs:
         is_number = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?\s*", share) and Fraction(share) > 0
         if not re.fullmatch(r"[\w-]{1,100}", name, re.ASCII) or name.lower() in map(str.lower, shares) or not is_number:
-            raise TokenloomError(f'--splits: "{name}={share}" needs a plain, new name and a share above 0. {example}')
+            raise TokenloomError(f'`splits`: "{name}={share}" needs a plain, new name and a share above 0. {example}')
         shares[name] = Fraction(share)
     return {name: shares[name] / sum(shares.values()) for name in sorted(shares)}

@@ -1,4 +1,4 @@
-"""`--keep`: which fields are kept, and how their values come to have one type in a shard and in a folder."""
+"""`keep`: which fields are kept, and how their values come to have one type in a shard and in a folder."""
 
 import base64
 from collections.abc import Sequence
@@ -34,10 +34,10 @@ def kept_fields(keep: str | Sequence[str] | None) -> tuple[Field, ...]:
         column, renames, name = (part.strip() for part in entry.removesuffix(_AS_TEXT).partition("="))
         name = name if renames else column
         if not column or not name:
-            raise TokenloomError(f'--keep: "{entry}" names no field. Write it like url,score,lang=meta.language.')
+            raise TokenloomError(f'`keep`: "{entry}" names no field. Write it like url,score,lang=meta.language.')
         # SQL does not tell names apart by their case.
         if column.lower() in (*BUILT_IN_COLUMNS, *(field.role.lower() for field in fields)):
-            raise TokenloomError(f'--keep: there is already a column "{column}". Rename it, as in my_{column}={name}.')
+            raise TokenloomError(f'`keep`: there is already a column "{column}". Rename it, as in my_{column}={name}.')
         field = kept_field(name)._replace(role=column)
         fields.append(field._replace(stored_as="text") if entry.endswith(_AS_TEXT) else field)
     return tuple(fields)

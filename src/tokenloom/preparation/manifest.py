@@ -105,11 +105,11 @@ def _refuse_empty(job: Job, input: Input, summed: dict[str, Any], skipped: Itera
         command = command_for(job, input, overwrite=True) if bad else ""
         raise TokenloomError(
             f"No documents: of {counts['records']:,} records, {counts['empty']:,} are empty and {counts['bad']:,} "
-            f"are bad. {command or 'Check the inputs and --text-field, and pass --overwrite.' + first}"
+            f"are bad. {command or 'Check the inputs and `text_field`, and pass `overwrite=True`.' + first}"
         )
     for name, split in summed["splits"].items():
         if not split["documents"]:
             raise TokenloomError(
-                f'The split "{name}" got none of the {documents:,} documents. Give it a larger share in --splits or '
-                "add data, and pass --overwrite."
+                f'The split "{name}" got none of the {documents:,} documents. Give it a larger share in `splits` or '
+                "add data, and pass `overwrite=True`."
             )

@@ -127,7 +127,7 @@ class PrepareJob(jobs.Job[Unit, ShardReceipt, dict[str, Any]]):
         if missing and storage.exists(f"{job.out}/{MANIFEST}"):  # a finished folder that has lost a shard
             storage.remove(f"{job.out}/{MANIFEST}")
         if len(missing) > 1 and (absent := absent_fields(job, first, job.kept)):
-            warn(f"--keep: the first records of {first.name} lack {absent}")
+            warn(f"`keep`: the first records of {first.name} lack {absent}")
 
     def to_redo(self, done: dict[int, list[ShardReceipt]]) -> set[int]:
         """The audit checks only some documents. So once it has failed anywhere, nothing from the fast path can stay."""

@@ -22,7 +22,8 @@ class SkipLog:
     def add(self, input: Input, bad: BadRecord, rows_before: int, after_unit: int | None) -> None:
         self._file = self._file or storage.NewFile(self._path)
         place = {"source": input.name, "row_word": input.row_word, "row": rows_before + bad.row}
-        self._file.write(storage.json_bytes(place | {"after_unit": after_unit, "reason": bad.message}, indent=None))
+        entry = place | {"after_unit": after_unit, "reason": bad.stored_message}
+        self._file.write(storage.json_bytes(entry, indent=None))
         self._count += 1
 
     def commit(self) -> dict[str, int] | None:

@@ -56,7 +56,7 @@ def tell_of_records(job: Job, counts: Counter[str]) -> None:
     if counts["bad"] and not job.skip_bad:
         raise TokenloomError(
             f"{job.out} was prepared without {counts['bad']:,} bad records, listed in its {folder.SKIPPED}. "
-            "Pass --on-error skip to accept that."
+            'Pass `on_error="skip"` to accept that.'
         )
     for notice in job.recipe.notices(counts):
         warn(notice)

@@ -116,7 +116,7 @@ def _with_a_value_of(field: Field, block: Block) -> Block:
         return block
     has_one = as_flags(values.is_valid())
     taken = block.take(np.flatnonzero(has_one))
-    reason = f'field "{field.name}", which --split-by names, is missing or null.'
+    reason = f'field "{field.name}", which `split_by` names, is missing or null.'
     taken.bad = block.bad + [BadRecord(row, reason) for row in block.rows[~has_one].tolist()]
     return taken
 

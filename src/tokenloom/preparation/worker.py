@@ -24,7 +24,7 @@ from tokenloom.shards.writer import ShardWriter
 from tokenloom.tokenization.base import AuditMismatch
 
 _MAX_COMMITS = 10**5  # shard names have five digits for it
-_SKIP_ADVICE = "To leave out such records, pass --on-error skip."
+_SKIP_ADVICE = 'To leave out such records, pass `on_error="skip"`.'
 
 
 class NeedsOtherFlags(TokenloomError):

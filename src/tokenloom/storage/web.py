@@ -79,7 +79,7 @@ def download(url: str, path: str, timeout: float, max_size: int) -> None:
 
     def refuse_too_large(promised: int | None, received: int) -> None:
         if max(promised or 0, received) > max_size:
-            raise TokenloomError(f"{url}: over the limit of {max_size:,} bytes. Raise --max-size.")
+            raise TokenloomError(f"{url}: over the limit of {max_size:,} bytes. Raise `max_size`.")
 
     driver = WebStore("/".join(url.split("/")[:3]).lower()).connection.driver
     progress = fsspec.Callback(hooks={"limit": refuse_too_large})
@@ -89,7 +89,7 @@ def download(url: str, path: str, timeout: float, max_size: int) -> None:
         with open(path, "wb") as file:
             driver.get_file(address, file, callback=progress, timeout=timeout)
     except TimeoutError:
-        raise TokenloomError(f"{url}: not downloaded within {timeout:g} seconds. Raise --timeout.") from None
+        raise TokenloomError(f"{url}: not downloaded within {timeout:g} seconds. Raise `timeout`.") from None
     except FileNotFoundError:
         raise TokenloomError(f"{url}: the server answered 404 Not Found. Check the URL.") from None
     except aiohttp.ClientResponseError as error:

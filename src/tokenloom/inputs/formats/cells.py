@@ -215,7 +215,7 @@ def rows_of(
                 bad = _malformed(number, line, error, dialect)
                 if not (is_one_line and isinstance(error, _TextAfterQuote)):
                     raise Unreadable(bad._replace(skippable=False)) from None
-                skipping = "With --on-error skip just this line would be left out, though its cell may go on below."
+                skipping = 'With `on_error="skip"` just this line would be left out, though its cell may go on below.'
                 hazards.meet(number, Hazard("stray-quotes", f"{bad.message} {skipping}"))
                 yield number, line, bad
                 continue
@@ -223,14 +223,14 @@ def rows_of(
         else:
             if more.are_all_rows and lines.number > number:
                 reason = f"a quote joins lines {number} to {lines.number}, which are also rows."
-                advice = "Pass --quoting none if quotes are just text in this file, or else --quoting double."
+                advice = 'Pass `quoting="none"` if quotes are just text in this file, or else `quoting="double"`.'
                 raise Unreadable(BadRecord(number, reason, False, advice))
             if dialect.may_be_unquoted and (line.startswith('"') or '\t"' in line):
                 lost_quotes = lost_quotes or number
         if kept_quotes and lost_quotes:
             cause = (
                 f"the quotes on line {kept_quotes} can only be text, but those round a cell on line {lost_quotes} "
-                "would be removed. Pass --quoting none if quotes are just text in this file."
+                'would be removed. Pass `quoting="none"` if quotes are just text in this file.'
             )
             hazards.meet(number, Hazard("stray-quotes", cause))
         yield number, line, cells
@@ -239,10 +239,10 @@ def rows_of(
 def _malformed(number: int, line: str, error: _BrokenQuote, dialect: Dialect) -> BadRecord:
     reason = f"malformed quoting ({error})."
     if dialect.quoting == "backslash":
-        return BadRecord(number, rf"{reason} Inside a quoted cell, write a quote as \", or pass another --quoting.")
+        return BadRecord(number, rf"{reason} Inside a quoted cell, write a quote as \", or pass another `quoting`.")
     if r"\"" in line:
         return BadRecord(
-            number, reason, flag_advice=r"For quotes written as \", as by Spark, pass --quoting backslash."
+            number, reason, flag_advice=r'For quotes written as \", as by Spark, pass `quoting="backslash"`.'
         )
-    remedy = 'Inside a quoted cell, write a quote as "". If quotes are just text in this file, pass --quoting none.'
+    remedy = 'Inside a quoted cell, write a quote as "". If quotes are just text in this file, pass `quoting="none"`.'
     return BadRecord(number, f"{reason} {remedy}")

@@ -15,6 +15,7 @@ from tokenloom.inputs.formats.base import InputFormat, utf8_buffers
 from tokenloom.inputs.formats.cells import Dialect, Hazards, Lines, Unreadable, rows_of
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import INVALID_UTF8, Record, in_blocks, no_such_field
+from tokenloom.spelling import option
 from tokenloom.storage.text import unix_newlines
 
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
@@ -81,7 +82,7 @@ def _take_header(lines: Lines, options: ReadOptions, delimiters: str, hazards: H
                 cause = (
                     f"line {lines.number + len(above)} could be the header, under a title. If it is a row, name a "
                     f"column of the top line ({', '.join(name[:40] for name in first.names[:12])}) as the field, "
-                    "or pass --column-names if that line is data too."
+                    "or pass `column_names` if that line is data too."
                 )
                 hazards.meet(lines.number, Hazard("title-rows", cause))
             for _ in above:
@@ -132,15 +133,15 @@ def _check_header(names: list[str], line: int, options: ReadOptions) -> None:
         if field.name and names.count(field.name) > 1:
             raise Unreadable(BadRecord(line, f'two columns are named "{field.name}". Rename one.', skippable=False))
         if field.name not in names and not field.is_optional:
-            missing = no_such_field(field, names)
+            missing, name_it = no_such_field(field, names), option(field.setting, "NAME")
             advice = (
-                f"If that line names the columns, pass {field.flag} NAME. If it is data, pass --column-names with a "
+                f"If that line names the columns, pass {name_it}. If it is data, pass `column_names` with a "
                 f"name for each of its {len(names):,} cells, one of them {field.name}."
             )
             if options.column_names:
-                advice = f"Give one column that name in --column-names, or pass {field.flag} NAME."
+                advice = f"Give one column that name in `column_names`, or pass {name_it}."
             elif len(names) == 1:
-                advice += " If it has several, pass --delimiter."
+                advice += " If it has several, pass `delimiter`."
             raise Unreadable(BadRecord(line, missing.reason, False, advice))
 
 
@@ -157,10 +158,10 @@ def _records(lines: Lines, header: _Header, options: ReadOptions, hazards: Hazar
         elif not line.strip(" \n" + dialect.delimiter):
             yield Record(number, empty, 0)  # it takes no room in a block, so it moves no shard's end
         elif not width <= len(cells) <= widest or any(cells[width:]):
-            named_by = "--column-names" if options.column_names else "the header"
+            named_by = "`column_names`" if options.column_names else "the header"
             reason = (
                 f"the row has {len(cells)} cells, {named_by} {width}. Quote the cells that hold "
-                f"{dialect.delimiter!r} or a line end, or pass another --delimiter."
+                f"{dialect.delimiter!r} or a line end, or pass another `delimiter`."
             )
             # Such a quote closes a cell that a bad one seemed to end, and the rows before were its text.
             closes_nothing = line.count('"') % 2 and dialect.quoting != "none" and not dialect.may_be_unquoted
@@ -168,7 +169,7 @@ def _records(lines: Lines, header: _Header, options: ReadOptions, hazards: Hazar
         elif _has_bad_bytes(cells, used):
             yield Record.bad(BadRecord(number, INVALID_UTF8))
         elif _has_bad_bytes(cells, kept):  # to skip the record would make the tokens depend on what is kept
-            advice = "To store such bytes as escapes, end the field with :text in --keep."
+            advice = "To store such bytes as escapes, end the field with :text in `keep`."
             yield Record.bad(BadRecord(number, INVALID_UTF8, False, advice))
         elif cells != names or width == 1:  # files joined with `cat` repeat their header
             yield Record(number, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + 1)

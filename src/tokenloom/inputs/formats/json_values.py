@@ -128,7 +128,7 @@ def _wrapped(window: _Window, field: str) -> Iterator[Record]:
     """The items of the list that is this field, with dots if it is nested, of the object that starts here."""
     line, keys, is_found = window.line, [], False
     if window.next_character() != "{":
-        raise _Lost(BadRecord(line, f'no object with the field "{field}" is here.', False, "Check --records-field."))
+        raise _Lost(BadRecord(line, f'no object with the field "{field}" is here.', False, "Check `records_field`."))
     window.move_to(window.at + 1)
     while _goes_on(window, "}"):
         keys.append(key := _record(window).content)
@@ -148,7 +148,7 @@ def _wrapped(window: _Window, field: str) -> Iterator[Record]:
             _record(window)
     if not is_found:
         found = ", ".join(key[:40] for key in keys[:12]) or "none"
-        raise _Lost(BadRecord(line, f'no list "{field}" (fields found: {found}).', False, "Check --records-field."))
+        raise _Lost(BadRecord(line, f'no list "{field}" (fields found: {found}).', False, "Check `records_field`."))
 
 
 def _next_value(window: _Window) -> tuple[Any, int | None]:
@@ -159,7 +159,8 @@ def _next_value(window: _Window) -> tuple[Any, int | None]:
         except (ValueError, RecursionError) as error:
             fault = error
         else:
-            if end == len(window.text) and not isinstance(value, dict) and window.grow():
+            unread = 2 if isinstance(value, int | float) else 0  # as the "e+" of a number that is cut there
+            if end + unread >= len(window.text) and not isinstance(value, dict) and window.grow():
                 continue  # a number may go on in the next buffer
             if end - window.at > blocks.MAX_RECORD_BYTES:
                 return too_large(window.line), end

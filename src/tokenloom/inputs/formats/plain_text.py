@@ -14,13 +14,15 @@ from tokenloom.inputs.formats.base import InputFormat, utf8_buffers
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import INVALID_UTF8, Record, in_blocks, is_utf8
 from tokenloom.inputs.text_splitter import each_text
+from tokenloom.spelling import option
 from tokenloom.storage.text import unix_newlines
 
 
 class PlainTextFormat(InputFormat):
     def read(self, file: BinaryIO, options: ReadOptions, start: int, stop: int | None) -> Iterator[RawBlock]:
         if not options.wants_only_text:
-            raise TokenloomError(f"{self.path}: plain text has no fields for {options.fields[0].flag}. Use JSON Lines.")
+            setting = option(options.fields[0].setting)
+            raise TokenloomError(f"{self.path}: plain text has no fields for {setting}. Use JSON Lines.")
         buffers = unix_newlines(utf8_buffers(self.path, file, options))
         return in_blocks(_documents(buffers, options), options, file.tell, _block)
 
