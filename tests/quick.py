@@ -1,13 +1,15 @@
 """A pytest plugin for `make test-quick`. It picks tests by what they do, so a new one needs no mark.
 
-Of a test with many cases, the first runs. A test is skipped when it starts a process or imports a trainer, since
-either takes a second or more. Hypothesis tries fewer examples.
+Of a test with many cases, the first runs. A test is skipped when it starts a process, imports a trainer or loads a
+tokenizer from the hub, since each takes a second or more. Hypothesis tries fewer examples.
 """
 
 import sys
 
 import pytest
 from hypothesis import settings
+
+from tokenloom.tokenization import tokenizer_files
 
 SLOW_TO_IMPORT = {"accelerate", "grain", "lightning", "matplotlib", "megatron", "ray", "torch", "transformers", "trl"}
 
@@ -22,6 +24,7 @@ def _skip_what_is_slow(event, arguments):
 def pytest_collection():
     settings.register_profile("quicker", settings.default, max_examples=10)
     settings.load_profile("quicker")
+    tokenizer_files.files_on_hub = lambda name, revision: pytest.skip(f"it loads {name}")
     sys.addaudithook(_skip_what_is_slow)
 
 
