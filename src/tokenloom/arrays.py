@@ -1,6 +1,7 @@
 """Array types, and the few operations on ragged data (a flat array plus offsets) that every room needs."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ def ranges(starts: Int64s, lengths: Int64s) -> Int64s:
     """`start, start + 1, ...` for each start and length, back to back."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def numbers_in_blocks(count: int, size: int) -> Iterator[Int64s]:
+    """0 to `count - 1`, at most `size` at a time, for a pass that must not hold them all."""
+    return (np.arange(first, min(first + size, count)) for first in range(0, count, size))
 
 
 def groups(keys: Int64s) -> list[tuple[int, Int64s]]:

@@ -36,6 +36,7 @@ def check(stream, expected):
     assert stream.document_at(np.arange(sum(lengths))).tolist() == np.repeat(everything, lengths).tolist()
     located = zip(*stream.locate(everything), strict=True)
     assert [tokens_in(stream.shards[place], n) for place, n in located] == expected
+    assert [stream.tokens_of(n).tolist() for n in everything] == expected
     walked = [each.holder.tokens.slice(each.first_token, each.end_token) for each in stream.stretches()]
     assert [token for tokens in walked for token in tokens] == [token for ids in expected for token in ids]
     if expected:
@@ -47,6 +48,10 @@ def check(stream, expected):
         begins, ends = stream.offsets(np.stack([everything, everything + 1]))
         inner = stream.take_parts(everything, np.minimum(begins + 1, ends), ends)
         assert [inner[n].tolist() for n in everything] == [ids[1:] for ids in expected]
+        joined, begins = [token for ids in expected for token in ids], np.arange(0, stream.num_tokens - 30, 17)
+        if len(begins):
+            across = stream.take_parts(None, begins, begins + 30)
+            assert [across[n].tolist() for n in range(len(begins))] == [joined[at : at + 30] for at in begins]
 
 
 @given(st.data())

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from numbered import numbered, some_lengths
 
-from tokenloom.sampling.read_ahead import ReadAhead
 from tokenloom.sampling.sample_order import Order
-from tokenloom.sampling.samples import order_of
+from tokenloom.sampling.samples import ReadAhead, order_of
 
 COUNT = 3000
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import contents, prepared, some_texts, stream_of
 
 import tokenloom as tl
-from tokenloom.corpus import gather
+from tokenloom.corpus import address_space
 from tokenloom.shards import base
 
 TEXTS = some_texts(200)
@@ -142,7 +142,7 @@ def test_a_cold_disk_is_asked_for_just_the_shuffled_rows(folder, monkeypatch, sh
             for token in shard.tokens.slice(start, start + length)
         )
 
-    monkeypatch.setattr(gather, "reads_reach_the_disk", lambda: True)
+    monkeypatch.setattr(address_space, "reads_reach_the_disk", lambda: True)
     monkeypatch.setattr(base.Shard, "expect", expect)
     rows = tl.load(folder).samples(32, shuffle=shuffle)[:9]
     assert sorted(asked) == (sorted(rows.ravel()) if shuffle else [])

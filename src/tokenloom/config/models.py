@@ -112,7 +112,7 @@ class Blended(Entry):
         return self
 
 
-class Sampling(Model):
+class SamplingOverrides(Model):
     seed: Whole | None = None
     shuffle: Literal["epoch", "skip_first_epoch", "full", "disabled", "legacy"] | None = None
     gpu: bool | None = Field(default=None, description="Accepted for old files. It has no effect.")
@@ -124,7 +124,7 @@ class Sampled(Entry):
 
     type: Literal["sampled"]
     dataset: "Config"
-    sampling: Sampling = Sampling()
+    sampling: SamplingOverrides = SamplingOverrides()
 
 
 class Random(Entry):

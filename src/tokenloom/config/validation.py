@@ -16,7 +16,7 @@ _TYPES: dict[str, type[BaseModel]] = {
     typing.get_args(model.model_fields["type"].annotation)[0]: model
     for model in typing.get_args(typing.get_args(models.Config)[0])
 }
-_INNER: dict[str, type[BaseModel]] = {"stages": models.Stage, "sampling": models.Sampling}
+_INNER: dict[str, type[BaseModel]] = {"stages": models.Stage, "sampling": models.SamplingOverrides}
 NOT_SUPPORTED = {
     "fim": "Fill-in-the-middle is not supported. Transform the text before `prepare`, or use the dataset inside it.",
     "streaming": "Streaming datasets are not supported, as their order cannot be repeated. Prepare the text instead.",

@@ -1,11 +1,20 @@
-"""The streams of a mix back to back, and the way from their tokens to those of shards."""
+"""The streams of a mix back to back, the way from their tokens to those of shards, and copying those into rows."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from tokenloom.arrays import Bools, Int64s, offsets_of
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of
 from tokenloom.corpus.stream import Stream
 from tokenloom.lazy import PicklesLightly
 from tokenloom.order.runs import Runs
+from tokenloom.shards.base import Shard
+from tokenloom.storage import overlapped
+from tokenloom.storage.random_access import reads_reach_the_disk
+
+_BYTES_AT_ONCE = 1 << 18  # a gather makes a copy on the way, which at this size stays in the processor's cache
 
 
 class AddressSpace(PicklesLightly):
@@ -26,8 +35,75 @@ class AddressSpace(PicklesLightly):
         """The same runs, each within one document, and their documents."""
         return runs.cut(self.stream.document_at, self.stream.offsets)
 
-    def by_shard(self, runs: Runs) -> tuple[Runs, Int64s]:
-        """The same runs, each within one shard and counted in its tokens, and their shards' ascending places."""
+    def gather(self, runs: Runs) -> "Gather":
+        """The same runs, each within one shard, and in the order of their shards."""
         runs, places = self.stream.in_shards(runs)
         order = np.argsort(places.astype(np.min_scalar_type(len(self.stream.shards))), kind="stable")  # a radix sort
-        return runs.pick(order), places[order]
+        return Gather(self.stream, runs.pick(order), places[order])
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Copies runs of shards into rows."""
+
+    stream: Stream
+    runs: Runs  # counted in the tokens of their shards
+    places: Int64s  # of those shards in the stream's, ascending
+
+    def announce(self) -> None:
+        """Say what is about to be read. A cold disk would otherwise read far ahead of each run, in vain."""
+        if reads_reach_the_disk():
+            for shard, low, high in self._by_shard(np.arange(len(self.places))):
+                shard.expect(self.runs.start[low:high], self.runs.length[low:high])
+
+    def tokens_into(self, rows: Array) -> None:
+        is_whole = self.runs.length == rows.shape[1]
+        unread = [
+            self._whole_rows_into(rows, np.flatnonzero(is_whole)),
+            self._parts_into(rows, np.flatnonzero(~is_whole)),
+        ]
+        self.each_into(rows, np.concatenate(unread), lambda shard, begin, end: shard.tokens.slice(begin, end))
+
+    def each_into(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:
+        """Read the runs at `which` one at a time: the way for masks, and for files that are not mapped."""
+
+        def fill(run: list[int]) -> None:
+            row, column, start, length, place = run
+            rows[row, column : column + length] = read(self.stream.shards[place], start, start + length)
+
+        overlapped(fill, np.stack([*self.runs.pick(which), self.places[which]], 1).tolist(), self.stream.is_remote)
+
+    def _whole_rows_into(self, rows: Array, which: Int64s) -> Int64s:
+        """Copy runs that fill a row, many in one NumPy call. Returns those that it had to leave."""
+        starts, targets, is_unread = self.runs.start[which], self.runs.row[which], np.zeros(len(which), np.bool_)
+        step = max(_BYTES_AT_ONCE // rows.strides[0], 1)
+        for shard, low, high in self._by_shard(which):
+            if shard.tokens.view is None:
+                is_unread[low:high] = True
+                continue
+            for first in range(low, high, step):
+                some = slice(first, min(first + step, high))
+                rows[targets[some]] = shard.tokens.windows(starts[some], rows.shape[1])
+        return which[is_unread]
+
+    def _parts_into(self, rows: Array, which: Int64s) -> Int64s:
+        """Copy shorter runs as bytes, which costs less per run than NumPy does. Returns those that it had to leave."""
+        runs, width, is_unread = self.runs.pick(which), rows.itemsize, np.zeros(len(which), np.bool_)
+        into = rows.reshape(-1).view(np.uint8).data
+        origins, sizes = (runs.start * width).tolist(), (runs.length * width).tolist()
+        targets = ((runs.row * rows.shape[1] + runs.column) * width).tolist()
+        for shard, low, high in self._by_shard(which):
+            if shard.tokens.view is None or shard.tokens.dtype != rows.dtype:
+                is_unread[low:high] = True
+                continue
+            data = shard.tokens.view.view(np.uint8).data
+            for origin, target, size in zip(origins[low:high], targets[low:high], sizes[low:high], strict=True):
+                into[target : target + size] = data[origin : origin + size]
+        return which[is_unread]
+
+    def _by_shard(self, which: Int64s) -> list[tuple[Shard, int, int]]:
+        """Each shard of the runs at `which`, with the stretch of `which` that lies in it."""
+        places = self.places[which]
+        edges = np.flatnonzero(np.diff(places, prepend=-1, append=-1))
+        stretches = zip(places[edges[:-1]].tolist(), itertools.pairwise(edges.tolist()), strict=True)
+        return [(self.stream.shards[place], low, high) for place, (low, high) in stretches]

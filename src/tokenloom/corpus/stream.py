@@ -3,8 +3,8 @@
 A stream is made of segments, and a segment is a range of the documents of a holder: a shard, or a selection's list,
 which in turn points into another stream. So slicing and joining work alike for both, and copy nothing.
 
-All that wants tokens asks `in_shards` for runs: stretches of one shard's tokens. Nothing beyond that method assumes
-that a document is a single run.
+All that wants tokens asks `in_shards` for runs: stretches of one shard's tokens. Nothing beyond that method and its
+short cut for one document, `_runs_of`, assumes that a document is a single run.
 """
 
 import itertools
@@ -17,9 +17,8 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Bools, Int64s, digest, groups, offsets_of
-from tokenloom.corpus.document_list import ArrayInMemory, DocumentList, ListFingerprint
-from tokenloom.corpus.document_set import DocumentSet
+from tokenloom.arrays import Array, Bools, Int64s, digest, groups, numbers_in_blocks, offsets_of, true_spans
+from tokenloom.corpus.document_list import ArrayInMemory, DocumentList, DocumentSet, ListFingerprint
 from tokenloom.corpus.read_runs import read_runs
 from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.lazy import PicklesLightly, lazy
@@ -183,6 +182,28 @@ class Stream(PicklesLightly):
         places, numbers = self.locate(np.array([document]))
         return self.shards[places[0]], int(numbers[0])
 
+    def tokens_of(self, document: int) -> Int64s:
+        """For one document at a time, this is far quicker than `take`."""
+        runs = self._runs_of(document)
+        return np.concatenate([shard.tokens.slice(begin, end) for shard, begin, end in runs]).astype(np.int64)
+
+    def loss_mask_of(self, document: int) -> Bools:
+        return np.concatenate([shard.loss_mask(begin, end) for shard, begin, end in self._runs_of(document)])
+
+    def spans_of(self, document: int) -> dict[str, Int64s]:
+        """By name, its `[begin, end)` pairs. A loss mask counts as spans, however it is stored."""
+        shard, number = self.find(document)
+        spans = {name: shard.spans(name, number) for name in shard.span_names}
+        if shard.has_loss_mask and MASKED not in spans:
+            spans[MASKED] = true_spans(~self.loss_mask_of(document))
+        return spans
+
+    def _runs_of(self, document: int) -> list[tuple[Shard, int, int]]:
+        """What `in_shards` gives for one whole document, in order: each run's shard, and its tokens there."""
+        shard, number = self.find(document)
+        begin, end = shard.offset_range(number, number + 1).tolist()
+        return [(shard, begin, end)]
+
     def labels_of(self, documents: Int64s) -> list[str]:
         """For each document, the name of the innermost named dataset round it, or ""."""
         segments, labels = self._segments_of(documents), []
@@ -242,20 +263,23 @@ class Stream(PicklesLightly):
 
     def whole(self, documents: Int64s) -> Documents:
         """Like `take`, with their masks and spans."""
-        return replace(self.take(documents, masks=True), spans=self._spans_of(documents))
+        return replace(self.take(documents, masks=True), spans=self._named_spans(documents))
 
     def take(self, documents: Int64s, masks: bool = False) -> Documents:
         """The tokens of these documents, in this order. There must be at least one."""
         begins, ends = self.offsets(np.stack([documents, documents + 1]))
         return self.take_parts(documents, begins, ends, masks)
 
-    def take_parts(self, documents: Int64s, begins: Int64s, ends: Int64s, masks: bool = False) -> Documents:
-        """Like `take`, but of each document only tokens `[begin, end)`, which are counted in the stream."""
-        wanted = Runs(np.arange(len(documents)), np.zeros_like(begins), begins, ends - begins)
+    def take_parts(self, documents: Int64s | None, begins: Int64s, ends: Int64s, masks: bool = False) -> Documents:
+        """Like `take`, but of each document only tokens `[begin, end)`, which are counted in the stream.
+
+        With no `documents`, a part may run over several, and none may be empty.
+        """
+        wanted = Runs(np.arange(len(begins)), np.zeros_like(begins), begins, ends - begins)
         found = read_runs(self.shards, *self.in_shards(wanted, documents), is_remote=self.is_remote, masks=masks)
         return replace(found, offsets=offsets_of(wanted.length))
 
-    def _spans_of(self, documents: Int64s) -> dict[str, list[Int64s]]:
+    def _named_spans(self, documents: Int64s) -> dict[str, list[Int64s]]:
         """Those that are no loss mask, by name."""
         spans: dict[str, list[Int64s]] = {}
         places, numbers = self.locate(documents)
@@ -344,8 +368,7 @@ class Stream(PicklesLightly):
         return answers.reshape(numbers.shape)
 
     def _located_blocks(self) -> Iterator[tuple[Int64s, Int64s]]:
-        for first in range(0, self.num_documents, _BLOCK_DOCUMENTS):
-            yield self.locate(np.arange(first, min(first + _BLOCK_DOCUMENTS, self.num_documents)))
+        return map(self.locate, numbers_in_blocks(self.num_documents, _BLOCK_DOCUMENTS))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tokenloom.order.draws import Drawing
 from tokenloom.order.interleaving import Schedule
 from tokenloom.order.permutation import key_of
 from tokenloom.sampling import hf_datasets
-from tokenloom.sampling.bad_answers import check_no_bad_answers
+from tokenloom.sampling.checks import check_no_bad_answers
 from tokenloom.shards.base import Shard
 from tokenloom.tokenization.tokenizer_files import TokenizerLike
 from tokenloom.tree.included import excluded_documents

@@ -24,7 +24,7 @@ from tokenloom.settings.curation import FindSettings
 from tokenloom.settings.datasets import TrainingSettings
 from tokenloom.settings.declare import changed_values, takes_arguments_of
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.training.run import Run, run_of
+from tokenloom.training.run import TrainingRun, run_of
 
 Phrase = str | list[int]
 
@@ -98,14 +98,8 @@ def _sample_of(stream: Stream) -> Array:
     """Some tokens from all over the data."""
     if not stream.num_tokens:
         return np.zeros(0, np.int64)
-    documents = np.unique(np.linspace(0, stream.num_documents - 1, _SAMPLED_PLACES).astype(np.int64))
-
-    def opening(document: int) -> Array:
-        shard, number = stream.find(document)
-        begin = int(shard.offsets(np.array([number]))[0])
-        return shard.tokens.slice(begin, min(begin + _SAMPLED_TOKENS, shard.num_tokens))
-
-    return np.concatenate(storage.overlapped(opening, documents.tolist(), stream.is_remote))
+    begins = np.unique(np.linspace(0, stream.num_tokens, _SAMPLED_PLACES, endpoint=False).astype(np.int64))
+    return stream.take_parts(None, begins, np.minimum(begins + _SAMPLED_TOKENS, stream.num_tokens)).tokens
 
 
 def _hits_in(matchers: list[Matcher], documents: Documents) -> Array:
@@ -131,7 +125,12 @@ def _first_per(hits: Array, *keys: str) -> Array:
 
 class _Conclusion:
     def __init__(
-        self, stream: Stream, phrases: list[Phrase], matchers: list[Matcher], decoder: Tokenizer | None, run: Run | None
+        self,
+        stream: Stream,
+        phrases: list[Phrase],
+        matchers: list[Matcher],
+        decoder: Tokenizer | None,
+        run: TrainingRun | None,
     ) -> None:
         self._stream, self._matchers, self._decoder, self._run = stream, matchers, decoder, run
         self._names = [each if isinstance(each, str) else ",".join(map(str, each)) for each in phrases]
@@ -176,7 +175,7 @@ class _Conclusion:
                 columns["steps_passed"] = _lists(places[has_passed], steps[has_passed], len(hits))
         return evidence_of(columns)
 
-    def _match_steps(self, run: Run, documents: Int64s) -> Array:
+    def _match_steps(self, run: TrainingRun, documents: Int64s) -> Array:
         """The scan kept only the first match of each document, so the others are found again."""
         pairs = [np.zeros((2, 0), np.int64)]
         if len(documents):

@@ -7,7 +7,7 @@ import numpy as np
 from tokenloom.sampling.samples import Samples, order_of
 from tokenloom.training.model_arguments import IGNORED
 from tokenloom.training.sample_reader import SampleReader, row_fields
-from tokenloom.training.state import RunIdentity
+from tokenloom.training.state import OrderSignature
 
 __all__ = ["SampleSource"]
 
@@ -26,7 +26,7 @@ class SampleSource:
     def __init__(self, samples: Samples, *, loss_across_documents: bool = True) -> None:
         self._reader = SampleReader(type(self).__name__, samples, loss_across_documents)
         self._fields = row_fields(order_of(samples))
-        self._identity = RunIdentity(order_of(samples), evaluate=False).describe()
+        self._signature = OrderSignature(order_of(samples), evaluate=False).describe()
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -40,4 +40,4 @@ class SampleSource:
 
     def __repr__(self) -> str:
         """Grain refuses a checkpoint whose source had another `repr`. So this names the data, and no path."""
-        return f"SampleSource({self._identity})"
+        return f"SampleSource({self._signature})"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 from typing import Any
@@ -10,13 +11,12 @@ from tokenloom import storage
 from tokenloom.config import models, syntax, validation
 from tokenloom.config.base import Loaded
 from tokenloom.corpus.stream import Stream
-from tokenloom.errors import TokenloomError, suggest
+from tokenloom.errors import TokenloomError, suggest, warn
 from tokenloom.jobs.ledger import refuse_unfinished
-from tokenloom.loading import deprecated
 from tokenloom.loading.place import Place, already_placed, placing_errors
-from tokenloom.loading.prepared_folder import Manifests
-from tokenloom.loading.raw_text import refuse_raw_text
-from tokenloom.loading.selection_files import OWN_NAME, SELECTION, SelectionRecord, open_selection
+from tokenloom.loading.prepared_folder import Manifests, configs_of_other_folder
+from tokenloom.loading.recognize import refuse_raw_text
+from tokenloom.loading.selection_files import SELECTION, SelectionRecord, open_selection
 from tokenloom.quantities import exact
 from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.lookup import open_shard, shard_at
@@ -130,7 +130,7 @@ class Builder:
         elif storage.exists(f"{path}/{SELECTION}"):
             return self.from_path(f"{path}/{SELECTION}", place)
         else:
-            configs = _configs_of_other_folder(path)
+            configs = configs_of_other_folder(path)
         try:
             split = pick_split(list(configs), place.split)
         except TokenloomError as error:
@@ -266,25 +266,11 @@ class Builder:
         return dataset
 
     def _concatenated_memmap(self, config: models.ConcatenatedMemmap, place: Place) -> Node:
-        dataset = self.build(deprecated.as_concatenation(config, place), place)
+        dataset = self.build(_as_concatenation(config, place), place)
         return dataset.named(Name(config.path, place.path(config.path)))
 
     def _legacy(self, config: models.Legacy, place: Place) -> Node:
-        return self.build(*deprecated.as_blend_of_slices(config, place))
-
-
-def _configs_of_other_folder(path: str) -> dict[str, str]:
-    """By split, the configs that Fast-LLM wrote in a folder."""
-    refuse_unfinished(path)
-    names = storage.list_folder(path)
-    if configs := {match["split"] or "train": match[0] for match in map(FAST_LLM_CONFIG.fullmatch, names) if match}:
-        return configs
-    if any(map(OWN_NAME.fullmatch, names)):
-        raise TokenloomError(f"{path} is an unfinished selection: it has no {SELECTION}. Make it, or copy it, again.")
-    raise TokenloomError(
-        f"{path} is not a prepared folder. For a tree of shards, run `tokenloom discover`; for text, "
-        "`tokenloom prepare`."
-    )
+        return self.build(*_as_blend_of_slices(config, place))
 
 
 def _name_of_file(path: str, is_a_split: bool) -> Name:
@@ -330,3 +316,41 @@ def _one_stream(dataset: Node) -> Node:
             "Slice or concatenate its members instead."
         )
     return dataset
+
+
+def _as_concatenation(config: models.ConcatenatedMemmap, place: Place) -> models.Config:
+    """A type that Fast-LLM has retired, as an entry of a current one."""
+    warn(f'{place}: the type "concatenated_memmap" is deprecated. `tokenloom discover` writes a current config.')
+    path = place.path(config.path)
+    names = storage.list_folder(path)
+    prefixes = [name.removesuffix(".idx") for name in names if name.endswith(".idx")]
+    if "index.txt" in names:
+        prefixes = [line.strip() for line in syntax.read_text(f"{path}/index.txt").splitlines() if line.strip()]
+    if not prefixes:
+        raise TokenloomError(f"{path} holds no shards. Check the path.")
+    shards = [{"type": "memmap", "path": storage.join(path, prefix)} for prefix in prefixes]
+    return validation.validated({"type": "concatenated", "datasets": shards}, str(place))
+
+
+def _as_blend_of_slices(config: models.Legacy, place: Place) -> tuple[models.Config, Place]:
+    """Likewise, with the place to build the entry in."""
+    warn(f'{place}: the type "legacy" is deprecated. Use "blended" and "slice".')
+    if config.fim.get("rate"):
+        raise TokenloomError(validation.NOT_SUPPORTED["fim"])
+    if config.format == "random":
+        return models.Random(type="random"), place.with_split(None)
+    items = [config.path] if isinstance(config.path, str) else config.path
+    content = validation.data_path_as_blend(items)
+    if config.format == "file":
+        path = place.path(items[0]) if len(items) == 1 else ""
+        listing = syntax.parse(syntax.read_text(path), path) if path else None
+        if not listing or not validation.is_legacy_json(listing):
+            raise TokenloomError('with "format: file", path must be one fast_llm_dataset.json.')
+        content = validation.legacy_json_as_blend(listing, path)
+        place = dataclasses.replace(place, folder=storage.parent(path))
+    splits = {name: n for n, name in enumerate(["train", "validation", "test"]) if any(config.split[n : n + 1])}
+    number = splits[pick_split(list(splits), place.split)]
+    bounds = [0, *itertools.accumulate(config.split)]
+    part = {"type": "slice", "begin": bounds[number] / bounds[-1], "end": bounds[number + 1] / bounds[-1]}
+    content["datasets"] = [part | {"dataset": member} for member in content["datasets"]]
+    return validation.validated(content, str(place)), place.with_split(None)

@@ -31,15 +31,11 @@ def load(settings: LoadSettings) -> Dataset:
     path, split, dtype, cache_dir = settings.path, settings.split, settings.dtype, settings.cache_dir
     if dtype is not None:
         check_choice("dtype", dtype, DTYPES)
-    cache = (
-        None
-        if cache_dir is None
-        else PageCache(storage.absolute(cache_dir), parse_size("cache_size", settings.cache_size))
-    )
-    builder, place = (
-        Builder(OpenOptions(Access(settings.mmap, cache), dtype)),
-        Place(os.getcwd(), split=None if split is None else str(split)),
-    )
+    cache = None
+    if cache_dir is not None:
+        cache = PageCache(storage.absolute(cache_dir), parse_size("cache_size", settings.cache_size))
+    builder = Builder(OpenOptions(Access(settings.mmap, cache), dtype))
+    place = Place(os.getcwd(), split=None if split is None else str(split))
     if isinstance(path, Dataset):
         refuse_split(path.name, split, node_of(path).shards)
         return path

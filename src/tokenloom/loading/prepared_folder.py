@@ -8,10 +8,12 @@ import xxhash
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError, warn
+from tokenloom.jobs.ledger import refuse_unfinished
+from tokenloom.loading.selection_files import OWN_NAME, SELECTION
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME
-from tokenloom.shards.writer import layout_of
+from tokenloom.tree.splits import FAST_LLM_CONFIG
 
 _REMEDY = "Copy it again, or delete it and run the same `tokenloom prepare` again."
 
@@ -48,6 +50,8 @@ class Manifests:
         manifest, content = self.of(storage.parent(path)) or {}, storage.read_bytes(path)
         if manifest["files"][storage.name(path)]["xxh3"] == xxhash.xxh3_64_hexdigest(content):
             return False
+        from tokenloom.shards.writer import layout_of  # reading needs it for nothing else
+
         suffix, names = layout_of(manifest["settings"]["format"]).named_by, _shards_of(manifest, split)
         shards = [ShardTree(1, 1, f"{storage.parent(path)}/{name}{suffix}") for name in names]
         if _stops_short(content.rstrip(), config_bytes(ShardTree.blend(shards), path)):
@@ -62,6 +66,20 @@ class Manifests:
                 f"{path} was edited, and leaves out {len(missing):,} of the {len(prepared):,} shards that were "
                 f"prepared, such as {missing[0]}. If that is meant, save it under another name."
             )
+
+
+def configs_of_other_folder(path: str) -> dict[str, str]:
+    """By split, the configs that Fast-LLM wrote in a folder."""
+    refuse_unfinished(path)
+    names = storage.list_folder(path)
+    if configs := {match["split"] or "train": match[0] for match in map(FAST_LLM_CONFIG.fullmatch, names) if match}:
+        return configs
+    if any(map(OWN_NAME.fullmatch, names)):
+        raise TokenloomError(f"{path} is an unfinished selection: it has no {SELECTION}. Make it, or copy it, again.")
+    raise TokenloomError(
+        f"{path} is not a prepared folder. For a tree of shards, run `tokenloom discover`; for text, "
+        "`tokenloom prepare`."
+    )
 
 
 def _shards_of(manifest: dict[str, Any], split: str) -> list[str]:

@@ -1,14 +1,19 @@
-"""Settings that cannot give what the user means, refused with their remedy."""
+"""Settings and data that cannot give what the user means, refused with their remedy."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from tokenloom.arrays import Int64s
-from tokenloom.corpus.stream import Source, Stream
+from tokenloom import storage
+from tokenloom.arrays import Bools, Int64s, groups, numbers_in_blocks
+from tokenloom.corpus.stream import Mix, Source, Stream
 from tokenloom.errors import TokenloomError, check_choice, check_integer
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.sampling.packed import Packed, documents_in, widths_of
+from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
+from tokenloom.shards.columns import FALSE_VERDICTS, VERDICTS, column_schema, has_columns, read_columns
 from tokenloom.spelling import option
 
 PACKINGS = ("concat", "best_fit", "in_order")
@@ -18,6 +23,9 @@ MAX_TOKENS_AT_ONCE = 1 << 31  # `cu_seqlens` is int32
 
 _BLOCK_DOCUMENTS = 1 << 16
 _SPLIT = option("overlong", "split")
+
+_BAD_ANSWERS = "bad-answers"
+_VERDICT_SPELLINGS = {*FALSE_VERDICTS, "true", "1", "1.0"}
 
 
 def checked_length(name: str, value: object) -> int:
@@ -185,8 +193,7 @@ def _has_answers(shard: Shard) -> bool:
 def _blocks_of(stream: Stream, is_wanted: Callable[[Shard], bool]) -> Iterator[Int64s]:
     """The documents that lie in wanted shards. A selection has all of its parent's shards, but may not use them."""
     wanted = list(map(is_wanted, stream.shards))
-    for first in range(0, stream.num_documents if any(wanted) else 0, _BLOCK_DOCUMENTS):
-        documents = np.arange(first, min(first + _BLOCK_DOCUMENTS, stream.num_documents))
+    for documents in numbers_in_blocks(stream.num_documents if any(wanted) else 0, _BLOCK_DOCUMENTS):
         yield documents[documents_in(stream, wanted, documents)]
 
 
@@ -198,3 +205,86 @@ def _count_long(stream: Stream, is_wanted: Callable[[Shard], bool], length: int,
         count, long = count + len(widths), long + int(np.count_nonzero(widths > length))
         longest = int(widths.max(initial=longest))
     return count, long, longest
+
+
+def check_no_bad_answers(name: str, stream: Stream, blocks: Iterable[Int64s], allowed: Allowed) -> None:
+    """KTO's data marks some answers as bad. Any training but KTO would learn them like the good ones.
+
+    `blocks` are the documents that will be trained on. They are not asked for unless a shard has bad answers.
+    """
+    column, bad = ("", {}) if _BAD_ANSWERS in allowed else _bad_answers(stream)
+    count = 0
+    for documents in blocks if bad else ():
+        places, numbers = stream.locate(documents)
+        count += sum(int(bad[place][numbers[at]].sum()) for place, at in groups(places) if place in bad)
+    if count:
+        schema = column_schema(stream.shards[max(bad)])
+        is_boolean = any(each.name.lower() == column and str(each.type) == "bool" for each in schema)
+        cause = (
+            f'"{name}" has {count:,} answers whose {column} is false, which in KTO data marks a bad one, and they '
+            f'would be trained on like the good ones. Use to_dataset("kto"), or first keep the good ones: '
+            f"tokenloom select --where {column}{'' if is_boolean else '::boolean'}."
+        )
+        allowed.check([Hazard(_BAD_ANSWERS, cause)])
+
+
+def check_run_draws_no_bad_answers(mix: Mix, allowed: Allowed) -> None:
+    """An exclusion counts if it holds by the time that the source is first drawn on."""
+    for number, source in enumerate(mix.sources):
+        if starts := [start for start, weights in mix.stages if weights[number]]:
+            shut_out = [excluded for start, excluded in mix.exclusions if start <= starts[0]]
+            check_no_bad_answers(source.name, source.stream, _included(source.stream, shut_out), allowed)
+
+
+def _included(stream: Stream, shut_out: list[Stream]) -> Iterator[Int64s]:
+    tests = list(map(stream.matches, shut_out))
+    for documents in numbers_in_blocks(stream.num_documents, _BLOCK_DOCUMENTS):
+        for is_shut_out in tests:
+            documents = documents[~is_shut_out(documents)]
+        yield documents
+
+
+def _bad_answers(stream: Stream) -> tuple[str, dict[int, Bools]]:
+    """The column that says so, and by the place of each shard that has any, which of its documents they are."""
+    by_folder: dict[str, list[int]] = {}
+    for place, shard in enumerate(stream.shards):
+        if shard.has_loss_mask and has_columns(shard) and not (shard.holds_pairs or shard.holds_prompts):
+            by_folder.setdefault(storage.parent(shard.path), []).append(place)
+    found: dict[int, Bools] = {}
+    named = ""
+    for path, places in by_folder.items():
+        for column in _verdict_columns(path):
+            shards = [stream.shards[place] for place in places]
+            flags = storage.overlapped(functools.partial(_false_in, column), shards, stream.is_remote)
+            if any(each is None for each in flags):  # a label with other values too is a class, such as a topic
+                continue
+            for place, each in zip(places, flags, strict=True):
+                if each is not None and each.any():
+                    found[place], named = each | found.get(place, False), column
+    return named, found
+
+
+def _verdict_columns(path: str) -> list[str]:
+    """Those that the folder may have. Its manifest tells, which spares all other data the loading of Arrow."""
+    manifest = folder.read_manifest(path)
+    kept = [column.lower() for column, *_ in manifest["settings"].get("keep", ())] if manifest else VERDICTS
+    return [name for name in VERDICTS if name in kept]
+
+
+def _false_in(column: str, shard: Shard) -> Bools | None:
+    """For each document, whether the column is false. None if it holds anything but true and false."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    from tokenloom.arrow_buffers import as_flags, strings_of
+
+    table = read_columns(shard, [column])
+    if not table.num_columns:
+        return np.zeros(shard.num_documents, np.bool_)
+    try:
+        words = pc.utf8_lower(pa.concat_arrays(table.column(0).chunks).cast(pa.large_string()))
+    except pa.ArrowException:  # lists, objects and bytes
+        return None
+    if not _VERDICT_SPELLINGS.issuperset(words.unique().drop_null().to_pylist()):
+        return None
+    return as_flags(pc.is_in(words, strings_of([word.encode() for word in FALSE_VERDICTS])))

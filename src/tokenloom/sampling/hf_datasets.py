@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenloom.arrays import Array, Int64s
+from tokenloom.arrays import Array, Int64s, numbers_in_blocks
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.sampling.sample_order import Order
 from tokenloom.storage.files import naming_failures
@@ -48,8 +48,7 @@ def samples_as_dataset(order: Order, count: int, max_length: int | None, order_a
             '`train_sampling_strategy="sequential"` to both to_dataset and SFTConfig. If you mean to shuffle, pass '
             "`allow_shuffle=True` to to_dataset."
         )
-    step = BLOCK_TOKENS // order.seq_len + 1
-    blocks = (np.arange(first, min(first + step, count)) for first in range(0, count, step))
+    blocks = numbers_in_blocks(count, BLOCK_TOKENS // order.seq_len + 1)
     return dataset_of(_sample_columns(order, indices) for indices in blocks)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, groups, offsets_of, ranges
+from tokenloom.arrays import Array, Bools, Int64s, groups, numbers_in_blocks, offsets_of, ranges
 from tokenloom.corpus.stream import Stream
 from tokenloom.lazy import lazy
 from tokenloom.order.draws import Epochs
@@ -124,8 +124,8 @@ class Packed:
     def cut_by(self, part: int) -> Int64s:
         """The documents that a row's being served in parts of this length would cut."""
         found = [np.flatnonzero(np.diff(self._whole_bounds))]
-        for first in range(0, len(self._row_bounds) - 1, _AT_ONCE):
-            runs, slots, _ = self._rests_in(np.arange(first, min(first + _AT_ONCE, len(self._row_bounds) - 1)))
+        for rows in numbers_in_blocks(len(self._row_bounds) - 1, _AT_ONCE):
+            runs, slots, _ = self._rests_in(rows)
             found.append(self._documents[slots[runs.column % part + runs.length > part]].astype(np.int64))
         return np.unique(np.concatenate(found))
 

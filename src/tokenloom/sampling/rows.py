@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
-from tokenloom.corpus.address_space import AddressSpace
-from tokenloom.corpus.gather import Gather
+from tokenloom.corpus.address_space import AddressSpace, Gather
 from tokenloom.lazy import lazy
 from tokenloom.order.runs import Runs, rounded_up
 from tokenloom.sampling.packed import chosen_lengths
@@ -139,7 +138,7 @@ class Rows:
 
     @lazy
     def _gather(self) -> Gather:
-        return Gather(self.space.stream, *self.space.by_shard(self._runs))
+        return self.space.gather(self._runs)
 
     @lazy
     def _by_document(self) -> tuple[Runs, Int64s]:

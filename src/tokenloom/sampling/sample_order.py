@@ -6,15 +6,14 @@ its consecutive parts, so the same tokens come in the same order at every `seq_l
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 import numpy as np
 
-from tokenloom.arrays import Bools, Int64s, offsets_of
+from tokenloom.arrays import Bools, Int64s, numbers_in_blocks, offsets_of
 from tokenloom.corpus.address_space import AddressSpace
-from tokenloom.corpus.exclusions import Exclusions
-from tokenloom.corpus.stream import Mix, Source
+from tokenloom.corpus.stream import Mix, Source, Stream
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.hazards import Allowed
 from tokenloom.lazy import PicklesLightly, lazy
@@ -23,7 +22,6 @@ from tokenloom.order.interleaving import MAX_SAMPLES, Schedule
 from tokenloom.order.permutation import Keys, key_of
 from tokenloom.order.runs import Places, windows_over
 from tokenloom.sampling import checks
-from tokenloom.sampling.bad_answers import check_run_draws_no_bad_answers
 from tokenloom.sampling.layouts import Concat, Layout, ShuffledConcat, WholeDocuments
 from tokenloom.sampling.packed import PackingRules
 from tokenloom.sampling.provenance import Piece, Provenance
@@ -32,6 +30,26 @@ from tokenloom.settings.datasets import Sampling
 
 _AT_ONCE = 1 << 16  # documents, each in one epoch, that are traced to their samples in one step
 _MAX_TRACED = 1 << 28
+
+
+class _ShutOut(PicklesLightly):
+    """Excluded documents. Like a stage, an exclusion holds from the first sample that starts at or after its token."""
+
+    def __init__(self, stream: Stream, exclusions: list[tuple[int, Stream]], seq_len: int) -> None:
+        self._stream = stream
+        self._exclusions = [(min(-(-tokens // seq_len), MAX_SAMPLES), shut_out) for tokens, shut_out in exclusions]
+        self.first_sample = min((first for first, _ in self._exclusions), default=MAX_SAMPLES)
+
+    def first_samples(self, documents: Int64s) -> Int64s:
+        """For each document of the stream, the sample from which it is shut out; `MAX_SAMPLES` if it never is."""
+        firsts = np.full(len(documents), MAX_SAMPLES)
+        for first, is_shut_out in self._tests:
+            firsts[is_shut_out(documents) & (firsts > first)] = first
+        return firsts
+
+    @lazy
+    def _tests(self) -> list[tuple[int, Callable[[Int64s], Bools]]]:
+        return [(first, self._stream.matches(shut_out)) for first, shut_out in self._exclusions]
 
 
 class Order(PicklesLightly):
@@ -70,7 +88,7 @@ class Order(PicklesLightly):
         seeds = [self.seed if source.seed is None else source.seed for source in self.sources]
         fingerprints = [source.stream.fingerprint for source in self.sources]
         keys = np.array([key_of(*each) for each in zip(seeds, fingerprints, strict=True)], np.uint64)
-        check_run_draws_no_bad_answers(mix, Allowed(sampling.allow))
+        checks.check_run_draws_no_bad_answers(mix, Allowed(sampling.allow))
         self.layout = self._checked_layout(keys, overlong)
         if shuffle == "documents":
             checks.check_documents_can_trade(list(self.layout.packed.values()), self.sources, packing)
@@ -79,7 +97,7 @@ class Order(PicklesLightly):
         self._drawing = Drawing(self.schedule, self.layout.rows_per_epoch, keys, first_shuffled)
         self.space = AddressSpace([source.stream for source in self.sources])
         self.exclusions = mix.exclusions
-        self._shut_out = Exclusions(self.space.stream, mix.exclusions, self.seq_len)
+        self._shut_out = _ShutOut(self.space.stream, mix.exclusions, self.seq_len)
         self._in_turn = False
 
     @property
@@ -109,7 +127,7 @@ class Order(PicklesLightly):
         """
         order = copy.copy(self)
         order._in_turn = True
-        order._shut_out = Exclusions(self.space.stream, [(0, each) for _, each in self.exclusions], self.seq_len)
+        order._shut_out = _ShutOut(self.space.stream, [(0, each) for _, each in self.exclusions], self.seq_len)
         order.layout = self.layout.keeping_tails()
         return order
 
@@ -175,8 +193,7 @@ class Order(PicklesLightly):
         """For each source, how many of its inputs in the first `num_samples` samples exclusions turn into padding."""
         totals = np.zeros(len(self.sources), np.int64)
         for number, source in enumerate(self.sources if self._shut_out.first_sample < num_samples else []):
-            for first in range(0, source.stream.num_documents, _AT_ONCE):
-                documents = np.arange(first, min(first + _AT_ONCE, source.stream.num_documents))
+            for documents in numbers_in_blocks(source.stream.num_documents, _AT_ONCE):
                 firsts = self._shut_out.first_samples(documents + self.space.first_documents[number])
                 documents, firsts = documents[firsts < num_samples], firsts[firsts < num_samples]
                 lengths = source.stream.lengths_of(documents)
@@ -194,8 +211,8 @@ class Order(PicklesLightly):
                 f'"{self.sources[source].name}" is repeated {num_epochs:,} times in this run, and at most 2^28 draws '
                 f"of documents can be traced; {len(documents):,} document(s) have more. Ask of a shorter run."
             )
-        for first in range(0, total, _AT_ONCE):
-            numbers, asked = np.divmod(np.arange(first, min(first + _AT_ONCE, total)), len(documents))
+        for block in numbers_in_blocks(total, _AT_ONCE):
+            numbers, asked = np.divmod(block, len(documents))
             epochs = self._drawing.epochs(np.full_like(numbers, source), numbers)
             rows = self.layout.places(source, epochs, documents[asked], low[asked], high[asked])
             draws = self._drawing.draws_of(epochs.pick(rows.which), rows.row)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from tokenloom import storage
 from tokenloom.arrays import Int64s, offsets_of
 from tokenloom.arrow_buffers import as_arrow, as_flags
-from tokenloom.corpus.document_set import stand_ins
+from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.stream import Stream
 from tokenloom.deduplication.near_copies import mapped_zeros
 from tokenloom.tree.node import Node

@@ -1,7 +1,7 @@
 """What every shard reader offers. Opening reads a header; nothing is done per document until it is asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -110,13 +110,7 @@ class Shard(PicklesLightly, ABC):
         """The document that holds each token."""
         if self._small_index is not None:
             return self._small_index.searchsorted(positions, "right") - 1
-        # By hand, because `np.searchsorted` would copy the whole of a misaligned index at each call.
-        found, span = np.zeros_like(positions), self.num_documents
-        while span > 1:
-            half = span // 2
-            found += half * (self._checked_offsets(found + half) <= positions)
-            span -= half
-        return found
+        return bisected(self._checked_offsets, self.num_documents, positions)
 
     @lazy
     def _small_index(self) -> Int64s | None:
@@ -259,6 +253,23 @@ class Header(PicklesLightly):
 
     def array(self, offset: int, dtype: np.dtype[Any], count: int) -> StoredArray:
         return StoredArray(self.file, offset, dtype, count)
+
+
+def byte_mask(path: str, shard: Shard) -> StoredArray:
+    file = StoredFile.open(path, shard.tokens.file.access)
+    if file.size != shard.num_tokens:
+        raise damaged(path, f"it has {file.size:,} bytes for {shard.num_tokens:,} tokens")
+    return StoredArray(file, 0, np.dtype("u1"), file.size)
+
+
+def bisected(offsets: Callable[[Int64s], Int64s], num_documents: int, positions: Int64s) -> Int64s:
+    """The document that holds each token. By hand, as `np.searchsorted` would copy the whole of a misaligned index."""
+    found, span = np.zeros_like(positions), num_documents
+    while span > 1:
+        half = span // 2
+        found += half * (offsets(found + half) <= positions)
+        span -= half
+    return found
 
 
 def sampled_checksum(array: StoredArray) -> str:

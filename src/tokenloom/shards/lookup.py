@@ -10,9 +10,8 @@ from tokenloom.errors import TokenloomError, suggest
 from tokenloom.jobs.ledger import MANIFEST, Ledger, Receipt
 from tokenloom.lazy import listed_class
 from tokenloom.shards import formats
-from tokenloom.shards.base import CHOSEN, REJECTED, OpenOptions, Shard, damaged
+from tokenloom.shards.base import CHOSEN, REJECTED, OpenOptions, Shard, byte_mask, damaged
 from tokenloom.shards.description import DESCRIPTION, MEND, OUR_NAME, Description
-from tokenloom.shards.formats import bare
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
 _SUFFIXES = {suffix for each in formats.SHARD_FORMATS.values() for suffix in each.suffixes}
@@ -54,7 +53,7 @@ def open_shard(path: str, options: OpenOptions, files: Container[str] = _OnDisk(
         raise TokenloomError(f"{found} is unfinished: it has no {DESCRIPTION}. Run the same `tokenloom prepare` again.")
     if options.loss_mask_path:
         shard.mask_bits = None
-        shard.mask_bytes = shard.named_mask = bare.byte_mask(options.loss_mask_path, shard)
+        shard.mask_bytes = shard.named_mask = byte_mask(options.loss_mask_path, shard)
     return shard
 
 

@@ -1,13 +1,16 @@
 """The training loader. A step's global batch is the next `global_batch_size` samples, whoever reads them."""
 
 import copy
+import queue
+import sys
 import threading
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from tokenloom import storage
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.dealing import dealt
@@ -15,16 +18,17 @@ from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.sampling.rows import Rows
 from tokenloom.sampling.samples import Samples, is_one_pass, order_of
 from tokenloom.training.batch import Batch
-from tokenloom.training.prefetch import prefetched
 from tokenloom.training.ranks import ALONE, Ranks, alone, find_ranks
 from tokenloom.training.sample_reader import checked_samples, row_fields
-from tokenloom.training.state import RunIdentity, State
+from tokenloom.training.state import OrderSignature, State
 from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 
 # Steps are planned and read in groups, so that NumPy's cost per call is shared by many rows.
 _GROUP_TOKENS = 1 << 22  # more would fall out of the cache
 _GROUP_ROWS = 1 << 14  # planning a row takes some hundred bytes, however short it is
 _REMOTE_GROUP_ROWS = 512
+
+T = TypeVar("T")
 
 
 class Loader:
@@ -71,7 +75,7 @@ class Loader:
             )
         self._evaluate, self._separate_documents = evaluate, not loss_across_documents
         self._balance, self._prefetch = balance, check_integer("prefetch", prefetch, 0)
-        self._identity = RunIdentity(self._order, evaluate and ("all" if is_one_pass(samples) else "some"))
+        self._signature = OrderSignature(self._order, evaluate and ("all" if is_one_pass(samples) else "some"))
         self._running: weakref.ref[Generator[Batch, None, None]] | None = None
         self._start_over()
 
@@ -106,7 +110,7 @@ class Loader:
         """Small, plain JSON, and the same on every rank. It counts the batches yielded, not those read ahead."""
         position = min(self._timeline.samples_of(self._step).start, self._length)
         num_samples = None if self._length == MAX_SAMPLES else self._length
-        return self._identity.state(position, self._step, num_samples, self._timeline).as_dict()
+        return self._signature.state(position, self._step, num_samples, self._timeline).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where another loader of the same run stood.
@@ -115,7 +119,7 @@ class Loader:
             state: from `state_dict`, at any world size and batch size, and any `seq_len` that divides `max_seq_len`.
         """
         saved, seq_len = State.from_dict(state), self._order.seq_len
-        position = self._identity.position_of(saved)
+        position = self._signature.position_of(saved)
         if position > self._length:
             raise TokenloomError(f"The state is at sample {position:,} of {self._length:,}. Raise `num_samples`.")
         self.close()
@@ -177,7 +181,7 @@ class Loader:
 
     def _until_skipped(self, ranks: Ranks, steps: range) -> Generator[Batch, None, bool]:
         wants_bounds = threading.Event()  # once the consumer has asked for document bounds, they are read ahead too
-        groups = prefetched(self._groups(ranks, steps, wants_bounds), self._prefetch)
+        groups = _prefetched(self._groups(ranks, steps, wants_bounds), self._prefetch)
         try:
             for group, indices, rows in groups:
                 for number, step in enumerate(group):
@@ -237,3 +241,36 @@ class LoaderPass:
     def batches(self, first: int, stride: int) -> Iterator[Batch]:
         """Every `stride`-th of the steps to come, from the `first`."""
         return self.loader._start(first, stride)
+
+
+def _prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+    """The same items, made ahead in a thread. An error is raised in its turn; closing or dropping them stops it."""
+    if not depth:
+        yield from items
+        return
+    ready: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
+    room, stopped = threading.Semaphore(depth), threading.Event()
+
+    def produce() -> None:
+        storage.stop_waiting_when(stopped)
+        try:
+            while room.acquire() and not stopped.is_set():
+                ready.put((next(items),))
+        except BaseException as error:  # StopIteration included
+            ready.put(error)
+
+    thread = threading.Thread(target=produce, name="tokenloom-prefetch", daemon=True)
+    thread.start()
+    is_exiting, current_thread = sys.is_finalizing, threading.current_thread  # at exit, the modules' names are gone
+    try:
+        while not isinstance(item := ready.get(), BaseException):
+            room.release()
+            yield item[0]
+        if not isinstance(item, StopIteration):
+            raise item
+    finally:
+        if not is_exiting():
+            stopped.set()
+            room.release()
+            if thread is not current_thread():  # the collector may run on any thread
+                thread.join(timeout=5)  # a read that hangs must not hang the caller

@@ -17,14 +17,14 @@ from tokenloom.sampling.samples import Samples
 from tokenloom.settings.datasets import BatchSize, Sampling, StateLike, TokenCount, TrainingSettings
 from tokenloom.settings.declare import changed_values, values_of
 from tokenloom.spelling import option
-from tokenloom.training.state import RunIdentity, State
+from tokenloom.training.state import OrderSignature, State
 from tokenloom.training.timeline import Timeline, batch_schedule
 
 _LARGEST_STATE_FILE = 1 << 24
 _CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80")  # a zip file, and a pickle
 
 
-class Run:
+class TrainingRun:
     """The steps of a run over a dataset. Made by `run_of`."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Run:
         self._orders: dict[int, Order] = {}
         order = self._order_at(seq_len)
         if state:
-            RunIdentity(order, evaluate=False).position_of(state)
+            OrderSignature(order, evaluate=False).position_of(state)
         self.steps_taken = state.step if state else None  # the steps below this one have passed
         self.tokens_taken = state.tokens if state else None
         if tokens is None:
@@ -90,7 +90,7 @@ class Run:
         return self._orders[seq_len]
 
 
-def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | None = None) -> Run:
+def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | None = None) -> TrainingRun:
     """The run that a loader's state describes, or else the one with these settings.
 
     The state of another dataset is refused. `tokens` is the length of the run: by default the state's, or else up to
@@ -102,7 +102,7 @@ def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | No
             raise TokenloomError("Pass the loader's `state`, or the run's `seq_len`, `global_batch_size` and `seed`.")
         schedule = batch_schedule(1 if batch_size is None else batch_size)
         timeline = Timeline().going_on(0, 0, check_integer("seq_len", settings.seq_len, 1), schedule)
-        return Run(dataset, settings.seq_len, Sampling(**values_of(Sampling, settings)), timeline, length, None)
+        return TrainingRun(dataset, settings.seq_len, Sampling(**values_of(Sampling, settings)), timeline, length, None)
     saved = _read_state(settings.state)
     if saved.evaluate:
         raise TokenloomError("This is the state of an evaluation loader. Pass that of the training loader.")
@@ -118,7 +118,7 @@ def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | No
     elif batch_size is not None:
         timeline = timeline.going_on(saved.step, saved.position, seq_len, batch_schedule(batch_size))
     sampling = Sampling(**recorded, allow="bad-answers")  # the run has been, and is only looked at
-    return Run(dataset, seq_len, sampling, timeline, length, saved)
+    return TrainingRun(dataset, seq_len, sampling, timeline, length, saved)
 
 
 def _read_state(state: StateLike) -> State:

@@ -4,9 +4,8 @@ import numpy.typing as npt
 
 from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError
-from tokenloom.sampling.read_ahead import ReadAhead
 from tokenloom.sampling.sample_order import Order
-from tokenloom.sampling.samples import Samples, checked_indices, has_stages, order_of
+from tokenloom.sampling.samples import ReadAhead, Samples, checked_indices, has_stages, order_of
 from tokenloom.training.batch import Batch
 
 # A shuffled order turns back at every second index, and an order that is kept only once in each pass.

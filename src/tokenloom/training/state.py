@@ -25,7 +25,7 @@ _PACKING = ("packing", "pad_documents_to", "keep_untrained")
 _DAMAGED = "The loader state is damaged. Pass what `Loader.state_dict()` returned."
 
 
-class Stage(NamedTuple):
+class StageRecord(NamedTuple):
     """A stage of the blend. Its identity tells whether it has changed, and the three digests before that say how."""
 
     first_token: int
@@ -37,7 +37,7 @@ class Stage(NamedTuple):
     identity: str  # empty before version 3
 
 
-class Exclusion(NamedTuple):
+class ExclusionRecord(NamedTuple):
     """A selection that is shut out of the run."""
 
     first_token: int
@@ -45,7 +45,7 @@ class Exclusion(NamedTuple):
     fingerprint: str
 
 
-Record = TypeVar("Record", Stage, Exclusion, Leg)
+Record = TypeVar("Record", StageRecord, ExclusionRecord, Leg)
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class State:
     num_samples: int | None  # None for an endless run, and in version 1, which has no timeline either
     settings: dict[str, Any]
     evaluate: bool | str  # False, or whether "all" tokens or "some" samples are covered
-    stages: list[Stage]  # those entered; the others have decided no sample, so they may still change
-    exclusions: list[Exclusion]  # likewise
+    stages: list[StageRecord]  # those entered; the others have decided no sample, so they may still change
+    exclusions: list[ExclusionRecord]  # likewise
     timeline: Timeline
 
     @property
@@ -93,8 +93,8 @@ class State:
                 content["num_samples"],
                 {name: content[name] for name in _SETTINGS} | dict(zip(_PACKING, packing, strict=True)),
                 content["evaluate"],
-                _records(Stage, stages),
-                _records(Exclusion, content["exclusions"]),
+                _records(StageRecord, stages),
+                _records(ExclusionRecord, content["exclusions"]),
                 Timeline(_records(Leg, content["legs"])),
             )
         except (KeyError, TypeError, ValueError) as error:
@@ -115,7 +115,7 @@ def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     def stage_of(old: Any) -> Any:
         if isinstance(old, list):  # a partial load in place has left a fresh state's stages
             return old
-        return [old["first_sample"] * saved["seq_len"], *(old[name] for name in Stage._fields[1:6])]
+        return [old["first_sample"] * saved["seq_len"], *(old[name] for name in StageRecord._fields[1:6])]
 
     absent: dict[str, Any] = {"num_samples": None, "max_seq_len": None, "exclusions": [], "legs": []}
     return {**saved, **absent, "stages": [stage_of(old) for old in saved["stages"]]}
@@ -133,8 +133,11 @@ def _window(settings: Mapping[str, Any]) -> Any:
     return settings["max_seq_len"] or settings["seq_len"]
 
 
-class RunIdentity:
-    """All that decides the samples. Paths, names, batch size and world size are not part of it."""
+class OrderSignature:
+    """All that decides the samples: what a state records of its run, and is held against when it is loaded.
+
+    Paths, names, batch size and world size are not part of it.
+    """
 
     def __init__(self, order: Order, evaluate: bool | str) -> None:
         self._settings: dict[str, Any] = {name: getattr(order, name) for name in (*_SETTINGS, *_PACKING)}
@@ -143,7 +146,7 @@ class RunIdentity:
         self._stages = []
         for start, weights in order.stages:
             drawn = [(source, weight) for source, weight in zip(order.sources, weights, strict=True) if weight]
-            stage = Stage(
+            stage = StageRecord(
                 first_token=start * order.window,
                 sources=len(drawn),
                 tokens=sum(source.stream.num_tokens for source, _ in drawn),
@@ -154,7 +157,7 @@ class RunIdentity:
             )
             self._stages.append(stage)
         self._exclusions = sorted(
-            Exclusion(start, stream.num_documents, stream.fingerprint) for start, stream in order.exclusions
+            ExclusionRecord(start, stream.num_documents, stream.fingerprint) for start, stream in order.exclusions
         )
 
     def state(self, position: int, step: int, num_samples: int | None, timeline: Timeline) -> State:
@@ -194,7 +197,7 @@ class RunIdentity:
         seq_len: int = self._settings["seq_len"]
         return -(-saved.tokens // seq_len)
 
-    def _entered(self, tokens: int) -> tuple[list[Stage], list[Exclusion]]:
+    def _entered(self, tokens: int) -> tuple[list[StageRecord], list[ExclusionRecord]]:
         stages = [stage for stage in self._stages if stage.first_token < max(tokens, 1)]
         return stages, [each for each in self._exclusions if each.first_token < tokens]
 
@@ -229,7 +232,7 @@ def _advice_on_length(saved: State) -> str:
     )
 
 
-def _changed_stages(saved: State, stages: list[Stage]) -> list[str]:
+def _changed_stages(saved: State, stages: list[StageRecord]) -> list[str]:
     differences = []
     then, now = ([stage.first_token // saved.settings["seq_len"] for stage in each] for each in (saved.stages, stages))
     if then != now:
@@ -247,7 +250,7 @@ def _changed_stages(saved: State, stages: list[Stage]) -> list[str]:
     return differences
 
 
-def _check_exclusions(saved: State, exclusions: list[Exclusion]) -> None:
+def _check_exclusions(saved: State, exclusions: list[ExclusionRecord]) -> None:
     """An exclusion moves no other token, so adding one is always safe. Losing one lets its documents back in."""
     lost = [
         f"{each.documents:,} document(s) were excluded from token {each.first_token:,}, and that has changed"

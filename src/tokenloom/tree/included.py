@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from tokenloom.arrays import Bools
+from tokenloom.arrays import Bools, numbers_in_blocks
 from tokenloom.tree.node import Node
 from tokenloom.tree.selected import selected_in_memory
 
@@ -16,8 +16,7 @@ def excluded_documents(node: Node) -> Bools:
     is_excluded = np.zeros(node.num_documents, np.bool_)
     for _, excluded in node.exclusions:
         matches = node.stream.matches(excluded.stream)
-        for first in range(0, node.num_documents, _BLOCK_DOCUMENTS):
-            block = np.arange(first, min(first + _BLOCK_DOCUMENTS, node.num_documents))
+        for block in numbers_in_blocks(node.num_documents, _BLOCK_DOCUMENTS):
             is_excluded[block] |= matches(block)
     return is_excluded
 

@@ -1,6 +1,6 @@
 """The tokenizers that shards record, and whether their ids can be mixed."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
-from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer, read_tokenizer_file
+
+if TYPE_CHECKING:  # training needs no tokenizer
+    from tokenloom.tokenization.base import Tokenizer
 
 
 def tokenizers_of(shards: list[Shard]) -> list[tuple[Shard, dict[str, Any]]]:
@@ -22,7 +23,9 @@ def tokenizers_of(shards: list[Shard]) -> list[tuple[Shard, dict[str, Any]]]:
     return sorted(found.values(), key=lambda each: -each[1]["vocab_size"])
 
 
-def recorded_tokenizer(shard: Shard, facts: dict[str, Any]) -> Tokenizer:
+def recorded_tokenizer(shard: Shard, facts: dict[str, Any]) -> "Tokenizer":
+    from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer, read_tokenizer_file
+
     copy = f"{storage.parent(shard.path)}/{folder.TOKENIZER}"
     if storage.exists(copy):
         return from_definition(facts["name"], read_tokenizer_file(copy))
@@ -55,7 +58,7 @@ def _different(one: Shard, its_name: str | None, other: Shard, other_name: str |
     )
 
 
-def text_bytes_per_id(tokenizer: Tokenizer, shards: list[Shard]) -> Int64s:
+def text_bytes_per_id(tokenizer: "Tokenizer", shards: list[Shard]) -> Int64s:
     """Special tokens, and the markers that were put round documents, stand for no text."""
     lengths = tokenizer.token_bytes.lengths.copy()
     no_text = {*tokenizer.special_tokens.values(), *(facts["eos_id"] for _, facts in tokenizers_of(shards))}

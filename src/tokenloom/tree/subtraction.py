@@ -6,6 +6,8 @@ import numpy as np
 import xxhash
 
 from tokenloom import storage
+from tokenloom.arrays import numbers_in_blocks
+from tokenloom.corpus.stream import Stream
 from tokenloom.shards.base import Shard
 from tokenloom.shards.origins import origins_of
 from tokenloom.storage import overlapped
@@ -41,11 +43,9 @@ def _only_in(one: Node, other: Node) -> list[Shard]:
 
 
 def _folders_used(selection: Node) -> set[str]:
-    count, places = selection.num_documents, set[int]()
-    for first in range(0, count, _BLOCK_DOCUMENTS):
-        places.update(
-            np.unique(selection.stream.locate(np.arange(first, min(first + _BLOCK_DOCUMENTS, count)))[0]).tolist()
-        )
+    places = set[int]()
+    for documents in numbers_in_blocks(selection.num_documents, _BLOCK_DOCUMENTS):
+        places.update(np.unique(selection.stream.locate(documents)[0]).tolist())
     return {storage.parent(selection.shards[place].stem) for place in places}
 
 
@@ -53,8 +53,9 @@ def _signs(shard: Shard) -> Iterator[object]:
     """What two preparations of the same data may have in common: the place, the first document, or an input file."""
     yield shard.stem
     if shard.num_tokens:
-        end = min(int(shard.offsets(np.array([1]))[0]), _OPENING_TOKENS)
-        yield xxhash.xxh3_64_intdigest(shard.tokens.slice(0, end).astype(np.int64).tobytes())
+        stream, first = Stream.of(shard), np.array([0])
+        opening = stream.take_parts(first, first, np.minimum(stream.lengths_of(first), _OPENING_TOKENS))
+        yield xxhash.xxh3_64_intdigest(opening.tokens.astype(np.int64).tobytes())
     if shard.description and (origins := origins_of(shard)):
         names, _, _ = origins.take(np.zeros(0, np.int64))
         files = (name for name in names if "/" in name)  # records in memory all go by one name

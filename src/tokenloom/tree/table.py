@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Array, Int64s, groups, offsets_of
+from tokenloom.arrays import Array, Int64s, groups, numbers_in_blocks, offsets_of
 from tokenloom.arrow_buffers import as_arrow, strings_of
 from tokenloom.errors import TokenloomError, suggest
 from tokenloom.inputs.stored_values import common_type
@@ -103,9 +103,7 @@ class DocumentTable:
 
     def blocks(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """All rows, a bounded number at a time."""
-        count = self.num_documents
-        for first in range(0, count, BLOCK_DOCUMENTS):
-            yield self.rows(np.arange(first, min(first + BLOCK_DOCUMENTS, count)), columns)
+        return (self.rows(block, columns) for block in numbers_in_blocks(self.num_documents, BLOCK_DOCUMENTS))
 
     def no_such_column(self, name: str, more: Sequence[str] = ()) -> TokenloomError:
         """`more` are further columns that the caller has."""

@@ -29,10 +29,3 @@ class BareShard(Shard):
     def _read_offsets(self, documents: Int64s) -> Int64s:
         assert self._ends is not None  # or else there is one document, with no inner bound
         return self._ends.take(documents - 1)
-
-
-def byte_mask(path: str, shard: Shard) -> StoredArray:
-    file = StoredFile.open(path, shard.tokens.file.access)
-    if file.size != shard.num_tokens:
-        raise damaged(path, f"it has {file.size:,} bytes for {shard.num_tokens:,} tokens")
-    return StoredArray(file, 0, np.dtype("u1"), file.size)

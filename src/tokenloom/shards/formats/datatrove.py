@@ -1,8 +1,8 @@
 """datatrove's `.ds`, with its `.index`, `.metadata` and `.loss` beside it."""
 
 from tokenloom import storage
-from tokenloom.shards.base import INT64, OpenOptions, damaged
-from tokenloom.shards.formats.bare import BareShard, byte_mask
+from tokenloom.shards.base import INT64, OpenOptions, byte_mask, damaged
+from tokenloom.shards.formats.bare import BareShard
 from tokenloom.storage.random_access import StoredArray, StoredFile
 
 

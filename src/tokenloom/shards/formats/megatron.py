@@ -3,6 +3,11 @@
 magic (9 bytes), version (u64), [v2: has masking spans (u8)], [v3: has preference spans (u8)], dtype code (u8),
 S sequences (u64), D = documents + 1 (u64), lengths (i32 x S), byte starts (i64 x S), [spans],
 document bounds in sequences (i64 x D)
+
+Version 1 has no place for named spans, so we write them in a `.spans` file beside it. Little-endian:
+
+magic (8 bytes), version (i64), the number of chosen spans and of rejected spans (i64 each), and then for each of the
+two names: running counts per document (i64 x documents + 1), `[begin, end)` pairs within documents (i32 x 2 x spans)
 """
 
 import struct
@@ -13,7 +18,8 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, offsets_of
-from tokenloom.errors import TokenloomError
+from tokenloom.documents import NO_SPANS
+from tokenloom.errors import TokenloomError, check_version
 from tokenloom.shards.base import (
     CHOSEN,
     INT32,
@@ -27,8 +33,12 @@ from tokenloom.shards.base import (
     damaged,
     whole,
 )
-from tokenloom.shards.spans import SPANS, SpansFile, spans_to_bytes
 from tokenloom.storage.random_access import StoredArray, StoredFile
+
+SPANS = ".spans"
+_SPANS_MAGIC, _SPANS_VERSION = b"TLSPANS\0", 1
+_SPAN_NAMES = (CHOSEN, REJECTED)
+_SPANS_HEADER = struct.Struct("<8sqqq")
 
 MAGIC = b"MMIDIDX\0\0"
 MASK = ".mask"
@@ -38,7 +48,7 @@ _COUNTS = struct.Struct("<BQQ")
 
 class MegatronShard(Shard):
     format = "megatron"
-    _spans_file: SpansFile | None = None
+    _spans_file: "_SpansFile | None" = None
 
     def __init__(self, prefix: str, options: OpenOptions) -> None:
         self.path, index = prefix, prefix + ".idx"
@@ -94,7 +104,7 @@ class MegatronShard(Shard):
                 raise damaged(file.path, f"it has {file.size:,} bytes for {self.num_tokens:,} tokens")
             self.mask_bits = StoredArray(file, 0, np.dtype("u1"), file.size)
         if SPANS in files:
-            self._spans_file = SpansFile(Header(self.path + SPANS, access), self.num_documents)
+            self._spans_file = _SpansFile(Header(self.path + SPANS, access), self.num_documents)
             self.span_names = self._spans_file.names
 
     @property
@@ -150,5 +160,43 @@ class MegatronLayout(ShardLayout):
         if mask is not None:
             files[MASK] = np.packbits(mask, bitorder="little").tobytes()
         if spans:
-            files[SPANS] = spans_to_bytes(spans, len(lengths))
+            files[SPANS] = _spans_to_bytes(spans, len(lengths))
         return files
+
+
+def _spans_to_bytes(spans: dict[str, list[Int64s]], num_documents: int) -> bytes:
+    """`spans` has, by name, the pairs of each document."""
+    totals, tables = [], []
+    for name in _SPAN_NAMES:
+        by_document = spans.get(name, [NO_SPANS] * num_documents)
+        counts = offsets_of(list(map(len, by_document)))
+        totals.append(int(counts[-1]))
+        tables += [counts.astype(INT64).tobytes(), np.concatenate(by_document).astype(INT32).tobytes()]
+    return _SPANS_HEADER.pack(_SPANS_MAGIC, _SPANS_VERSION, *totals) + b"".join(tables)
+
+
+class _SpansFile:
+    def __init__(self, header: Header, num_documents: int) -> None:
+        self.file, path = header.file, header.file.path
+        magic, version, *totals = _SPANS_HEADER.unpack(header.bytes_at(0, _SPANS_HEADER.size))
+        if magic != _SPANS_MAGIC or min(totals) < 0:
+            raise damaged(path, "it does not start as a file of spans does")
+        check_version(path, version, _SPANS_VERSION)
+        self._tables, at = {}, _SPANS_HEADER.size
+        for name, total in zip(_SPAN_NAMES, totals, strict=True):
+            counts = header.array(at, INT64, num_documents + 1)
+            pairs = header.array(at + INT64.itemsize * counts.count, INT32, 2 * total)
+            at = pairs.offset + INT32.itemsize * pairs.count
+            if total:
+                self._tables[name] = counts, pairs
+        if at != header.file.size:
+            raise damaged(path, f"it has {header.file.size:,} bytes where its header says {at:,}")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._tables)
+
+    def read(self, name: str) -> tuple[Int64s, Int64s]:
+        """Running span counts per document, and all pairs."""
+        counts, pairs = self._tables[name]
+        return whole(counts), whole(pairs).reshape(-1, 2)
