@@ -97,3 +97,13 @@ tl.prepare({str(ROOT / "tests/data/hard_text.jsonl")!r}, {str(tmp_path)!r}, toke
 assert not {{"pandas", "torch"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_first_batch_loads_neither_tokenization_nor_arrow(tmp_path):
+    tl.prepare(ROOT / "tests/data/hard_text.jsonl", tmp_path / "out", tokenizer="bytes")
+    script = f"""
+import sys, tokenloom as tl
+next(iter(tl.Loader(tl.load({str(tmp_path / "out")!r}).samples(16), 2)))
+assert not {{"tokenloom.tokenization", "tokenizers", "pyarrow"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
+from tokenloom.corpus import read_runs
 from tokenloom.documents import Documents
 from tokenloom.finding import phrases
 from tokenloom.scanning import stored_tokens
@@ -121,7 +122,7 @@ def test_the_evidence_places_the_first_match_and_counts_all(tmp_path):
 
 
 def test_a_shard_without_an_index_is_searched_in_pieces(tmp_path, monkeypatch):
-    for module, name in ((phrases, "BATCH_TOKENS"), (stored_tokens, "BATCH_TOKENS"), (stored_tokens, "_MAPPED_TOKENS")):
+    for module, name in ((phrases, "BATCH_TOKENS"), (stored_tokens, "BATCH_TOKENS"), (read_runs, "_MAPPED_TOKENS")):
         monkeypatch.setattr(module, name, 1000)
     np.frombuffer(PROSE.encode(), np.uint8).astype(np.uint16).tofile(tmp_path / "train.bin")
     for wanted in ({"phrases": " the ", "tokenizer": "bytes"}, {"ids": list(b" the ")}):

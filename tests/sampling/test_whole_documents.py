@@ -264,5 +264,5 @@ def test_padding_that_cannot_hold_is_refused(root):
     with pytest.raises(tl.TokenloomError, match=r'"text" is concatenated.*packing="best_fit"'):
         blend([text, chats], [1, 1]).samples(16, pad_documents_to=4)
     state = tl.Loader(chats.samples(16, pad_documents_to=4), 1).state_dict()
-    with pytest.raises(tl.TokenloomError, match="pass pad_documents_to=4"):
+    with pytest.raises(tl.TokenloomError, match="pass `pad_documents_to=4`"):
         tl.Loader(chats.samples(16), 1).load_state_dict(state)

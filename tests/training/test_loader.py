@@ -87,7 +87,7 @@ def test_another_runs_state_is_refused_with_what_differs(root, tmp_path):
         "the weights changed": mix(root, weights=[1, 1]).samples(16),
         "the data or its order differs": mix(root, "ac").samples(16),
         r"now begin at \[0, 19\]": mix(root, stages=[{"from_tokens": 19 * 16, "weights": [1, 1]}]).samples(16),
-        "Raise num_samples": mix(root).samples(16, num_samples=8),
+        "Raise `num_samples`": mix(root).samples(16, num_samples=8),
     }
     for message, samples in others.items():
         with pytest.raises(tl.TokenloomError, match=message):

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from tokenloom.arrays import Array, Bools, Int64s, true_spans
+from tokenloom.arrays import Array, Bools, Int64s
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import Samples, checked_indices
 from tokenloom.settings.datasets import SamplesSettings
 from tokenloom.settings.declare import method_takes_arguments_of
 from tokenloom.settings.tokens import TokenizerLike
-from tokenloom.shards.base import MASKED, Shard
 from tokenloom.tree.node import Node
 from tokenloom.tree.selected import selected_in_memory
 
@@ -47,8 +46,7 @@ class Dataset:
         Args:
             index: its number, from 0. A blend's documents follow the config's order.
         """
-        shard, _, begin, end = self._find(index)
-        return shard.tokens.slice(begin, end).astype(np.int64)
+        return self._node.stream.tokens_of(self._checked(index))
 
     def loss_mask(self, index: int) -> Bools:
         """For each token of a document: True where loss is taken.
@@ -56,8 +54,7 @@ class Dataset:
         Args:
             index: the document's number, from 0.
         """
-        shard, _, begin, end = self._find(index)
-        return shard.loss_mask(begin, end)
+        return self._node.stream.loss_mask_of(self._checked(index))
 
     def spans(self, index: int) -> dict[str, list[tuple[int, int]]]:
         """A document's stored `[begin, end)` token ranges: loss_masking_spans, chosen_spans, rejected_spans.
@@ -65,10 +62,7 @@ class Dataset:
         Args:
             index: the document's number, from 0.
         """
-        shard, document, begin, end = self._find(index)
-        spans = {name: shard.spans(name, document) for name in shard.span_names}
-        if shard.has_loss_mask and MASKED not in spans:
-            spans[MASKED] = true_spans(~shard.loss_mask(begin, end))
+        spans = self._node.stream.spans_of(self._checked(index))
         return {name: list(map(tuple, pairs.tolist())) for name, pairs in spans.items()}
 
     def decode(self, ids: Sequence[int] | Array) -> str:
@@ -107,9 +101,9 @@ class Dataset:
         Args:
             columns: the ones to read; all by default.
         """
-        from tokenloom.tree.table import table_of  # it loads Arrow
+        from tokenloom.tree.table import DocumentTable  # it loads Arrow
 
-        return table_of(self._node, 0, self.num_documents, columns)
+        return DocumentTable(self._node).rows(np.arange(self.num_documents), columns)
 
     def select(self, indices: npt.ArrayLike) -> "Dataset":
         """A selection in memory. It copies no tokens. Of a weighted blend, it keeps the weights and stages.
@@ -171,10 +165,8 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r}: {self.num_documents:,} documents, {self.num_tokens:,} tokens>"
 
-    def _find(self, index: int) -> tuple[Shard, int, int, int]:
-        shard, document = self._node.stream.find(int(checked_indices([index], self.num_documents, "documents")[0]))
-        begin, end = shard.offset_range(document, document + 1).tolist()
-        return shard, document, begin, end
+    def _checked(self, index: int) -> int:
+        return int(checked_indices([index], self.num_documents, "documents")[0])
 
 
 def node_of(dataset: Dataset) -> Node:

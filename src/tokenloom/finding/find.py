@@ -19,7 +19,7 @@ from tokenloom.finding.phrases import IdMatcher, Markers, Matcher, as_stored, do
 from tokenloom.scanning.findings import Findings, described, evidence_of, named
 from tokenloom.scanning.scan import Scan, Scanned
 from tokenloom.scanning.sorted_rows import firsts_in
-from tokenloom.scanning.stored_tokens import batches_of, decoded_between, known_tokenizer, tokens_of
+from tokenloom.scanning.stored_tokens import batches_of, decoded_between, known_tokenizer
 from tokenloom.settings.curation import FindSettings
 from tokenloom.settings.datasets import TrainingSettings
 from tokenloom.settings.declare import changed_values, takes_arguments_of
@@ -179,7 +179,7 @@ class _Conclusion:
         """The scan kept only the first match of each document, so the others are found again."""
         pairs = [np.zeros((2, 0), np.int64)]
         if len(documents):
-            read = tokens_of(self._stream, documents)
+            read = self._stream.take(documents)
             for matches in itertools.chain(*(matcher.matches(read) for matcher in self._matchers)):
                 places = document_of(read, matches.begins)
                 starts = read.offsets[places]
@@ -188,7 +188,7 @@ class _Conclusion:
         return np.unique(np.concatenate(pairs, axis=1), axis=1)
 
     def _example(self, document: int, evidence: dict[str, Any]) -> dict[str, Any]:
-        tokens, begin, end = tokens_of(self._stream, np.array([document]))[0], evidence["begin"], evidence["end"]
+        tokens, begin, end = self._stream.take(np.array([document]))[0], evidence["begin"], evidence["end"]
         text = decoded_between(self._decoder, tokens, begin - _CONTEXT_TOKENS, end + _CONTEXT_TOKENS)
         match = evidence["phrase"] if evidence["phrase"] in text else decoded_between(self._decoder, tokens, begin, end)
         before, match, after = text.partition(match) if match else (text, "", "")

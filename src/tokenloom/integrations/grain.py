@@ -5,7 +5,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from tokenloom.sampling.samples import Samples, order_of
-from tokenloom.training.model_arguments import IGNORED
+from tokenloom.training.batch import IGNORED
 from tokenloom.training.sample_reader import SampleReader, row_fields
 from tokenloom.training.state import OrderSignature
 

@@ -11,9 +11,8 @@ from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.integrations.converted_loader import ConvertedLoader
 from tokenloom.integrations.torch import tensors_of, torch
 from tokenloom.sampling.samples import Samples, order_of
-from tokenloom.training.batch import Batch
+from tokenloom.training.batch import IGNORED, Batch
 from tokenloom.training.loader import Loader, endless
-from tokenloom.training.model_arguments import IGNORED
 from tokenloom.training.ranks import ALONE, Ranks, alone, find_ranks
 from tokenloom.training.sample_reader import checked_samples, row_fields
 from tokenloom.training.state import State

@@ -8,8 +8,7 @@ import numpy as np
 from tokenloom.errors import TokenloomError
 from tokenloom.integrations.torch import SampleDataset, torch
 from tokenloom.sampling.samples import Samples, order_of
-from tokenloom.training.batch import Batch
-from tokenloom.training.model_arguments import IGNORED
+from tokenloom.training.batch import IGNORED, Batch
 
 __all__ = ["MegatronDataset"]
 

@@ -11,9 +11,8 @@ import numpy as np
 from tokenloom.errors import TokenloomError, check_version, import_extra
 from tokenloom.lazy import lazy
 from tokenloom.sampling.samples import Samples, order_of
-from tokenloom.training.batch import Batch
+from tokenloom.training.batch import Batch, transformers_arguments
 from tokenloom.training.loader import Loader, LoaderPass
-from tokenloom.training.model_arguments import transformers_arguments
 from tokenloom.training.sample_reader import SampleReader, refuse_pairs, row_fields
 
 __all__ = ["BatchDataset", "SampleDataset"]

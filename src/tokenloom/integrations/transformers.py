@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 from tokenloom.errors import TokenloomError
 from tokenloom.integrations.torch import SampleDataset, accelerate_state, bounds_of, torch
 from tokenloom.sampling.samples import Samples
-from tokenloom.training.batch import Batch
-from tokenloom.training.model_arguments import transformers_arguments
+from tokenloom.training.batch import Batch, transformers_arguments
 
 __all__ = ["TrainerDataset", "check_documents_stay_apart", "collate_documents"]
 

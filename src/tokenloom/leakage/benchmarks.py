@@ -30,7 +30,7 @@ from tokenloom.leakage.item_texts import Text, texts_in, texts_of_item
 from tokenloom.loading.load import load
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.scanning.findings import place_of
-from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer, tokens_of
+from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scanning.words import Speller, Words
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
@@ -149,12 +149,12 @@ def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark
     node = node_of(load(source, split=split, dtype=reading.dtype))
     stream, tokenizer = node.stream, known_tokenizer(node, None) or reading.tokenizer
     documents = np.arange(stream.num_documents)
-    batches = (tokens_of(stream, documents[batch]) for batch in batches_of(stream.document_lengths()))
+    batches = (stream.take(documents[batch]) for batch in batches_of(stream.document_lengths()))
     words = _words_of(speller_of(node, tokenizer, symbols=True), batches)
     items = Items(words, documents, np.zeros(len(documents), np.bool_), len(documents))
 
     def describe(item: int) -> tuple[str, str]:
-        return place_of(stream, item), tokenizer.decode(tokens_of(stream, np.array([item]))[0][:1000])
+        return place_of(stream, item), tokenizer.decode(stream.take(np.array([item]))[0][:1000])
 
     return Benchmark((_name_of(source) or node.name) + (f" ({split})" if split else ""), items, describe, node)
 

@@ -19,7 +19,7 @@ from tokenloom.leakage.overlap import OVERLAP, OverlapFinder
 from tokenloom.scanning.findings import Findings, check_share, described, evidence_of, named
 from tokenloom.scanning.scan import Scan, Scanned
 from tokenloom.scanning.sorted_rows import firsts_in
-from tokenloom.scanning.stored_tokens import decoded_between, known_tokenizer, tokens_of
+from tokenloom.scanning.stored_tokens import decoded_between, known_tokenizer
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.settings.curation import LeaksSettings
 from tokenloom.settings.declare import takes_arguments_of, values_of
@@ -136,7 +136,7 @@ def _conclude(
 def _example(stream: Stream, tokenizer: Tokenizer, finder: OverlapFinder, row: Array) -> dict[str, Any]:
     """The document from about where its first match with the item begins, which is found by halving."""
     document, item = int(row["document"]), int(row["item"])
-    tokens = tokens_of(stream, np.array([document]))[0]
+    tokens = stream.take(np.array([document]))[0]
     low, end = 0, len(tokens)
     while end - low > 1:
         middle = (low + end) // 2

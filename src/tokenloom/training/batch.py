@@ -1,5 +1,6 @@
-"""One rank's share of a training step."""
+"""One rank's share of a training step, and the same as the keyword arguments of a Hugging Face model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from tokenloom.arrays import Bools, Int64s, ranges
 from tokenloom.errors import TokenloomError, check_integer, import_extra
 from tokenloom.lazy import lazy
 from tokenloom.sampling.rows import Rows
-from tokenloom.training.model_arguments import IGNORED, transformers_arguments
 
 _LONG_SEQUENCE = 128
+
+IGNORED = -100  # what PyTorch's and Hugging Face's losses leave out
 
 
 class Batch:
@@ -167,3 +169,27 @@ def _bounds_within(starts: npt.NDArray[Any], begin: int, size: int) -> npt.NDArr
     bounds = np.full(high - low + 1, size, np.int32)
     bounds[:-1] = starts[low:high] - begin
     return bounds
+
+
+def transformers_arguments(tensors: Mapping[str, Any], within_documents: bool) -> dict[str, Any]:
+    """`tensors` are named as in `Batch`. With `pair_ids` there are no labels, as both answers would take loss."""
+    torch = import_extra("torch", "torch")
+    # Models find the documents from `position_ids` only if they have no cache, and by default they make one.
+    arguments = {"input_ids": tensors["input_ids"], "use_cache": False}
+    if "pair_ids" not in tensors:
+        # A model computes a loss if it has `labels`. It would shift those, and so lose each row's last target.
+        labels = torch.nn.functional.pad(tensors["targets"][:, :-1], (1, 0), value=IGNORED)
+        arguments |= {"labels": labels, "shift_labels": tensors["targets"]}
+    if not within_documents:
+        return arguments
+    positions, bounds, longest = tensors["position_ids"], tensors["cu_seqlens"], tensors["max_seqlen"]
+    return arguments | {
+        "position_ids": positions,
+        # For FlashAttention and linear attention.
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        # For convolutions and Mamba layers, which raise an error if they lack the kernel that heeds it.
+        "seq_idx": (positions == 0).flatten().cumsum(0, dtype=torch.int32).view_as(positions) - 1,
+    }

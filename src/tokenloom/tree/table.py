@@ -29,11 +29,6 @@ _REPLACEABLE = {SOURCE_NAME: pa.large_string(), **COMPUTED}
 _PARENT_DOCUMENT = "parent_document"
 
 
-def table_of(node: Node, first: int, end: int, columns: Sequence[str] | None = None) -> pa.Table:
-    """The rows of documents `[first, end)`."""
-    return DocumentTable(node).rows(np.arange(first, end), columns)
-
-
 def nan_as_null(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """SQL ranks NaN above every number, so a document that could not be scored would pass for the best."""
     return pa.chunked_array(list(map(_nan_as_null, values.chunks)), None if values.chunks else values.type)
