@@ -85,7 +85,7 @@ def test_held_out_documents_inside_shards_stay_out(tmp_path, folder, split):
 @pytest.mark.parametrize("lost", ["code/*.idx", "code/*.bin", "code/*.tokenloom.json", "code/tokenloom.json"])
 def test_an_unfinished_shard_is_named_or_skipped(tree, lost):
     next(tree.glob(lost)).unlink()
-    with pytest.raises(tl.TokenloomError, match=r"tree/code.*--on-error skip"):
+    with pytest.raises(tl.TokenloomError, match=r'tree/code.*`on_error="skip"`'):
         tl.discover(tree)
     found = tl.discover(tree, on_error="skip")
     assert found["tree"][0]["tokens"] == 900 and len(found["left_out"]) == 1

@@ -151,7 +151,7 @@ def test_an_export_goes_on_and_never_mixes(tmp_path, web):
     lost.unlink()
     tl.convert(web, out, **options)
     assert (lost.read_bytes(), kept.stat().st_mtime_ns) == (content, written)
-    with pytest.raises(tl.TokenloomError, match="--overwrite"):
+    with pytest.raises(tl.TokenloomError, match="`overwrite=True`"):
         tl.convert(web, out, format="llm.c")
     tl.convert(web, out, format="llm.c", overwrite=True)
     (only,) = out.glob("*.bin")

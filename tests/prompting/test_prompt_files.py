@@ -74,7 +74,7 @@ def test_a_file_read_in_place_gives_the_same(book, tmp_path, monkeypatch):
     book.write_bytes(TEXT.replace("\n", "\r\n").encode())
     assert all(prompt in TEXT for prompt in make(book).texts)
     book.write_bytes(b"caf\xe9 au lait " * 100)
-    with pytest.raises(tl.TokenloomError, match=r"book.txt, byte [\d,]+: .* --encoding"):
+    with pytest.raises(tl.TokenloomError, match=r"book.txt, byte [\d,]+: .* `encoding"):
         make(book)
 
 
@@ -89,7 +89,7 @@ def test_little_of_a_large_file_is_read(tmp_path, monkeypatch):
 def test_unpacking_stops_at_the_limit(tmp_path):
     used = [TEXT] * (100_000 // (len(TEXT.encode()) + 2) + 1)  # the last of them passes the limit
     path = write_jsonl(tmp_path / "long.jsonl", [*used, "UNREAD " * 10**5])
-    with pytest.warns(tl.TokenloomWarning, match="only the first .* --max-size"):
+    with pytest.warns(tl.TokenloomWarning, match="only the first .* `max_size`"):
         limited = make(path, max_size="100kB")
     assert limited.texts == make(write_jsonl(tmp_path / "short.jsonl", used)).texts
 
@@ -103,7 +103,7 @@ def test_an_empty_file(book, tmp_path, content):
 
 
 def test_the_input_is_never_overwritten(book):
-    with pytest.raises(tl.TokenloomError, match="both an input and --out"):
+    with pytest.raises(tl.TokenloomError, match="both an input and `out`"):
         make(book, book)
 
 

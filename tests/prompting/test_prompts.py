@@ -139,7 +139,7 @@ def test_no_two_prompts_open_alike():
 
 
 def test_a_text_too_small_says_so_and_a_flag_allows_it():
-    with pytest.raises(tl.TokenloomError, match=r"too small or too repetitive for 500 prompts.*--allow-repeats"):
+    with pytest.raises(tl.TokenloomError, match=r"too small or too repetitive for 500 prompts.*`allow_repeats=True`"):
         make(PROSE[:2000], num_prompts=500)
     assert make(PROSE[:2000], num_prompts=500, allow_repeats=True).shared_prefix_rate > 0.3
 
@@ -233,10 +233,10 @@ def test_failed_requests_in_a_trace_are_counted(tmp_path):
         ({"input_len": 10**6, "num_prompts": 10**4}, "tokens in all prompts"),
         ({"text": CHINESE * 99, "input_len": 2, "num_prompts": 200}, "no prompt of exactly 2 tokens"),
         ({"num_prompts": 0}, "`num_prompts` must be at least 1"),
-        ({"output_len": 1.5}, "--output-len must be a whole number"),
+        ({"output_len": 1.5}, "`output_len` must be a whole number"),
         ({"range_ratio": 1}, "from 0 to below 1"),
         ({"range_ratio": "wide"}, "write it like"),
-        ({"input_std": float("nan")}, "--input-std must be a number"),
+        ({"input_std": float("nan")}, "`input_std` must be a number"),
         ({"range_ratio": 0.1, "input_std": 3}, "both spread"),
         ({"trace": "trace.csv"}, "`trace` gives every length"),
         ({"num_prefixes": 2}, "needs `prefix_len`"),

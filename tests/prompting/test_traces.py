@@ -66,11 +66,11 @@ def test_prompts_share_the_blocks_of_the_trace_at_exact_lengths(tmp_path, name, 
 
 def test_hash_ids_of_another_size(tmp_path):
     trace = mooncake(tmp_path / "t.jsonl", [(60, [0, 1, 2, 3]), (64, [0, 1, 4, 5])])
-    with pytest.raises(tl.TokenloomError, match=r"share no prefixes.*--trace-block-size 16"):
+    with pytest.raises(tl.TokenloomError, match=r"share no prefixes.*`trace_block_size=16`"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace)
     assert shared(*tl.prompts(BOOK, tokenizer="bytes", trace=trace, allow="partial-trace").texts) < 16
     assert 32 <= shared(*tl.prompts(BOOK, tokenizer="bytes", trace=trace, trace_block_size=16).texts) < 40
-    with pytest.raises(tl.TokenloomError, match="--trace-block-size 16"):
+    with pytest.raises(tl.TokenloomError, match="`trace_block_size=16`"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace, trace_block_size=8)
     with pytest.warns(tl.TokenloomWarning, match="`prefix_len` takes the place"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace, prefix_len=8)
@@ -105,7 +105,7 @@ def test_arrival_times(tmp_path, header, times, unit):
     records, command = written("guidellm", unit)
     assert [each["relative_timestamp"] for each in records] == [0, 1.5] and "kind=replay" in command
     if unit:
-        with pytest.raises(tl.TokenloomError, match=r"--trace-time-unit.*--allow partial-trace"):
+        with pytest.raises(tl.TokenloomError, match=r'`trace_time_unit="s"`.*`allow="partial-trace"`'):
             written("aiperf", None)
 
 
@@ -124,9 +124,9 @@ def test_a_trace_without_output_lengths(tmp_path):
     (trace := tmp_path / "t.csv").write_text("timestamp,input_length\n0,20\n150,32\n")
     made = tl.prompts(BOOK, tokenizer="bytes", trace=trace, output_len=16)
     assert (made.input_lens, made.output_lens, made.arrivals) == ([20, 32], [16, 16], [0, 150])
-    with pytest.raises(tl.TokenloomError, match=r"line 2 has no output length\. Pass --output-len"):
+    with pytest.raises(tl.TokenloomError, match=r"line 2 has no output length\. Pass one, such as `output_len=128`"):
         tl.prompts(BOOK, tokenizer="bytes", trace=trace)
-    with pytest.raises(tl.TokenloomError, match="Leave out --output-len"):
+    with pytest.raises(tl.TokenloomError, match="Leave out `output_len`"):
         tl.prompts(BOOK, tokenizer="bytes", trace=mooncake(tmp_path / "t.jsonl", [(20, [0])]), output_len=16)
 
 
@@ -162,7 +162,7 @@ def test_templates_that_vllm_bypasses(tmp_path, tokens, named):
     (template := tmp_path / "t.jinja").write_text(TEMPLATE)
     with pytest.warns(tl.TokenloomWarning, match=f"vLLM renders chats for .*{named}"):
         tl.prompts(BOOK, tokenizer=tokenizer, num_prompts=1, input_len=60, chat_template=template)
-    with pytest.raises(tl.TokenloomError, match="--allow inexact-lengths"):
+    with pytest.raises(tl.TokenloomError, match='`allow="inexact-lengths"`'):
         tl.prompts(BOOK, tmp_path / "p.jsonl", tokenizer=tokenizer, num_prompts=1, input_len=60, chat_template=template)
 
 
@@ -189,7 +189,7 @@ def test_a_selection_gives_the_prompts_of_a_copy_of_its_documents(tmp_path):
 def test_times_that_cannot_be_told_are_not_dropped_in_silence(tmp_path):
     (tmp_path / "trace.csv").write_text("timestamp,input_len,output_len\n1,5,5\n3,6,5\n")
     asked = {"inputs": [" ".join(some_texts(20))], "tokenizer": "bytes", "trace": tmp_path / "trace.csv"}
-    with pytest.warns(tl.TokenloomWarning, match="--trace-time-unit"):
+    with pytest.warns(tl.TokenloomWarning, match='`trace_time_unit="s"`'):
         assert tl.prompts(**asked).arrivals is None
     assert tl.prompts(**asked, trace_time_unit="s").arrivals == [0, 2000]
     with pytest.raises(tl.TokenloomError, match=r"end its name with \.csv"):

@@ -43,7 +43,7 @@ def cautions_of(shards: Sequence[Shard]) -> list[str]:
     if len(shards) >= _TOO_MANY_DATASETS:
         cautions.append(
             f"Megatron refuses a blend of {_TOO_MANY_DATASETS:,} datasets or more, and this has {len(shards):,}. "
-            "Make fewer with `tokenloom convert` and a larger --shard-size."
+            "Make fewer with `tokenloom convert --shard-size 4GB`, or a larger size."
         )
     return cautions
 

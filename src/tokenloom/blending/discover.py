@@ -98,9 +98,9 @@ def _write(tree: ShardTree, path: str) -> None:
         return content + f"# tokenloom discover: {xxhash.xxh3_64_hexdigest(content)}\n".encode()
 
     if not path.lower().endswith((".yaml", ".yml")):
-        raise TokenloomError(f"{path}: the blend is written as YAML. End --out in .yaml.")
+        raise TokenloomError(f"{path}: the blend is written as YAML. End `out` in .yaml.")
     if storage.exists(path) and (old := storage.read_bytes(path)) != sealed(old.rpartition(b"# tokenloom")[0]):
-        raise TokenloomError(f"{path} was edited, or discover did not write it. Pick another --out, or remove it.")
+        raise TokenloomError(f"{path} was edited, or discover did not write it. Pick another `out`, or remove it.")
     storage.write_bytes(path, sealed(config_bytes(tree, path)))
 
 
@@ -269,7 +269,7 @@ class _Walk:
 
     def _fail(self, path: str, error: TokenloomError) -> None:
         if not self._skips:
-            raise TokenloomError(f"{error} To leave it out, pass --ignore or --on-error skip.") from error
+            raise TokenloomError(f'{error} To leave it out, pass `ignore` or `on_error="skip"`.') from error
         self.left_out[path] = str(error)
 
 

@@ -7,14 +7,14 @@ from tokenloom.quantities import short_count
 def reweight(sizes: list[int], temperature: float, max_epochs: float | None, budget: int | None) -> list[float] | None:
     """Shares that sum to 1, or None where the sizes themselves are the weights."""
     if not temperature > 0:
-        raise TokenloomError(f"--temperature must be above 0; got {temperature}.")
+        raise TokenloomError(f"`temperature` must be above 0; got {temperature}.")
     if (max_epochs is None) != (budget is None) or budget == 0:
-        raise TokenloomError("--max-epochs and --tokens go together: the cap depends on the length of the run.")
+        raise TokenloomError("`max_epochs` and `tokens` go together: the cap depends on the length of the run.")
     caps = [1.0 if max_epochs is None or budget is None else max_epochs * size / budget for size in sizes]
     if not sum(caps) >= 1 - 1e-12:
         raise TokenloomError(
             f"{max_epochs:g} epochs of {short_count(sum(sizes))} tokens fall short of {short_count(budget or 0)}. "
-            "Raise --max-epochs or lower --tokens."
+            "Raise `max_epochs` or lower `tokens`."
         )
     if temperature == 1:
         return None

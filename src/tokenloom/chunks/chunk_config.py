@@ -57,9 +57,9 @@ class ChunkConfig(TextSettings):  # type: ignore[misc]
     @model_validator(mode="after")
     def _fits_the_model(self) -> Self:
         if self.max_n_ctx and self.n_ctx > self.max_n_ctx:
-            raise ValueError(f"n_ctx {self.n_ctx:,} is beyond the model's limit of {self.max_n_ctx:,}; lower it")
+            raise ValueError(f"`n_ctx` {self.n_ctx:,} is beyond the model's limit of {self.max_n_ctx:,}; lower it")
         if self.bos == "row" and self.n_ctx < 2:
-            raise ValueError('with bos="row", n_ctx must be at least 2')
+            raise ValueError('with `bos="row"`, `n_ctx` must be at least 2')
         return self
 
     @classmethod

@@ -79,7 +79,9 @@ def load_chunks(source: Any, **settings: Any) -> Chunks:
 def _part_of_tokenized(config: ChunkConfig) -> Dataset:
     for name in TextSettings.model_fields:
         if name not in _FOR_TOKENS_TOO and getattr(config, name) != ChunkConfig.model_fields[name].default:
-            raise TokenloomError(f"{name} says how text is read or tokenized, and the source is tokens. Leave it out.")
+            raise TokenloomError(
+                f"`{name}` says how text is read or tokenized, and the source is tokens. Leave it out."
+            )
     split, part = parse_split(config.split)
     dataset = load(config.source, split=split)
     if part:
@@ -97,7 +99,7 @@ def _matching_tokenizer(given: Any, dataset: Dataset) -> Tokenizer:
         if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
             raise TokenloomError(
                 f'"{dataset.name}" was tokenized with {facts["name"]}, whose ids are not those of {tokenizer.name}. '
-                "Leave tokenizer out, or name the raw text."
+                "Leave `tokenizer` out, or name the raw text."
             )
     return tokenizer
 
@@ -107,10 +109,10 @@ def _row_bos(given: Any, dataset: Dataset) -> int:
     if given is None:  # the copy beside the shards does not say which token is the BOS, so ask the original
         names = [facts["name"] for _, facts in tokenizers_of(node_of(dataset).shards) if facts["name"][:1] != "<"]
         if not names:
-            raise TokenloomError('bos="row" needs to know the BOS token. Pass tokenizer.')
+            raise TokenloomError('`bos="row"` needs to know the BOS token. Pass `tokenizer`.')
         given = names[0]
     tokenizer = _matching_tokenizer(given, dataset)
     for marker in (tokenizer.marker("bos"), *tokenizer.frame[0], tokenizer.marker("eos")):
         if marker is not None:
             return marker
-    raise TokenloomError(f'{tokenizer.name} has neither a BOS nor an EOS token. Leave out bos="row".')
+    raise TokenloomError(f'{tokenizer.name} has neither a BOS nor an EOS token. Leave out `bos="row"`.')

@@ -53,7 +53,7 @@ class Converted(ABC):
         documents = self._read(first, end)
         tokens, limits = documents.tokens, np.iinfo(self.dtype)
         if len(tokens) and not limits.min <= int(tokens.min()) <= int(tokens.max()) <= limits.max:
-            raise TokenloomError(f"The id {tokens.max():,} does not fit {self.dtype}. Check --dtype.")
+            raise TokenloomError(f"The id {tokens.max():,} does not fit {self.dtype}. Check `dtype`.")
         return documents
 
     def ranges(self, first: int, end: int, most_tokens: int) -> Iterator[tuple[int, int]]:

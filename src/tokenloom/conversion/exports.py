@@ -51,7 +51,7 @@ def _write_llmc(content: Converted, file: ExportedFile, new: storage.NewFile, co
     dtype = "<u4" if content.dtype == "int32" else "<u2"
     count = content.offset(file.end) - content.offset(file.first)
     if count > _LLMC_MAX_TOKENS:
-        raise TokenloomError(f"{file.name} would hold {count:,} tokens, and llm.c's limit is 2^31. Lower --shard-size.")
+        raise TokenloomError(f"{file.name} would hold {count:,} tokens, and llm.c's limit is 2^31. Lower `shard_size`.")
     magic = next(magic for magic, each in LLMC_DTYPES.items() if each == dtype)
     new.write((magic + struct.pack("<i", count)).ljust(_LLMC_HEADER_BYTES, b"\0"))
     for _, _, documents in _blocks(content, file):
@@ -117,7 +117,9 @@ def _check_has_text(content: Converted) -> None:
 def _with_columns(content: Converted, table: pa.Table, added: dict[str, pa.Array]) -> pa.Table:
     for name, column in added.items():
         if name in table.column_names:
-            raise TokenloomError(f'"{content.name}" has a column "{name}" of its own. Rename it in --keep.')
+            raise TokenloomError(
+                f'"{content.name}" has a column "{name}" of its own. Rename it in `tokenloom prepare --keep`.'
+            )
         table = table.append_column(name, column)
     return table
 
@@ -151,7 +153,7 @@ class Export(Job[ExportedFile, Receipt, int]):
             )
         key, width = digest([content.version, format, size]), np.dtype(content.dtype).itemsize
         if math.ceil(content.offset(content.num_documents) * width / size) >= 10**5:
-            raise TokenloomError("That would make over 100,000 files. Raise --shard-size.")
+            raise TokenloomError("That would make over 100,000 files. Raise `shard_size`.")
         bounds = _file_bounds(content, max(size // width, 1), self._format.least_share)
         self.units = [
             ExportedFile(

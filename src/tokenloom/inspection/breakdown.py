@@ -1,4 +1,4 @@
-"""Documents and tokens for each value of some columns, or each range of their numbers: `info --by` and `report`."""
+"""Documents and tokens for each value of some columns, or each range of their numbers: for `info` and `report`."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""`info --plot`: a bar of tokens for each value of the first column, coloured by the other columns."""
+"""The `plot` of `info`: a bar of tokens for each value of the first column, coloured by the other columns."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -52,7 +52,7 @@ def verify(settings: VerifySettings) -> dict[str, int]:
             faults.append(str(error))
     _refuse(faults, "delete them and run the same `tokenloom prepare` again")
     faults = [fault for place, node in selections.items() for fault in _faults_of_selection(place, node)]
-    _refuse(faults, "make the selection again with --overwrite")
+    _refuse(faults, "make the selection again, as with `tokenloom select --overwrite`")
     counts = {"shards": len(stems) + len(others), "shards_with_checksums": len(stems)}
     return counts | {"selections": len(selections)} if selections else counts
 

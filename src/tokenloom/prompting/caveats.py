@@ -20,7 +20,7 @@ def bypassed_template(tokenizer: Tokenizer) -> str | None:
         return None
     return (
         f"vLLM renders chats for {models}, and not with the Jinja template that was counted here, so its lengths may "
-        f"be off by a constant. For exact ones, leave out --chat{remedy}."
+        f"be off by a constant. For exact ones, leave out `chat`{remedy}."
     )
 
 
@@ -37,7 +37,7 @@ def warn_of_two_counts(written: Tokenizer, rebuilt: Tokenizer, disputed: int, co
         warn(
             f"transformers 5 does not run this tokenizer as its tokenizer.json says, and the two count {disputed:,} of "
             f"the {count:,} prompts differently. The lengths are those of transformers, which vLLM uses. For {others} "
-            "that follows the file, pass the path of its tokenizer.json as --tokenizer."
+            "that follows the file, pass the path of its tokenizer.json as `tokenizer`."
         )
 
 

@@ -104,7 +104,7 @@ class TokenCorpus(Corpus):
         if ids and not shard.description and max(ids) >= self._decoder.vocab_size:
             raise TokenloomError(
                 f"{shard.path} holds the id {max(ids):,}, which {self._decoder.name} lacks. It does not record "
-                "its tokenizer, so --tokenizer must be the one that it was made with."
+                "its tokenizer, so `tokenizer` must be the one that it was made with."
             )
         return self._decoder.decode(ids) + (DOCUMENT_GAP if has_its_end else "")
 

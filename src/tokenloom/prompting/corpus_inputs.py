@@ -109,7 +109,7 @@ def _of_dataset(given: Any, reading: Reading, tokenizer: Tokenizer) -> Weighted:
     from tokenloom.tree.included import without_excluded
 
     if reading.choice.config or reading.choice.revision:
-        raise TokenloomError("--config and --revision pick a part of a Hugging Face dataset, and the input is not one.")
+        raise TokenloomError("`config` and `revision` pick a part of a Hugging Face dataset, and the input is not one.")
     dataset = without_excluded(load_node(given, split=reading.choice.split, mmap=False))
     recorded = tokenizers_of(dataset.shards)
     decoder, mix = dataset.tokenizer if recorded else tokenizer, dataset.mix()
@@ -130,7 +130,7 @@ def _inputs(inputs: Any, reading: Reading) -> list[Input]:
     found = resolve_inputs(inputs, options, reading.choice)
     out = reading.out and storage.file_id(reading.out)
     if any(isinstance(input, FileInput) and storage.file_id(input.name) == out for input in found.inputs):
-        raise TokenloomError(f"{reading.out} is both an input and --out. Write the prompts somewhere else.")
+        raise TokenloomError(f"{reading.out} is both an input and `out`. Write the prompts somewhere else.")
     if found.left_out:
         path, why = next(iter(found.left_out.items()))
         warn(f"Left out {path} ({why}){and_more(1, len(found.left_out))}.")
@@ -172,7 +172,7 @@ def _of_inputs(found: list[Input], reading: Reading, path: str) -> Corpus:
                 documents += _copy(input, reading, file)
             extents.append(Extent(copy, begin, file.tell() - begin, is_raw=False))
             if file.tell() > reading.max_size:
-                warn(f"{name}: only the first {file.tell():,} bytes of text are used. Raise --max-size for more.")
+                warn(f"{name}: only the first {file.tell():,} bytes of text are used. Raise `max_size` for more.")
                 break
     extents = [extent for extent in extents if extent.size]
     if not documents:

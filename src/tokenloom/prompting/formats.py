@@ -21,7 +21,7 @@ _BATCH_REQUESTS, _BATCH_BYTES = 50_000, 200_000_000  # the most that OpenAI take
 def base_url(url: str) -> str:
     """Each tool adds the endpoint itself."""
     if not isinstance(url, str) or not re.fullmatch(r"https?://[^\s,/]+(/[^\s,]*)?", url):
-        raise TokenloomError(f"--url: write it like {_USUAL_URL}, without spaces or commas; got {url!r}.")
+        raise TokenloomError(f"`url`: write it like {_USUAL_URL}, without spaces or commas; got {url!r}.")
     return re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url)
 
 

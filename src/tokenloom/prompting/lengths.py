@@ -42,8 +42,8 @@ def parse_range_ratio(given: RangeRatio) -> tuple[Fraction, Fraction]:
             value = json.loads(given) if given.lstrip().startswith("{") else float(given)
     both = value if isinstance(value, Mapping) else {"input": value, "output": value}
     if set(both) != {"input", "output"} or isinstance(value, str):
-        raise TokenloomError(f'--range-ratio: write it like 0.2 or {{"input": 0.2, "output": 0.5}}; got {given!r}.')
-    first, second = (exact(check_number("--range-ratio", both[side], 1)) for side in ("input", "output"))
+        raise TokenloomError(f'`range_ratio`: write it like 0.2 or {{"input": 0.2, "output": 0.5}}; got {given!r}.')
+    first, second = (exact(check_number("`range_ratio`", both[side], 1)) for side in ("input", "output"))
     return first, second
 
 
@@ -65,10 +65,10 @@ class Floor:
 
 def spread(side: str, mean: int, ratio: Fraction, std: float, floor: Floor, count: int, key: int) -> Int64s:
     """`side` is "input" or "output". As in vLLM, the ratio applies to the text alone."""
-    floor.check(f"--{side}-len", mean)
-    std, own = check_number(f"--{side}-std", std, MAX_LENGTH), int(mean) - floor.tokens
+    floor.check(f"`{side}_len`", mean)
+    std, own = check_number(f"`{side}_std`", std, MAX_LENGTH), int(mean) - floor.tokens
     if ratio and std:
-        raise TokenloomError(f"--range-ratio and --{side}-std both spread the {side} lengths. Pass one of them.")
+        raise TokenloomError(f"`range_ratio` and `{side}_std` both spread the {side} lengths. Pass one of them.")
     keys = subkeys(key, np.arange(count))
     if not std:
         low, high = max(math.floor(own * (1 - ratio)), 1), math.ceil(own * (1 + ratio))

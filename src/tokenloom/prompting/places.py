@@ -127,10 +127,10 @@ class PlacePicker:
             return TokenloomError(
                 f"{name} is too small or too repetitive for {count:,} {_plural(self.what)} that differ in their first "
                 f"{OPENING_TOKENS} tokens: {found:,} were found. A server's prefix cache would inflate the result. "
-                "Give more text, ask for fewer, or pass --allow-repeats."
+                "Give more text, ask for fewer, or pass `allow_repeats=True`."
             )
         if not failures[_Failure.INEXACT]:
-            return TokenloomError(f"{name} yields no tokens, or only white space. Check the text and --tokenizer.")
+            return TokenloomError(f"{name} yields no tokens, or only white space. Check the text and `tokenizer`.")
         return TokenloomError(
             f"{name}: found no {self.what} of exactly {request.length:,} tokens ({self.server.overhead:,} of them the "
             "server's), as each cut between characters gave more or fewer. Change the length, or give other text."

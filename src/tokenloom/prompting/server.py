@@ -24,7 +24,7 @@ class Server:
             probes = self.encode([self.render(text) for text in ("", "a", "I")])
             empty, one, other = ([*probes[number]] for number in range(3))
             if one == other:
-                raise TokenloomError("The chat template leaves out the user's message. Pass another --chat-template.")
+                raise TokenloomError("The chat template leaves out the user's message. Pass another `chat_template`.")
             self.lead = next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
             self.overhead = min(len(empty), len(one) - 1)  # a space that ends the header joins the first word
 
@@ -34,7 +34,7 @@ class Server:
         try:
             return self._template.render([{"role": "user", "content": prompt}], add_generation_prompt=True)
         except RecordError as error:
-            raise TokenloomError(f"Given one user message, {error} Pass another --chat-template.") from error
+            raise TokenloomError(f"Given one user message, {error} Pass another `chat_template`.") from error
 
     def encode(self, rendered: list[str]) -> Documents:
         encoded = self._encoder.encode(strings_of(rendered))

@@ -44,6 +44,7 @@ _LAYOUTS = (
 )
 _NUMBER = re.compile(r"[0-9]{1,15}(\.0{1,2}|(\.[0-9]{1,20})?[eE]\+?[0-9]{1,2})?")  # not 1.000, which may be a thousand
 _TOTAL = re.compile(r"\s*(grand |sub-?)?totals?\s*:?\s*", re.IGNORECASE)
+_OPTION_OF_THE_TEXT = re.compile(r"`(?!allow=)[a-z]")  # as a message names one; only `allow` applies to a trace too
 
 
 class _Row(NamedTuple):
@@ -94,7 +95,7 @@ class Trace:
                 likely = 2 ** math.ceil(math.log2(max(length / len(ids), 1)))
                 raise ValueError(
                     f"a request of {length:,} tokens has {len(ids):,} hash_ids, so they do not stand for "
-                    f"{block_tokens:,} tokens each. Pass their size, perhaps --trace-block-size {likely}."
+                    f"{block_tokens:,} tokens each. Pass their size, perhaps `trace_block_size={likely}`."
                 )
         listed = (request.hash_ids or () for request in self.requests)
         return [tuple(numbers.setdefault(str(each), len(numbers)) for each in ids) for ids in listed]
@@ -120,7 +121,7 @@ def read_trace(
             failed += 1
             continue
         for floor, name, length in zip(
-            floors, (row.layout.input, row.layout.output or "--output-len"), (input_len, output_len), strict=True
+            floors, (row.layout.input, row.layout.output or "`output_len`"), (input_len, output_len), strict=True
         ):
             floor.check(f"{row.place}: {name}", length)
         requests.append(_Request(input_len, output_len, row.cells["timestamp"], row.cells["hash_ids"]))
@@ -128,9 +129,9 @@ def read_trace(
         if len(requests) == count:
             break
         if len(requests) > MAX_PROMPTS:
-            raise TokenloomError(f"{path} has more requests than the limit of {MAX_PROMPTS:,}. Pass --num-prompts.")
+            raise TokenloomError(f"{path} has more requests than the limit of {MAX_PROMPTS:,}. Pass `num_prompts`.")
     if len(requests) < (count or 1):
-        remedy = "Lower --num-prompts, or leave it out." if requests else "Give a trace with a row for each."
+        remedy = "Lower `num_prompts`, or leave it out." if requests else "Give a trace with a row for each."
         raise TokenloomError(f"{path} has {len(requests):,} requests. {remedy}")
     if failed:
         warn(f"{path}: rows with a length of 0 were taken for failed requests and left out: {failed:,}.")
@@ -147,10 +148,10 @@ def read_trace(
 def _output_length(row: _Row, given: int | None) -> int:
     if row.layout.output is None:
         if given is None:
-            raise TokenloomError(f"{row.place} has no output length. Pass --output-len, such as --output-len 128.")
+            raise TokenloomError(f"{row.place} has no output length. Pass one, such as `output_len=128`.")
         return given
     if given is not None:
-        raise TokenloomError(f"{row.place} has its own {row.layout.output}. Leave out --output-len.")
+        raise TokenloomError(f"{row.place} has its own {row.layout.output}. Leave out `output_len`.")
     return _length(row, row.layout.output)
 
 
@@ -167,7 +168,10 @@ def _milliseconds(time: Any, unit: str | None) -> float:
         number = float(time)
     if number is not None and math.isfinite(number):
         if unit is None:
-            raise ValueError("their unit is not known. Pass --trace-time-unit s or ms, or save them as ISO dates.")
+            raise ValueError(
+                'their unit is not known. Pass `trace_time_unit="s"` or `trace_time_unit="ms"`, or save them as ISO '
+                "dates."
+            )
         return number * MILLISECONDS_PER[unit]
     try:
         date = datetime.datetime.fromisoformat(str(time).strip())
@@ -196,8 +200,8 @@ def _rows(input: Input, allow: str | Sequence[str] | None) -> Iterator[_Row]:
             layout = layout or _layout_of(input, cells)
             yield _Row(f"{input.name}, {input.row_word} {block.rows[index]}", layout, cells)
         if bad:
-            note = "(Such flags apply to the text and not to --trace, so mend the file.)" if "--" in bad.message else ""
-            raise input.error(bad, remedy=note)
+            note = "(Such options apply to the text and not to `trace`, so mend the file.)"
+            raise input.error(bad, remedy=note if _OPTION_OF_THE_TEXT.search(bad.message) else "")
 
 
 def _layout_of(input: Input, cells: Mapping[str, Any]) -> Layout:
