@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tokenloom as tl
 from tokenloom.blending import data_path
-from tokenloom.blending.temperature import reweight
+from tokenloom.blending.discover import reweight
 from tokenloom.datasets.dataset import node_of
 
 

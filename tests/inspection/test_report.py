@@ -20,7 +20,7 @@ import tokenloom as tl
 from tokenloom.datasets.dataset import node_of
 from tokenloom.display import label_of
 from tokenloom.inspection import breakdown, report
-from tokenloom.inspection.breakdown_plot import breakdown_figure
+from tokenloom.inspection.breakdown import breakdown_figure
 from tokenloom.tree import table
 
 rng = random.Random(0)

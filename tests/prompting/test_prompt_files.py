@@ -16,7 +16,7 @@ from families import GPT2, PROSE, ROBERTA, reference_of, tokenizer_of
 from helpers import prepared, write_jsonl
 
 import tokenloom as tl
-from tokenloom.prompting import corpus_inputs
+from tokenloom.prompting import corpora
 from tokenloom.storage.local import LocalStore
 
 pytestmark = pytest.mark.filterwarnings("error::tokenloom.TokenloomWarning")
@@ -69,7 +69,7 @@ def test_documents_are_joined_by_a_blank_line(tmp_path):
 def test_a_file_read_in_place_gives_the_same(book, tmp_path, monkeypatch):
     (other := tmp_path / "other.txt").write_bytes(TEXT[::-1].encode("utf-8-sig"))
     copied = [make(inputs, num_prompts=200).texts for inputs in (book, [book, other])]
-    monkeypatch.setattr(corpus_inputs, "IN_PLACE_BYTES", 0)
+    monkeypatch.setattr(corpora, "IN_PLACE_BYTES", 0)
     assert [make(inputs, num_prompts=200).texts for inputs in (book, [book, other])] == copied
     book.write_bytes(TEXT.replace("\n", "\r\n").encode())
     assert all(prompt in TEXT for prompt in make(book).texts)

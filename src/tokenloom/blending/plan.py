@@ -1,17 +1,18 @@
 """What a run will draw from each source, worked out exactly before any training."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.arrays import Int64s
+from tokenloom.arrays import Array, Int64s, groups
 from tokenloom.blending.data_path import data_path_of
-from tokenloom.blending.plan_plot import draw_plan
-from tokenloom.blending.repeats import documents_by_epochs
-from tokenloom.corpus.stream import Mix, Source
+from tokenloom.corpus.stream import Mix, Source, Stream
 from tokenloom.errors import TokenloomError
+from tokenloom.inspection.figures import COLORS, GREY, as_label, new_figure, save
 from tokenloom.loading.load import load_node
 from tokenloom.order.interleaving import MAX_SAMPLES
 from tokenloom.quantities import parse_count, short_count
@@ -21,6 +22,7 @@ from tokenloom.sampling.packed import Packed
 from tokenloom.sampling.sample_order import Order
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.settings.tools import PlanSettings
+from tokenloom.shards.base import Shard, ShardIdentity
 from tokenloom.tree.node import Member
 
 _MANY_EPOCHS = 4  # repeated data is worth much less past this (Muennighoff et al., 2023)
@@ -65,11 +67,11 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
         sources.append(row)
     late = sorted({start for start, _ in [*mix.stages, *mix.exclusions] if start >= total})
     warnings = [warning for source in sources for warning in _warnings_on(source)]
-    repeats = documents_by_epochs([(each.stream, drawn[id(each)][1]) for each in order.sources])
+    repeats = _documents_by_epochs([(each.stream, drawn[id(each)][1]) for each in order.sources])
     warnings += _warnings_on_repeats(repeats, sources)
     warnings += [f"The stage from {short_count(start)} tokens is never reached." for start in late]
     if settings.plot is not None:
-        draw_plan(order, num_samples, storage.absolute(settings.plot))
+        _draw_plan(order, num_samples, storage.absolute(settings.plot))
     return {
         "tokens": total,
         "samples": num_samples,
@@ -167,3 +169,76 @@ def _data_path(mix: Mix) -> list[str]:
         )
     weighted = zip(mix.stages[0][1], mix.sources, strict=True)
     return data_path_of([(weight, source.stream) for weight, source in weighted if weight])
+
+
+def _documents_by_epochs(passes: list[tuple[Stream, float]]) -> dict[float, int]:
+    """For each number of epochs, to two decimals, how many distinct documents have it. Each stream has its passes.
+
+    A document counts once, whichever sources and selections it is reached through.
+    Ranges of a shard take no memory. A shard that a selection lists takes 8 bytes a document.
+    """
+    spans: dict[ShardIdentity, list[tuple[int, int, float]]] = defaultdict(list)
+    listed: dict[ShardIdentity, Array] = {}
+    for stream, times in passes:
+        for segment in stream.segments if times else []:
+            if isinstance(segment.holder, Shard):
+                spans[segment.holder.identity].append((segment.first_document, segment.end_document, times))
+                continue
+            for shard, numbers in _listed_documents(Stream([segment])):
+                if shard.identity not in listed:
+                    listed[shard.identity] = np.zeros(shard.num_documents)
+                np.add.at(listed[shard.identity], numbers, times)
+    counts: Counter[float] = Counter()
+
+    def add(epochs: Array, sizes: Array) -> None:
+        for value, size in zip(epochs.tolist(), sizes.tolist(), strict=True):
+            counts[round(value, 2)] += size
+
+    for identity, epochs in listed.items():
+        for first, end, times in spans.pop(identity, []):
+            epochs[first:end] += times
+        values, sizes = np.unique(epochs[epochs > 0], return_counts=True)
+        add(values, sizes)
+    for of_shard in spans.values():
+        bounds = np.unique([bound for first, end, _ in of_shard for bound in (first, end)])
+        epochs = np.zeros(len(bounds) - 1)
+        for first, end, times in of_shard:
+            epochs[bounds.searchsorted(first) : bounds.searchsorted(end)] += times
+        add(epochs[epochs > 0], np.diff(bounds)[epochs > 0])
+    return dict(sorted(counts.items()))
+
+
+def _listed_documents(stream: Stream) -> Iterator[tuple[Shard, Array]]:
+    for first in range(0, stream.num_documents, _BLOCK_DOCUMENTS):
+        places, numbers = stream.locate(np.arange(first, min(first + _BLOCK_DOCUMENTS, stream.num_documents)))
+        for place, at in groups(places):
+            yield stream.shards[place], numbers[at]
+
+
+def _draw_plan(order: Order, num_samples: int, path: str) -> None:
+    """Each source's share and epochs over the tokens trained. The format follows the end of `path`."""
+    figure = new_figure(6)
+    above, below = figure.subplots(2, sharex=True)
+    parts = order.window // order.seq_len
+    stages = [(start * parts, weights) for start, weights in order.stages if start * parts < num_samples]
+    edges = [*(start for start, _ in stages), num_samples]
+    shares = np.array([[100 * float(weight) for weight in weights] for _, weights in [*stages, stages[-1]]]).T
+    counts = np.array([order.samples_drawn(edge) for edge in edges]).T
+    epochs = counts / order.samples_per_epoch[:, None]
+    ranked = np.argsort(-counts[:, -1], kind="stable")
+    shown, others = np.sort(ranked[: len(COLORS)]), ranked[len(COLORS) :]
+    labels, colors = [as_label(order.sources[number].name) for number in shown], COLORS[: len(shown)]
+    bands, lines = list(shares[shown]), list(epochs[shown])
+    if len(others):
+        labels, colors = [*labels, f"{len(others)} others (most epochs)"], [*colors, GREY]
+        bands, lines = [*bands, shares[others].sum(0)], [*lines, epochs[others].max(0)]
+    tokens = np.array(edges, float) * order.seq_len
+    areas = above.stackplot(tokens, bands, colors=colors, step="post")
+    for line, color in zip(lines, colors, strict=True):
+        below.plot(tokens, line, color=color)
+    above.set(ylabel="share of samples (%)", ylim=(0, 100), xlim=(0, tokens[-1]))
+    below.set(ylabel="epochs", xlabel="tokens trained", ylim=(0, None))
+    below.xaxis.set_major_formatter(lambda value, _: short_count(value))
+    below.grid(alpha=0.3)
+    figure.legend(areas[::-1], labels[::-1], loc="outside right upper", frameon=False)
+    save(figure, path)

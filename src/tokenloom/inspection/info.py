@@ -92,7 +92,7 @@ def _breakdown(node: Node, by: str | Sequence[str]) -> list[dict[str, Any]]:
 
 
 def _draw(node: Node, by: str | Sequence[str], path: str) -> None:
-    from tokenloom.inspection.breakdown_plot import breakdown_figure
+    from tokenloom.inspection.breakdown import breakdown_figure
 
     figures.save(breakdown_figure(node, by), path)
 

@@ -1,18 +1,22 @@
 """`tl.report`: what is in a dataset, from its columns and a few documents. No pass over the tokens is needed."""
 
+import importlib.resources
 from typing import Any
 
+import jinja2
 import numpy as np
 import pyarrow as pa
 
 from tokenloom import storage
+from tokenloom._version import __version__
 from tokenloom.arrays import Int64s
 from tokenloom.datasets.dataset import node_of
+from tokenloom.display import label_of, one_line, percent, printable
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.inspection.breakdown import MAX_DRAWN, Grouping, TooManyValues, column_names, totals_of
 from tokenloom.inspection.info import info, selection_facts
-from tokenloom.inspection.report_page import page_of
 from tokenloom.loading.load import load
+from tokenloom.quantities import short_count
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.settings.tools import ReportSettings
 from tokenloom.shards.columns import SOURCE_NAME
@@ -26,6 +30,9 @@ from tokenloom.tree.table import DocumentTable, as_numbers
 _LISTED_VALUES = 15
 _EXAMPLE_TOKENS = 1000
 _MAX_EXAMPLES = 100
+
+_LABEL_LENGTH = 120
+_OPENING_CHARACTERS, _OPENING_LINES = 320, 7
 
 
 @takes_arguments_of(ReportSettings)
@@ -53,7 +60,7 @@ def report(settings: ReportSettings) -> dict[str, Any]:
         "lengths": sizes["lengths"] and sizes["lengths"] | {"histogram": _bars(Grouping(table, "num_tokens", True))},
         "columns": [_column(table, name, quoter) for name in names] if node.num_documents else [],
     }
-    storage.write_bytes(path, page_of(facts).encode())
+    storage.write_bytes(path, _page_of(facts).encode())
     return facts
 
 
@@ -159,3 +166,30 @@ class _Quoter:
             }
             for n in range(len(documents))
         ]
+
+
+def _page_of(facts: dict[str, Any]) -> str:
+    """Every value passes through `printable` and Jinja's escaping on its way into the template."""
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_finalized, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "number": "{:,}".format,
+        "short": short_count,
+        "share_of": lambda part, whole: percent(part / max(whole, 1)),
+        "label": lambda row: one_line(row["name"] if "name" in row else label_of(row), _LABEL_LENGTH),
+        "value": lambda number: f"{number:.5g}" if isinstance(number, float) else str(number),
+        "opening": _opening,
+    }
+    template = importlib.resources.files(__package__).joinpath("report_page.html").read_text("utf-8")
+    return environment.from_string(template).render(facts, version=__version__)
+
+
+def _finalized(value: object) -> object:
+    """What a macro gives is HTML already, and stays so."""
+    return value if hasattr(value, "__html__") else printable(value)
+
+
+def _opening(text: str) -> str:
+    """What shows of a document until the reader asks for more."""
+    return "\n".join(text[:_OPENING_CHARACTERS].split("\n")[:_OPENING_LINES])

@@ -9,13 +9,11 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, scramble
 from tokenloom.order.interleaving import Interleaving
 from tokenloom.order.permutation import key_of, permute
-from tokenloom.prompting.corpus import Corpus
-from tokenloom.prompting.corpus_inputs import Weighted
-from tokenloom.prompting.exact_length import Fitted
+from tokenloom.prompting.corpora import Corpus, Weighted
 from tokenloom.prompting.formats import PromptRecord
-from tokenloom.prompting.places import OPENING_TOKENS, PlacePicker, Request, warn_of_wrapping
-from tokenloom.prompting.prefix_tree import Branch, levels_of
+from tokenloom.prompting.places import OPENING_TOKENS, Fitted, PlacePicker, Request, warn_of_wrapping
 from tokenloom.prompting.server import Server
+from tokenloom.prompting.traces import Branch, levels_of
 
 
 class Workload(NamedTuple):

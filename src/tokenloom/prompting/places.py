@@ -1,28 +1,123 @@
-"""Pick a place for each prompt, and another if that one will not do.
+"""Where in its corpus each prompt starts, and where it must end to have exactly so many tokens.
 
-A place is a function of the key, the prompt's number and the attempt. Prompts that failed try again in the next round,
-in order, so the result does not depend on how the work is batched.
+The start is a function of the key, the prompt's number and the attempt. Prompts that failed try again in the next
+round, in order, so the result does not depend on how the work is batched.
+
+Decoding a range of tokens does not give the end: the text may encode differently once it is cut. So we search over
+characters and ask only for counts, which works for any tokenizer. A step encodes just the stretch between two ends, so
+a search costs about one pass. What it finds is then encoded whole, as the server would, and only that count is
+believed. A search is a generator that yields texts and is sent their ids, so that thousands share each encoder call.
 """
 
 import enum
+import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tokenloom.arrays import Int64s, groups
+from tokenloom.arrays import Array, Int64s, groups
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.order.permutation import subkeys
-from tokenloom.prompting.corpus import Corpus, Passage
-from tokenloom.prompting.exact_length import Barren, Fitted, Search, fit, run_together
+from tokenloom.prompting.corpora import Corpus, Passage
 from tokenloom.prompting.server import Server
+
+T = TypeVar("T")
+Search = Generator[list[str], list[Array], T]
+
+_CONTEXT = 48  # characters before a stretch that may share a token with it
+_FIRST_STEP = 256
+_MAX_GROWTH = 16
+_MAX_STEPS = 100
+_MAX_CHARACTERS_PER_TOKEN = 512
 
 OPENING_TOKENS = 16  # a block of vLLM's prefix cache
 _BATCH_TOKENS = 1 << 18
 _PATIENCE = 1000  # failures in a row; that of a long prompt counts as several
 _ATTEMPTS_WITHOUT_WRAPPING = 32
 _MAX_DISPUTES, _MAX_DISPUTED_TOKENS = 8, 1 << 14  # per prompt; a long one is nearly always disputed somewhere
+
+
+class _Ending(NamedTuple):
+    end: int
+    tokens: int  # of the passage up to there
+
+
+class Fitted(NamedTuple):
+    text: str
+    ids: Array
+
+
+class _Barren(Exception):
+    """The passage gives next to no tokens."""
+
+
+def _fit(server: Server, prefix: str, passage: Passage, length: int, wanted: int) -> Search[Fitted | None]:
+    """`prefix` and the start of `passage`, with `length` ids of which about `wanted` are the passage's.
+
+    None if there is no such end: one character can add several tokens.
+    """
+    latest: list[Fitted] = []
+
+    def roughly(known: _Ending, end: int) -> Search[int]:
+        begin = max(min(known.end, end) - _CONTEXT, 0)
+        new, old = yield [passage.slice(begin, end), passage.slice(begin, known.end)]
+        return known.tokens + len(new) - len(old)
+
+    def exactly(known: _Ending, end: int) -> Search[int]:
+        text = prefix + passage.slice(0, end)
+        (ids,) = yield [server.render(text)]
+        latest[:] = [Fitted(text, ids.copy())]
+        return wanted + len(ids) - length
+
+    cut = yield from _search(roughly, _Ending(0, 0), wanted)
+    if cut is None:
+        return None
+    cut = yield from _search(exactly, _Ending(cut.end, (yield from exactly(cut, cut.end))), wanted)
+    return latest[0] if cut else None
+
+
+def _search(count: Callable[[_Ending, int], Search[int]], cut: _Ending, wanted: int) -> Search[_Ending | None]:
+    """Extrapolate until the end is overshot, then interpolate. Integers only, so every machine takes the same path."""
+    low, high = _Ending(0, 0), None
+    for step in range(_MAX_STEPS):
+        if cut.tokens == wanted:
+            return cut
+        low, high = (cut, high) if cut.tokens < wanted else (low, cut)
+        if high is None:
+            if low.end > _MAX_CHARACTERS_PER_TOKEN * (max(low.tokens, 0) + 2):
+                raise _Barren
+            ahead = low.end * (wanted - low.tokens) // max(low.tokens, 1) if low.end else min(4 * wanted, _FIRST_STEP)
+            end = low.end + max(min(ahead, _MAX_GROWTH * (low.end or _FIRST_STEP)), 1)
+        elif (width := high.end - low.end) > 1:
+            # Interpolation alone creeps along where the density of tokens changes sharply.
+            ahead = width // 2 if step % 4 == 3 else width * (wanted - low.tokens) // (high.tokens - low.tokens)
+            end = low.end + max(ahead, 1)
+        else:
+            break
+        known = high if high and high.end - end < end - low.end else low
+        cut = _Ending(end, (yield from count(known, end)))
+    return None
+
+
+def _run_together(server: Server, searches: list[Search[T]]) -> list[T]:
+    """Run the searches side by side, with one call of the encoder for each round. Returns their results."""
+    results: dict[int, T] = {}
+    answers: dict[int, list[Array] | None] = dict.fromkeys(range(len(searches)))
+    while answers:
+        asked = {}
+        for number, answer in answers.items():
+            try:
+                asked[number] = next(searches[number]) if answer is None else searches[number].send(answer)
+            except StopIteration as stop:
+                results[number] = stop.value
+        encoded = server.encode([text for texts in asked.values() for text in texts])
+        bounds = encoded.offsets.tolist()
+        ids = (encoded.tokens[begin:end] for begin, end in itertools.pairwise(bounds))
+        answers = {number: [next(ids) for _ in texts] for number, texts in asked.items()}
+    return [results[number] for number in range(len(searches))]
 
 
 class _Failure(enum.Enum):
@@ -35,6 +130,8 @@ class _Failure(enum.Enum):
 
 @dataclass
 class Request:
+    """A text that is still to be cut, and how the attempts at it have gone."""
+
     corpus: Corpus
     length: int  # by the server's count
     prefix: Fitted | None = None  # its ids are the first that the server must see
@@ -85,7 +182,7 @@ class PlacePicker:
             numbers = pending[batch].tolist()
             pairs = zip(numbers, draws[batch].tolist(), strict=True)
             searches = [self._try(requests[number], draw, attempt) for number, draw in pairs]
-            outcomes = dict(zip(numbers, run_together(self.server, searches), strict=True))
+            outcomes = dict(zip(numbers, _run_together(self.server, searches), strict=True))
             if self.rival:
                 outcomes |= dict.fromkeys(_disputed(self.rival, requests, outcomes), _Failure.DISPUTED)
             yield from outcomes.items()
@@ -98,8 +195,8 @@ class PlacePicker:
         passage = Passage(request.corpus, draw % max(places, 1), wanted, with_blank=prefix is not None)
         head = prefix.text if prefix else ""
         try:
-            fitted = yield from fit(server, head, passage, request.length, wanted)
-        except Barren:
+            fitted = yield from _fit(server, head, passage, request.length, wanted)
+        except _Barren:
             return _Failure.BARREN
         if fitted is None or (prefix and not np.array_equal(fitted.ids[: len(prefix.ids)], prefix.ids)):
             return _Failure.INEXACT

@@ -14,12 +14,11 @@ from tokenloom.errors import TokenloomError, check_choice, check_integer, warn
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.order.permutation import key_of
-from tokenloom.prompting import caveats, formats, lengths
-from tokenloom.prompting.corpus_inputs import Reading, open_corpora
+from tokenloom.prompting import formats, lengths
+from tokenloom.prompting.corpora import Reading, open_corpora
 from tokenloom.prompting.cutter import Cutter
-from tokenloom.prompting.prefix_tree import Branch, prefix_tree
-from tokenloom.prompting.server import Server
-from tokenloom.prompting.traces import BLOCK_TOKENS, MILLISECONDS_PER, Trace, read_trace
+from tokenloom.prompting.server import Server, as_served, bypassed_template, warn_of_two_counts
+from tokenloom.prompting.traces import BLOCK_TOKENS, MILLISECONDS_PER, Branch, Trace, prefix_tree, read_trace
 from tokenloom.quantities import parse_size
 from tokenloom.settings import HubSettings
 from tokenloom.settings.declare import takes_arguments_of, values_of
@@ -112,8 +111,8 @@ def prompts(settings: PromptsSettings) -> Prompts:
     loaded = load_tokenizer(settings.tokenizer)
     source = None if settings.chat_template is None else read_tokenizer_file(settings.chat_template)
     template = ChatTemplate(loaded, source) if settings.chat or source is not None else None
-    served, allowed = caveats.as_served(loaded, format), Allowed(settings.allow)
-    if template and (bypass := caveats.bypassed_template(served)):
+    served, allowed = as_served(loaded, format), Allowed(settings.allow)
+    if template and (bypass := bypassed_template(served)):
         if format == "vllm" and path:
             allowed.check([Hazard("inexact-lengths", bypass)])
         else:  # the server may be another
@@ -146,7 +145,7 @@ def prompts(settings: PromptsSettings) -> Prompts:
                 made = cutter.cut(input_lens, output_lens, format == "ids", answering)
     records, sources, rate, disputed = made
     if rival:
-        caveats.warn_of_two_counts(loaded, served, disputed, len(records))
+        warn_of_two_counts(loaded, served, disputed, len(records))
 
     command = None
     if out is not None and path:

@@ -5,7 +5,7 @@ import datetime
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -21,12 +21,13 @@ from tokenloom.inputs.file_search import find_inputs
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.prompting.lengths import MAX_PROMPTS, Floor
+from tokenloom.prompting.server import Server
 
 BLOCK_TOKENS = 512  # that each of Mooncake's `hash_ids` stands for
 MILLISECONDS_PER = {"s": 1000, "ms": 1}
 
 
-class Layout(NamedTuple):
+class TraceLayout(NamedTuple):
     """The columns of lengths, and the unit of arrival times in the published trace that names them so."""
 
     input: str
@@ -35,12 +36,12 @@ class Layout(NamedTuple):
 
 
 _LAYOUTS = (
-    Layout("input_len", "output_len"),
-    Layout("input_length", "output_length", "ms"),  # Mooncake
-    Layout("input_tokens", "output_tokens"),
-    Layout("prompt_tokens", "completion_tokens"),
-    Layout("ContextTokens", "GeneratedTokens"),  # Azure, which has dates
-    Layout("Request tokens", "Response tokens", "s"),  # BurstGPT
+    TraceLayout("input_len", "output_len"),
+    TraceLayout("input_length", "output_length", "ms"),  # Mooncake
+    TraceLayout("input_tokens", "output_tokens"),
+    TraceLayout("prompt_tokens", "completion_tokens"),
+    TraceLayout("ContextTokens", "GeneratedTokens"),  # Azure, which has dates
+    TraceLayout("Request tokens", "Response tokens", "s"),  # BurstGPT
 )
 _NUMBER = re.compile(r"[0-9]{1,15}(\.0{1,2}|(\.[0-9]{1,20})?[eE]\+?[0-9]{1,2})?")  # not 1.000, which may be a thousand
 _TOTAL = re.compile(r"\s*(grand |sub-?)?totals?\s*:?\s*", re.IGNORECASE)
@@ -49,11 +50,11 @@ _OPTION_OF_THE_TEXT = re.compile(r"`(?!allow=)[a-z]")  # as a message names one;
 
 class _Row(NamedTuple):
     place: str
-    layout: Layout
+    layout: TraceLayout
     cells: dict[str, Any]  # the known columns, and all others as they are named
 
 
-class _Request(NamedTuple):
+class _TracedRequest(NamedTuple):
     input_len: int
     output_len: int
     time: Any
@@ -63,7 +64,7 @@ class _Request(NamedTuple):
 @dataclass(frozen=True)
 class Trace:
     name: str
-    requests: list[_Request]
+    requests: list[_TracedRequest]
     time_unit: str | None
 
     @property
@@ -109,7 +110,7 @@ def read_trace(
     allow: str | Sequence[str] | None,
 ) -> Trace:
     """The first `count` requests, or all of them. `given_output_len` is for a trace that has only input lengths."""
-    requests: list[_Request] = []
+    requests: list[_TracedRequest] = []
     failed, totals, unit = 0, [], None
     inputs = find_inputs(path, ReadOptions(allow=allow), default_format="csv").inputs
     for row in (row for input in inputs for row in _rows(input, allow)):
@@ -124,7 +125,7 @@ def read_trace(
             floors, (row.layout.input, row.layout.output or "`output_len`"), (input_len, output_len), strict=True
         ):
             floor.check(f"{row.place}: {name}", length)
-        requests.append(_Request(input_len, output_len, row.cells["timestamp"], row.cells["hash_ids"]))
+        requests.append(_TracedRequest(input_len, output_len, row.cells["timestamp"], row.cells["hash_ids"]))
         unit = "s" if "chat_id" in row.cells else row.layout.time_unit  # Qwen's traces are Mooncake's, but in seconds
         if len(requests) == count:
             break
@@ -204,7 +205,7 @@ def _rows(input: Input, allow: str | Sequence[str] | None) -> Iterator[_Row]:
             raise input.error(bad, remedy=note if _OPTION_OF_THE_TEXT.search(bad.message) else "")
 
 
-def _layout_of(input: Input, cells: Mapping[str, Any]) -> Layout:
+def _layout_of(input: Input, cells: Mapping[str, Any]) -> TraceLayout:
     with_input = [layout for layout in _LAYOUTS if cells[layout.input] is not None]
     for layout in with_input:
         if layout.output and cells[layout.output] is not None:
@@ -213,3 +214,50 @@ def _layout_of(input: Input, cells: Mapping[str, Any]) -> Layout:
         return with_input[0]._replace(output=None)
     known = "; ".join(f"{layout.input} and {layout.output}" for layout in _LAYOUTS)
     raise TokenloomError(f"{input.name}: found no columns of lengths. Name them in one of these ways: {known}.")
+
+
+@dataclass(eq=False)
+class Branch:
+    """A stretch in which no request ends and none parts from another, in the tree of the prefixes that they share.
+
+    Requests whose first k `hash_ids` are equal share their first k blocks of tokens. Each branch is one run of real
+    text, which goes on from its parent's, and a request's prompt is the text from the root to its own branch.
+    """
+
+    end: int  # tokens of text from the root to its end, without those that the server adds
+    children: list["Branch"] = field(default_factory=list)
+    requests: list[int] = field(default_factory=list)  # the numbers of those that end with it
+
+
+def prefix_tree(blocks: list[tuple[int, ...]], lengths: list[int], block_tokens: int, server: Server) -> Branch:
+    """In sorted order a request shares most with its neighbours, so one pass builds the tree."""
+    root = Branch(0)
+    path, previous = [root], None  # from the root to the previous request
+    for number in sorted(range(len(lengths)), key=lambda each: (blocks[each], lengths[each])):
+        own, shared = lengths[number] - server.overhead, 0
+        if previous is not None:
+            in_blocks = _common_length(blocks[previous], blocks[number]) * block_tokens - server.lead
+            shared = max(min(in_blocks, path[-1].end, own), 0)
+        while path[-1].end > shared:
+            left = path.pop()
+            if path[-1].end < shared:  # they part inside it
+                path[-1].children[-1] = Branch(shared, [left])
+                path.append(path[-1].children[-1])
+        if own > shared:
+            path[-1].children.append(Branch(own))
+            path.append(path[-1].children[-1])
+        path[-1].requests.append(number)
+        previous = number
+    return root
+
+
+def _common_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def levels_of(root: Branch) -> Iterator[list[tuple[Branch, Branch]]]:
+    """Each depth's branches with their parents, from the top down."""
+    level = [(root, child) for child in root.children]
+    while level:
+        yield level
+        level = [(branch, child) for _, branch in level for child in branch.children]
