@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import tokenloom as tl
 from tokenloom.inputs import blocks
 from tokenloom.inputs.formats import json_files, plain_text
-from tokenloom.inputs.formats.json_lines import read_json_lines
+from tokenloom.inputs.formats.json_files import read_json_lines
 from tokenloom.inputs.formats.json_values import json_values
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.text_splitter import each_text

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tokenloom.jobs.threads import usable_cores
+from tokenloom.jobs.engines import usable_cores
 
 QUOTA = "/sys/fs/cgroup/cpu.max"
 

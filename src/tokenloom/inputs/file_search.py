@@ -11,11 +11,9 @@ from tokenloom.errors import TokenloomError
 from tokenloom.hazards import Allowed
 from tokenloom.inputs import content
 from tokenloom.inputs.base import Input
-from tokenloom.inputs.file_input import FileInput
-from tokenloom.inputs.folder_hazards import hazards_of, is_named_as_archive
-from tokenloom.inputs.folder_rules import Folder
+from tokenloom.inputs.file_input import FileInput, partitions_of
+from tokenloom.inputs.folders import FolderNames, hazards_of, is_named_as_archive
 from tokenloom.inputs.formats import INPUT_FORMATS, format_of
-from tokenloom.inputs.partitions import partitions_of
 from tokenloom.jobs.ledger import refuse_unfinished
 from tokenloom.settings import ReadSettings
 from tokenloom.storage import Entry, overlapped
@@ -149,7 +147,7 @@ def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator
         raise TokenloomError(f"{path} is both an input and `out`. Write the shards to a folder of their own.")
     root, pattern = (path, _EVERYTHING) if entry else _root_and_pattern(path)
     listing = storage.scan_folder(root)
-    if entry and Folder(root, listing).is_ours:
+    if entry and FolderNames(root, listing).is_ours:
         raise TokenloomError(
             f"{path} was written by tokenloom, and is not raw text. `tl.load` and `tokenloom convert` take it as it "
             "is. If it also holds raw files, name those."
@@ -179,7 +177,7 @@ def _walk(
     above: set[object],
 ) -> Iterator[Entry]:
     """The files that match what is left of a pattern. A folder that matches stands for all that is in it."""
-    real, folder = storage.file_id(path), Folder(path, listing)
+    real, folder = storage.file_id(path), FolderNames(path, listing)
     if real in above:
         return
     if folder.is_ours and above and _EVERYTHING in patterns:

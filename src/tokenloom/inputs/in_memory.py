@@ -13,7 +13,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input, RawBlock, first_records
 from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.columns import ValueColumn
-from tokenloom.inputs.formats.record_batches import read_batches
+from tokenloom.inputs.formats.arrow import read_batches
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import Record, in_blocks
 from tokenloom.inputs.shard_bounds import IN_MEMORY_BATCH_ROWS

@@ -17,8 +17,7 @@ from tokenloom.settings.datasets import LoadSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import DTYPES, shard_at
-from tokenloom.storage.page_cache import PageCache
-from tokenloom.storage.random_access import Access
+from tokenloom.storage.random_access import Access, PageCache
 from tokenloom.tree.names import Name
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import check_one_tokenizer

@@ -31,10 +31,10 @@ def is_tokenized(given: object, text_field: str) -> bool:
     path = storage.absolute(given)
     entry = storage.stat(path)
     if entry and entry.is_folder:
-        from tokenloom.inputs.folder_rules import Folder  # `load` does not need it
+        from tokenloom.inputs.folders import FolderNames  # `load` does not need it
 
         names = storage.list_folder(path)
-        return Folder(path, names).is_ours or any(map(FAST_LLM_CONFIG.fullmatch, names))
+        return FolderNames(path, names).is_ours or any(map(FAST_LLM_CONFIG.fullmatch, names))
     if entry and path.lower().endswith(".json") and 0 < entry.size <= _LARGEST_JSON_CONFIG:
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
             keys = json.loads(storage.read_bytes(path)).keys()

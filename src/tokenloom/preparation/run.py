@@ -15,9 +15,15 @@ from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.inputs.options import TEXT
 from tokenloom.jobs import job as jobs
 from tokenloom.jobs.ledger import MANIFEST, WORK, Ledger, Plan
-from tokenloom.preparation.column_check import absent_fields, check_folder_fields, check_split_field
 from tokenloom.preparation.job import Job, Unit
-from tokenloom.preparation.manifest import checksum_of, finish, totals
+from tokenloom.preparation.manifest import (
+    absent_fields,
+    check_folder_fields,
+    check_split_field,
+    checksum_of,
+    finish,
+    totals,
+)
 from tokenloom.preparation.receipts import SKIP_LOG, ShardReceipt
 from tokenloom.preparation.recorded_inputs import as_recorded, how_inputs_differ, record_inputs
 from tokenloom.preparation.summary import Summary, summarize

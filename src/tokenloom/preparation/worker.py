@@ -16,8 +16,7 @@ from tokenloom.jobs.work import Mapper
 from tokenloom.preparation.advice import command_for
 from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.kept_columns import KeptRows, schema_text, tables_by_split
-from tokenloom.preparation.receipts import AUDIT_MISMATCHES, Cursor, ShardReceipt
-from tokenloom.preparation.skips import SkipLog
+from tokenloom.preparation.receipts import AUDIT_MISMATCHES, Cursor, ShardReceipt, SkipLog
 from tokenloom.preparation.tasks import BlockResult, TaskResult, gather, run_task, unit_blocks
 from tokenloom.shards.description import shard_name
 from tokenloom.shards.writer import ShardWriter

@@ -18,8 +18,8 @@ from tokenloom.inputs.blocks import BadRecord, Block
 from tokenloom.inputs.columns import ArrowColumn, ValueColumn
 from tokenloom.inputs.file_search import find_inputs
 from tokenloom.inputs.formats import format_of
+from tokenloom.inputs.formats.arrow import damaged_from
 from tokenloom.inputs.formats.base import seekable
-from tokenloom.inputs.formats.record_batches import damaged_from
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.stored_values import Clash, common_type, from_array, from_values
 from tokenloom.preparation.kept_columns import CellSpelling, filled_cells, kept_field

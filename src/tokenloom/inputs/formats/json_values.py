@@ -9,7 +9,6 @@ from typing import Any
 
 from tokenloom.inputs import blocks
 from tokenloom.inputs.blocks import BadRecord, too_large
-from tokenloom.inputs.formats.json_lines import malformed
 from tokenloom.inputs.records import INVALID_UTF8, Record
 from tokenloom.storage.compression import BrokenArchive
 
@@ -149,6 +148,12 @@ def _wrapped(window: _Window, field: str) -> Iterator[Record]:
     if not is_found:
         found = ", ".join(key[:40] for key in keys[:12]) or "none"
         raise _Lost(BadRecord(line, f'no list "{field}" (fields found: {found}).', False, "Check `records_field`."))
+
+
+def malformed(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"malformed JSON ({error.msg.removesuffix(' at')} at column {error.colno})."
+    return "malformed JSON (nested too deeply, or a number too long)."
 
 
 def _next_value(window: _Window) -> tuple[Any, int | None]:

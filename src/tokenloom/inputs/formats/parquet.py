@@ -11,8 +11,7 @@ import pyarrow.parquet
 
 from tokenloom import storage
 from tokenloom.inputs.base import RawBlock
-from tokenloom.inputs.formats.base import InputFormat, even_cuts, seekable
-from tokenloom.inputs.formats.record_batches import (
+from tokenloom.inputs.formats.arrow import (
     LARGEST_BATCH_BYTES,
     PIECE_ROWS,
     damaged_from,
@@ -22,6 +21,7 @@ from tokenloom.inputs.formats.record_batches import (
     rows_per_block,
     size_of,
 )
+from tokenloom.inputs.formats.base import InputFormat, even_cuts, seekable
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import only_bad
 from tokenloom.inputs.shard_bounds import PARQUET_BATCH_ROWS
