@@ -97,14 +97,14 @@ def prepare(source: str, out: str, engine: str, workers: int) -> dict:
 
 def plan(folder: str) -> dict:
     from tokenloom.inputs.resolve import resolve_inputs
-    from tokenloom.preparation.job import Job
+    from tokenloom.preparation.planning import Preparation
     from tokenloom.recipes import recipe_for
     from tokenloom.settings import Settings
 
     start = time.perf_counter()
     settings = Settings(folder, "out")
-    job = Job.of(settings, recipe_for(settings))
-    units = job.plan(resolve_inputs(folder, job.options).inputs)
+    preparation = Preparation.of(settings, recipe_for(settings))
+    units = preparation.plan(resolve_inputs(folder, preparation.options).inputs)
     return {"seconds": time.perf_counter() - start, "files": sum(len(unit.ranges) for unit in units)}
 
 

@@ -17,7 +17,7 @@ from helpers import contents, prepared, some_texts
 import tokenloom as tl
 from tokenloom import storage
 from tokenloom.scanning import scan
-from tokenloom.storage.local import LocalStore
+from tokenloom.storage.files import LocalStore
 
 TEXTS = some_texts(30, longest=120)
 RECORDS = [{"text": text, "score": n % 3} for n, text in enumerate([*TEXTS, *TEXTS[::4]])]

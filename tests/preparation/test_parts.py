@@ -13,7 +13,7 @@ from tokenloom import storage
 from tokenloom.jobs.engines import parse_part
 from tokenloom.jobs.ledger import Ledger
 from tokenloom.jobs.locks import locked
-from tokenloom.storage.local import LocalStore
+from tokenloom.storage.files import LocalStore
 
 TEXTS = some_texts(300)
 OPTIONS = {"tokenizer": "bytes", "shard_size": 2500, "workers": 1}

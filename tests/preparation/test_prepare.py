@@ -16,7 +16,7 @@ import tokenloom as tl
 from tokenloom import storage
 from tokenloom.jobs.locks import locked
 from tokenloom.preparation import worker
-from tokenloom.storage.local import LocalStore
+from tokenloom.storage.files import LocalStore
 from tokenloom.tokenization.fast_path.engine import FastEncoder
 
 TEXTS = some_texts(300)

@@ -17,7 +17,7 @@ from helpers import prepared, write_jsonl
 
 import tokenloom as tl
 from tokenloom.prompting import corpora
-from tokenloom.storage.local import LocalStore
+from tokenloom.storage.files import LocalStore
 
 pytestmark = pytest.mark.filterwarnings("error::tokenloom.TokenloomWarning")
 

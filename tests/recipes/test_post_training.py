@@ -14,7 +14,7 @@ from test_trl_templates import PARAMETERS, TOOLS, oracle_for
 
 import tokenloom as tl
 from tokenloom.datasets.dataset import node_of
-from tokenloom.preparation.job import Job
+from tokenloom.preparation.planning import Preparation
 
 RULES = "message_rules"
 REASONERS = ["qwen3", "gptoss", "qwen3_training"]
@@ -288,8 +288,12 @@ def test_a_folder_that_the_first_rules_finished_passes_only_if_the_rules_agree(t
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [Q, A]}] * 20 + [{"messages": last}])
     options = {"tokenizer": "bytes", "shard_size": 500, "workers": 1, "on_error": "skip", **CHAT}
     with monkeypatch.context() as patch:
-        as_now = Job.recorded.fget
-        patch.setattr(Job, "recorded", property(lambda job: {k: v for k, v in as_now(job).items() if k != RULES}))
+        as_now = Preparation.recorded.fget
+        patch.setattr(
+            Preparation,
+            "recorded",
+            property(lambda preparation: {k: v for k, v in as_now(preparation).items() if k != RULES}),
+        )
         tl.prepare(path, tmp_path / "out", **options)
     if last == [Q, A]:
         assert tl.prepare(path, tmp_path / "out", **options).documents == 21

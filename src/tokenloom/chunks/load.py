@@ -15,8 +15,7 @@ from tokenloom.config.validation import explain
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError
 from tokenloom.hazards import Allowed, Hazard
-from tokenloom.inputs.portion import Portion
-from tokenloom.inputs.split_slices import parse_split
+from tokenloom.inputs.portion import Portion, parse_split
 from tokenloom.loading.load import load
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.preparation.cache import prepare_cached

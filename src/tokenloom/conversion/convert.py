@@ -11,15 +11,14 @@ from tokenloom.conversion.exports import EXPORTS, Export, llmc_readers
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, check_choice, warn
 from tokenloom.inputs.base import Input, RawBlock
-from tokenloom.inputs.blocks import Block
-from tokenloom.inputs.columns import ArrowColumn, Column, ValueColumn
+from tokenloom.inputs.blocks import ArrowColumn, Block, Column, ValueColumn
 from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.jobs.job import OtherPlan, run_job
 from tokenloom.loading.load import Loadable, folder_of, load_node
-from tokenloom.preparation.job import Job
 from tokenloom.preparation.kept_columns import kept_field
-from tokenloom.preparation.run import PrepareJob, run_preparation
+from tokenloom.preparation.planning import Preparation
+from tokenloom.preparation.prepare import PrepareJob, run_preparation
 from tokenloom.preparation.summary import Summary
 from tokenloom.quantities import parse_count, parse_size
 from tokenloom.recipes.base import Recipe, Tokenized
@@ -84,12 +83,14 @@ def _write(
         overwrite=overwrite,
         progress=progress,
     )
-    job = Job.of(settings, _AsTheyAre(content.node, content.dtype), tuple(map(kept_field, content.kept_columns)))
+    preparation = Preparation.of(
+        settings, _AsTheyAre(content.node, content.dtype), tuple(map(kept_field, content.kept_columns))
+    )
     if content.version_in_old_plans and not overwrite and storage.is_folder(out):
-        old = PrepareJob(job, as_then := FoundInputs(_inputs(content, as_in_old_plans=True)), overwrite)
+        old = PrepareJob(preparation, as_then := FoundInputs(_inputs(content, as_in_old_plans=True)), overwrite)
         if (earlier := old.ledger.plan() or old.finished_plan()) and earlier.key == old.plan.key:
             found = as_then
-    return run_preparation(job, found, settings)
+    return run_preparation(preparation, found, settings)
 
 
 def _content(node: Node, settings: ConvertSettings) -> Converted:

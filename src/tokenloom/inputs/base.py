@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tokenloom.errors import TokenloomError
-from tokenloom.inputs.blocks import BadRecord, Block
-from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.blocks import BadRecord, Block, ValueColumn
 from tokenloom.inputs.options import Field, ReadOptions
 
 _FIRST_RECORDS = 100

@@ -19,8 +19,7 @@ import xxhash
 from tokenloom import storage
 from tokenloom.inputs import formats
 from tokenloom.inputs.base import Input, RawBlock
-from tokenloom.inputs.blocks import BadRecord, Block
-from tokenloom.inputs.columns import ArrowColumn
+from tokenloom.inputs.blocks import ArrowColumn, BadRecord, Block
 from tokenloom.inputs.formats.base import InputFormat
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import only_bad

@@ -11,8 +11,7 @@ import xxhash
 
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input, RawBlock, first_records
-from tokenloom.inputs.blocks import Block
-from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.blocks import Block, ValueColumn
 from tokenloom.inputs.formats.arrow import read_batches
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import Record, in_blocks

@@ -10,8 +10,7 @@ import numpy as np
 from tokenloom.arrow_buffers import is_valid, strings_of
 from tokenloom.errors import RecordError
 from tokenloom.inputs.base import RawBlock
-from tokenloom.inputs.blocks import BadRecord, Block
-from tokenloom.inputs.columns import ArrowColumn, Column, TextColumn, ValueColumn
+from tokenloom.inputs.blocks import ArrowColumn, BadRecord, Block, Column, TextColumn, ValueColumn
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.stored_values import Clash, from_values
 from tokenloom.spelling import option

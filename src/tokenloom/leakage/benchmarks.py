@@ -18,13 +18,12 @@ from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, and_more, suggest, warn
 from tokenloom.inputs import hub
 from tokenloom.inputs.base import Input, first_records, read_blocks
-from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.blocks import ValueColumn
 from tokenloom.inputs.file_input import FileInput
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.options import Field, ReadOptions
-from tokenloom.inputs.path_rule import as_paths_or_records
 from tokenloom.inputs.records import SAVE_AS_RECORDS
-from tokenloom.inputs.resolve import resolve_inputs
+from tokenloom.inputs.resolve import as_paths_or_records, resolve_inputs
 from tokenloom.leakage.item_runs import Items
 from tokenloom.leakage.item_texts import Text, texts_in, texts_of_item
 from tokenloom.loading.load import load

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.inputs.base import Input, first_records
 from tokenloom.inputs.options import ReadOptions
-from tokenloom.preparation.job import Job
+from tokenloom.preparation.planning import Preparation
 from tokenloom.recipes.shapes import settings_for
 from tokenloom.settings import RecordSettings, Settings, flag_of
 from tokenloom.settings.declare import about_of, changed_values, in_order
@@ -17,15 +17,15 @@ from tokenloom.storage import Paths
 _PATH = (str, os.PathLike)
 
 
-def command_for(job: Job, input: Input, **more: Any) -> str:
-    """A message's end, for an input whose first record the job cannot read. Empty if its shape is not known."""
-    first = next(iter(first_records(input, job.options)), None)
-    advised = job.recipe.advise(first) if isinstance(first, Mapping) else {}
-    return _read_by(job.command, advised | more) if advised else ""
+def command_for(preparation: Preparation, input: Input, **more: Any) -> str:
+    """A message's end, for an input whose first record the recipe cannot read. Empty if its shape is not known."""
+    first = next(iter(first_records(input, preparation.options)), None)
+    advised = preparation.recipe.advise(first) if isinstance(first, Mapping) else {}
+    return _read_by(preparation.command, advised | more) if advised else ""
 
 
 def command_for_shape(settings: Settings, input: Input) -> str:
-    """The same, for settings that make no job."""
+    """The same, for settings from which no recipe can be made."""
     first = next(iter(first_records(input, ReadOptions.of(settings))), None)
     advised = settings_for(first) if isinstance(first, Mapping) else {}
     return _read_by(command_line(settings), advised | ({"chat": True} if settings.chat else {})) if advised else ""

@@ -14,10 +14,10 @@ from tokenloom.inputs.portion import Portion, PortionInput
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.jobs.ledger import WORK, Ledger
 from tokenloom.jobs.locks import FolderInUse, locked
-from tokenloom.preparation.job import Job
+from tokenloom.preparation.planning import Preparation
+from tokenloom.preparation.prepare import PrepareJob, run_preparation
 from tokenloom.preparation.receipts import ShardReceipt
 from tokenloom.preparation.recorded_inputs import recorded_inputs
-from tokenloom.preparation.run import PrepareJob, run_preparation
 from tokenloom.preparation.summary import tell_of_records
 from tokenloom.recipes import recipe_for
 from tokenloom.settings import InputLike, Settings
@@ -33,28 +33,28 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
     shared = {name: getattr(asked, name) for name in type(asked).model_fields if hasattr(Settings, name)}
     settings = Settings(given, storage.cache_folder(), **shared)
     found = resolve_inputs(given, settings, settings, lenient=True)
-    job = Job.of(settings, recipe_for(settings))
+    preparation = Preparation.of(settings, recipe_for(settings))
     wanted = Portion(asked.n_documents, asked.fraction, asked.portion, asked.portion_seed)
-    limited = dataclasses.replace(job.options, enough_records=wanted.prefix_length)
+    limited = dataclasses.replace(preparation.options, enough_records=wanted.prefix_length)
     found.inputs = [input.pinned(limited) for input in found.inputs]
     if wanted.n_documents or wanted.fraction:
         found.inputs = [PortionInput(found.inputs, wanted)]
-    run = PrepareJob(job, found, overwrite=False)
-    job = dataclasses.replace(job, out=f"{job.out}/{run.plan.key}")
-    run.ledger = Ledger(job.out, ShardReceipt)
+    run = PrepareJob(preparation, found, overwrite=False)
+    preparation = dataclasses.replace(preparation, out=f"{preparation.out}/{run.plan.key}")
+    run.ledger = Ledger(preparation.out, ShardReceipt)
     if manifest := run.result(run.units):  # a whole summary would take longer than all the rest
-        tell_of_records(job, counts := Counter(manifest["counts"]))
+        tell_of_records(preparation, counts := Counter(manifest["counts"]))
         bad = counts["bad"]
     else:
-        bad = run_preparation(job, found, settings, wait=True).bad
+        bad = run_preparation(preparation, found, settings, wait=True).bad
     if bad:
-        warn(f"{bad:,} bad records were left out. They are listed in {job.out}/{folder.SKIPPED}.")
+        warn(f"{bad:,} bad records were left out. They are listed in {preparation.out}/{folder.SKIPPED}.")
     if unknown := found.of_unknown_format:
         warn(
             f"{len(unknown):,} files of unknown format were left out, such as {unknown[0]}. "
             "See `unknown_as_text` and `input_format`."
         )
-    return job.out
+    return preparation.out
 
 
 @takes_arguments_of(CacheSettings)

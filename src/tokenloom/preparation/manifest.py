@@ -22,8 +22,8 @@ from tokenloom.inputs.stored_values import common_type
 from tokenloom.jobs.job import foreign_file
 from tokenloom.jobs.ledger import Plan
 from tokenloom.preparation.advice import command_for
-from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.kept_columns import schema_of, type_clash
+from tokenloom.preparation.planning import Preparation, Unit
 from tokenloom.preparation.receipts import ShardReceipt, skipped_records
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions
@@ -37,9 +37,9 @@ from tokenloom.spelling import option
 _AGAIN = "Then run it again with `overwrite=True`."
 
 
-def totals(job: Job, receipts: list[ShardReceipt]) -> dict[str, Any]:
+def totals(preparation: Preparation, receipts: list[ShardReceipt]) -> dict[str, Any]:
     counts: Counter[str] = Counter()
-    splits = {name: Counter(documents=0, tokens=0, trained_tokens=0, shards=0) for name in job.splits}
+    splits = {name: Counter(documents=0, tokens=0, trained_tokens=0, shards=0) for name in preparation.splits}
     for receipt in receipts:
         counts.update(receipt.counts, bad=receipt.num_bad)
         for shard in receipt.shards:
@@ -52,33 +52,36 @@ def totals(job: Job, receipts: list[ShardReceipt]) -> dict[str, Any]:
 
 
 def finish(
-    job: Job, plan: Plan, units: list[Unit], receipts: list[ShardReceipt], named: storage.Paths
+    preparation: Preparation, plan: Plan, units: list[Unit], receipts: list[ShardReceipt], named: storage.Paths
 ) -> dict[str, Any]:
     """Returns the manifest. Any number of parts may do this at once: they all write the same bytes."""
-    summed = totals(job, receipts)
+    summed = totals(preparation, receipts)
     rows_before = _rows_before(units, receipts)
     first_input = units[0].ranges[0].input
-    _refuse_empty(job, first_input, summed, skipped_records(job.out, receipts, rows_before))
+    _refuse_empty(preparation, first_input, summed, skipped_records(preparation.out, receipts, rows_before))
     shards = [shard for receipt in receipts for shard in receipt.shards]
-    _check_columns(job, first_input, shards, rows_before)
-    _check_named_fields(job, first_input, Counter(summed["counts"]))
-    suffix = layout_of(job.format).named_by
+    _check_columns(preparation, first_input, shards, rows_before)
+    _check_named_fields(preparation, first_input, Counter(summed["counts"]))
+    suffix = layout_of(preparation.format).named_by
     contents: dict[str, Iterable[bytes]] = {}
-    if job.recipe.definition:
-        contents[folder.TOKENIZER] = [job.recipe.definition.encode()]
+    if preparation.recipe.definition:
+        contents[folder.TOKENIZER] = [preparation.recipe.definition.encode()]
     if summed["counts"]["bad"]:
-        skipped = skipped_records(job.out, receipts, rows_before)
+        skipped = skipped_records(preparation.out, receipts, rows_before)
         contents[folder.SKIPPED] = (storage.json_bytes(each, indent=None) for each in skipped)
-    for split in job.splits:
+    for split in preparation.splits:
         own = [(shard["counts"], shard["name"]) for shard in shards if shard["split"] == split]
-        trees = [ShardTree(counts["tokens"], counts["documents"], f"{job.out}/{name}{suffix}") for counts, name in own]
-        contents[f"{split}.yaml"] = [config_bytes(ShardTree.blend(trees), f"{job.out}/{split}.yaml")]
-    files = {name: _write(f"{job.out}/{name}", content) for name, content in contents.items()}
+        trees = [
+            ShardTree(counts["tokens"], counts["documents"], f"{preparation.out}/{name}{suffix}")
+            for counts, name in own
+        ]
+        contents[f"{split}.yaml"] = [config_bytes(ShardTree.blend(trees), f"{preparation.out}/{split}.yaml")]
+    files = {name: _write(f"{preparation.out}/{name}", content) for name, content in contents.items()}
     manifest = {"plan": plan.key, "units": plan.units, "settings": plan.settings, **summed}
     manifest["rows_before"], manifest["named_input"] = rows_before, named_input(named)
     manifest["shards"] = {shard["name"]: shard["fingerprint"] for shard in shards}
     manifest["files"] = files | {shard["name"] + DESCRIPTION: shard["files"][DESCRIPTION] for shard in shards}
-    folder.write_manifest(job.out, manifest)
+    folder.write_manifest(preparation.out, manifest)
     return manifest
 
 
@@ -110,13 +113,15 @@ def _rows_before(units: list[Unit], receipts: list[ShardReceipt]) -> dict[str, i
     return before
 
 
-def _refuse_empty(job: Job, input: Input, summed: dict[str, Any], skipped: Iterator[dict[str, Any]]) -> None:
+def _refuse_empty(
+    preparation: Preparation, input: Input, summed: dict[str, Any], skipped: Iterator[dict[str, Any]]
+) -> None:
     counts = Counter(summed["counts"])
     documents = sum(split["documents"] for split in summed["splits"].values())
     if not documents:
         bad = next(skipped, None)
         first = " The first: {}, line or row {}: {}".format(*bad.values()) if bad else ""
-        command = command_for(job, input, overwrite=True) if bad else ""
+        command = command_for(preparation, input, overwrite=True) if bad else ""
         raise TokenloomError(
             f"No documents: of {counts['records']:,} records, {counts['empty']:,} are empty and {counts['bad']:,} "
             f"are bad. {command or 'Check the inputs and `text_field`, and pass `overwrite=True`.' + first}"
@@ -129,52 +134,56 @@ def _refuse_empty(job: Job, input: Input, summed: dict[str, Any], skipped: Itera
             )
 
 
-def _check_columns(job: Job, first: Input, shards: Iterable[dict[str, Any]], rows_before: dict[str, int]) -> None:
+def _check_columns(
+    preparation: Preparation, first: Input, shards: Iterable[dict[str, Any]], rows_before: dict[str, int]
+) -> None:
     """`shards` are as the receipts list them."""
-    kinds = {field: pa.null() for field in job.kept}
-    for shard in shards if job.kept else ():
-        for field, found in zip(job.kept, schema_of(shard["columns"]).types, strict=True):
+    kinds = {field: pa.null() for field in preparation.kept}
+    for shard in shards if preparation.kept else ():
+        for field, found in zip(preparation.kept, schema_of(shard["columns"]).types, strict=True):
             if (wider := common_type([kinds[field], found])) is None:
-                raise _clash(job, shard["name"], field, kinds[field], rows_before)
+                raise _clash(preparation, shard["name"], field, kinds[field], rows_before)
             kinds[field] = wider
-    if absent := absent_fields(job, first, [field for field, kind in kinds.items() if kind == pa.null()]):
+    if absent := absent_fields(preparation, first, [field for field, kind in kinds.items() if kind == pa.null()]):
         raise TokenloomError(f"`keep`: no record has {absent} {_AGAIN}")
 
 
-def check_folder_fields(job: Job, units: list[Unit], receipts: list[ShardReceipt]) -> None:
+def check_folder_fields(preparation: Preparation, units: list[Unit], receipts: list[ShardReceipt]) -> None:
     """Earlier releases stored null for a field that a folder's name gives. Their shards must not join ours."""
-    for receipt in receipts if job.kept else ():
+    for receipt in receipts if preparation.kept else ():
         ranges = units[receipt.unit].ranges
         for shard in receipt.shards:
-            for field, kind in zip(job.kept, schema_of(shard["columns"]).types, strict=True):
+            for field, kind in zip(preparation.kept, schema_of(shard["columns"]).types, strict=True):
                 if kind == pa.null() and all(field.name in each.input.folder_fields for each in ranges):
                     raise TokenloomError(
-                        f'{job.out} was begun by a release that did not read "{field.name}" from the names of '
+                        f'{preparation.out} was begun by a release that did not read "{field.name}" from the names of '
                         "folders. Pass `overwrite=True`."
                     )
 
 
-def _check_named_fields(job: Job, first: Input, counts: Counter[str]) -> None:
+def _check_named_fields(preparation: Preparation, first: Input, counts: Counter[str]) -> None:
     """A field that every record leaves empty does no harm. One that none has is likely misspelled."""
-    Allowed(job.options.allow).check(
+    Allowed(preparation.options.allow).check(
         Hazard("idle-settings", f"{option(field.setting)}: no record has {absent} {_AGAIN}")
-        for field in job.recipe.unfilled_fields(counts)
-        if (absent := absent_fields(job, first, [field]))
+        for field in preparation.recipe.unfilled_fields(counts)
+        if (absent := absent_fields(preparation, first, [field]))
     )
 
 
-def check_split_field(job: Job, input: Input) -> None:
+def check_split_field(preparation: Preparation, input: Input) -> None:
     """Before the run, since each record would only be told that it lacks the field, and could be skipped."""
-    if not job.split_by or job.skip_bad or not input.size:  # to look into an iterator would use it up
+    if not preparation.split_by or preparation.skip_bad or not input.size:  # to look into an iterator would use it up
         return
-    if first_records(input, job.options) and (absent := absent_fields(job, input, [job.split_by])):
+    if first_records(input, preparation.options) and (
+        absent := absent_fields(preparation, input, [preparation.split_by])
+    ):
         raise TokenloomError(f"`split_by`: the first records of {input.name} lack {absent}")
 
 
-def absent_fields(job: Job, input: Input, fields: Iterable[Field]) -> str:
+def absent_fields(preparation: Preparation, input: Input, fields: Iterable[Field]) -> str:
     """A message's end about the first of these fields that the input's first records lack. Empty if they lack none."""
     fields = list(fields)
-    records = first_records(input, job.options) if fields else []
+    records = first_records(input, preparation.options) if fields else []
     names = list(dict.fromkeys(name for record in records for name in field_names(record)))
     names += input.folder_fields
     for field in fields:
@@ -185,8 +194,10 @@ def absent_fields(job: Job, input: Input, fields: Iterable[Field]) -> str:
     return ""
 
 
-def _clash(job: Job, name: str, field: Field, earlier: pa.DataType, rows_before: dict[str, int]) -> TokenloomError:
-    shard = open_shard(f"{job.out}/{name}{layout_of(job.format).named_by}", OpenOptions())
+def _clash(
+    preparation: Preparation, name: str, field: Field, earlier: pa.DataType, rows_before: dict[str, int]
+) -> TokenloomError:
+    shard = open_shard(f"{preparation.out}/{name}{layout_of(preparation.format).named_by}", OpenOptions())
     clash = type_clash(field, read_columns(shard, [field.role]).column(0).combine_chunks(), earlier)
     origin = Origins(shard.stem + ORIGINS, rows_before)[clash.index]
     return TokenloomError(f"{origin.file}, {origin.row_word} {origin.row}: {clash} {_AGAIN}")

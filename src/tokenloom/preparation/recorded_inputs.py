@@ -14,7 +14,7 @@ from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input
 from tokenloom.jobs.ledger import MAKE_IT_ANEW, MANIFEST, WORK, Ledger
-from tokenloom.preparation.job import Job, Unit
+from tokenloom.preparation.planning import Preparation, Unit
 from tokenloom.preparation.receipts import ShardReceipt
 from tokenloom.preparation.tasks import unit_blocks
 
@@ -48,8 +48,8 @@ def how_inputs_differ(out: str, inputs: list[Input]) -> str:
     return "inputs came in another order"
 
 
-def as_recorded(job: Job, inputs: list[Input]) -> list[Input]:
-    recorded = recorded_inputs(job.out)
+def as_recorded(preparation: Preparation, inputs: list[Input]) -> list[Input]:
+    recorded = recorded_inputs(preparation.out)
     doubtful = {
         input.name: earlier
         for input in inputs
@@ -58,39 +58,41 @@ def as_recorded(job: Job, inputs: list[Input]) -> list[Input]:
     }
     if not doubtful:
         return inputs
-    path = f"{job.out}/{_CHECKED}"
+    path = f"{preparation.out}/{_CHECKED}"
     checked = {}
     if storage.exists(path):
         checked = storage.read_json(path, _VERSION, {"inputs": {str: [str]}}, MAKE_IT_ANEW)["inputs"]
     versions = {each.name: [doubtful[each.name].version, each.version] for each in inputs if each.name in doubtful}
     if unchecked := {name for name, pair in versions.items() if checked.get(name) != pair}:
-        for name in _changed(job, job.plan([doubtful.get(input.name, input) for input in inputs]), unchecked):
+        for name in _changed(
+            preparation, preparation.plan([doubtful.get(input.name, input) for input in inputs]), unchecked
+        ):
             del doubtful[name], versions[name]
         with contextlib.suppress(TokenloomError):  # the folder may be read-only
             storage.write_json(path, {"version": _VERSION, "inputs": versions}, indent=None)
     return [doubtful.get(input.name, input) for input in inputs]
 
 
-def _changed(job: Job, units: list[Unit], names: set[str]) -> set[str]:
+def _changed(preparation: Preparation, units: list[Unit], names: set[str]) -> set[str]:
     """Those of the named inputs that cannot be shown to give what was committed from them."""
-    ledger = Ledger(job.out, ShardReceipt)
+    ledger = Ledger(preparation.out, ShardReceipt)
     receipts = ledger.receipts(ledger.names())
     chains = {number: list(chain) for number, chain in itertools.groupby(receipts, lambda receipt: receipt.unit)}
-    is_finished = storage.exists(f"{job.out}/{MANIFEST}")
+    is_finished = storage.exists(f"{preparation.out}/{MANIFEST}")
 
     def changed_in(unit: Unit) -> set[str]:
         own, chain = names & {each.input.name for each in unit.ranges}, chains.get(unit.number, [])
-        if own and ((is_finished and not (chain and chain[-1].last)) or not _reads_the_same(job, unit, chain)):
+        if own and ((is_finished and not (chain and chain[-1].last)) or not _reads_the_same(preparation, unit, chain)):
             return own
         return set()
 
     return functools.reduce(set.union, storage.overlapped(changed_in, units, len(units) > 1), set())
 
 
-def _reads_the_same(job: Job, unit: Unit, chain: list[ShardReceipt]) -> bool:
+def _reads_the_same(preparation: Preparation, unit: Unit, chain: list[ShardReceipt]) -> bool:
     if not all(receipt.read and receipt.key == unit.key for receipt in chain):
         return False
-    blocks = unit_blocks(job, unit)
+    blocks = unit_blocks(preparation, unit)
     for receipt in chain:
         checksums = []
         for placed in blocks:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.hazards import Allowed
-from tokenloom.preparation.job import Job
+from tokenloom.preparation.planning import Preparation
 from tokenloom.shards import folder
 
 
@@ -50,25 +50,25 @@ class Summary:
     read_by: str = ""
 
 
-def tell_of_records(job: Job, counts: Counter[str]) -> None:
+def tell_of_records(preparation: Preparation, counts: Counter[str]) -> None:
     """What was counted in the records, for which the tokenizer need not be built."""
-    Allowed(job.options.allow).check_stored(job.out, counts)
-    if counts["bad"] and not job.skip_bad:
+    Allowed(preparation.options.allow).check_stored(preparation.out, counts)
+    if counts["bad"] and not preparation.skip_bad:
         raise TokenloomError(
-            f"{job.out} was prepared without {counts['bad']:,} bad records, listed in its {folder.SKIPPED}. "
+            f"{preparation.out} was prepared without {counts['bad']:,} bad records, listed in its {folder.SKIPPED}. "
             'Pass `on_error="skip"` to accept that.'
         )
-    for notice in job.recipe.notices(counts):
+    for notice in preparation.recipe.notices(counts):
         warn(notice)
 
 
-def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[str, str]) -> Summary:
+def summarize(preparation: Preparation, summed: dict[str, Any], finished: bool, left_out: dict[str, str]) -> Summary:
     counts = Counter(summed["counts"])
-    tell_of_records(job, counts)
-    if doubt := job.recipe.doubt_about_markers(counts):
+    tell_of_records(preparation, counts)
+    if doubt := preparation.recipe.doubt_about_markers(counts):
         warn(doubt)
     return Summary(
-        out=job.out,
+        out=preparation.out,
         finished=finished,
         documents=sum(split["documents"] for split in summed["splits"].values()),
         tokens=sum(split["tokens"] for split in summed["splits"].values()),
@@ -77,7 +77,7 @@ def summarize(job: Job, summed: dict[str, Any], finished: bool, left_out: dict[s
         further_turns=counts["further_turns"],
         splits=summed["splits"],
         encoder=summed["encoder"],
-        markers=job.recipe.marker_texts,
+        markers=preparation.recipe.marker_texts,
         left_out=left_out,
         read_by="",
     )

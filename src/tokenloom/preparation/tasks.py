@@ -17,7 +17,7 @@ from tokenloom.inputs.base import RawBlock
 from tokenloom.inputs.blocks import BadRecord, Block
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.shard_bounds import BLOCKS_PER_TASK, FULL_TASK
-from tokenloom.preparation.job import Job, Unit
+from tokenloom.preparation.planning import Preparation, Unit
 from tokenloom.recipes.base import Tokenized
 
 
@@ -49,10 +49,12 @@ class TaskResult(NamedTuple):
     encoder: str  # asked for here, so that a process which only writes builds none
 
 
-def unit_blocks(job: Job, unit: Unit, first_range: int = 0, first_block: int = 0) -> Iterator[PlacedBlock]:
+def unit_blocks(
+    preparation: Preparation, unit: Unit, first_range: int = 0, first_block: int = 0
+) -> Iterator[PlacedBlock]:
     """A unit's blocks, from a place in it on."""
     for number, (input, start, stop, _) in enumerate(unit.ranges[first_range:], first_range):
-        for block, raw in enumerate(input.read(job.options, start, stop)):
+        for block, raw in enumerate(input.read(preparation.options, start, stop)):
             if (number, block) >= (first_range, first_block):
                 yield PlacedBlock(number, block, raw)
 
@@ -73,14 +75,14 @@ def gather(blocks: Iterable[PlacedBlock], most_bytes: int) -> Iterator[Task]:
         yield Task(gathered, size)
 
 
-def run_task(job: Job, task: Task) -> TaskResult:
+def run_task(preparation: Preparation, task: Task) -> TaskResult:
     blocks = [placed.raw.parse() for placed in task.blocks]
-    if job.split_by:
-        blocks = [_with_a_value_of(job.split_by, block) for block in blocks]
+    if preparation.split_by:
+        blocks = [_with_a_value_of(preparation.split_by, block) for block in blocks]
     opens_unit = (task.blocks[0].range_number, task.blocks[0].block_number) == (0, 0)
-    tokenize = job.recipe.tokenize_first if opens_unit else job.recipe.tokenize
+    tokenize = preparation.recipe.tokenize_first if opens_unit else preparation.recipe.tokenize
     tokenized = tokenize(Block.join([block.without_stored() for block in blocks]))
-    chosen = _by_split(job, blocks, tokenized)
+    chosen = _by_split(preparation, blocks, tokenized)
     records = {split: tokenized.records[indices] for split, indices in chosen.items()}
     results, first = [], 0  # `first` is the index of a block's first record among those of all blocks
     for placed, block in zip(task.blocks, blocks, strict=True):
@@ -88,7 +90,7 @@ def run_task(job: Job, task: Task) -> TaskResult:
         own = {split: each[(first <= each) & (each < end)] - first for split, each in records.items()}
         rows = {split: block.rows[indices] for split, indices in own.items()}
         made = {field: pa.array(values[first:end], pa.string()) for field, values in tokenized.columns.items()}
-        columns = [made[field] if field in made else block.stored(field) for field in job.kept]
+        columns = [made[field] if field in made else block.stored(field) for field in preparation.kept]
         kept = {split: [column.take(as_arrow(own[split])) for column in columns] for split in own}
         refused = [
             BadRecord.of(block.row_of(index - first, error.lines_before), error)
@@ -102,7 +104,7 @@ def run_task(job: Job, task: Task) -> TaskResult:
     for block in blocks:
         counts += block.counts
     documents = {split: tokenized.documents.take(each) for split, each in chosen.items()}
-    return TaskResult(results, documents, counts, job.recipe.description)
+    return TaskResult(results, documents, counts, preparation.recipe.description)
 
 
 def _let_go() -> Block:
@@ -121,16 +123,16 @@ def _with_a_value_of(field: Field, block: Block) -> Block:
     return taken
 
 
-def _by_split(job: Job, blocks: list[Block], tokenized: Tokenized) -> dict[str, Int64s]:
+def _by_split(preparation: Preparation, blocks: list[Block], tokenized: Tokenized) -> dict[str, Int64s]:
     """The indices of each split's documents, for the splits that have any."""
-    names, count = list(job.splits), len(tokenized.documents)
+    names, count = list(preparation.splits), len(tokenized.documents)
     if not count:
         return {}
     if len(names) == 1:
         return {names[0]: np.arange(count)}
-    if job.split_by:
-        values = [value for block in blocks for value in block.stored(job.split_by).to_pylist()]
+    if preparation.split_by:
+        values = [value for block in blocks for value in block.stored(preparation.split_by).to_pylist()]
         contents = [values[index].encode() for index in tokenized.records.tolist()]
     else:
         contents = tokenized.contents()
-    return {names[number]: indices for number, indices in groups(job.split_of(contents))}
+    return {names[number]: indices for number, indices in groups(preparation.split_of(contents))}

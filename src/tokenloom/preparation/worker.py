@@ -14,8 +14,8 @@ from tokenloom.inputs.blocks import BadRecord
 from tokenloom.jobs.ledger import Ledger
 from tokenloom.jobs.work import Mapper
 from tokenloom.preparation.advice import command_for
-from tokenloom.preparation.job import Job, Unit
 from tokenloom.preparation.kept_columns import KeptRows, schema_text, tables_by_split
+from tokenloom.preparation.planning import Preparation, Unit
 from tokenloom.preparation.receipts import AUDIT_MISMATCHES, Cursor, ShardReceipt, SkipLog
 from tokenloom.preparation.tasks import BlockResult, TaskResult, gather, run_task, unit_blocks
 from tokenloom.shards.description import shard_name
@@ -40,34 +40,34 @@ class _Damaged(Exception):
 class UnitWork:
     """What an engine runs. Once the fast path has failed an audit, the units that follow leave it alone too."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, preparation: Preparation) -> None:
+        self._preparation = preparation
 
     def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
         """Goes on from the unit's last commit. `report` is told how many of its stored bytes are done."""
-        ledger, is_checked = Ledger(self._job.out, ShardReceipt), False
+        ledger, is_checked = Ledger(self._preparation.out, ShardReceipt), False
         while not (latest := ledger.latest(unit)) or not latest.last:
-            if latest and latest.is_by_reference and not self._job.is_by_reference:
-                self._job = self._job.by_reference()
+            if latest and latest.is_by_reference and not self._preparation.is_by_reference:
+                self._preparation = self._preparation.by_reference()
             try:
-                _Run(self._job, unit, latest, is_checked).run(mapper, report)
+                _UnitWriter(self._preparation, unit, latest, is_checked).run(mapper, report)
                 break
             except AuditMismatch:
-                if not self._job.is_by_reference:
-                    self._job = self._job.by_reference()
+                if not self._preparation.is_by_reference:
+                    self._preparation = self._preparation.by_reference()
             except _Damaged as damaged:
                 unit, is_checked = damaged.unit, True
             ledger.withdraw({unit.number})
         report(unit.size)
 
 
-def check_again(job: Job, unit: Unit) -> None:
+def check_again(preparation: Preparation, unit: Unit) -> None:
     """Read a unit that an earlier release committed, and stop at its first hazard."""
     lines = 0
-    for placed in unit_blocks(job, unit):
+    for placed in unit_blocks(preparation, unit):
         read, block = unit.ranges[placed.range_number], placed.raw.parse()
         input, lines = placed.raw.origin or read.input, lines if placed.block_number else 0
-        for index, hazard in job.recipe.hazards_in(block.without_stored()).items():
+        for index, hazard in preparation.recipe.hazards_in(block.without_stored()).items():
             raise input.error(BadRecord.of(block.row_of(index, 0), hazard), lines + input.rows_before(read.start))
         lines += block.advance
 
@@ -75,23 +75,23 @@ def check_again(job: Job, unit: Unit) -> None:
 class _Commit:
     """What has been written since the last commit."""
 
-    def __init__(self, job: Job, receipt: ShardReceipt) -> None:
-        self._job, self.receipt = job, receipt
+    def __init__(self, preparation: Preparation, receipt: ShardReceipt) -> None:
+        self._preparation, self.receipt = preparation, receipt
         self.size = 0
-        self.counts = Counter({AUDIT_MISMATCHES: int(job.is_by_reference)})
+        self.counts = Counter({AUDIT_MISMATCHES: int(preparation.is_by_reference)})
         self.checksums: list[str] = []
         self.kept: list[KeptRows] = []
-        self.skips = SkipLog(f"{job.out}/{receipt.skip_log_name}")
+        self.skips = SkipLog(f"{preparation.out}/{receipt.skip_log_name}")
         self._writers: dict[str, ShardWriter] = {}
 
     def writer(self, split: str) -> ShardWriter:
         if split not in self._writers:
-            stem = f"{self._job.out}/{shard_name(split, self.receipt.unit, self.receipt.commit)}"
-            self._writers[split] = ShardWriter(stem, split, self._job.format, self._job.recipe.facts)
+            stem = f"{self._preparation.out}/{shard_name(split, self.receipt.unit, self.receipt.commit)}"
+            self._writers[split] = ShardWriter(stem, split, self._preparation.format, self._preparation.recipe.facts)
         return self._writers[split]
 
     def write(self, cursor: Cursor, last: bool) -> None:
-        receipt, tables = self.receipt, tables_by_split(self._job.kept, self.kept)
+        receipt, tables = self.receipt, tables_by_split(self._preparation.kept, self.kept)
         for split, writer in sorted(self._writers.items()):
             description, files = writer.commit(tables.get(split))
             counts = {"documents": description.num_documents, "tokens": description.num_tokens}
@@ -102,7 +102,7 @@ class _Commit:
         receipt.last, receipt.cursor = last, cursor
         receipt.counts = dict(sorted((+self.counts).items()))
         receipt.skip_log, receipt.read = self.skips.commit(), digest(self.checksums)
-        Ledger(self._job.out, ShardReceipt).write(receipt)
+        Ledger(self._preparation.out, ShardReceipt).write(receipt)
 
     def discard(self) -> None:
         self.skips.discard()
@@ -110,21 +110,25 @@ class _Commit:
             writer.discard()
 
 
-class _Run:
-    def __init__(self, job: Job, unit: Unit, latest: ShardReceipt | None, is_checked: bool) -> None:
+class _UnitWriter:
+    """One try at a unit, from its latest commit to its end."""
+
+    def __init__(self, preparation: Preparation, unit: Unit, latest: ShardReceipt | None, is_checked: bool) -> None:
         """`is_checked` says that the unit's inputs already end before any damage."""
-        self._job, self._unit, self._is_checked = job, unit, is_checked
+        self._preparation, self._unit, self._is_checked = preparation, unit, is_checked
         self._cursor = latest.cursor if latest else Cursor()
-        self._open = _Commit(job, ShardReceipt(unit.number, latest.commit + 1 if latest else 0, unit.key))
+        self._open = _Commit(preparation, ShardReceipt(unit.number, latest.commit + 1 if latest else 0, unit.key))
 
     def run(self, mapper: Mapper, report: Callable[[int], None]) -> None:
-        job, ranges = self._job, self._unit.ranges
+        preparation, ranges = self._preparation, self._unit.ranges
         before = np.cumsum([0, *(each.size for each in ranges)]).tolist()
-        blocks = unit_blocks(job, self._unit, self._cursor.range_number, self._cursor.blocks)
+        blocks = unit_blocks(preparation, self._unit, self._cursor.range_number, self._cursor.blocks)
         try:
-            for result in mapper(functools.partial(run_task, job), gather(blocks, job.options.block_bytes)):
+            for result in mapper(
+                functools.partial(run_task, preparation), gather(blocks, preparation.options.block_bytes)
+            ):
                 first, last = result.blocks[0].placed, result.blocks[-1].placed
-                if self._open.size >= job.shard_size and self._open.receipt.commit + 1 < _MAX_COMMITS:
+                if self._open.size >= preparation.shard_size and self._open.receipt.commit + 1 < _MAX_COMMITS:
                     self._commit(first.range_number, last=False)
                 self._add(result)
                 report(min(before[last.range_number] + last.raw.position, before[last.range_number + 1]))
@@ -150,7 +154,7 @@ class _Run:
         rows_before = self._cursor.rows if placed.range_number == self._cursor.range_number else 0
         after_unit = self._unit.number if read.start and input.row_word == "line" else None
         for bad in result.bad:
-            if not (self._job.skip_bad and bad.skippable):
+            if not (self._preparation.skip_bad and bad.skippable):
                 raise self._error(input, bad, rows_before + input.rows_before(read.start), result)
             if bad.ends_the_input:
                 self._check_for_damage()
@@ -158,13 +162,13 @@ class _Run:
         for split, rows in result.rows.items():
             if len(rows):
                 self._open.writer(split).origins.add(input.name, input.row_word, after_unit, rows + rows_before)
-                if self._job.kept:
+                if self._preparation.kept:
                     self._open.kept.append(KeptRows(split, result.kept[split], input, read.start, rows + rows_before))
         self._cursor = Cursor(placed.range_number, placed.block_number + 1, rows_before + result.advance)
 
     def _error(self, input: Input, bad: BadRecord, rows_before: int, result: BlockResult) -> TokenloomError:
         reads_none = not result.placed.block_number and not any(map(len, result.rows.values()))
-        if reads_none and not bad.is_a_hazard and (command := command_for(self._job, input)):
+        if reads_none and not bad.is_a_hazard and (command := command_for(self._preparation, input)):
             bad = bad._replace(flag_advice=command)
         if bad.flag_advice:
             return NeedsOtherFlags(str(input.error(bad, rows_before)))
@@ -184,4 +188,6 @@ class _Run:
             if read.input.has_changed():
                 raise TokenloomError(f"{read.input.name} changed while it was read. Run again once it is complete.")
         self._open.write(self._cursor, last)
-        self._open = _Commit(self._job, ShardReceipt(self._unit.number, self._open.receipt.commit + 1, self._unit.key))
+        self._open = _Commit(
+            self._preparation, ShardReceipt(self._unit.number, self._open.receipt.commit + 1, self._unit.key)
+        )

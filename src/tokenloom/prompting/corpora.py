@@ -27,9 +27,8 @@ from tokenloom.inputs.file_input import FileInput
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.hub import SCHEME
 from tokenloom.inputs.options import ReadOptions
-from tokenloom.inputs.path_rule import as_paths_or_records, is_web_address
 from tokenloom.inputs.records import INVALID_UTF8
-from tokenloom.inputs.resolve import resolve_inputs
+from tokenloom.inputs.resolve import as_paths_or_records, is_web_address, resolve_inputs
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.settings import HubSettings
 from tokenloom.shards.base import Shard
@@ -221,7 +220,7 @@ def _downloaded(name: str, stem: str, reading: Reading) -> str:
     """The path of a web address's copy, which keeps its suffixes. Any other name stays as it is."""
     if not is_web_address(name):
         return name
-    from tokenloom.storage.web import download
+    from tokenloom.storage.remote import download
 
     path = f"{stem}-" + re.sub(r"[^\w.]", "", storage.name(re.split("[?#]", name)[0]))[-40:]
     download(name, path, reading.timeout, reading.max_size)

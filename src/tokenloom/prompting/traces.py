@@ -16,7 +16,7 @@ from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.base import Input, numbered_blocks
-from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.blocks import ValueColumn
 from tokenloom.inputs.file_search import find_inputs
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.options import Field, ReadOptions

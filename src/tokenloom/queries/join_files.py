@@ -14,8 +14,7 @@ import pyarrow.parquet
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, suggest
 from tokenloom.inputs.base import Input, numbered_blocks
-from tokenloom.inputs.blocks import BadRecord, Block
-from tokenloom.inputs.columns import ArrowColumn, ValueColumn
+from tokenloom.inputs.blocks import ArrowColumn, BadRecord, Block, ValueColumn
 from tokenloom.inputs.file_search import find_inputs
 from tokenloom.inputs.formats import format_of
 from tokenloom.inputs.formats.arrow import damaged_from

@@ -15,8 +15,7 @@ from tokenloom.arrays import Int64s
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.hazards import Allowed, Hazard
-from tokenloom.inputs.blocks import Block
-from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.blocks import Block, ValueColumn
 from tokenloom.inputs.options import Field
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.recipes.shapes import settings_for, split_off_unused

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tokenloom.hazards import Hazard
-from tokenloom.inputs.blocks import Block
-from tokenloom.inputs.columns import ValueColumn
+from tokenloom.inputs.blocks import Block, ValueColumn
 from tokenloom.inputs.options import Field
 from tokenloom.recipes.values import Values, from_json_text, holds_messages
 from tokenloom.shards.columns import FALSE_VERDICTS, VERDICTS

@@ -1,4 +1,4 @@
-"""Whole-file operations, and the one way to write: a file appears complete or not at all."""
+"""Whole-file operations on any store, and the one way to write: a file appears complete or not at all."""
 
 import contextlib
 import errno
@@ -7,14 +7,14 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from stat import S_ISDIR
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import xxhash
 
 from tokenloom.errors import TokenloomError, import_extra
-from tokenloom.storage.local import LocalStore
-from tokenloom.storage.paths import Edition, Entry
+from tokenloom.storage.paths import Edition, Entry, Replaced
 
 if TYPE_CHECKING:
     from tokenloom.storage.remote import RemoteStore
@@ -24,7 +24,6 @@ _LFS_POINTER = re.compile(
     rb"(?:\xef\xbb\xbf)?version https://(?:git-lfs|hawser)\.github\.com/spec/v1\r?\n"
     rb"(?:ext-\S+ \S+\r?\n)*oid \w+:\w+\r?\nsize (?P<size>\d+)\s*"
 )
-_LOCAL = LocalStore()
 _S3_SCHEMES = ("s3", "s3a")
 _PARTIAL = ".tokenloom-partial"
 _WRITEBACK_BYTES = 8 << 20
@@ -35,6 +34,77 @@ _REMEDIES = {
     errno.ESTALE: "Load the dataset again, or run the same command again.",
     errno.EDQUOT: "Free some space and run the same command again.",
 }
+
+
+class LocalStore:
+    """The local file system, with the calls of a `RemoteStore`."""
+
+    def stat(self, path: str) -> Entry | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        # Tools that copy a file can keep its modification time, but not its change time.
+        return Entry(path, S_ISDIR(status.st_mode), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+
+    def measure(self, path: str) -> Edition:
+        return edition_of(os.stat(path))
+
+    def list(self, folder: str) -> dict[str, bool]:
+        with os.scandir(folder) as entries:
+            return {entry.name: _is_folder(entry) for entry in entries}
+
+    def open(self, path: str) -> BinaryIO:
+        return open(path, "rb")
+
+    def read(self, path: str, offset: int, length: int, edition: Edition | None = None) -> bytes:
+        """With an `edition`, the bytes are of that one, or `Replaced` is raised."""
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, length, offset)
+            while len(data) < length and (more := os.pread(descriptor, length - len(data), offset + len(data))):
+                data += more
+            if edition and edition_of(os.fstat(descriptor)) != edition:
+                raise Replaced
+            return data
+        finally:
+            os.close(descriptor)
+
+    def read_ends(self, path: str, head: int, tail: int) -> tuple[int, bytes, bytes]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            size = os.lseek(descriptor, 0, os.SEEK_END)
+            last = os.pread(descriptor, tail, max(size - tail, 0)) if tail else b""
+            return size, os.pread(descriptor, head, 0), last
+        finally:
+            os.close(descriptor)
+
+    def staging_folder(self, path: str) -> str:
+        folder = os.path.dirname(path)
+        os.makedirs(folder, exist_ok=True)
+        return folder
+
+    def publish(self, staged: BinaryIO, path: str) -> None:
+        os.fsync(staged.fileno())
+        os.replace(staged.name, path)
+
+    def remove(self, path: str) -> None:
+        os.remove(path)
+
+
+def edition_of(status: os.stat_result) -> Edition:
+    # Not the inode number, which some network file systems make up afresh for the same file.
+    return Edition(status.st_size, str(status.st_mtime_ns))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that points at itself
+        return False
+
+
+_LOCAL = LocalStore()
 
 
 def store(path: str) -> "LocalStore | RemoteStore":
@@ -55,8 +125,7 @@ def _remote(scheme: str, host: str, process: int) -> "RemoteStore":  # connectio
         from tokenloom.storage.s3 import S3Store
 
         return S3Store(origin)
-    from tokenloom.storage.remote import RemoteStore
-    from tokenloom.storage.web import HubStore, WebStore
+    from tokenloom.storage.remote import HubStore, RemoteStore, WebStore
 
     return {"http": WebStore, "https": WebStore, "hf": HubStore}.get(scheme, RemoteStore)(origin)
 

@@ -27,7 +27,7 @@ import xxhash
 from tokenloom.arrays import Array, Int64s, groups
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.storage import files
-from tokenloom.storage.local import edition_of
+from tokenloom.storage.files import edition_of
 from tokenloom.storage.paths import Edition, Replaced, is_url
 from tokenloom.storage.waiting import overlapped
 

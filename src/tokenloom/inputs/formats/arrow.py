@@ -14,8 +14,7 @@ from tokenloom.arrow_buffers import is_valid
 from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks
 from tokenloom.inputs.base import RawBlock
-from tokenloom.inputs.blocks import BadRecord, Block, too_large
-from tokenloom.inputs.columns import ArrowColumn
+from tokenloom.inputs.blocks import ArrowColumn, BadRecord, Block, too_large
 from tokenloom.inputs.formats.base import InputFormat, seekable
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.records import INVALID_UTF8, block_of, no_such_field, only_bad

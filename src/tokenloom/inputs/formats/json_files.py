@@ -16,8 +16,7 @@ from tokenloom.arrow_buffers import is_valid, strings_over
 from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks, content
 from tokenloom.inputs.base import RawBlock
-from tokenloom.inputs.blocks import BadRecord, Block, too_large
-from tokenloom.inputs.columns import ArrowColumn
+from tokenloom.inputs.blocks import ArrowColumn, BadRecord, Block, too_large
 from tokenloom.inputs.formats import json_columns
 from tokenloom.inputs.formats.base import InputFormat, even_cuts, utf8_buffers
 from tokenloom.inputs.formats.json_values import json_values, malformed

@@ -62,7 +62,9 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Job:
+class Preparation:
+    """The settings of one `prepare`, checked and in the form that its workers use."""
+
     out: str
     recipe: Recipe
     options: ReadOptions
@@ -77,7 +79,7 @@ class Job:
     is_by_reference: bool = False  # set once the fast path has failed its audit
 
     @classmethod
-    def of(cls, settings: Settings, recipe: Recipe, kept: tuple[Field, ...] = ()) -> "Job":
+    def of(cls, settings: Settings, recipe: Recipe, kept: tuple[Field, ...] = ()) -> "Preparation":
         """`kept` stands in for `keep` where the inputs have columns already."""
         check_choice("on_error", settings.on_error, ("fail", "skip"))
         check_choice("format", settings.format, WRITTEN_FORMATS)
@@ -101,8 +103,8 @@ class Job:
             split_by=split_by,
         )
 
-    def by_reference(self) -> "Job":
-        """The same job and plan, without the fast path."""
+    def by_reference(self) -> "Preparation":
+        """The same, with the same plan, without the fast path."""
         return dataclasses.replace(self, recipe=self.recipe.by_reference(), is_by_reference=True)
 
     @property
