@@ -94,7 +94,10 @@ def test_a_stored_list_is_the_same_stream_as_one_in_memory(dataset, tmp_path, op
     expected = [dataset.document(n).tolist() for n in picks]
     stream = stored(parent, tmp_path / "list", picks, offsets_of(list(map(len, expected))), **options)
     check(pickle.loads(pickle.dumps(stream)), expected)
-    assert (stream.fingerprint, stream.identity) == (parent.select(picks).fingerprint, parent.select(picks).identity)
+    assert (stream.fingerprint, stream.content_key) == (
+        parent.select(picks).fingerprint,
+        parent.select(picks).content_key,
+    )
     assert stream.fingerprint != parent.select(picks[::-1]).fingerprint
     assert stream.fingerprint != parent.slice(0, 39).select([7, 30, 7, 0, 38]).fingerprint
 

@@ -24,8 +24,8 @@ from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.formats.llmc import refuse_unfinished_export
 from tokenloom.shards.lookup import DTYPES, open_shard, shard_at
 from tokenloom.storage import overlapped
+from tokenloom.tree.names import FAST_LLM_CONFIG, canonical_split
 from tokenloom.tree.recorded_tokenizers import check_one_tokenizer
-from tokenloom.tree.splits import FAST_LLM_CONFIG, canonical_split
 
 _INDEXED_NAME = re.compile(r"_(document|sentence)\.bin$|shard_\d+_\d+\.bin$")
 _NEOX_SIDE_DATASET = re.compile(r"_(label|reward)_(document|sentence)$")

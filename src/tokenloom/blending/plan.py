@@ -22,7 +22,7 @@ from tokenloom.sampling.packed import Packed
 from tokenloom.sampling.sample_order import Order
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.settings.tools import PlanSettings
-from tokenloom.shards.base import Shard, ShardIdentity
+from tokenloom.shards.base import ContentKey, Shard
 from tokenloom.tree.node import Member
 
 _MANY_EPOCHS = 4  # repeated data is worth much less past this (Muennighoff et al., 2023)
@@ -177,17 +177,17 @@ def _documents_by_epochs(passes: list[tuple[Stream, float]]) -> dict[float, int]
     A document counts once, whichever sources and selections it is reached through.
     Ranges of a shard take no memory. A shard that a selection lists takes 8 bytes a document.
     """
-    spans: dict[ShardIdentity, list[tuple[int, int, float]]] = defaultdict(list)
-    listed: dict[ShardIdentity, Array] = {}
+    spans: dict[ContentKey, list[tuple[int, int, float]]] = defaultdict(list)
+    listed: dict[ContentKey, Array] = {}
     for stream, times in passes:
         for segment in stream.segments if times else []:
             if isinstance(segment.holder, Shard):
-                spans[segment.holder.identity].append((segment.first_document, segment.end_document, times))
+                spans[segment.holder.content_key].append((segment.first_document, segment.end_document, times))
                 continue
             for shard, numbers in _listed_documents(Stream([segment])):
-                if shard.identity not in listed:
-                    listed[shard.identity] = np.zeros(shard.num_documents)
-                np.add.at(listed[shard.identity], numbers, times)
+                if shard.content_key not in listed:
+                    listed[shard.content_key] = np.zeros(shard.num_documents)
+                np.add.at(listed[shard.content_key], numbers, times)
     counts: Counter[float] = Counter()
 
     def add(epochs: Array, sizes: Array) -> None:

@@ -22,7 +22,7 @@ from tokenloom.preparation.cache import prepare_cached
 from tokenloom.sampling.checks import holds_answers
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
-from tokenloom.tree.included import without_excluded
+from tokenloom.tree.exclusions import without_excluded
 from tokenloom.tree.recorded_tokenizers import tokenizers_of
 
 Positive = Annotated[Count, Field(gt=0)]

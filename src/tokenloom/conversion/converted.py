@@ -13,7 +13,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.lazy import lazy
 from tokenloom.sampling.sample_order import Order
 from tokenloom.shards.base import MASKED, Shard
-from tokenloom.tree.included import without_excluded
+from tokenloom.tree.exclusions import without_excluded
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import DocumentTable
 
@@ -149,6 +149,6 @@ def _content_version(shard: Shard) -> str:
 
 def files_version(shard: Shard) -> str:
     """Of a shard's files, in old plans."""
-    entry, mask = storage.stat(shard.tokens.file.path), shard.identity.mask
+    entry, mask = storage.stat(shard.tokens.file.path), shard.content_key.mask
     named_mask = f" {shard.named_mask.file.path} {mask.version}" if mask and shard.named_mask else ""
     return f"{entry and entry.version}{named_mask}"

@@ -152,9 +152,9 @@ def stand_ins(shards: list[Shard], known: list[Shard]) -> Iterator[list[int]]:
     """
     twins = defaultdict(list)
     for place, shard in enumerate(known):
-        twins[shard.identity].append(place)
+        twins[shard.content_key].append(place)
     for shard in shards:
-        likeness = {twin: _likeness(known[twin], shard) for twin in twins.get(shard.identity, [])}
+        likeness = {twin: _likeness(known[twin], shard) for twin in twins.get(shard.content_key, [])}
         most = max(likeness.values(), default=0)
         yield [twin for twin in likeness if likeness[twin] == most]
 

@@ -129,19 +129,19 @@ class Stream(PicklesLightly):
 
     @lazy
     def fingerprint(self) -> str:
-        def identity(segment: Segment) -> list[object]:
+        def of(segment: Segment) -> list[object]:
             return [segment.holder.fingerprint, segment.first_document, segment.end_document]
 
-        return digest(overlapped(identity, self.segments, self.is_remote))
+        return digest(overlapped(of, self.segments, self.is_remote))
 
     @lazy
-    def identity(self) -> object:
+    def content_key(self) -> object:
         """Equal for streams of the same documents of the same data, in the same order."""
 
         def of(holder: Holder) -> object:
-            return holder.identity if isinstance(holder, Shard) else (holder.fingerprint, holder.parent.identity)
+            return holder.content_key if isinstance(holder, Shard) else (holder.fingerprint, holder.parent.content_key)
 
-        overlapped(lambda shard: shard.identity, self.shards, self.is_remote)  # each remembers its own
+        overlapped(lambda shard: shard.content_key, self.shards, self.is_remote)  # each remembers its own
         return tuple((of(each.holder), each.first_document, each.end_document) for each in self.segments)
 
     def locate(self, documents: Int64s) -> tuple[Int64s, Int64s]:
@@ -310,7 +310,7 @@ class Stream(PicklesLightly):
         theirs = DocumentSet(other.shards)
         for places, numbers in other._located_blocks():
             theirs.add(places, numbers)
-        overlapped(lambda shard: shard.identity, [*self.shards, *other.shards], self.is_remote or other.is_remote)
+        overlapped(lambda shard: shard.content_key, [*self.shards, *other.shards], self.is_remote or other.is_remote)
         shared = theirs.within(self.shards)
         return lambda documents: shared.holds(*self.locate(documents))
 

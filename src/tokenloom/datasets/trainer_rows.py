@@ -18,7 +18,7 @@ from tokenloom.sampling import hf_datasets
 from tokenloom.sampling.checks import check_no_bad_answers
 from tokenloom.shards.base import Shard
 from tokenloom.tokenization.tokenizer_files import TokenizerLike
-from tokenloom.tree.included import excluded_documents
+from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
 
 # What each sort of data can become. The first is its default.

@@ -57,7 +57,7 @@ def leaks(settings: LeaksSettings) -> Findings | None:
     reading = Reading(_names(settings.fields), files, is_divided, choice, settings.dtype, decoder)
     benchmarks = read_benchmarks(settings.against, reading)
     for benchmark in benchmarks:
-        if benchmark.node and benchmark.node.stream.identity == node.stream.identity:
+        if benchmark.node and benchmark.node.stream.content_key == node.stream.content_key:
             raise TokenloomError(
                 f"{benchmark.name} is the data that is searched, so every document would be found. For another of "
                 "its splits, pass `against_split`. For copies within it, use `tokenloom duplicates`."

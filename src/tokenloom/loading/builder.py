@@ -22,10 +22,17 @@ from tokenloom.shards.base import OpenOptions, Shard
 from tokenloom.shards.lookup import open_shard, shard_at
 from tokenloom.shards.synthetic import RandomShard
 from tokenloom.storage import overlapped
-from tokenloom.tree.names import Name, weights_in_order
+from tokenloom.tree.exclusions import why_not_subtractable
+from tokenloom.tree.names import (
+    FAST_LLM_CONFIG,
+    Name,
+    is_training,
+    narrowed_split,
+    pick_split,
+    refuse_split,
+    weights_in_order,
+)
 from tokenloom.tree.node import Location, Node, blend, overriding
-from tokenloom.tree.splits import FAST_LLM_CONFIG, is_training, narrowed_split, pick_split, refuse_split
-from tokenloom.tree.subtraction import why_not_subtractable
 
 MAX_NODES = 1_000_000
 _MAX_LEVELS = 64

@@ -18,10 +18,9 @@ from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import DTYPES, shard_at
 from tokenloom.storage.random_access import Access, PageCache
-from tokenloom.tree.names import Name
+from tokenloom.tree.names import Name, refuse_split
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import check_one_tokenizer
-from tokenloom.tree.splits import refuse_split
 
 
 @takes_arguments_of(LoadSettings)

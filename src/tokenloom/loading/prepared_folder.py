@@ -13,7 +13,7 @@ from tokenloom.loading.selection_files import OWN_NAME, SELECTION
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME
-from tokenloom.tree.splits import FAST_LLM_CONFIG
+from tokenloom.tree.names import FAST_LLM_CONFIG
 
 _REMEDY = "Copy it again, or delete it and run the same `tokenloom prepare` again."
 

@@ -12,7 +12,7 @@ from tokenloom.datasets.dataset import Dataset
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.formats import format_of
 from tokenloom.shards.lookup import shard_at
-from tokenloom.tree.splits import FAST_LLM_CONFIG
+from tokenloom.tree.names import FAST_LLM_CONFIG
 
 _LARGEST_JSON_CONFIG = 1 << 20
 _ONLY_RAW_TEXT = ("hf://", "http://", "https://")

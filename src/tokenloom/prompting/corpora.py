@@ -239,7 +239,7 @@ def _is_prepared(given: object, reading: Reading) -> bool:
 
 def _of_dataset(given: Any, reading: Reading, tokenizer: Tokenizer) -> Weighted:
     from tokenloom.loading.load import load_node  # the config models are slow to import
-    from tokenloom.tree.included import without_excluded
+    from tokenloom.tree.exclusions import without_excluded
 
     if reading.choice.config or reading.choice.revision:
         raise TokenloomError("`config` and `revision` pick a part of a Hugging Face dataset, and the input is not one.")

@@ -14,7 +14,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.order.permutation import key_of, permute
 from tokenloom.scoring.examples import MOST_DOCUMENTS, Drawn
 from tokenloom.scoring.linear_model import Kind
-from tokenloom.tree.included import excluded_documents
+from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
 

@@ -23,7 +23,7 @@ from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
 from tokenloom.settings.curation import ScoreSettings
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
-from tokenloom.tree.included import without_excluded
+from tokenloom.tree.exclusions import without_excluded
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import tokenizers_of
 

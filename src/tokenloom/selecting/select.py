@@ -39,8 +39,8 @@ from tokenloom.settings import RunSettings
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.columns import spelled_as
+from tokenloom.tree.exclusions import why_not_subtractable
 from tokenloom.tree.node import Node
-from tokenloom.tree.subtraction import why_not_subtractable
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 
 MAX_REPEAT = 10_000

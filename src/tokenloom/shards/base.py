@@ -30,7 +30,7 @@ class OpenOptions:
     loss_mask_path: str | None = None
 
 
-class FileIdentity(NamedTuple):
+class FileVersion(NamedTuple):
     file_id: object  # the same by whichever link the file is reached
     version: str
 
@@ -40,12 +40,15 @@ class FileIdentity(NamedTuple):
         return cls(storage.file_id(array.file.path), entry.version if entry else "")
 
 
-class ShardIdentity(NamedTuple):
-    """A shard's fingerprint, and each file whose content that does not cover. Only our own cover all their tokens."""
+class ContentKey(NamedTuple):
+    """Tells whether two open shards are the same data. It is never stored.
+
+    It is the shard's fingerprint, and each file whose content that does not cover. Only our own cover all tokens.
+    """
 
     fingerprint: str
-    tokens: FileIdentity | None = None
-    mask: FileIdentity | None = None
+    tokens: FileVersion | None = None
+    mask: FileVersion | None = None
 
 
 def damaged(path: str, what: str) -> TokenloomError:
@@ -225,10 +228,10 @@ class Shard(PicklesLightly, ABC):
         return digest([self.tokens.dtype.name, self.num_documents, self.num_tokens, sampled_checksum(self.tokens)])
 
     @lazy
-    def identity(self) -> ShardIdentity:
+    def content_key(self) -> ContentKey:
         """Equal for two shards if, and only if, they are known to be the same data."""
-        mask = None if self.named_mask is None else FileIdentity.of(self.named_mask)
-        return ShardIdentity(self.fingerprint, None if self.description else FileIdentity.of(self.tokens), mask)
+        mask = None if self.named_mask is None else FileVersion.of(self.named_mask)
+        return ContentKey(self.fingerprint, None if self.description else FileVersion.of(self.tokens), mask)
 
 
 class Header(PicklesLightly):

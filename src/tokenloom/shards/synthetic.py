@@ -7,7 +7,7 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, digest, scramble
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import lazy
-from tokenloom.shards.base import INT32, Shard, ShardIdentity
+from tokenloom.shards.base import INT32, ContentKey, Shard
 from tokenloom.storage.random_access import Access, StoredArray, StoredFile
 
 _DOCUMENT_TOKENS = 1 << 16
@@ -40,8 +40,8 @@ class RandomShard(Shard):
         return digest(self._settings)
 
     @lazy
-    def identity(self) -> ShardIdentity:
-        return ShardIdentity(self.fingerprint)
+    def content_key(self) -> ContentKey:
+        return ContentKey(self.fingerprint)
 
     def _read_offsets(self, documents: Int64s) -> Int64s:
         return documents * _DOCUMENT_TOKENS

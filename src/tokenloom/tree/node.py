@@ -16,9 +16,8 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.base import Shard
 from tokenloom.storage.random_access import StoredArray
 from tokenloom.tree.evidence import Evidence
-from tokenloom.tree.names import Name, longer_names, unique_names
+from tokenloom.tree.names import Name, is_training, longer_names, unique_names
 from tokenloom.tree.recorded_tokenizers import recorded_tokenizer, text_bytes_per_id, tokenizers_of
-from tokenloom.tree.splits import is_training
 
 if TYPE_CHECKING:  # training needs no tokenizer
     from tokenloom.tokenization.base import Tokenizer
@@ -159,7 +158,7 @@ class Node(PicklesLightly):
         for node, _, _ in self._merged_sources([0]):
             copies: dict[object, list[Node]] = {}
             for part in _parts(node):
-                copies.setdefault(part.stream.identity, []).append(part)
+                copies.setdefault(part.stream.content_key, []).append(part)
             groups = [each for each in copies.values() if each != [node]]
             names = unique_names([each[0].naming for each in groups])
             members.append([Member(name, each[0].stream, len(each)) for name, each in zip(names, groups, strict=True)])
@@ -170,7 +169,7 @@ class Node(PicklesLightly):
         before = 0
         for node, overrides, shares in self._flatten(starts):
             source = Source(node.name, node.stream, **overrides, first_documents=())
-            key = source.stream.identity, *overrides_of(source)
+            key = source.stream.content_key, *overrides_of(source)
             first, source, earlier = merged.get(key, (node, source, [Fraction(0)] * len(starts)))
             source = dataclasses.replace(source, first_documents=(*source.first_documents, before))
             merged[key] = first, source, [one + other for one, other in zip(earlier, shares, strict=True)]

@@ -1,25 +1,50 @@
-"""Whether a selection can be taken out of a dataset. It names documents by shard, so it misses those of new shards."""
+"""Taking documents out of a dataset: those that its stages exclude, and whether a selection can be taken out at all.
 
+A run turns excluded documents into padding. Exports, prompts and chunks have no steps, so they leave them out.
+"""
+
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 import xxhash
 
 from tokenloom import storage
-from tokenloom.arrays import numbers_in_blocks
+from tokenloom.arrays import Bools, numbers_in_blocks
 from tokenloom.corpus.stream import Stream
 from tokenloom.shards.base import Shard
 from tokenloom.shards.origins import origins_of
 from tokenloom.storage import overlapped
 from tokenloom.tree.node import Node
+from tokenloom.tree.selected import selected_in_memory
 
 _BLOCK_DOCUMENTS = 1 << 18
 _OPENING_TOKENS = 1024
 
 
+def excluded_documents(node: Node) -> Bools:
+    """For each document, whether any of the dataset's stages excludes it."""
+    is_excluded = np.zeros(node.num_documents, np.bool_)
+    for _, excluded in node.exclusions:
+        matches = node.stream.matches(excluded.stream)
+        for block in numbers_in_blocks(node.num_documents, _BLOCK_DOCUMENTS):
+            is_excluded[block] |= matches(block)
+    return is_excluded
+
+
+def without_excluded(node: Node) -> Node:
+    """The same dataset, less every document that any of its stages excludes."""
+    if not node.exclusions:
+        return node
+    is_excluded = excluded_documents(node)
+    if is_excluded.any():
+        node = selected_in_memory(node, np.flatnonzero(~is_excluded), node.name)
+    return dataclasses.replace(node, exclusions=[])
+
+
 def why_not_subtractable(selection: Node, dataset: Node) -> str | None:
-    """A sentence that names the source which the selection would miss, if there is one."""
-    overlapped(lambda shard: shard.identity, [*selection.shards, *dataset.shards], dataset.stream.is_remote)
+    """A selection names documents by shard, so it misses those of new shards. A sentence says so, if it would."""
+    overlapped(lambda shard: shard.content_key, [*selection.shards, *dataset.shards], dataset.stream.is_remote)
     gone, new = _only_in(selection, dataset), _only_in(dataset, selection)
     if len(gone) == len(selection.shards):
         return f'"{selection.name}" has no shard in common with "{dataset.name}", so it would remove nothing.'
@@ -38,8 +63,8 @@ def why_not_subtractable(selection: Node, dataset: Node) -> str | None:
 
 
 def _only_in(one: Node, other: Node) -> list[Shard]:
-    theirs = {shard.identity for shard in other.shards}
-    return [shard for shard in one.shards if shard.identity not in theirs]
+    theirs = {shard.content_key for shard in other.shards}
+    return [shard for shard in one.shards if shard.content_key not in theirs]
 
 
 def _folders_used(selection: Node) -> set[str]:
