@@ -163,7 +163,8 @@ def _shares(documents: Documents, bits: int) -> tuple[Int64s, Array, Array]:
 def _balanced(is_of_class: Bools) -> Array:
     """Weights under which the two sides count alike."""
     share = is_of_class.mean()
-    return np.where(is_of_class, 0.5 / share, 0.5 / (1 - share))
+    weights: Array = np.where(is_of_class, 0.5 / share, 0.5 / (1 - share))
+    return weights
 
 
 def _calibration(found: Array, target: Array) -> tuple[float, float]:

@@ -71,7 +71,7 @@ def _by_column(data: Node, tokenizer: Tokenizer, name: str, column: str) -> Scor
     return ModelScorer(["learn", column], labels.kind_of(data, column), name, tokenizer, model)
 
 
-def _by_stored_model(data: Node, tokenizer: Tokenizer, name: str, scored: storage.PathLike | Dataset) -> Scorer:
+def _by_stored_model(data: Node, tokenizer: Tokenizer, name: str, scored: Any) -> Scorer:
     if isinstance(scored, Dataset):
         place, selection = f'"{scored.name}"', node_of(scored).selection
         content = selection and (stored_model(selection.folder) if selection.folder else selection.model)
