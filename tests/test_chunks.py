@@ -162,7 +162,7 @@ def test_draws_by_seed_tokenize_nothing_again(tmp_path, monkeypatch):
     for source in (file, TEXTS):
         every = draw(source)
         with monkeypatch.context() as patch:
-            patch.setattr(worker, "_Run", None)
+            patch.setattr(worker, "_UnitWriter", None)
             assert sorted(draw(source, n_samples=len(every))) == sorted(every)
             assert draw(source, n_samples=30)[:10] == draw(source, n_samples=10) != draw(source, n_samples=10, seed=1)
             assert len(draw(source, n_ctx=8)) > len(every)

@@ -11,7 +11,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from helpers import texts_of, write_jsonl
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tokenloom as tl
@@ -306,6 +306,7 @@ JSON = st.recursive(
 
 
 @given(st.lists(JSON, max_size=6), st.sampled_from([None, 1]), st.booleans(), st.integers(1, 30))
+@example([0.0, 1e30], None, False, 1)
 def test_arrays_stream_as_json_loads_reads_them(values, indent, ascii_only, size):
     data = json.dumps(values, indent=indent, ensure_ascii=ascii_only).encode()
     assert [value for _, value, _ in json_values(in_buffers(data, size))] == json.loads(data)

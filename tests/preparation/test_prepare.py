@@ -207,14 +207,14 @@ from tokenloom.cli import main
 from tokenloom.storage import waiting
 from tokenloom.preparation import worker
 signal.signal(signal.SIGINT, signal.default_int_handler)
-real, calls = worker._Run._add, []
+real, calls = worker._UnitWriter._add, []
 def add(self, result):
     real(self, result)
     calls.append(None)
     if len(calls) == 6:
         os.kill(os.getpid(), {int(stop)})
         waiting.pause(math.inf)  # until the main thread has heard of it
-worker._Run._add = add
+worker._UnitWriter._add = add
 main()
 """
     flags = [text for key, value in run.options.items() for text in (f"--{key.replace('_', '-')}", value)]
@@ -243,7 +243,7 @@ def test_a_write_that_fails_in_the_background_fails_the_commit(tmp_path, monkeyp
 
 def test_a_finished_folder_is_left_alone_and_a_deleted_shard_is_made_again(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "_Run", None)
+        patch.setattr(worker, "_UnitWriter", None)
         patch.setattr(LocalStore, "publish", None)
         assert run("clean").documents == 603
     for name in ("train-000001-00000.bin", "test.yaml"):
@@ -353,3 +353,10 @@ def test_a_document_of_200_megabytes(tmp_path, tail):
     out = prepared(tmp_path / "out", [words * count + tail], tokenizer=GPT2)
     ids, ending = reference_ids(GPT2, [words, tail])
     assert np.array_equal(tl.load(out).document(0), np.concatenate([np.tile(ids, count), ending, [50256]]))
+
+
+def test_bad_records_in_memory_keep_the_plan_and_the_reasons_that_the_release_stored(tmp_path):
+    records = [{"my body": "a"}, {"text": [1]}, {"text": b"\xff"}, {"rows": [{"text": "a"}]}, {"text": "fine"}]
+    tl.prepare(records, tmp_path, tokenizer="bytes", on_error="skip")
+    assert json.loads((tmp_path / "tokenloom.json").read_text())["plan"] == "da9c6293deb3e1ff"
+    assert "Pass --text-field 'my body'." in (tmp_path / "skipped.jsonl").read_text()

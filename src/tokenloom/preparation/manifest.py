@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
-import xxhash
 
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
@@ -90,17 +89,9 @@ def _write(path: str, content: Iterable[bytes]) -> dict[str, Any]:
     with storage.NewFile(path) as file:
         for piece in content:
             file.write(piece)
-        if storage.exists(path) and checksum_of(path) != file.checksum:
+        if storage.exists(path) and storage.checksum_of(path) != file.checksum:
             raise foreign_file(path)
     return {"size": file.size, "xxh3": file.checksum}
-
-
-def checksum_of(path: str) -> str:
-    content = xxhash.xxh3_64()
-    with storage.open_stream(path) as file:
-        while piece := file.read(1 << 20):
-            content.update(piece)
-    return content.hexdigest()
 
 
 def _rows_before(units: list[Unit], receipts: list[ShardReceipt]) -> dict[str, int]:

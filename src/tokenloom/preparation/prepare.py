@@ -22,7 +22,6 @@ from tokenloom.preparation.manifest import (
     absent_fields,
     check_folder_fields,
     check_split_field,
-    checksum_of,
     finish,
     totals,
 )
@@ -195,4 +194,4 @@ def _shard_files(names: Iterable[str], splits: Collection[str]) -> set[str]:
 def _unchanged_results(out: str, names: Collection[str], manifest: dict[str, Any]) -> set[str]:
     """The configs and the like that a finished run wrote, unless someone has edited them since."""
     written = {name: facts["xxh3"] for name, facts in manifest["files"].items() if not _SHARD_FILE.fullmatch(name)}
-    return {name for name in written if name in names and checksum_of(f"{out}/{name}") == written[name]}
+    return {name for name in written if name in names and storage.checksum_of(f"{out}/{name}") == written[name]}

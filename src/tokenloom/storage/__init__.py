@@ -2,6 +2,7 @@
 
 from tokenloom.storage.files import (
     NewFile,
+    checksum_of,
     exists,
     file_id,
     is_folder,
@@ -29,6 +30,7 @@ __all__ = [
     "Paths",
     "absolute",
     "cache_folder",
+    "checksum_of",
     "exists",
     "file_id",
     "is_folder",

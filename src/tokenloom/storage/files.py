@@ -224,6 +224,15 @@ def read_bytes(path: str, limit: int | None = None) -> bytes:
         return store(path).read(path, 0, size)
 
 
+def checksum_of(path: str) -> str:
+    """The same as the `checksum` of the `NewFile` that wrote it."""
+    content = xxhash.xxh3_64()
+    with open_stream(path) as file:
+        while piece := file.read(1 << 20):
+            content.update(piece)
+    return content.hexdigest()
+
+
 def refuse_lfs_pointer(path: str, head: bytes) -> None:
     """A repository that was cloned without Git LFS has a short note in the place of each large file.
 
