@@ -29,7 +29,7 @@ def discover(data_path: bool, json: bool, **arguments: Any) -> None:
             for row in found["tree"]
         ]
         table(["folder", "shards", "tokens", "share"], rows)
-        list_left_out(found["left_out"])
+        list_left_out(found["left_out"], with_flags)
         say(f"Wrote {out}" if out else "Pass --out to write the blend.")
     else:
         from tokenloom.blending.data_path import NEEDS_CONVERTING  # it loads NumPy, which --help does without

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tokenloom.display import CONTROL, printable
@@ -44,8 +44,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(cells).rstrip(), "" if number else "bold")
 
 
-def list_left_out(left_out: dict[str, str]) -> None:
+def list_left_out(left_out: dict[str, str], with_flags: Callable[[str], str]) -> None:
     for path, why in list(left_out.items())[:_LISTED]:
-        say(f"Left out {path} ({why})")
+        say(f"Left out {path} ({with_flags(why)})")
     if len(left_out) > _LISTED:
         say(f"Left out {len(left_out) - _LISTED:,} more; --json lists them all.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenloom as tl
 from tokenloom import storage
-from tokenloom.cli.declare import JSON, command
+from tokenloom.cli.declare import JSON, command, with_flags
 from tokenloom.cli.output import list_left_out, print_json, say, table
 from tokenloom.own_process import reuse_large_buffers
 
@@ -53,7 +53,7 @@ def _print_summary(summary: "Summary", as_json: bool) -> None:
         say(f"Encoder: {summary.encoder}")
     if summary.read_by:
         say(f"Read by: {summary.read_by}")
-    list_left_out(summary.left_out)
+    list_left_out(summary.left_out, with_flags)
     say(f"Ready: {summary.out}" if summary.finished else "This part is done. The last part to end writes the configs.")
 
 

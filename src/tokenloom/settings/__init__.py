@@ -30,7 +30,7 @@ __all__ = [
 InputLike = PathLike | Iterable[Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Settings(TokenSettings, RecordSettings, ReadSettings, HubSettings, OutputSettings, RunSettings):
     """Of `prepare`."""
 

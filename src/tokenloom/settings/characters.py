@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.settings.declare import Switch, about, like, setting, unescaped
+from tokenloom.settings.declare import Switch, about, declared, like, setting, unescaped
 from tokenloom.settings.inputs import FileSettings
 from tokenloom.settings.tokens import TokenSettings
 from tokenloom.storage import PathLike
@@ -14,7 +14,7 @@ PathOrPaths = PathLike | Iterable[PathLike]
 _FILES = about("Files, folders, globs or URLs. An unknown suffix means plain text.", repeatable=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class VocabSettings(FileSettings):
     """Of `vocab`."""
 
@@ -42,7 +42,7 @@ class VocabSettings(FileSettings):
     text_field: str = like(TokenSettings, "text_field")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class _FlairArguments:
     path: PathOrPaths = field(metadata=_FILES)
     dictionary: PathLike | Any = field(metadata=about("A `Vocabulary`, its path, or a live flair `Dictionary`."))
@@ -56,7 +56,7 @@ class _FlairArguments:
     shuffle: bool = setting(True, "Shuffle whole documents.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class TextDatasetSettings(FileSettings, _FlairArguments):
     """Of `TextDataset`."""
 

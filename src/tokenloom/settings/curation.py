@@ -16,14 +16,14 @@ from tokenloom.settings.datasets import (
     TokenCount,
     TrainingSettings,
 )
-from tokenloom.settings.declare import Switch, about, like, setting
+from tokenloom.settings.declare import Switch, about, declared, like, setting
 from tokenloom.settings.inputs import FileSettings, ReadSettings
 from tokenloom.settings.output import RunSettings
 from tokenloom.settings.tokens import TokenizerLike, TokenSettings
 from tokenloom.storage import PathLike, Paths
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class ScanSettings(OpenSettings, RunSettings):
     """What is searched, and where the result goes."""
 
@@ -35,7 +35,7 @@ class ScanSettings(OpenSettings, RunSettings):
     tokenizer: TokenizerLike | None = field(default=None, metadata=DECODER)
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class SelectSettings(OpenSettings):
     """Of `select`."""
 
@@ -87,7 +87,7 @@ def _runs_of_ids(typed: list[str]) -> list[list[int]]:
     return [list(map(int, words)) for words in runs]
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class FindSettings(ScanSettings, TrainingSettings):
     """Of `find`."""
 
@@ -119,7 +119,7 @@ class FindSettings(ScanSettings, TrainingSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class DuplicatesSettings(ScanSettings):
     """Of `duplicates`."""
 
@@ -150,7 +150,7 @@ class DuplicatesSettings(ScanSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class LeaksSettings(ScanSettings, FileSettings):
     """Of `leaks`."""
 
@@ -193,7 +193,7 @@ class LeaksSettings(ScanSettings, FileSettings):
     separator: str | None = like(ReadSettings, "separator")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class _Scored:
     """These come before `out` in a call."""
 
@@ -206,7 +206,7 @@ class _Scored:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class ExampleSettings:
     """Examples to learn from."""
 
@@ -215,7 +215,7 @@ class ExampleSettings:
     unlike: Any = setting(None, "What `like` is told from.  [default: a sample of the data]", "BAD")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class ScoreSettings(ScanSettings, ExampleSettings, _Scored):
     """Of `score`."""
 

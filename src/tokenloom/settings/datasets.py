@@ -1,11 +1,11 @@
 """Settings that say how tokens are opened, cached and sampled, and what a training run is like."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Protocol
 
 from tokenloom.errors import TokenloomError
-from tokenloom.settings.declare import Switch, about, setting
+from tokenloom.settings.declare import Switch, about, declared, setting
 from tokenloom.storage import PathLike
 
 
@@ -42,7 +42,7 @@ def _batch_size(typed: str) -> BatchSize:
         ) from None
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class OpenSettings:
     """How the tokens are opened."""
 
@@ -55,7 +55,7 @@ class OpenSettings:
         return {name: getattr(self, name) for name in OpenSettings.__dataclass_fields__}
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class LoadSettings(OpenSettings):
     """Of `tl.load`."""
 
@@ -65,7 +65,7 @@ class LoadSettings(OpenSettings):
     cache_size: int | str = setting("10GB", "The most that `cache_dir` holds.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class Sampling:
     """How documents become samples."""
 
@@ -100,7 +100,7 @@ class Sampling:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class SamplesSettings(Sampling):
     """Of `Dataset.samples`."""
 
@@ -108,7 +108,7 @@ class SamplesSettings(Sampling):
     num_samples: int | None = setting(None, "How many, over as many epochs as that takes.  [default: one pass]")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class TrainingSettings(Sampling):
     """The training run. A state describes it, or else its sizes and its sampling do."""
 
@@ -129,7 +129,7 @@ class TrainingSettings(Sampling):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class CacheSettings:
     """Of `cache`."""
 

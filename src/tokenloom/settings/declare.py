@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, dataclass_transform
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -36,6 +36,15 @@ class About(NamedTuple):
     parse: Callable[[Any], Any] | None = None  # from what was typed to the setting's value
     flag_default: Any = None  # as it is typed, if that differs
     switches: Sequence[Switch] = ()
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
+def declared(settings_class: type[T]) -> type[T]:
+    """Make it a frozen dataclass whose fields are given by name. To compare two, use `values_of` or `changed_values`.
+
+    It gets no `==` and no `repr`, since each method is compiled whenever a command starts.
+    """
+    return dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(settings_class)
 
 
 def about(help: str, metavar: str | None = None, **more: Any) -> dict[str, About]:
@@ -142,8 +151,8 @@ def method_takes_arguments_of(
 def _describe(call: Any, settings_class: Any) -> None:
     """Give it the signature and the docstring that it would have had if it were written out."""
     written, fields = inspect.signature(call), in_order(settings_class)
-    declared = inspect.signature(settings_class).parameters
-    parameters = [*list(written.parameters.values())[:-1], *(declared[field.name] for field in fields)]
+    by_name = inspect.signature(settings_class).parameters
+    parameters = [*list(written.parameters.values())[:-1], *(by_name[field.name] for field in fields)]
     call.__signature__ = written.replace(parameters=parameters)
     call.__annotations__ = {field.name: field.type for field in fields} | {"return": written.return_annotation}
     lines = (f"    {field.name}: {explanation(field)}" for field in fields)

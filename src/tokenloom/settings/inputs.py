@@ -1,16 +1,15 @@
 """Settings that say how inputs are read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tokenloom.hazards import HAZARDS
 from tokenloom.inputs.formats import INPUT_FORMATS
-from tokenloom.settings.declare import setting, unescaped
+from tokenloom.settings.declare import declared, setting, unescaped
 
 QUOTINGS = ("double", "backslash", "none")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class FileSettings:
     """How files are read. Every command that reads text takes these."""
 
@@ -37,7 +36,7 @@ class FileSettings:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class ReadSettings(FileSettings):
     """How plain text is read."""
 
@@ -46,7 +45,7 @@ class ReadSettings(FileSettings):
     unknown_as_text: bool = setting(False, "Take files of unknown suffix as plain text, unless they are binary.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class HubSettings:
     """Which part of a Hugging Face dataset is read."""
 

@@ -1,15 +1,14 @@
 """Settings that say what is written, and where the work runs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from tokenloom.settings.declare import about, setting
+from tokenloom.settings.declare import about, declared, setting
 from tokenloom.shards.formats import WRITTEN_FORMATS
 
 OUT_FOLDER = about("The folder to write: a path or a URL.", "DIR")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class OutputSettings:
     """What is written."""
 
@@ -29,7 +28,7 @@ class OutputSettings:
     overwrite: bool = setting(False, "Replace what an earlier run wrote in the folder.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class RunSettings:
     """Where the work runs, which changes no byte of the result."""
 

@@ -1,10 +1,10 @@
 """The settings of `prompts`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
-from tokenloom.settings.declare import about, like, setting
+from tokenloom.settings.declare import about, declared, like, setting
 from tokenloom.settings.inputs import FileSettings, HubSettings, ReadSettings
 from tokenloom.settings.tokens import TOKENIZER_HELP, TokenizerLike, TokenSettings
 from tokenloom.storage import PathLike
@@ -12,7 +12,7 @@ from tokenloom.storage import PathLike
 RangeRatio = float | str | Mapping[str, float]
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class PromptsSettings(FileSettings, HubSettings):
     """Of `prompts`."""
 

@@ -2,10 +2,9 @@
 
 import datetime
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.settings.declare import setting
+from tokenloom.settings.declare import declared, setting
 from tokenloom.storage import PathLike
 
 TokenizerLike = PathLike | Any
@@ -18,7 +17,7 @@ def _field(help: str) -> Any:
     return setting(None, help, "FIELD", if_repeated=_ONE_FIELD)
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class TokenSettings:
     """The text, the tokenizer and its markers."""
 
@@ -33,7 +32,7 @@ class TokenSettings:
     as_transformers: bool = setting(False, "Give AutoTokenizer's ids where they differ from tokenizer.json's.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class RecordSettings:
     """Records that are not plain text. Which of these are given decides the recipe."""
 

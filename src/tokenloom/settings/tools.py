@@ -1,16 +1,16 @@
 """The settings of the commands that describe, check, gather and convert tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tokenloom.settings.datasets import DATASET, DECODER, Loadable, OpenSettings, Sampling, TokenCount, TrainingSettings
-from tokenloom.settings.declare import about, like, setting
+from tokenloom.settings.declare import about, declared, like, setting
 from tokenloom.settings.output import OUT_FOLDER, OutputSettings, RunSettings
 from tokenloom.settings.tokens import TokenizerLike
 from tokenloom.storage import PathLike
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class InfoSettings(OpenSettings):
     """Of `info`."""
 
@@ -28,7 +28,7 @@ class InfoSettings(OpenSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class ReportSettings(OpenSettings):
     """Of `report`."""
 
@@ -46,7 +46,7 @@ class ReportSettings(OpenSettings):
     tokenizer: TokenizerLike | None = field(default=None, metadata=DECODER)
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class VerifySettings:
     """Of `verify`."""
 
@@ -54,7 +54,7 @@ class VerifySettings:
     dtype: str | None = like(OpenSettings, "dtype")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class ShowSettings(TrainingSettings, OpenSettings):
     """Of `show`."""
 
@@ -70,7 +70,7 @@ class ShowSettings(TrainingSettings, OpenSettings):
     seq_len: int | None = like(TrainingSettings, "seq_len", flag_default=2048)
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class PlanSettings(Sampling, OpenSettings):
     """Of `plan`."""
 
@@ -83,7 +83,7 @@ class PlanSettings(Sampling, OpenSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class ConvertSettings(Sampling, OpenSettings):
     """Of `convert`."""
 
@@ -105,7 +105,7 @@ class ConvertSettings(Sampling, OpenSettings):
     seq_len: int | None = setting(None, "The input tokens of each of those samples, which has one token more.", "N")
 
 
-@dataclass(frozen=True, kw_only=True)
+@declared
 class DiscoverSettings:
     """Of `discover`."""
 
