@@ -143,6 +143,22 @@ def test_tokens_writes_a_runs_samples_in_order(tmp_path, web, cli, packing):
     assert "both --tokens and --seq-len" in cli(*run[:4], "--out", tmp_path / "other").err
 
 
+def test_a_blend_is_written_document_by_document_only_if_that_keeps_its_mix(tmp_path, cli):
+    texts = {"long": ["a" * 29] * 3, "short": ["b" * 9]}  # 90 and 10 tokens
+    members = [{"type": "file", "path": str(prepared(tmp_path / name, each))} for name, each in texts.items()]
+    blend, out = {"type": "blended", "datasets": members, "weights": [9, 1]}, tmp_path / "out"
+    for weighted in ({"weights": [1, 1]}, {"weights": [1, 0]}, {"stages": [{"from_tokens": 64, "weights": [1, 1]}]}):
+        with pytest.raises(tl.TokenloomError, match=r'"long".*90.*`tokens` and `seq_len`.*`allow="ignored-weights"`'):
+            tl.convert(blend | weighted, out)
+    assert not out.exists()
+    tl.convert(blend, out)
+    twice = {"datasets": [*members, members[1]], "weights": [9, 1, 1]}
+    assert tl.convert(blend | twice, tmp_path / "twice").tokens == 110
+    (tmp_path / "even.json").write_text(json.dumps(blend | {"weights": [1, 1]}))
+    assert cli("convert", tmp_path / "even.json", "--out", tmp_path / "even", "--allow", "ignored-weights").code == 0
+    assert texts_of(out) == texts_of(tmp_path / "even") == texts["long"] + texts["short"]
+
+
 def test_an_export_goes_on_and_never_mixes(tmp_path, web):
     out, options = tmp_path / "out", {"format": "llm.c", "shard_size": "2kB"}
     tl.convert(web, out, **options)

@@ -129,12 +129,12 @@ def steps_found(data, stored):
 
 
 def converted(data, stored):
-    tl.convert(data, stored)
+    tl.convert(data, stored, allow="ignored-weights")
     return documents_of(tl.load(stored)), tl.load(stored).table().to_pylist(), contents(stored).keys()
 
 
 def exported(data, stored, **run):
-    tl.convert(data, stored, format="parquet", **run)
+    tl.convert(data, stored, format="parquet", allow="ignored-weights", **run)
     return pyarrow.parquet.read_table(stored).to_pylist()
 
 

@@ -1,6 +1,7 @@
 """`tl.convert`. For a shard format, the documents go through the ordinary `prepare` run, already tokenized."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,8 +9,10 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.conversion.converted import AllDocuments, Converted, DrawnSamples, files_version
 from tokenloom.conversion.exports import EXPORTS, Export, llmc_readers
+from tokenloom.display import percent
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, check_choice, warn
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.base import Input, RawBlock
 from tokenloom.inputs.blocks import ArrowColumn, Block, Column, ValueColumn
 from tokenloom.inputs.file_search import FoundInputs
@@ -37,6 +40,7 @@ from tokenloom.tree.recorded_tokenizers import tokenizers_of
 
 _DOCUMENTS = "documents"  # the column of its blocks that holds the tokens
 _COPIED = "none: the tokens are copied"
+_WEIGHT_TOLERANCE = 0.01  # relative; weights that people work out from sizes are rounded
 
 
 @takes_arguments_of(ConvertSettings)
@@ -100,14 +104,26 @@ def _content(node: Node, settings: ConvertSettings) -> Converted:
         if (count := parse_count("tokens", tokens)) <= 0:
             raise TokenloomError(f"`tokens` must be above 0; got {tokens!r}.")
         return DrawnSamples(node, order, -(-count // order.seq_len))
-    if (tokens, seq_len) != (None, None) or changed_values(Sampling, settings):
+    if (tokens, seq_len) != (None, None) or changed_values(Sampling, settings).keys() - {"allow"}:
         raise TokenloomError("To write a run's samples, pass both `tokens` and `seq_len`.")
-    if len(node.sources()) > 1:
-        warn(
-            f'"{node.name}": each document is written once; its weights and stages are not carried '
-            "over. To write what a run would draw, pass `tokens` and `seq_len`."
-        )
+    Allowed(settings.allow).check(_lost_weights(node))
     return AllDocuments(node)
+
+
+def _lost_weights(node: Node) -> Iterator[Hazard]:
+    """Written once each, the sources of a blend count by their sizes. That is no loss if its weights say the same."""
+    mix = node.mix()
+    for _, weights in mix.stages:
+        for source, weight in zip(mix.sources, weights, strict=True):
+            tokens = source.stream.num_tokens * len(source.first_documents)
+            if not math.isclose(tokens, weight * node.num_tokens, rel_tol=_WEIGHT_TOLERANCE):
+                yield Hazard(
+                    "ignored-weights",
+                    f'"{node.name}" gives "{source.name}" {percent(float(weight))} of a run, but with each document '
+                    f"written once it would have {percent(tokens / node.num_tokens)}. To write what a run would "
+                    "draw, pass `tokens` and `seq_len`.",
+                )
+                return
 
 
 def _warn_of_other_splits(path: Loadable, written: str, can_share: bool) -> None:

@@ -36,7 +36,7 @@ def marker_counts(
     """How many tokens at the start of each document are markers, and how many at its end."""
     before, after = np.zeros((2, len(numbers)), np.int64)
     for place, at in groups(stream.locate(numbers)[0]):
-        opening, closing = (_markers(stream.shards[place], kind, tokenizer) for kind in ("bos", "eos"))
+        opening, closing = (markers_of(stream.shards[place], kind, tokenizer) for kind in ("bos", "eos"))
         begins, ends = documents.offsets[at], documents.offsets[at + 1]
         # Where one token serves as both, a document of that token alone has only its end.
         after[at] = len(closing) * _holds(documents, closing, ends - len(closing), ends - begins)
@@ -44,8 +44,8 @@ def marker_counts(
     return before, after
 
 
-def _markers(shard: Shard, kind: str, tokenizer: Tokenizer | None) -> list[int]:
-    """Another tool's shard does not record them, and is taken to have the tokenizer's."""
+def markers_of(shard: Shard, kind: str, tokenizer: Tokenizer | None) -> list[int]:
+    """Its "bos" or "eos" ids. Another tool's shard does not record them, and is taken to have the tokenizer's."""
     if shard.description and shard.description.markers:
         return shard.description.markers.get(kind, [])
     if tokenizer is None:

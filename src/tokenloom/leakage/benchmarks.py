@@ -32,6 +32,7 @@ from tokenloom.scanning.findings import place_of
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scanning.words import Speller, Words
 from tokenloom.settings import HubSettings, ReadSettings
+from tokenloom.settings.declare import changed_values
 from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
 from tokenloom.tree.node import Node
 
@@ -62,7 +63,7 @@ class Reading:
 def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
     benchmarks, found_fields, all_inputs = [], set[str](), list[Input]()
     sources = _sources(against)
-    if reading.part != HubSettings() and not any(map(_has_parts, sources)):
+    if changed_values(HubSettings, reading.part) and not any(map(_has_parts, sources)):
         raise TokenloomError(
             "--against-split and --against-config pick a part of a prepared folder or a Hugging Face dataset, "
             "and --against names neither. Leave them out."

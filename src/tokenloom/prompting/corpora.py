@@ -20,6 +20,7 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import offsets_of
 from tokenloom.corpus.stream import Stream
+from tokenloom.corpus.texts import markers_of
 from tokenloom.errors import TokenloomError, and_more, warn
 from tokenloom.inputs import content
 from tokenloom.inputs.base import Input, RawBlock, read_blocks
@@ -121,10 +122,7 @@ class TokenCorpus(Corpus):
         return "".join(texts).strip("\ufffd")  # a token may hold only a part of a character
 
     def _decoded(self, shard: Shard, ids: list[int], has_its_start: bool, has_its_end: bool) -> str:
-        if shard.description:
-            markers = {token for ids in shard.description.markers.values() for token in ids}
-        else:
-            markers = {token for kind in ("bos", "eos") if (token := self._decoder.marker(kind)) is not None}
+        markers = {token for kind in ("bos", "eos") for token in markers_of(shard, kind, self._decoder)}
         while has_its_end and ids and ids[-1] in markers:
             ids.pop()
         if has_its_start:

@@ -103,6 +103,12 @@ class ConvertSettings(Sampling, OpenSettings):
         "COUNT",
     )
     seq_len: int | None = setting(None, "The input tokens of each of those samples, which has one token more.", "N")
+    allow: str | Sequence[str] | None = like(
+        Sampling,
+        "allow",
+        help='Go on despite a hazard: "ignored-weights" writes each document of a weighted blend once, and '
+        '"bad-answers" draws answers whose label is false.',
+    )
 
 
 @declared
