@@ -75,6 +75,7 @@ def test_each_form_has_its_flag(written, shown):
         "The record begins 'Set `overwrite=True` to go on'.",
         "data/`out`/a.txt and `out`.jsonl are empty.",
         "my `out` file.txt is empty.",
+        'Only Python has `chat="sometimes"`.',
         "Run `tokenloom prepare a.txt --out DIR`.",
         "`out=open(path)` and `out=1) + (2`",
     ],

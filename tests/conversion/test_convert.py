@@ -147,12 +147,13 @@ def test_a_blend_is_written_document_by_document_only_if_that_keeps_its_mix(tmp_
     texts = {"long": ["a" * 29] * 3, "short": ["b" * 9]}  # 90 and 10 tokens
     members = [{"type": "file", "path": str(prepared(tmp_path / name, each))} for name, each in texts.items()]
     blend, out = {"type": "blended", "datasets": members, "weights": [9, 1]}, tmp_path / "out"
-    for weighted in ({"weights": [1, 1]}, {"weights": [1, 0]}, {"stages": [{"from_tokens": 64, "weights": [1, 1]}]}):
+    staged = {"join": False, "stages": [{"from_tokens": 64, "weights": [1, 1]}]}
+    for weighted in ({"weights": [1, 1]}, {"weights": [1, 0]}, staged):
         with pytest.raises(tl.TokenloomError, match=r'"long".*90.*`tokens` and `seq_len`.*`allow="ignored-weights"`'):
             tl.convert(blend | weighted, out)
     assert not out.exists()
     tl.convert(blend, out)
-    twice = {"datasets": [*members, members[1]], "weights": [9, 1, 1]}
+    twice = {"datasets": [*members, members[1]], "weights": [9, 1, 1], "join": False}
     assert tl.convert(blend | twice, tmp_path / "twice").tokens == 110
     (tmp_path / "even.json").write_text(json.dumps(blend | {"weights": [1, 1]}))
     assert cli("convert", tmp_path / "even.json", "--out", tmp_path / "even", "--allow", "ignored-weights").code == 0

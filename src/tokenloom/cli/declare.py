@@ -111,6 +111,8 @@ class Command(click.Command):
             return flag_of(name)
         if value is False:
             return flag_of(f"no_{name}") if flag.default is not False else None
+        if flag.kind is bool:  # its flag takes no value
+            return None
         values = value if isinstance(value, list | tuple) else [value]
         typed = (str(each).replace("\n", "\\n").replace("\t", "\\t") for each in values)
         return " ".join(f"{flag_of(name)} {shlex.quote(each)}" for each in typed)

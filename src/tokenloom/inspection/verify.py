@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, and_more
@@ -90,8 +89,4 @@ def _check(path: str, facts: dict[str, Any]) -> str | None:
         return f"{path}: missing"
     if entry.size != facts["size"]:
         return f"{path}: {entry.size:,} bytes instead of {facts['size']:,}"
-    content = xxhash.xxh3_64()
-    with storage.open_stream(path) as file:
-        while block := file.read(1 << 20):
-            content.update(block)
-    return None if content.hexdigest() == facts["xxh3"] else f"{path}: its checksum differs"
+    return None if storage.checksum_of(path) == facts["xxh3"] else f"{path}: its checksum differs"
