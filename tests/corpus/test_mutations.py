@@ -14,7 +14,7 @@ from helpers import contents, documents_of, prepared, some_texts, write_jsonl
 
 import tokenloom as tl
 from tokenloom.config import models
-from tokenloom.config.text_settings import TextSettings
+from tokenloom.config.models import TextSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.config import blend_file, syntax
+from tokenloom.config import blend_file, reading
 
 SIZES = {"a": 200, "b": 60, "c": 7}
 SHARD = "train-000000-00000"
@@ -217,7 +217,7 @@ def test_what_we_write_is_read_back_by_us_and_by_pyyaml(name, weight):
     )
     tree.weights = [weight, 1]
     text = blend_file.config_bytes(tree, "/data/a.yaml").decode()
-    assert yaml.safe_load(text)["config"] == syntax.parse(text, "a.yaml")["config"] == tree.to_config("/data")
+    assert yaml.safe_load(text)["config"] == reading.parse(text, "a.yaml")["config"] == tree.to_config("/data")
 
 
 def test_plan_counts_what_the_samples_draw(root, tmp_path, cli):

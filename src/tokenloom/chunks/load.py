@@ -8,10 +8,9 @@ from pydantic import Field, ValidationError, model_validator
 
 from tokenloom import storage
 from tokenloom.chunks.result import Chunks
-from tokenloom.config import syntax
-from tokenloom.config.base import Count, Whole
-from tokenloom.config.text_settings import TextSettings
-from tokenloom.config.validation import explain
+from tokenloom.config import reading
+from tokenloom.config.models import Count, TextSettings, Whole
+from tokenloom.config.reading import explain
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError
 from tokenloom.hazards import Allowed, Hazard
@@ -87,12 +86,12 @@ class ChunkConfig(TextSettings):  # type: ignore[misc]
             path: a YAML file. The paths in it are relative to it.
         """
         file = storage.absolute(path)
-        settings = syntax.parse(syntax.read_text(file), file)
+        settings = reading.parse(reading.read_text(file), file)
         if not isinstance(settings, dict):
             raise TokenloomError(f"{file}: expected a mapping with source, tokenizer and n_ctx.")
         settings = {str(key): value for key, value in settings.items()}
         for key in {"source", "tokenizer", "chat_template"} & set(settings):
-            settings[key] = syntax.beside(settings[key], storage.parent(file))
+            settings[key] = reading.beside(settings[key], storage.parent(file))
         try:
             return cls(**settings)
         except _InvalidSettings as error:

@@ -1,11 +1,127 @@
-"""The entries of a dataset config. The docstrings here become the JSON Schema's descriptions."""
+"""The entries of a dataset config, and the kinds of value in them. Their docstrings describe the JSON Schema."""
 
-from typing import Annotated, Any, Literal, Self
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    TypeAdapter,
+    WithJsonSchema,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
 
-from tokenloom.config.base import Count, DatasetPath, DatasetPaths, Model, Share, Weight, Weights, Whole
-from tokenloom.config.text_settings import TextSettings
+from tokenloom.errors import TokenloomError
+from tokenloom.quantities import parse_count
+from tokenloom.settings import HubSettings, OutputSettings, ReadSettings, RecordSettings, TokenSettings
+from tokenloom.settings.declare import about_of, explanation, like
+
+
+def _count(value: Any) -> int:
+    try:
+        return parse_count("the count", value)
+    except TokenloomError as error:
+        raise ValueError(str(error)) from None
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Stands for a path in a config that was written in Python and holds a `Dataset` object. No file can hold one."""
+
+    node: Any
+
+    def __repr__(self) -> str:
+        return 'a Dataset, which only a "file" entry can hold'
+
+
+def _path_or_loaded(value: Any, as_path: Callable[[Any], str]) -> Any:
+    return value if isinstance(value, Loaded) else as_path(value)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | Loaded) else value
+
+
+def _kind_of_weights(value: Any) -> str:
+    return "by name" if isinstance(value, dict) else "in order"
+
+
+Count = Annotated[int, BeforeValidator(_count), WithJsonSchema({"type": ["number", "string"]})]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
+Weights = Annotated[
+    Annotated[list[Weight], Tag("in order")] | Annotated[dict[str, Weight], Tag("by name")],
+    Discriminator(_kind_of_weights),
+]
+DatasetPath = Annotated[str, WrapValidator(_path_or_loaded)]
+DatasetPaths = Annotated[list[DatasetPath], BeforeValidator(_as_list)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OfPrepare(HubSettings, ReadSettings, RecordSettings, TokenSettings):
+    """The settings of `prepare` that decide the documents and their tokens."""
+
+    on_error: str = like(OutputSettings, "on_error")
+
+
+def _key_for(setting: dataclasses.Field[Any]) -> Any:
+    about = about_of(setting)
+    kind: Any = about.key_type or setting.type
+    if about.choices:
+        kind = Literal[tuple(about.choices)]
+        kind = kind | None if setting.default is None else kind
+    return kind, Field(default=setting.default, description=explanation(setting))
+
+
+if TYPE_CHECKING:  # it sees the same attributes, but not that a model is frozen
+
+    class _Keys(Model, _OfPrepare): ...  # type: ignore[misc]
+
+else:
+    _Keys = create_model(
+        "_Keys", __base__=Model, **{each.name: _key_for(each) for each in dataclasses.fields(_OfPrepare)}
+    )
+
+
+class TextSettings(_Keys):  # type: ignore[misc]
+    """Which documents of raw text, and how they are tokenized."""
+
+    n_documents: Annotated[Count, Field(gt=0)] | None = Field(
+        default=None, description="Take only this many documents."
+    )
+    fraction: Annotated[Share, Field(gt=0)] | None = Field(
+        default=None, description="Take only this share of the documents."
+    )
+    portion: Literal["first", "last", "random"] = Field(
+        default="first", description='Which documents `n_documents` or `fraction` takes: "first", "last" or "random".'
+    )
+    portion_seed: Whole = Field(default=0, description="Picks a random portion.")
+
+    @model_validator(mode="after")
+    def _one_amount(self) -> Self:
+        if self.n_documents is not None and self.fraction is not None:
+            raise ValueError("n_documents and fraction are alternatives; give only one")
+        return self
+
 
 Dtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 

@@ -8,8 +8,8 @@ import os
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.config import models, syntax, validation
-from tokenloom.config.base import Loaded
+from tokenloom.config import models, reading
+from tokenloom.config.models import Loaded
 from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError, suggest, warn
 from tokenloom.jobs.ledger import refuse_unfinished
@@ -87,9 +87,9 @@ class Builder:
             place = place.with_split(None)
         if isinstance(content, str | list | tuple):
             items = content.split() if isinstance(content, str) else content
-            content = validation.data_path_as_blend([_as_megatron_finds(item, place) for item in items])
+            content = reading.data_path_as_blend([_as_megatron_finds(item, place) for item in items])
         with already_placed():
-            config = validation.validated(content, place.file)
+            config = reading.validated(content, place.file)
         is_wrapped = "type" not in content and "config" in content
         dataset = self.build(config, dataclasses.replace(place, key="config" if is_wrapped else ""))
         return dataset if _given_name(config) else dataset.named(name)
@@ -148,9 +148,9 @@ class Builder:
         refuse_raw_text(path)
         split = self._manifests.split_of(path)
         is_edited = split is not None and self._manifests.is_edited(path, split)
-        text = syntax.read_text(path)
+        text = reading.read_text(path)
         with already_placed():
-            content = syntax.parse(text, path) if path.lower().endswith((".yaml", ".yml", ".json")) else text.split()
+            content = reading.parse(text, path) if path.lower().endswith((".yaml", ".yml", ".json")) else text.split()
         name = _name_of_file(path, is_a_split=split is not None)
         dataset = self.from_content(content, dataclasses.replace(place, within=name.full), name)
         if split and is_edited:
@@ -165,13 +165,13 @@ class Builder:
         assert record is not None
         inside = dataclasses.replace(place, split=None, within="", ignores_exclusions=True)
         try:
-            parent = self.build(validation.validated(record.parent, path), inside.at("parent"))
+            parent = self.build(reading.validated(record.parent, path), inside.at("parent"))
         except TokenloomError as error:
             raise TokenloomError(f"{error} A selection holds no tokens: keep it together with its parent.") from None
         refuse_split(f"the selection {place.folder}", place.split, parent.shards)
         if not place.ignores_exclusions:
             apart = _for_exclusion(inside.at("exclusions"))
-            configs = [(each["from_tokens"], validation.validated(each["dataset"], path)) for each in record.exclusions]
+            configs = [(each["from_tokens"], reading.validated(each["dataset"], path)) for each in record.exclusions]
             parent = dataclasses.replace(parent, exclusions=[(at, self.build(each, apart)) for at, each in configs])
         return open_selection(place.folder, record, parent, self._options.access)
 
@@ -263,7 +263,7 @@ class Builder:
         from tokenloom.preparation.cache import prepare_cached  # it loads Arrow, which nothing else here needs
 
         name = config.source if isinstance(config.source, str) else ", ".join(config.source)
-        paths = {key: syntax.beside(getattr(config, key), place.folder) for key in _TEXT_PATHS if getattr(config, key)}
+        paths = {key: reading.beside(getattr(config, key), place.folder) for key in _TEXT_PATHS if getattr(config, key)}
         source = paths.get("source", config.source)
         dataset = self.from_path(f"{prepare_cached(source, config.model_copy(update=paths))}/train.yaml", place)
         dataset = dataset.named(Name(name, source if isinstance(source, str) else name), replace=True)
@@ -332,32 +332,32 @@ def _as_concatenation(config: models.ConcatenatedMemmap, place: Place) -> models
     names = storage.list_folder(path)
     prefixes = [name.removesuffix(".idx") for name in names if name.endswith(".idx")]
     if "index.txt" in names:
-        prefixes = [line.strip() for line in syntax.read_text(f"{path}/index.txt").splitlines() if line.strip()]
+        prefixes = [line.strip() for line in reading.read_text(f"{path}/index.txt").splitlines() if line.strip()]
     if not prefixes:
         raise TokenloomError(f"{path} holds no shards. Check the path.")
     shards = [{"type": "memmap", "path": storage.join(path, prefix)} for prefix in prefixes]
-    return validation.validated({"type": "concatenated", "datasets": shards}, str(place))
+    return reading.validated({"type": "concatenated", "datasets": shards}, str(place))
 
 
 def _as_blend_of_slices(config: models.Legacy, place: Place) -> tuple[models.Config, Place]:
     """Likewise, with the place to build the entry in."""
     warn(f'{place}: the type "legacy" is deprecated. Use "blended" and "slice".')
     if config.fim.get("rate"):
-        raise TokenloomError(validation.NOT_SUPPORTED["fim"])
+        raise TokenloomError(reading.NOT_SUPPORTED["fim"])
     if config.format == "random":
         return models.Random(type="random"), place.with_split(None)
     items = [config.path] if isinstance(config.path, str) else config.path
-    content = validation.data_path_as_blend(items)
+    content = reading.data_path_as_blend(items)
     if config.format == "file":
         path = place.path(items[0]) if len(items) == 1 else ""
-        listing = syntax.parse(syntax.read_text(path), path) if path else None
-        if not listing or not validation.is_legacy_json(listing):
+        listing = reading.parse(reading.read_text(path), path) if path else None
+        if not listing or not reading.is_legacy_json(listing):
             raise TokenloomError('with "format: file", path must be one fast_llm_dataset.json.')
-        content = validation.legacy_json_as_blend(listing, path)
+        content = reading.legacy_json_as_blend(listing, path)
         place = dataclasses.replace(place, folder=storage.parent(path))
     splits = {name: n for n, name in enumerate(["train", "validation", "test"]) if any(config.split[n : n + 1])}
     number = splits[pick_split(list(splits), place.split)]
     bounds = [0, *itertools.accumulate(config.split)]
     part = {"type": "slice", "begin": bounds[number] / bounds[-1], "end": bounds[number + 1] / bounds[-1]}
     content["datasets"] = [part | {"dataset": member} for member in content["datasets"]]
-    return validation.validated(content, str(place)), place.with_split(None)
+    return reading.validated(content, str(place)), place.with_split(None)

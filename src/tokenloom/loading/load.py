@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.config import syntax
-from tokenloom.config.base import Loaded
+from tokenloom.config import reading
+from tokenloom.config.models import Loaded
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import check_choice
 from tokenloom.loading.builder import Builder
@@ -40,7 +40,7 @@ def load(settings: LoadSettings) -> Dataset:
     if isinstance(path, str | os.PathLike) and not _is_data_path(path):
         node = builder.from_path(storage.absolute(path), place)
     else:
-        node = builder.from_content(_plain(syntax.checked(path, place.file)), place, Name("dataset", "dataset"))
+        node = builder.from_content(_plain(reading.checked(path, place.file)), place, Name("dataset", "dataset"))
     check_one_tokenizer(node.shards)
     builder.check_exclusions(node)
     return Dataset(node)

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.config.text_settings import TextSettings
+from tokenloom.config.models import TextSettings
 from tokenloom.errors import warn
 from tokenloom.inputs.portion import Portion, PortionInput
 from tokenloom.inputs.resolve import resolve_inputs

@@ -116,7 +116,7 @@ def _examples(option: str, tokenizer: Tokenizer, settings: ScoreSettings) -> Nod
 def _tokenized(option: str, given: Any, tokenizer: Tokenizer, text_field: str) -> Node:
     """Raw text, by way of the cache."""
     # These load pydantic and the readers of every format.
-    from tokenloom.config.text_settings import TextSettings
+    from tokenloom.config.models import TextSettings
     from tokenloom.preparation.cache import prepare_cached
 
     settings = TextSettings(tokenizer=tokenizer, text_field=text_field, bos=False, eos=False)
