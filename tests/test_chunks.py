@@ -81,7 +81,7 @@ def test_every_kind_of_source(tmp_path, repository):
     assert texts_in(tmp_path / "splits", split="validation") == TEXTS[:7]
     assert texts_in(repository, split="dev") == OTHER and texts_in(repository, config="fr") == OTHER[:5]
     for source in (repository, tmp_path / "splits", file):
-        with pytest.raises(tl.TokenloomError, match="--split"):
+        with pytest.raises(tl.TokenloomError, match="`split`"):
             texts_in(source, split="nope")
     with pytest.raises(tl.TokenloomError, match=r'no field "body" \(found: text, other\)'):
         texts_in(table, text_field="body")
@@ -321,5 +321,5 @@ def test_an_empty_slice_is_named(tmp_path, split):
 
 
 def test_flags_that_datasets_ignores_stop_the_run(tmp_path, repository):
-    with pytest.raises(tl.TokenloomError, match=r"ignores --document-per.*--allow ignored-flags"):
+    with pytest.raises(tl.TokenloomError, match=r'ignores `document_per`.*`allow="ignored-flags"`'):
         tl.prepare(repository, tmp_path / "out", tokenizer="bytes", split="dev", document_per="paragraph")

@@ -334,7 +334,7 @@ def test_a_hazard_stops_wherever_it_is_and_its_remedy_works(prepare, record, opt
 @pytest.mark.parametrize("record", [{"images": ["a.png"]}, {"messages": [Q | {"images": ["a.png"]}, A]}])
 def test_a_record_with_images_is_refused_skipped_or_taken_as_text(prepare, record):
     records = [{"messages": [Q, A]}, {"messages": [Q, A]} | record]
-    with pytest.raises(tl.TokenloomError, match=r'line 2: .* "images".* `allow="images"`.* --on-error skip'):
+    with pytest.raises(tl.TokenloomError, match=r'line 2: .* "images".* `allow="images"`.* `on_error="skip"`'):
         prepare(records, **CHAT)
     assert prepare(records, on_error="skip", **CHAT)[0].num_documents == 1
     assert prepare(records, allow="images", **CHAT)[0].num_documents == 2

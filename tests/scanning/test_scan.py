@@ -107,11 +107,11 @@ def test_on_ray(data, expected, tmp_path):
 def test_another_question_or_other_data_never_reuses_an_answer(data, units_run, tmp_path):
     out = tmp_path / "out"
     assert tl.find(data, "a", out=out, part="0/2") is None
-    with pytest.raises(tl.TokenloomError, match="--overwrite"):
+    with pytest.raises(tl.TokenloomError, match="`overwrite=True`"):
         tl.find(data, "149:", out=out)
     assert tl.find(data, "149:", out=out, overwrite=True).num_documents == 1
     for arguments in ((data, "148:"), (tl.load(data).select([0]), "149:")):
-        with pytest.raises(tl.TokenloomError, match="--overwrite"):
+        with pytest.raises(tl.TokenloomError, match="`overwrite=True`"):
             tl.find(*arguments, out=out)
     assert tl.find(data, "nowhere", out=out, overwrite=True).num_documents == tl.load(out).num_documents == 0
 

@@ -45,7 +45,7 @@ def test_random_datasets_of_different_vocabularies_stay_apart():
 def test_convert_notices_another_mask(masked, tmp_path):
     tl.convert(masked(0), tmp_path / "out")
     assert tl.convert(masked(0), tmp_path / "out").finished
-    with pytest.raises(tl.TokenloomError, match="--overwrite"):
+    with pytest.raises(tl.TokenloomError, match="`overwrite=True`"):
         tl.convert(masked(1), tmp_path / "out")
     tl.convert(masked(1), tmp_path / "out", overwrite=True)
     assert tl.load(tmp_path / "out").loss_mask(0).all()

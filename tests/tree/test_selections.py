@@ -179,7 +179,7 @@ def test_only_a_folder_of_its_own_is_written(root, tmp_path):
     for out, message in refusals:
         with pytest.raises(tl.TokenloomError, match=message):
             store(good, out, [0], overwrite=True)
-    with pytest.raises(tl.TokenloomError, match="pass --overwrite"):
+    with pytest.raises(tl.TokenloomError, match="pass `overwrite=True`"):
         store(root / "web", tmp_path / "good", [0])
     (tmp_path / "good" / SELECTION).unlink()  # as after a kill
     with pytest.raises(tl.TokenloomError, match="unfinished selection"):
