@@ -287,7 +287,7 @@ def test_prepared_folders_and_selections(tmp_path):
     assert texts_in(selection) == [TEXTS[9], TEXTS[3]]
     chunks = tl.load_chunks(selection, n_ctx=4, bos="row")
     assert chunks.input_ids[0, 0] == EOS and (chunks.locate(0, 1).document, chunks.locate(0, 1).row) == (0, 10)
-    for settings, message in [({"tokenizer": GPT2}, "was tokenized with bytes"), ({"eos": False}, "eos says how")]:
+    for settings, message in [({"tokenizer": GPT2}, "was tokenized with bytes"), ({"eos": False}, "`eos` says how")]:
         with pytest.raises(tl.TokenloomError, match=message):
             texts_in(folder, **settings)
 
