@@ -46,7 +46,8 @@ def test_a_bucket_gets_the_bytes_that_a_disk_does(bucket, proxy, tmp_path):
     for out in (tmp_path / "out", f"{bucket.url}/out"):
         tl.prepare(f"{bucket.url}/in/", out, **SMALL)
     assert bucket.contents("out") == contents(tmp_path / "out")
-    assert not [each for each in proxy.requests if each.startswith("DELETE")]  # so nothing was renamed
+    deleted = [each for each in proxy.requests if each.startswith("DELETE")]
+    assert all("/.tokenloom/writers" in each for each in deleted)  # the writer's empty note, so nothing was renamed
     assert texts_of(tmp_path / "out") == TEXTS
     assert batches(f"{bucket.url}/out") == batches(tmp_path / "out")
 
