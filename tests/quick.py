@@ -1,17 +1,17 @@
 """A pytest plugin for `make test-quick`. It picks tests by what they do, so a new one needs no mark.
 
-Of a test with many cases, the first runs. A test is skipped when it starts a process, imports a trainer or loads a
-tokenizer from the hub, since each takes a second or more. Hypothesis tries fewer examples.
+Of a test with many cases, the first runs. A test is skipped when it starts a process, imports a trainer, loads a
+tokenizer from the hub or traces memory, since each takes a second or more. Hypothesis tries fewer examples.
 """
 
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
-from tokenloom.tokenization import tokenizer_files
-
 SLOW_TO_IMPORT = {"accelerate", "grain", "lightning", "matplotlib", "megatron", "ray", "torch", "transformers", "trl"}
+SLOW_TO_CALL = ("tokenloom.tokenization.tokenizer_files._files_on_hub", "tracemalloc.start")
 
 
 def _skip_what_is_slow(event, arguments):
@@ -24,7 +24,8 @@ def _skip_what_is_slow(event, arguments):
 def pytest_collection():
     settings.register_profile("quicker", settings.default, max_examples=10)
     settings.load_profile("quicker")
-    tokenizer_files.files_on_hub = lambda name, revision: pytest.skip(f"it loads {name}")
+    for name in SLOW_TO_CALL:
+        mock.patch(name, lambda *arguments, name=name: pytest.skip(f"it calls {name}")).start()
     sys.addaudithook(_skip_what_is_slow)
 
 
