@@ -267,7 +267,7 @@ def test_the_advice_for_lines_of_text_and_for_csv_without_a_header_finds_every_i
 
 
 def test_the_split_of_a_hub_dataset_is_not_guessed(tmp_path):
-    with pytest.raises(tl.TokenloomError, match="--against-split test"):
+    with pytest.raises(tl.TokenloomError, match='`against_split="test"`'):
         tl.leaks(prepared(tmp_path / "data", ["a"]), f"hf://{tmp_path}")
 
 

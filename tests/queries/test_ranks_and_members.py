@@ -80,7 +80,7 @@ def score(row):
 def test_a_percentile_is_the_share_of_tokens_with_a_lower_value(mix, sql, value, group):
     rows = mix.table().to_pylist()
     with connect() as connection:
-        expression = Expression(connection, table.DocumentTable(node_of(mix)), "--test", sql)
+        expression = Expression(connection, table.DocumentTable(node_of(mix)), "where", sql)
         documents = table.as_numbers(mix.table(["document"])[0])
         expected = percentiles(rows, value, group)
         assert expression.evaluate(documents).to_pylist() == expected

@@ -114,7 +114,7 @@ CONDITIONS = st.recursive(
 def evaluate(data):
     table = DocumentTable(node_of(tl.load(data)))
     with connect() as connection:
-        yield lambda sql, documents: Expression(connection, table, "--test", sql).evaluate(documents)
+        yield lambda sql, documents: Expression(connection, table, "where", sql).evaluate(documents)
 
 
 @settings(max_examples=20)

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import random
+import shlex
 import shutil
 import subprocess
 import sys
@@ -122,6 +123,17 @@ def test_learn_spreads_numbers_booleans_and_classes(labelled):
         named = tl.score(data, learn="topic", name="guess")
     assert np.mean(np.array(values(named, "guess")[300:]) == [each["topic"] for each in truth]) > 0.95
     assert 0.9 < np.mean(values(named, "guess_probability")[300:]) < 1
+
+
+@pytest.mark.parametrize("name", ["sea", "it's $HOME"])
+def test_the_printed_command_keeps_one_class(cli, tmp_path, name):
+    records = [{"text": text, "topic": name} for text in texts("sea", 100)]
+    records += [{"text": text, "topic": "law"} for text in texts("law", 100)]
+    data = prepared(tmp_path / "data", records, keep=["topic"])
+    hint = cli("score", data, "--learn", "topic", "--out", tmp_path / "scored").out.splitlines()[-1]
+    assert ("--where \"score = 'sea'\"" in hint) == (name == "sea")
+    assert cli(*shlex.split(hint)[1:]).code == 0
+    assert values(tl.load(tmp_path / "scored-chosen"), "topic") == [name] * 100
 
 
 @pytest.mark.parametrize(

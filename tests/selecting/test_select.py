@@ -165,7 +165,7 @@ def test_a_source_that_was_prepared_again_is_not_skipped(data, tmp_path, again):
     tl.prepare(raw, tmp_path / "code2", tokenizer="bytes", shard_size=500)
     run = {"type": "concatenated", "datasets": [tl.load(data), tl.load(tmp_path / "code2")]}
     stage = {"from_tokens": 0, "exclude": [tmp_path / "found"]}
-    with pytest.raises(tl.TokenloomError, match=r"--without: .*code2 holds the data of .*code, prepared again"):
+    with pytest.raises(tl.TokenloomError, match=r"`without`: .*code2 holds the data of .*code, prepared again"):
         tl.select(run, without=found)
     with pytest.raises(tl.TokenloomError, match=r"exclude: .*code2 holds the data of .*allow_unmatched"):
         tl.load(run | {"stages": [stage]})

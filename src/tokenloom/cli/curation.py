@@ -153,10 +153,21 @@ def _print_columns(report: dict[str, Any], out: str) -> None:
     columns = report["columns"]
     rows = [[each["name"], *(figure(each[key]) for key in ("min", "mean", "max")), each["nulls"]] for each in columns]
     table(["column", "min", "mean", "max", "nulls"], rows)
-    if numbers := [each["name"] for each in columns if each["mean"] is not None and each["name"].isidentifier()]:
-        condition = f"percentile({numbers[0]}) >= 0.5"
-        say(f"\nThey are columns of {out}. To keep the upper half of the tokens:")
-        say("  " + shlex.join(["tokenloom", "select", out, "--where", condition, "--out", f"{out.rstrip('/')}-best"]))
+    usable = [each for each in columns if each["name"].isidentifier()]
+    if "model" in report and usable and "string" in usable[0]["type"]:
+        from tokenloom.queries.sql import literal
+
+        some_class = next(iter(report["model"]["telling"]))
+        _print_select(out, "one class", f"{usable[0]['name']} = {literal(some_class)}", "chosen")
+    elif numbers := [each["name"] for each in usable if each["mean"] is not None]:
+        _print_select(out, "the upper half of the tokens", f"percentile({numbers[0]}) >= 0.5", "best")
+
+
+def _print_select(out: str, kept: str, condition: str, suffix: str) -> None:
+    # Round SQL's single quotes, double ones are easier to read than what `shlex` writes.
+    quoted = f'"{condition}"' if re.fullmatch(r"[\w ='.-]+", condition) else shlex.quote(condition)
+    say(f"\nThey are columns of {out}. To keep {kept}:")
+    say(f"  tokenloom select {shlex.quote(out)} --where {quoted} --out {shlex.quote(out.rstrip('/') + '-' + suffix)}")
 
 
 def _print_findings(

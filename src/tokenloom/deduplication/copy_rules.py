@@ -21,17 +21,17 @@ class CopyRules:
 
     def check(self) -> None:
         """So that a slip is reported before the scan, which may take hours."""
-        for name, text in (("`key`", self.key), ("`best`", self.best)):
+        for name, text in (("key", self.key), ("best", self.best)):
             if text is not None:
                 with connect() as sql:
                     values = Expression(sql, self.table, name, text).evaluate(np.zeros(0, np.int64))
-                if name == "`best`" and any(pa.types.is_nested(each.type) for each in _parts(values)):
+                if name == "best" and any(pa.types.is_nested(each.type) for each in _parts(values)):
                     raise TokenloomError(f"`best` {text}: it gives {values.type}. Write single values, as in: a, b")
 
     def create_keyed(self, sql: Any, table: str) -> list[str]:
         """A table of the documents that have all parts of a key. Returns the columns of those."""
         assert self.key is not None
-        columns = self._create(sql, "all_keys", "`key`", self.key)
+        columns = self._create(sql, "all_keys", "key", self.key)
         has_key = " AND ".join(f"{column} IS NOT NULL" for column in columns)
         sql.execute(f"CREATE TEMP TABLE {table} AS FROM all_keys WHERE {has_key}; DROP TABLE all_keys")
         return columns
@@ -41,7 +41,7 @@ class CopyRules:
         if self.best is None:
             sql.execute(f"CREATE TEMP VIEW {table} AS SELECT *, document AS rank FROM {source}")
             return
-        order = "".join(f"{each} DESC NULLS LAST, " for each in self._create(sql, "all_values", "`best`", self.best))
+        order = "".join(f"{each} DESC NULLS LAST, " for each in self._create(sql, "all_values", "best", self.best))
         ranks = f"SELECT document, row_number() OVER (ORDER BY {order}document) - 1 AS rank FROM all_values"
         sql.execute(f"CREATE TEMP TABLE ranks AS {ranks}; DROP TABLE all_values")
         sql.execute(f"CREATE TEMP TABLE {table} AS FROM {source} JOIN ranks USING (document)")

@@ -122,9 +122,9 @@ def _no_rows(nothing: None) -> Array:
 def _check_has(on: str, stream: Stream) -> None:
     """That no document is a copy would be a misleading answer."""
     if stream.shards and on == "prompt" and not any(map(has_prompts, stream.shards)):
-        raise TokenloomError("--on prompt: the data has no loss mask, and so no prompts. Leave --on out.")
+        raise TokenloomError('`on="prompt"`: the data has no loss mask, and so no prompts. Leave `on` out.')
     if stream.shards and on == "trained" and all(shard.holds_prompts for shard in stream.shards):
-        raise TokenloomError("--on trained: the data is prompts alone, and trains on nothing. Leave --on out.")
+        raise TokenloomError('`on="trained"`: the data is prompts alone, and trains on nothing. Leave `on` out.')
 
 
 def _compared(on: str, stream: Stream, tokenizer: Tokenizer | None) -> Compared:

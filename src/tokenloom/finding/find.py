@@ -12,6 +12,7 @@ from tokenloom import storage
 from tokenloom.arrays import Array, Int64s, offsets_of
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.corpus.stream import Stream
+from tokenloom.corpus.texts import markers_of
 from tokenloom.datasets.dataset import node_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, check_integer
@@ -85,13 +86,7 @@ def _checked(phrases: Any, ids: Any) -> list[Phrase]:
 
 
 def _markers_of(stream: Stream, tokenizer: Tokenizer) -> Markers:
-    """Another tool's shard does not record them, and is taken to have the tokenizer's."""
-
-    def of_kind(kind: str) -> set[tuple[int, ...]]:
-        usual = [] if (marker := tokenizer.marker(kind)) is None else [marker]
-        return {tuple(each.description.markers.get(kind, []) if each.description else usual) for each in stream.shards}
-
-    return Markers(of_kind("bos"), of_kind("eos"))
+    return Markers(*({tuple(markers_of(shard, kind, tokenizer)) for shard in stream.shards} for kind in ("bos", "eos")))
 
 
 def _sample_of(stream: Stream) -> Array:

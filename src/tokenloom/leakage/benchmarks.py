@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +32,7 @@ from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scanning.words import Speller, Words
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.settings.declare import changed_values
+from tokenloom.spelling import option
 from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
 from tokenloom.tree.node import Node
 
@@ -65,8 +65,8 @@ def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
     sources = _sources(against)
     if changed_values(HubSettings, reading.part) and not any(map(_has_parts, sources)):
         raise TokenloomError(
-            "--against-split and --against-config pick a part of a prepared folder or a Hugging Face dataset, "
-            "and --against names neither. Leave them out."
+            "`against_split` and `against_config` pick a part of a prepared folder or a Hugging Face dataset, "
+            "and `against` names neither. Leave them out."
         )
     for source in sources:
         part = reading.part if _has_parts(source) else HubSettings()
@@ -77,7 +77,7 @@ def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
             benchmarks.append(_from_inputs(_name_of(source) or inputs[0].name, inputs, reading, found_fields))
             all_inputs += inputs
         if not benchmarks[-1].items.count:
-            raise TokenloomError(f"{benchmarks[-1].name} has no items. Check --against.")
+            raise TokenloomError(f"{benchmarks[-1].name} has no items. Check `against`.")
         _check_size(sum(len(each.items.words.letters) for each in benchmarks))
     if all_inputs and (missing := [name for name in reading.fields or [] if name not in found_fields]):
         raise _no_such_field(all_inputs[0], missing[0], reading)
@@ -98,7 +98,7 @@ def _sources(against: Any) -> list[Any]:
         return [source for each in against for source in _sources(each)]
     given = as_paths_or_records(against)
     if isinstance(given, storage.Paths) and not given:
-        raise TokenloomError("There is nothing to look for. Pass --against FILE.")
+        raise TokenloomError("There is nothing to look for. Pass a file as `against`.")
     if isinstance(given, storage.Paths):
         return list(dict.fromkeys(given))
     return [list(given) if isinstance(given, Iterator) else given]  # records are read more than once
@@ -115,7 +115,7 @@ def _is_dataset(source: Any, reading: Reading) -> bool:
 
 def _inputs_of(source: Any, part: HubSettings, files: ReadSettings) -> list[Input]:
     if isinstance(source, str) and source.startswith(hub.SCHEME) and not format_of(source) and part.split is None:
-        raise TokenloomError(f"{source}: say which split holds the items, as in --against-split test.")
+        raise TokenloomError(f'{source}: say which split holds the items, as in `against_split="test"`.')
     # Test files are what is wanted here, and an item that is read twice is looked for once.
     allow = ["held-out-files", "compressed-copies", *np.atleast_1d(files.allow or []).tolist()]
     found = resolve_inputs(source, dataclasses.replace(files, allow=allow), part)
@@ -132,8 +132,9 @@ def _has_parts(source: Any) -> bool:
 def _check_size(letters: int) -> None:
     if letters > MAX_LETTERS:
         raise TokenloomError(
-            f"--against holds over {MAX_LETTERS // 10**6} MB of letters, which is the limit, as its index is kept in "
-            "memory. Give a part of it at a time, each with an --out of its own; `select --without` takes several."
+            f"`against` holds over {MAX_LETTERS // 10**6} MB of letters, which is the limit, as its index is kept in "
+            "memory. Give a part of it at a time, each with an `out` of its own. `tokenloom select` can subtract "
+            "several at once."
         )
 
 
@@ -189,8 +190,8 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
             for row, text in zip(block.rows.tolist(), block.texts().to_pylist(), strict=True):
                 if not reading.is_divided and "\n" in text.strip():
                     raise TokenloomError(
-                        f"{input.name} is plain text of several lines. Say what one item is: --document-per line, "
-                        "--document-per paragraph or --document-per file."
+                        f'{input.name} is plain text of several lines. Say what one item is: `document_per="line"`, '
+                        '`document_per="paragraph"` or `document_per="file"`.'
                     )
                 yield row, texts_of_item([text])
         return
@@ -221,7 +222,7 @@ def _refuse_a_table_in_one_record(input: Input, record: Any, names: list[str]) -
         return
     key = max(several, key=lambda key: len(several[key]))
     has_records = isinstance(several[key], list) and isinstance(several[key][0], Mapping)
-    remedy = f"If they are the items, pass --records-field {shlex.quote(key)}." if has_records else SAVE_AS_RECORDS
+    remedy = f"If they are the items, pass {option('records_field', key)}." if has_records else SAVE_AS_RECORDS
     raise TokenloomError(f'{input.name} is a single record, whose "{key}" has {len(several[key]):,} values. {remedy}')
 
 
@@ -231,10 +232,11 @@ def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
         for key, value in record.items() if isinstance(record, Mapping) else []:
             sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in texts_in(value))
     longest = max(sizes, key=sizes.__getitem__, default="question")
-    advice = suggest(name, sizes) or f" Name those that hold the items, as in --fields {shlex.quote(longest)}."
+    advice = suggest(name, sizes) or f" Name those that hold the items, as in {option('fields', longest)}."
     if _is_csv(input) and not reading.files.column_names:
         names = ",".join(name if key == longest else f"c{number}" for number, key in enumerate(sizes, 1))
         # To take an item for a name would lose it, so only what looks like a name is offered as one.
         advice = advice if re.fullmatch(r"\w+([ .-]\w+){0,2}", longest) else ""
-        advice += f" If the top row is an item and not a header, name every column, as in --column-names {names}."
+        advice += " If the top row is an item and not a header, name every column, "
+        advice += f"as in {option('column_names', names)}."
     return TokenloomError(f'{input.name}: no field "{name}" (found: {", ".join(sizes) or "none"}).{advice}')

@@ -87,7 +87,7 @@ def _names(fields: str | Sequence[str] | None) -> list[str] | None:
         return None
     names = [name.strip() for name in fields.split(",")] if isinstance(fields, str) else list(fields)
     if not names or not all(name and isinstance(name, str) for name in names):
-        raise TokenloomError(f"--fields takes names with commas between them, such as question,answer; got {fields!r}.")
+        raise TokenloomError(f"`fields` takes names with commas between them, such as question,answer; got {fields!r}.")
     return list(dict.fromkeys(names))
 
 

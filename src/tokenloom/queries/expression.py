@@ -15,6 +15,7 @@ from tokenloom.queries.parsing import ParsedExpression, Unparsable
 from tokenloom.queries.percentiles import Percentiles
 from tokenloom.queries.sql import ArrowRows, identifier, reason_of
 from tokenloom.shards.columns import spelled_as
+from tokenloom.spelling import option
 from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
 
 _UNKNOWN_NAME = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
@@ -27,22 +28,22 @@ _WANTED = {
 
 
 class Expression:
-    """The one way to evaluate a user's SQL, over the columns of `table` and of `joined`. `flag` gave the `text`.
+    """The one way to evaluate a user's SQL, over the columns of `table` and of `joined`.
 
-    `result` is boolean or float64, or None for whatever type the expression has.
+    `name` is the option that gave the `text`. `result` is boolean or float64, or None for whatever type it has.
     """
 
     def __init__(
         self,
         connection: Any,
         table: DocumentTable,
-        flag: str,
+        name: str,
         text: str,
         result: pa.DataType | None = None,
         joined: JoinedColumns | None = None,
     ) -> None:
         self._connection, self._table, self._joined = connection, table, joined
-        self._flag, self._text, self._result = flag, text, result
+        self._name, self._option, self._text, self._result = name, option(name), text, result
         self._duckdb = import_extra("duckdb", "curate")
         self._own_columns = _mentioned(text, table.names)
         self._joined_columns = _mentioned(text, joined.names) if joined else []
@@ -74,19 +75,17 @@ class Expression:
     def _checked_sql(self) -> tuple[str, dict[str, list[str]]]:
         """Also the arguments of each percentile, by the column that stands for it."""
         used = [*self._own_columns, *self._joined_columns]
+        in_select = self._name in ("where", "repeat")  # other commands lack the options that are advised below
         try:
             parsed = ParsedExpression(self._connection, self._text)
             if unstable := parsed.unstable_part(used):
-                raise TokenloomError(
-                    f"{self._flag}: {unstable} differs from run to run. Write a date out; for a random draw, use "
-                    "--repeat 0.5 or --tokens, which go by --seed."
-                )
+                draw = "; for a random draw, use `repeat=0.5` or `tokens`, which go by `seed`" if in_select else ""
+                raise TokenloomError(f"{self._option}: {unstable} differs from run to run. Write a date out{draw}.")
             percentiles = parsed.take_out_percentiles()
             return parsed.with_nan_as_null(), percentiles
         except RecursionError:
-            raise TokenloomError(
-                f"{self._flag}: it is nested too deeply. Put long lists in a file for --join."
-            ) from None
+            remedy = "Put long lists in a file for `join`" if in_select else "Write long lists as: x in (1, 2, 3)"
+            raise TokenloomError(f"{self._option}: it is nested too deeply. {remedy}.") from None
         except Unparsable as error:
             query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
             reserved = {word for (word,) in self._connection.execute(query).fetchall()}
@@ -94,15 +93,15 @@ class Expression:
             advice = "".join(
                 f" {name} is a word of SQL, so the column needs quotes: {identifier(name)}." for name in words
             )
-            raise TokenloomError(f"{self._flag} {self._text}: {error}.{advice}") from None
+            raise TokenloomError(f"{self._option} {self._text}: {error}.{advice}") from None
 
     def _percentiles_of(self, arguments: list[str]) -> Percentiles:
-        parts = [Expression(self._connection, self._table, self._flag, each, None, self._joined) for each in arguments]
+        parts = [Expression(self._connection, self._table, self._name, each, None, self._joined) for each in arguments]
         kind = parts[0].type
         if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind)):  # as text, 10 would rank below 9
             advice = f" Write try_cast({arguments[0]} as double)." if kind in (pa.string(), pa.large_string()) else ""
             raise TokenloomError(
-                f"{self._flag}: percentile ranks numbers or times, but {arguments[0]} is {kind}.{advice}"
+                f"{self._option}: percentile ranks numbers or times, but {arguments[0]} is {kind}.{advice}"
             )
         return Percentiles(self._connection, self._table, [part.evaluate for part in parts])
 
@@ -120,19 +119,19 @@ class Expression:
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
         if len(columns) > 1 or self._result not in (None, pa.float64() if is_number else kind):
             found, wanted = " and ".join(str(each.type) for each in columns), _WANTED[self._result]
-            raise TokenloomError(f"{self._flag} {self._text}: it gives {found}, and must give {wanted}")
+            raise TokenloomError(f"{self._option} {self._text}: it gives {found}, and must give {wanted}")
         values = pa.concat_arrays(nan_as_null(columns[0]).chunks or [pa.nulls(0, kind)])
         return values if self._result is None else values.cast(self._result, safe=False)
 
     def _explained(self, error: Exception, schema: pa.Schema) -> TokenloomError:
         reason, used = reason_of(error), [*self._own_columns, *self._joined_columns]
         if unknown := _UNKNOWN_NAME.search(reason):
-            return TokenloomError(f"{self._flag}: {self._about_unknown(unknown[1], used)}")
+            return TokenloomError(f"{self._option}: {self._about_unknown(unknown[1], used)}")
         if "cannot contain" in reason:
             reason = "it may look at one document only. To compare it with the others, use percentile(x)"
         elif isinstance(error, self._duckdb.BinderException | self._duckdb.ConversionException):
             reason += "".join(f". {self._about_type(name, schema.field(name).type)}" for name in used)
-        return TokenloomError(f"{self._flag} {self._text}: {reason}.")
+        return TokenloomError(f"{self._option} {self._text}: {reason}.")
 
     def _about_unknown(self, name: str, used: list[str]) -> str:
         if dotted := [each for each in used if each.lower().startswith(name.lower() + ".")]:

@@ -1,4 +1,4 @@
-"""`--join`: columns that were computed later, lined up with a dataset's documents by a key, or line by line."""
+"""`join`: columns that were computed later, lined up with a dataset's documents by a key, or line by line."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence

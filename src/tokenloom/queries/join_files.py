@@ -1,4 +1,4 @@
-"""The files of `--join` as one table. They are read as `prepare` reads them, and typed as `--keep` types a column."""
+"""The files of `join` as one table. They are read as `prepare` reads them, and typed as `keep` types a column."""
 
 import contextlib
 import itertools

@@ -14,6 +14,7 @@ from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError
 from tokenloom.sampling.provenance import origin_of
+from tokenloom.spelling import option
 
 
 class Findings(Dataset):
@@ -55,5 +56,5 @@ def named(names: list[str], chosen: Int64s) -> pa.Array:
 
 def check_share(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
-        raise TokenloomError(f"{name} must be above 0 and at most 1, such as 0.8; got {value!r}.")
+        raise TokenloomError(f"{option(name)} must be above 0 and at most 1, such as 0.8; got {value!r}.")
     return float(value)

@@ -79,11 +79,11 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         names = storage.list_folder(out)
         if others := [name for name in names if not OWN_NAME.fullmatch(name) and name != SELECTION and name[0] != "."]:
             raise TokenloomError(
-                f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another --out."
+                f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another `out`."
             )
         stored = (node.selection.folder for node in self._parent.selections() if node.selection)
         if SELECTION in names and storage.file_id(out) in map(storage.file_id, filter(None, stored)):
-            raise TokenloomError(f"{out} is the selection that the new one would rest on. Pick another --out.")
+            raise TokenloomError(f"{out} is the selection that the new one would rest on. Pick another `out`.")
 
     def leftovers(self, names: Collection[str], earlier: Plan | None) -> list[Collection[str]]:
         return [self._files_but_of(self._recorded_generation(), names)]

@@ -167,7 +167,7 @@ class _Run:
             before += source.num_documents
 
     def where(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
-        expression = self._expression("--where", text, pa.bool_())
+        expression = self._expression("where", text, pa.bool_())
         false, null = self.tally.cause("--where"), self.tally.cause("--where is null", always_shown=False)
 
         def step(block: Chosen) -> Chosen:
@@ -182,12 +182,12 @@ class _Run:
 
     def without(self, blocks: Iterable[Chosen], other: Node) -> Iterator[Chosen]:
         if fault := why_not_subtractable(other, self._node):
-            raise TokenloomError(f"--without: {fault} Find the documents again in this dataset.")
+            raise TokenloomError(f"`without`: {fault} Find the documents again in this dataset.")
         holds, cause = self._node.stream.matches(other.stream), self.tally.cause(f"--without {other.name}")
         return _stepped(lambda block: cause.apply(block, ~holds(block.documents)), blocks)
 
     def repeat(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
-        expression = self._expression("--repeat", text, pa.float64())
+        expression = self._expression("repeat", text, pa.float64())
         dropped, added = self.tally.cause("--repeat below 1", always_shown=False), self.tally.cause("--repeat")
 
         def step(block: Chosen) -> Chosen:
@@ -234,8 +234,8 @@ class _Run:
     def _spool(self, blocks: Iterable[Chosen]) -> Spool:
         return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
 
-    def _expression(self, flag: str, text: str, result: pa.DataType) -> Expression:
-        return Expression(self._connection, self.table, flag, text, result, self._joined)
+    def _expression(self, name: str, text: str, result: pa.DataType) -> Expression:
+        return Expression(self._connection, self.table, name, text, result, self._joined)
 
 
 def _stepped(step: Callable[[Chosen], Chosen], blocks: Iterable[Chosen]) -> Iterator[Chosen]:

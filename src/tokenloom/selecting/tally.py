@@ -13,7 +13,7 @@ from tokenloom.tree.node import Node
 
 @dataclass
 class Cause:
-    name: str
+    name: str  # stored with the selection, as the flags of its `made_by` command spell it
     always_shown: bool
     documents: int = 0  # the change, so negative for what was dropped
     tokens: int = 0
@@ -50,7 +50,7 @@ class Tally:
 
     def warn_of_surprises(self, budget: int | None) -> None:
         if budget is not None and sum(self._tokens) < budget:
-            warn(f"--tokens asks for {budget:,}, but there are only {sum(self._tokens):,}, so all of them are kept.")
+            warn(f"`tokens` asks for {budget:,}, but there are only {sum(self._tokens):,}, so all of them are kept.")
         mix = self._node.mix()
         starts = offsets_of([source.num_documents for source in self._sources])
         is_left = {int(start) for start, tokens in zip(starts, self._tokens, strict=False) if tokens}
