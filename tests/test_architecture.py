@@ -107,3 +107,13 @@ next(iter(tl.Loader(tl.load({str(tmp_path / "out")!r}).samples(16), 2)))
 assert not {{"tokenloom.tokenization", "tokenizers", "pyarrow"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_first_batch_loads_no_tokenizer(tmp_path):
+    tl.prepare(["some text"] * 20, tmp_path, tokenizer="bytes")
+    script = f"""
+import sys, tokenloom as tl
+next(iter(tl.Loader(tl.load({str(tmp_path)!r}).samples(8), 2)))
+assert not {{"tokenloom.tokenization", "tokenizers", "pyarrow"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

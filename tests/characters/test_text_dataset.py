@@ -282,7 +282,7 @@ def test_a_text_can_be_read_whole(tmp_path, cli):
 def test_a_vocabulary_of_the_other_kind_is_refused(tmp_path, of_characters):
     path = saved(tmp_path / "a.txt", "the cat sat on a mat\n" * 3)
     vocabulary = tl.vocab(path, split_on_char=of_characters)
-    with pytest.raises(tl.TokenloomError, match=rf"a.txt: \d+% .* <unk>.* pass split_on_char={of_characters}"):
+    with pytest.raises(tl.TokenloomError, match=rf"a.txt: \d+% .* <unk>.* pass `split_on_char={of_characters}`"):
         tl.TextDataset(path, vocabulary, split_on_char=not of_characters, **PLAIN)[0]
     with warnings.catch_warnings(action="error"):
         assert 0 not in tl.TextDataset(path, vocabulary, split_on_char=of_characters, **PLAIN)[0]

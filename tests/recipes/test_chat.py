@@ -168,7 +168,7 @@ def test_a_null_argument_in_json_is_kept(prepare):
 
 
 def test_a_tools_field_that_no_record_has_stops_the_run(prepare):
-    with pytest.raises(tl.TokenloomError, match='--tools-field: no record has the field "tols"'):
+    with pytest.raises(tl.TokenloomError, match='`tools_field`: no record has the field "tols"'):
         prepare(RECORDS, tools_field="tols")
 
 

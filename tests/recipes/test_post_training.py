@@ -249,7 +249,7 @@ def test_discover_blends_one_kind(tmp_path):
     prepared(tmp_path / "chats", [record], **CHAT)
     prepared(tmp_path / "prompts", [record], prompts_only=True, **CHAT)
     prepared(tmp_path / "votes", [record], prompt_field="prompt", chosen_field="a", rejected_field="b")
-    with pytest.raises(tl.TokenloomError, match=r"--ignore.*\n.*: chats\n.*prompts: prompts\n.*pairs: votes"):
+    with pytest.raises(tl.TokenloomError, match=r"`ignore`.*\n.*: chats\n.*prompts: prompts\n.*pairs: votes"):
         tl.discover(tmp_path)
     assert tl.discover(tmp_path, ignore=["prompts", "votes"])["num_shards"] == 1
 
@@ -258,7 +258,7 @@ def test_discover_blends_one_kind(tmp_path):
 def test_load_chunks_takes_the_advice_that_it_gives(tmp_path):
     records = [{"messages": [Q, A]}] * 3
     for source in (write_jsonl(tmp_path / "a.jsonl", records), records):
-        with pytest.raises(tl.TokenloomError, match="Pass --messages-field messages"):
+        with pytest.raises(tl.TokenloomError, match='Pass `messages_field="messages"`'):
             tl.load_chunks(source, tokenizer="bytes", n_ctx=21)
         with pytest.raises(tl.TokenloomError, match=r"prompts would be targets.*ignored-masks"):
             tl.load_chunks(source, tokenizer="bytes", n_ctx=21, **CHAT)

@@ -64,7 +64,7 @@ def test_alpaca(prepare):
     assert not warned
     assert marked(prepare(records[:1], **options)[0]) == ["Add.\n\n1, 2«3<eos>»"]
     with pytest.raises(
-        tl.TokenloomError, match=r'--prompt-field: no record has the field "inptu".* `allow="idle-settings"`'
+        tl.TokenloomError, match=r'`prompt_field`: no record has the field "inptu".* `allow="idle-settings"`'
     ):
         prepare(records[1:], **options | {"prompt_field": "instruction,inptu"})
 
@@ -93,7 +93,7 @@ def test_system_prompts(prepare):
     assert marked(dataset) == [f"[system]{text};[user]Q;[assistant]«A;»" for text in ("Field", "Flag", "Own")]
     with pytest.raises(tl.TokenloomError, match="line 3: the system message differs"):
         prepare(records, system_field="s", **CHAT)
-    with pytest.raises(tl.TokenloomError, match="--system-field: no record has"):
+    with pytest.raises(tl.TokenloomError, match="`system_field`: no record has"):
         prepare(records, system_field="x", **CHAT)
 
 
