@@ -126,7 +126,7 @@ def test_a_folder_that_cannot_be_used_is_refused_before_the_work(data, units_run
 def test_selections_are_searched_as_their_documents_would_be(name, data, tmp_path):
     chosen = list(range(len(TEXTS)))[::-1][3:]
     of_selection = SEARCHES[name](tl.load(data).select(chosen)).table()
-    of_copy = SEARCHES[name](prepared(tmp_path / "copy", [TEXTS[number] for number in chosen])).table()
+    of_copy = SEARCHES[name](prepared(tmp_path / data.name, [TEXTS[number] for number in chosen])).table()
     origins = ["source_file", "source_name", "source_row"]
     assert of_selection.drop_columns(origins) == of_copy.drop_columns(origins)
     assert SEARCHES[name](tl.load(data).select([])).num_documents == 0
