@@ -226,6 +226,14 @@ def test_a_hybrid_model_without_its_kernel_fails_and_never_leaks(folder, model_t
         with pytest.raises(ValueError, match="can't keep packed sequences apart"):
             model(**arguments)
     assert model(**batch.for_transformers(within_documents=False)).loss.isfinite()
+    with pytest.raises(tl.TokenloomError, match="a row for each document"):
+        check_documents_stay_apart(model)
+
+
+def test_a_batch_with_no_target_has_a_loss_of_zero(folder):
+    batch = next(iter(tl.Loader(tl.load(folder).samples(96), 2)))
+    batch.targets[:] = -100
+    assert tiny_llama()(**batch.for_transformers()).loss.item() == 0
 
 
 def test_a_model_that_ignores_the_bounds_is_found():

@@ -94,6 +94,17 @@ def test_each_rank_has_targets_in_each_validation_batch_and_each_counts_once(mas
     assert all(served) and sorted(itertools.chain(*served)) == targets(whole.indices, whole.targets)
 
 
+def test_validation_has_no_batch_that_exclusions_have_emptied(folder, tmp_path):
+    tl.select(folder / "a", tmp_path / "most", where="document > 0")
+    stages = [{"from_tokens": 0, "exclude": [str(tmp_path / "most")]}]
+    samples = tl.load({"type": "file", "path": str(folder / "a"), "stages": stages}).samples(16)
+    modules = [DataModule(samples, 2, validation=samples, rank=rank, world_size=2) for rank in range(2)]
+    counts = np.array([[int((each["targets"] != -100).sum()) for each in one.val_dataloader()] for one in modules])
+    expected = [int((batch.targets != -100).sum()) for batch in tl.Loader(samples, 2, evaluate=True)]
+    assert 0 in expected and counts.all()
+    assert counts.sum(axis=0).tolist() == [max(count, 2) for count in expected if count]
+
+
 def test_only_a_shuffle_of_stages_is_refused(folder):
     dataset, plain = SampleDataset(runs.samples_of(folder)), SampleDataset(tl.load(folder / "a").samples(16))
     for rank in [0, 1, 2, 3, 4] * 3:

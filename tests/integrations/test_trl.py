@@ -15,7 +15,7 @@ from families import GPT2, INTEROP, PROSE, train
 from helpers import prepared
 
 import tokenloom as tl
-from tokenloom.integrations.transformers import TrainerDataset
+from tokenloom.integrations.transformers import TrainerDataset, check_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -74,7 +74,7 @@ def loaded(folder, kind, records=None, **options):
 Step = collections.namedtuple("Step", "inputs loss answers")
 
 
-def step(kind, rows, tokenizer=None, **settings):
+def step(kind, rows, tokenizer=None, check=False, **settings):
     """One step over all rows, with TRL's defaults for whatever concerns data."""
     tokenizer, inputs, answers = tokenizer or tokenizer_of(), [], []
 
@@ -100,6 +100,9 @@ def step(kind, rows, tokenizer=None, **settings):
     trainer = getattr(trl, f"{TRAINERS[kind]}Trainer")(
         trained, args=config, train_dataset=rows, processing_class=tokenizer, **given.get(kind, {})
     )
+    if check:
+        check_trainer(trainer)
+        inputs.clear()
     loss = trainer.train().training_loss
     assert inputs
     return Step(inputs, round(loss, 4), answers)
@@ -123,7 +126,7 @@ def test_the_model_reads_what_trls_own_preparation_gives(tmp_path, kind, family,
     if as_messages:
         rows = after_datasets_own_methods(rows)
     expected = step(kind, datasets.Dataset.from_list(records), tokenizer)
-    assert step(kind, rows, tokenizer) == expected
+    assert step(kind, rows, tokenizer, check=True) == expected
     assert sorted(set(expected.answers)) == sorted(each["answer"] for each in records if "answer" in each)
 
 
@@ -150,12 +153,73 @@ def test_the_references_log_probabilities_can_be_computed_first(tmp_path):
 
 def test_bad_answers_reach_sft_only_when_asked_for(tmp_path):
     dataset = loaded(tmp_path / "out", "kto")
-    with pytest.raises(tl.TokenloomError, match="select --where label"):
+    with pytest.raises(tl.TokenloomError, match='select --where "label'):
         dataset.to_dataset()
     assert (
         len(tl.select(dataset, where="label = true").to_dataset()) == 3
         and len(dataset.to_dataset(allow="bad-answers")) == 6
     )
+
+
+def test_ktos_rows_fail_in_the_trainers_that_have_the_same_columns(tmp_path):
+    records = [each | {"answer": "4"} for each in records_for("kto")]
+    rows = loaded(tmp_path / "out", "kto", records, keep="label,answer").to_dataset("kto", columns=["answer"])
+    for kind in ("sft", "prompts"):
+        with pytest.raises(TypeError, match="multiple values"):
+            step(kind, rows)
+    with pytest.raises(tl.TokenloomError, match="Use KTOTrainer"):
+        step("prompts", rows, check=True)
+
+
+def test_a_model_that_mixes_packed_rows_is_refused(tmp_path):
+    sizes = {"vocab_size": len(tokenizer_of()), "hidden_size": 8, "n_layer": 1, "n_head": 2}
+    model = transformers.BloomForCausalLM(transformers.BloomConfig(**sizes))
+    dataset, config = loaded(tmp_path / "out", "sft"), trl.SFTConfig("run", use_cpu=True, bf16=False, report_to=[])
+
+    def trainer(rows):
+        return trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer_of())
+
+    samples = dataset.samples(256)
+    plain = transformers.Trainer(model, config, train_dataset=TrainerDataset(samples))
+    for leaking in (plain, trainer(samples.to_dataset())):
+        with pytest.raises(tl.TokenloomError, match="changes the logits of the next"):
+            check_trainer(leaking)
+    check_trainer(trainer(dataset.to_dataset()))
+    with pytest.raises(tl.TokenloomError, match="cannot be checked"):
+        check_trainer(trainer(datasets.Dataset.from_dict({"input_ids": [[1, 2]]})))
+
+
+def test_stored_rows_still_say_what_they_were_made_for():
+    stored = 'tokenloom rows: {"version": 1, "kind": "sft", "longest": 2000, "is_packed": false, "is_in_order": false}'
+    rows = datasets.Dataset.from_dict({"input_ids": [[1, 2]]}, info=datasets.DatasetInfo(description=stored))
+    with pytest.raises(tl.TokenloomError, match="Set max_length=2000"):
+        step("sft", rows, check=True)
+
+
+def test_samples_that_exclusions_have_emptied_are_left_out(tmp_path):
+    tl.select(loaded(tmp_path / "out", "sft", tokenizer="bytes"), out=tmp_path / "bad", where="document > 0")
+    dataset = blend(tmp_path / "out", weights=[1], stages=[{"from_tokens": 0, "exclude": [str(tmp_path / "bad")]}])
+    samples = dataset.samples(96)
+    assert len(samples) > 1 == len(samples.to_dataset())
+
+
+def test_a_tools_turn_in_an_answer_is_scored_only_when_asked_for(tmp_path):
+    records = records_for("dpo", as_messages=True)
+    records[4]["chosen"] += [{"role": "tool", "content": "28"}, {"role": "assistant", "content": "Yes."}]
+    dataset = loaded(tmp_path / "out", "dpo", records, chat=True)
+    with pytest.raises(tl.TokenloomError, match=r"document 4 .* would score it"):
+        dataset.to_dataset("dpo")
+    assert len(dataset.to_dataset("dpo", allow="scored-turns")) == len(dataset.to_dataset("reward")) == 6
+
+
+def test_what_would_mix_up_pairs_in_a_model_is_refused(tmp_path):
+    pairs, _ = loaded(tmp_path / "pairs", "dpo"), loaded(tmp_path / "answers", "sft")
+    with pytest.raises(tl.TokenloomError, match="would attend to the chosen one"):
+        next(iter(tl.Loader(pairs.samples(256), 1))).for_transformers(within_documents=False)
+    mixed = blend(tmp_path / "pairs", tmp_path / "answers", weights=[1, 1]).samples(256, num_samples=4)
+    for refused in (next(iter(tl.Loader(mixed, 4))).for_transformers, mixed.to_dataset):
+        with pytest.raises(tl.TokenloomError, match="Load each kind apart"):
+            refused()
 
 
 def test_long_packed_rows_stay_whole_or_fail(tmp_path):
@@ -164,11 +228,11 @@ def test_long_packed_rows_stay_whole_or_fail(tmp_path):
     with pytest.raises(tl.TokenloomError, match="`max_length=1100` to both"):
         samples.to_dataset()
     rows = after_datasets_own_methods(datasets.concatenate_datasets([samples.to_dataset(max_length=1100)] * 2))
-    packed = step("sft", rows, max_length=1100)
+    packed = step("sft", rows, check=True, max_length=1100)
     assert packed.inputs == [[samples[0][:-1].tolist()] * 2]
     assert packed.loss == pytest.approx(step("sft", dataset.to_dataset()).loss, abs=1e-3)
-    with pytest.raises(IndexError, match=r"1100.*1024"):
-        step("sft", rows)
+    with pytest.raises(tl.TokenloomError, match="Set max_length=1100"):
+        step("sft", rows, check=True)
     with pytest.raises(TypeError, match=r"[Pp]acking"):
         step("sft", rows, max_length=1100, packing=True)
 
@@ -181,12 +245,19 @@ def test_stages_and_order_reach_the_model_or_are_refused(tmp_path):
     folders = [prepared(tmp_path / name, [name * 30] * 9, tokenizer=tokenizer_of()) for name in "ab"]
     staged = blend(*folders, weights=[1, 0], stages=[{"from_tokens": 64, "weights": [0, 1]}])
     samples = staged.samples(16, num_samples=8)
-    for ordered, cause in [(samples, "stages"), (tl.load(folders[0]).samples(16, shuffle=False), "shuffle=False")]:
+    entry = {"type": "file", "path": str(folders[0])}
+    by_config = tl.load({"type": "sampled", "dataset": entry, "sampling": {"shuffle": "disabled"}}).samples(16)
+    by_argument = tl.load(entry).samples(16, shuffle=False)
+    for ordered, cause in [(samples, "stages"), (by_argument, "shuffle=False"), (by_config, "config's sampling")]:
         with pytest.raises(tl.TokenloomError, match=cause):
             ordered.to_dataset()
         assert len(ordered.to_dataset(allow_shuffle=True)) == len(ordered)
     in_order = {"train_sampling_strategy": "sequential"}
-    assert step("sft", samples.to_dataset(**in_order), **in_order).inputs == [samples[:][:, :-1].tolist()]
+    rows = samples.to_dataset(**in_order)
+    assert step("sft", rows, check=True, **in_order).inputs == [samples[:][:, :-1].tolist()]
+    for shuffling in ({}, in_order | {"shuffle_dataset": True}):
+        with pytest.raises(tl.TokenloomError, match="would shuffle them"):
+            step("sft", rows, check=True, **shuffling)
     with pytest.raises(tl.TokenloomError, match="has stages"):
         staged.to_dataset(num_rows=8)
 
@@ -201,15 +272,23 @@ def test_rows_that_the_trainer_would_cut_are_an_error_or_left_out(tmp_path, kind
     longest = (
         longest if kind in ("sft", "kto") else max(map(len, dataset.to_dataset("reward", max_length=None)[2].values()))
     )
-    with pytest.raises(tl.TokenloomError, match=f"1 of the 6 rows .* max_length 1,024.* max_length={longest} to both"):
+    with pytest.raises(tl.TokenloomError, match=f"1 of the 6 rows .* `max_length` 1,024.*={longest}` to both"):
         dataset.to_dataset(kind)
-    assert len(dataset.to_dataset(kind, max_length=longest)) == 6
+    whole = after_datasets_own_methods(dataset.to_dataset(kind, max_length=longest))
+    assert len(whole) == 6
+    with pytest.raises(tl.TokenloomError, match=f"Set max_length={longest} "):
+        step(kind, whole, check=True)
+    by_config = tl.load({"type": "file", "path": str(tmp_path / "out"), "overlong": "drop"})
+    assert len(by_config.to_dataset(kind)) == 5
     rows = dataset.to_dataset(kind, max_length=longest - 1, overlong="drop", columns=["document"])
     assert list(rows["document"]) == [0, 1, 3, 4, 5]
     if kind == "sft":
-        assert dataset.to_dataset(max_length=9, overlong="truncate")[2]["input_ids"] == dataset.document(2)[:9].tolist()
+        cut = dataset.to_dataset(max_length=longest - 1, overlong="truncate")
+        assert cut[2]["input_ids"] == dataset.document(2)[:-1].tolist()
+        with_targets = dataset.to_dataset(overlong="truncate", columns=["document"])
+        assert list(with_targets["document"]) == [0, 1, 3, 4, 5]
     else:
-        with pytest.raises(tl.TokenloomError, match="overlong must be one of drop"):
+        with pytest.raises(tl.TokenloomError, match="`overlong` must be one of drop"):
             dataset.to_dataset(kind, overlong="truncate")
 
 
@@ -226,7 +305,7 @@ def test_weighted_pairs_are_drawn_by_their_shares_of_tokens(tmp_path):
     dataset = blend(tmp_path / "short", tmp_path / "long", weights=[1, 3])
     with pytest.raises(tl.TokenloomError, match="num_rows=N"):
         dataset.samples(2048, packing="best_fit").to_dataset()
-    with pytest.raises(tl.TokenloomError, match="Pass num_rows=N"):
+    with pytest.raises(tl.TokenloomError, match="Pass `num_rows=N"):
         dataset.to_dataset()
     rows = dataset.to_dataset("reward", num_rows=600, columns=["document", "num_tokens"])
     documents, tokens = np.array(rows["document"]), np.array(rows["num_tokens"])
@@ -242,6 +321,8 @@ def test_a_quoted_special_token_does_not_become_one_on_the_way(tmp_path):
     with pytest.raises(tl.TokenloomError, match=r"1 of the 6 .*\(documents 3\).*drop_inexact=True"):
         dataset.to_dataset()
     assert list(dataset.to_dataset(drop_inexact=True, columns=["document"])["document"]) == [0, 1, 2, 4, 5]
+    drawn = dataset.to_dataset(drop_inexact=True, num_rows=10, columns=["document"])
+    assert sorted(drawn["document"]) == sorted([0, 1, 2, 4, 5] * 2)
 
 
 def test_prompts_without_the_bos_that_the_tokenizer_adds(tmp_path):
@@ -261,7 +342,7 @@ def test_fast_llms_own_pairs_reach_only_a_trainer_of_pairs():
     for refused in (dataset.samples(16).to_dataset, lambda: TrainerDataset(dataset.samples(16))):
         with pytest.raises(tl.TokenloomError, match="preference pairs"):
             refused()
-    with pytest.raises(tl.TokenloomError, match="tokenizer="):
+    with pytest.raises(tl.TokenloomError, match="as `tokenizer`"):
         dataset.to_dataset()
     lines, marker = (INTEROP / "documents_preference.jsonl").read_bytes().splitlines(), "<|endoftext|>"
     for record, row in zip(map(json.loads, lines), dataset.to_dataset(tokenizer=GPT2), strict=True):
@@ -277,13 +358,14 @@ def test_what_a_trainer_cannot_take_is_named(tmp_path):
     answers, pairs = loaded(tmp_path / "answers", "sft"), loaded(tmp_path / "pairs", "dpo", keep="prompt")
     members = [{"type": "file", "path": str(tmp_path / name)} for name in ("answers", "pairs")]
     for dataset, arguments, message in [
-        (pairs, {"kind": "sft"}, "--completion-field"),
-        (pairs, {"kind": "orpo"}, "kind must be one of"),
-        (pairs, {"columns": ["prompt"]}, "--keep original=prompt"),
+        (pairs, {"kind": "sft"}, "`completion_field`"),
+        (pairs, {"kind": "orpo"}, "`kind` must be one of"),
+        (pairs, {"columns": ["prompt"]}, '`keep="original=prompt"`'),
         (answers, {"columns": ["scor"]}, "scor"),
-        (answers, {"kind": "kto"}, "--keep label"),
+        (answers, {"kind": "kto"}, '`keep="label=FIELD"`'),
         (answers.select([]), {}, "no documents"),
-        (tl.load(chats), {"kind": "kto"}, "has several. Prepare with --train-on last"),
+        (tl.load(chats), {"kind": "kto"}, 'has several. Prepare with `train_on="last"`'),
+        (loaded(tmp_path / "prompts", "prompts"), {"kind": "sft"}, "leave out `prompts_only`"),
         (loaded(tmp_path / "bytes", "dpo", tokenizer="bytes"), {}, "no Hugging Face tokenizer"),
         (tl.load({"type": "concatenated", "datasets": members}), {}, "both documents and preference pairs"),
     ]:

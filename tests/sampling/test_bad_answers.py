@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from families import GPT2
 from helpers import prepared
 
 import tokenloom as tl
@@ -33,9 +34,9 @@ def excluding(path, selection, from_tokens):
 )
 def test_training_stops_until_only_good_answers_are_left(tmp_path, field, good, bad):
     data, out = labelled(tmp_path / "data", [good] * 6 + [bad, good, bad], field), tmp_path / "out"
-    condition = field if good is True else f"{field}::boolean"
+    condition = f"{field}::boolean is not false"
     for use in uses(data, out):
-        with pytest.raises(tl.TokenloomError, match=f"2 answers .*kto.* select --where {condition}[.]"):
+        with pytest.raises(tl.TokenloomError, match=f'2 answers .*kto.* select --where "{condition}"'):
             use()
     tl.select(data, tmp_path / "good", where=condition)
     tl.select(data, tmp_path / "bad", without=tmp_path / "good")
@@ -44,6 +45,20 @@ def test_training_stops_until_only_good_answers_are_left(tmp_path, field, good, 
         assert use()
     with pytest.raises(tl.TokenloomError, match="2 answers"):
         tl.load(excluding(data, tmp_path / "bad", 16)).samples(8)
+
+
+@pytest.mark.parametrize(("field", "labels"), [("label", ["True", "false"]), ("kto_tag", [1, 0])])
+def test_following_the_advice_keeps_ktos_labels_and_the_data_that_has_none(tmp_path, field, labels):
+    data = labelled(tmp_path / "data", labels, field, tokenizer=GPT2)
+    assert list(tl.load(data).to_dataset("kto")["label"]) == [True, False]
+    chats = prepared(tmp_path / "chats", [{"prompt": "q", "completion": "a"}], tokenizer=GPT2, **ANSWERS)
+    both = tl.load(
+        {"type": "concatenated", "datasets": [{"type": "file", "path": str(each)} for each in (chats, data)]}
+    )
+    with pytest.raises(tl.TokenloomError) as refusal:
+        both.to_dataset()
+    condition = str(refusal.value).split('--where "')[1].split('"')[0]
+    assert len(tl.select(both, where=condition).to_dataset()) == 2
 
 
 def test_a_run_that_was_allowed_them_can_be_looked_at(tmp_path):

@@ -141,11 +141,13 @@ class Dataset:
             columns: those of `table` to add, such as the answers for a reward function.
             max_length: that of the trainer's config; None for no limit. TRL's default is 1,024, and none for prompts.
             overlong: "drop" leaves longer rows out, and for "sft", "truncate" cuts them. Otherwise they are an error.
+                A config entry's own holds for that entry. A row that is cut before its first target is left out.
             num_rows: draw so many documents, by a blend's weights and over as many epochs as that takes.
             seed: picks the documents for `num_rows`.
             tokenizer: the trainer's, where it tokenizes the rows again; by default the one that the data records.
             drop_inexact: leave out the rows of which the trainer would make other ids. Otherwise they are an error.
-            allow: "bad-answers" lets "sft" have the answers whose label is false.
+            allow: "bad-answers" lets "sft" have the answers whose label is false, and "scored-turns" lets "dpo"
+                have answers with a user's or a tool's turn in them.
         """
         from tokenloom.datasets.trainer_rows import documents_as_dataset  # it loads `datasets`
 

@@ -14,9 +14,12 @@ import pyarrow.compute as pc
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.lazy import lazy
 from tokenloom.sampling.hf_datasets import IGNORED, Columns, id_lists
 from tokenloom.shards.base import CHOSEN, REJECTED
+from tokenloom.shards.columns import FALSE_VERDICTS, TRUE_VERDICTS, VERDICTS
+from tokenloom.spelling import option
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 from tokenloom.tree.node import Node
@@ -25,6 +28,9 @@ from tokenloom.tree.table import DocumentTable
 
 # To plain text TRL adds BOS and EOS. So rendered text goes as messages, with a template that adds nothing.
 _AS_IT_IS = {"chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
+# KTO's columns are also those of SFT and GRPO. Each of these two trainers passes one of the following names itself, and
+# so stops with a TypeError for an argument given twice. `KTOTrainer` is not affected.
+_NOT_FOR_SFT, _NOT_FOR_GRPO = {"return_assistant_tokens_mask": False}, "completions"
 _TEXT_COLUMNS = {"prompt", "completion", "chosen", "rejected", "messages", "chat_template_kwargs"}
 _ID_COLUMNS = {"sft": {"input_ids", "labels", "seq_lengths"}, "reward": {"chosen_ids", "rejected_ids"}}
 
@@ -33,17 +39,23 @@ class RowForm:
     """The arguments are those of `Dataset.to_dataset`."""
 
     def __init__(
-        self, node: Node, kind: str, columns: Sequence[str], max_length: int | None, tokenizer: TokenizerLike | None
+        self,
+        node: Node,
+        kind: str,
+        columns: Sequence[str],
+        max_length: int | None,
+        tokenizer: TokenizerLike | None,
+        allowed: Allowed,
     ) -> None:
         self._node, self._max_length, self._given_tokenizer = node, max_length, tokenizer
-        self._table = DocumentTable(node)
+        self._table, self._allowed = DocumentTable(node), allowed
         self._added = [columns] if isinstance(columns, str) else list(columns)
         forms = {"sft": self._sft, "reward": self._reward, "dpo": self._dpo, "kto": self._kto, "prompts": self._prompts}
         self._form = forms[kind]
         if taken := _ID_COLUMNS.get(kind, _TEXT_COLUMNS).intersection(self._added):
             raise TokenloomError(
                 f'The trainer would take the column "{min(taken)}" for its own. Keep that field under another name: '
-                f"--keep original={min(taken)}."
+                f"prepare with {option('keep', f'original={min(taken)}')}."
             )
 
     def columns(self, documents: Documents, numbers: Int64s) -> tuple[Columns, Bools]:
@@ -68,6 +80,7 @@ class RowForm:
 
     def _dpo(self, pairs: Documents, numbers: Int64s) -> tuple[Columns, Bools]:
         """The prompt is the first message of both sides. As a column, `GRPOTrainer` would render it a second time."""
+        self._check_answers_are_all_trained(pairs, numbers)
         prompt_ids, *sides = _parts_of(pairs)
         (chosen, is_exact), (rejected, is_also_exact) = map(self._texts, sides)
         prompts = list(map(self._start_of, prompt_ids, chosen, rejected))
@@ -90,7 +103,8 @@ class RowForm:
             "prompt": [row[:1] for row in rows],
             "completion": [row[1:] for row in rows],
             "label": labels,
-            "chat_template_kwargs": [_AS_IT_IS] * len(numbers),
+            "chat_template_kwargs": [_AS_IT_IS | _NOT_FOR_SFT] * len(numbers),
+            _NOT_FOR_GRPO: [None] * len(numbers),
         }
         return {name: pa.array(values) for name, values in columns.items()}, is_exact
 
@@ -99,25 +113,40 @@ class RowForm:
         texts, is_exact = self._texts(np.split(documents.tokens, documents.offsets[1:-1]), *self._tokenizer.frame)
         return {"prompt": pa.array(texts)}, is_exact
 
+    def _check_answers_are_all_trained(self, pairs: Documents, numbers: Int64s) -> None:
+        masks = np.split(pairs.trained, pairs.offsets[1:-1])
+        for number, mask, *spans in zip(numbers, masks, pairs.spans[CHOSEN], pairs.spans[REJECTED], strict=True):
+            if not all(mask[begin:end].all() for begin, end in np.concatenate(spans)):
+                cause = (
+                    f'An answer in document {number} of "{self._node.name}" holds text that takes no loss, such as a '
+                    "user's or a tool's turn, and the trainer would score it. The targets of tl.Loader leave it out."
+                )
+                self._allowed.check([Hazard("scored-turns", cause)])
+
     def _labels(self, numbers: Int64s) -> list[bool]:
-        name = self._node.name
-        if "label" not in self._table.names:
-            raise TokenloomError(f'KTO must know which answers of "{name}" are good. Prepare it with --keep label.')
-        labels = self._table.rows(numbers, ["label"])["label"].to_pylist()
-        for number, label in zip(numbers.tolist(), labels, strict=True):
-            if label not in (True, False):
+        name, columns = self._node.name, [each for each in self._table.names if each.lower() in VERDICTS]
+        if not columns:
+            raise TokenloomError(
+                f'KTO must know which answers of "{name}" are good. Prepare it with `keep="label=FIELD"`, naming the '
+                "field that says so."
+            )
+        labels = []
+        for number, row in zip(numbers.tolist(), self._table.rows(numbers, columns).to_pylist(), strict=True):
+            label = next((each for each in row.values() if each is not None), None)
+            if (word := str(label).lower()) not in TRUE_VERDICTS + FALSE_VERDICTS:
                 raise TokenloomError(
                     f'Document {number} of "{name}" has the label {label!r:.40}, and KTO needs true or false. '
                     "Mend the record, or select the others."
                 )
-        return list(map(bool, labels))
+            labels.append(word in TRUE_VERDICTS)
+        return labels
 
     def _answer_start(self, mask: Bools, number: int) -> int:
         places = np.flatnonzero(mask)
         if not len(places) or places[-1] - places[0] >= len(places):
             raise TokenloomError(
                 f'KTOTrainer takes a prompt and one answer, and document {number} of "{self._node.name}" has '
-                f"{'several' if len(places) else 'none'}. Prepare with --train-on last, or select the others."
+                f'{"several" if len(places) else "none"}. Prepare with `train_on="last"`, or select the others.'
             )
         return int(places[0])
 
@@ -142,7 +171,7 @@ class RowForm:
         if not isinstance(tokenizer, HuggingFaceTokenizer):
             raise TokenloomError(
                 f'This trainer tokenizes text, and "{self._node.name}" records no Hugging Face tokenizer. Pass the one '
-                "that made its ids as tokenizer=, or prepare the records with the model's."
+                "that made its ids as `tokenizer`, or prepare the records with the model's."
             )
         return tokenizer
 

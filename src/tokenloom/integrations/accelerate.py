@@ -40,7 +40,7 @@ def prepare_loader(
     if layout and layout.cp_size > 1 and order.space.has_loss_mask and not allow_attention_across_documents:
         raise TokenloomError(
             "With cp_size above 1, Accelerate removes attention masks, so each answer would see the other documents "
-            "of its row. Train without it, or pass allow_attention_across_documents=True."
+            "of its row. Train without it, or pass `allow_attention_across_documents=True`."
         )
     sharing = _processes_that_share_rows(accelerator)
     ranks = {"rank": accelerator.process_index // sharing, "world_size": accelerator.num_processes // sharing}

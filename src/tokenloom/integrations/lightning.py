@@ -64,7 +64,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
             max_seq_length: must be the samples' `seq_len`.
         """
         if self._validation is None:
-            raise TokenloomError("litgpt always validates. Pass validation=... to the DataModule.")
+            raise TokenloomError("litgpt always validates. Pass `validation` to the DataModule.")
         for samples in (self._train, self._validation):
             if max_seq_length not in (None, samples.seq_len):
                 raise TokenloomError(
@@ -75,10 +75,10 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
             if order.space.has_loss_mask or order.packing != "concat" or order.exclusions:
                 raise TokenloomError(
                     "litgpt takes loss on every token, so it would train on what is masked, padded or excluded. Use "
-                    'plain text with packing="concat", and `select --without` in place of `exclude`.'
+                    'plain text with `packing="concat"`, and `tokenloom select --without` in place of `exclude`.'
                 )
         if not self._loss_across_documents:
-            raise TokenloomError("litgpt takes loss on every token. Leave loss_across_documents out.")
+            raise TokenloomError("litgpt takes loss on every token. Leave `loss_across_documents` out.")
         self._global_batch_size, self._is_for_litgpt = batch_size * self._ranks().world_size, True
 
     def setup(self, stage: str = "") -> None:
@@ -120,14 +120,16 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
         if self._is_for_litgpt or order_of(samples).space.holds_pairs:  # the targets of a pair belong together
             return self._as_taken(ConvertedLoader(loader, convert))
 
+        order = order_of(samples)
+
         def with_targets(batch: Batch) -> Any:
-            if batch.step == len(loader) - 1:
+            if order.exclusions or order.space.has_loss_mask or batch.step == len(loader) - 1:
                 whole = self._loader(samples, size, evaluate=True, ranks=ALONE)
                 whole.skip(batch.step)
                 batch = _shared_with_idle_ranks(next(iter(whole)).micro_batches(len(batch)))[self._ranks().rank]
-            return convert(batch)
+            return convert(batch) if (batch.targets != IGNORED).any() else None
 
-        return self._as_taken(ConvertedLoader(loader, with_targets))
+        return self._as_taken(_WithoutIdleSteps(loader, with_targets))
 
     def _refuse_shifted_epochs(self, saved: State) -> None:
         seq_len = self._train.seq_len
@@ -146,7 +148,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
 
     def _batch_size(self) -> BatchSize:
         if self._global_batch_size is None:
-            raise TokenloomError("Pass global_batch_size to the DataModule: the rows per step over all ranks.")
+            raise TokenloomError("Pass `global_batch_size` to the DataModule: the rows per step over all ranks.")
         return self._global_batch_size
 
     def _ranks(self) -> Ranks:
@@ -175,7 +177,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined,mi
 
 
 def _shared_with_idle_ranks(batches: list[Batch]) -> list[Batch]:
-    """The ranks' last batches, none without a target: its mean loss would be NaN, and so would Lightning's average.
+    """The ranks' batches of a step, none without a target: it has no mean loss, and would spoil Lightning's average.
 
     Ranks that have only padding get the fullest rank's rows, and they divide its targets among them. So each target
     still counts once, unless there are fewer of them than of these ranks.
@@ -189,6 +191,13 @@ def _shared_with_idle_ranks(batches: list[Batch]) -> list[Batch]:
         (shared[rank],) = source.micro_batches(len(source))
         np.put(shared[rank].targets, np.setdiff1d(places, places[turn % len(places) :: len(sharing)]), IGNORED)
     return shared
+
+
+class _WithoutIdleSteps(ConvertedLoader):
+    """Leaves out the steps that are converted to None, in which no rank has a target."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch in super().__iter__() if batch is not None)
 
 
 class _Epochs(ConvertedLoader):

@@ -121,7 +121,7 @@ _MASK = _SideField('is not used, so every id would take loss. Pass `mask_field="
 _VERDICT = _SideField(
     "is false, which in KTO data marks a bad answer, and it would be trained on like a good one. Pass "
     '`keep="label={0}"`. Then train on to_dataset("kto"), or take the good answers with '
-    "`tokenloom select --where label`.",
+    '`tokenloom select --where "label::boolean is not false"`.',
     _is_false,
     "bad-answers",
 )

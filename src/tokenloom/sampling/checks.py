@@ -13,7 +13,7 @@ from tokenloom.hazards import Allowed, Hazard
 from tokenloom.sampling.packed import Packed, documents_in, widths_of
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
-from tokenloom.shards.columns import FALSE_VERDICTS, VERDICTS, column_schema, has_columns, read_columns
+from tokenloom.shards.columns import FALSE_VERDICTS, TRUE_VERDICTS, VERDICTS, has_columns, read_columns
 from tokenloom.spelling import option
 
 PACKINGS = ("concat", "best_fit", "in_order")
@@ -25,7 +25,7 @@ _BLOCK_DOCUMENTS = 1 << 16
 _SPLIT = option("overlong", "split")
 
 _BAD_ANSWERS = "bad-answers"
-_VERDICT_SPELLINGS = {*FALSE_VERDICTS, "true", "1", "1.0"}
+_VERDICT_SPELLINGS = {*FALSE_VERDICTS, *TRUE_VERDICTS}
 
 
 def checked_length(name: str, value: object) -> int:
@@ -218,12 +218,10 @@ def check_no_bad_answers(name: str, stream: Stream, blocks: Iterable[Int64s], al
         places, numbers = stream.locate(documents)
         count += sum(int(bad[place][numbers[at]].sum()) for place, at in groups(places) if place in bad)
     if count:
-        schema = column_schema(stream.shards[max(bad)])
-        is_boolean = any(each.name.lower() == column and str(each.type) == "bool" for each in schema)
         cause = (
             f'"{name}" has {count:,} answers whose {column} is false, which in KTO data marks a bad one, and they '
             f'would be trained on like the good ones. Use to_dataset("kto"), or first keep the good ones: '
-            f"tokenloom select --where {column}{'' if is_boolean else '::boolean'}."
+            f'tokenloom select --where "{column}::boolean is not false".'  # data without labels stays
         )
         allowed.check([Hazard(_BAD_ANSWERS, cause)])
 

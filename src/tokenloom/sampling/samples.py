@@ -122,16 +122,20 @@ class Samples:
 
         Args:
             max_length, train_sampling_strategy: those in the trainer's config, with its defaults. It is an error if
-                they would cut the rows, or undo stages or `shuffle=False`.
+                they would cut the rows, or undo stages or an unshuffled order. `check_trainer` compares them.
             allow_shuffle: let the trainer undo those.
         """
         from tokenloom.sampling.hf_datasets import samples_as_dataset  # it loads `datasets`
 
-        ordered_by = (
-            "the stages of their blend" if has_stages(self) else None if self._order.shuffle else "`shuffle=False`"
-        )
-        is_safe = allow_shuffle or train_sampling_strategy == "sequential"
-        return samples_as_dataset(self._order, self._length, max_length, None if is_safe else ordered_by)
+        order, at_risk = self._order, None
+        if has_stages(self):
+            at_risk = "the stages of their blend"
+        elif not order.shuffle:
+            at_risk = "`shuffle=False`"
+        elif any(source.first_shuffled_epoch for source in order.sources):
+            at_risk = "the order that their config's sampling asks for"
+        is_in_order = train_sampling_strategy == "sequential"
+        return samples_as_dataset(order, self._length, max_length, is_in_order, None if allow_shuffle else at_risk)
 
     def __repr__(self) -> str:
         return f"<Samples: {self._length:,} of seq_len {self.seq_len}, seed {self._order.seed}>"

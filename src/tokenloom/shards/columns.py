@@ -21,6 +21,7 @@ BUILT_IN_COLUMNS = ("document", "num_tokens", "source_file", "source_row", "pare
 SOURCE_NAME = "source_name"
 # The fields and columns by which KTO's data tells good answers from bad, and how the bad ones are spelled.
 VERDICTS, FALSE_VERDICTS = ("label", "kto_tag"), ("false", "0", "0.0")
+TRUE_VERDICTS = ("true", "1", "1.0")
 
 
 def has_columns(shard: Shard) -> bool:

@@ -179,7 +179,19 @@ def transformers_arguments(tensors: Mapping[str, Any], within_documents: bool) -
     if "pair_ids" not in tensors:
         # A model computes a loss if it has `labels`. It would shift those, and so lose each row's last target.
         labels = torch.nn.functional.pad(tensors["targets"][:, :-1], (1, 0), value=IGNORED)
-        arguments |= {"labels": labels, "shift_labels": tensors["targets"]}
+        # It divides the summed loss by this count. Its own mean would be NaN for a batch with no target.
+        count = (tensors["targets"] != IGNORED).sum().clamp(min=1)
+        arguments |= {"labels": labels, "shift_labels": tensors["targets"], "num_items_in_batch": count}
+    elif not within_documents:
+        raise TokenloomError(
+            "With `within_documents=False`, the rejected answer of a preference pair would attend to the chosen one. "
+            'Leave it out, or use dataset.to_dataset("dpo") with DPOTrainer.'
+        )
+    elif (tensors["targets"][tensors["pair_ids"] < 0] != IGNORED).any():
+        raise TokenloomError(
+            "This data holds both preference pairs and other documents, and no loss of the model fits both. Load each "
+            "kind apart. For losses of your own, give the model input_ids, position_ids and use_cache=False."
+        )
     if not within_documents:
         return arguments
     positions, bounds, longest = tensors["position_ids"], tensors["cu_seqlens"], tensors["max_seqlen"]
