@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tokenloom as tl
-from tokenloom.deduplication import duplicates, minhash, near_copies, signatures, similarity, turns, word_hashes
+from tokenloom.deduplication import duplicates, minhash, near_copies, signatures, word_hashes
 from tokenloom.documents import Documents
 from tokenloom.scanning import stored_tokens
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
@@ -78,8 +78,8 @@ def bpe(tmp_path_factory):
 @pytest.fixture
 def compared(monkeypatch):
     """Grows by one for each pair that is compared."""
-    pairs, between = [], similarity.Similarities.between
-    monkeypatch.setattr(similarity.Similarities, "between", lambda *given: pairs.append(1) or between(*given))
+    pairs, between = [], near_copies.Similarities.between
+    monkeypatch.setattr(near_copies.Similarities, "between", lambda *given: pairs.append(1) or between(*given))
     return pairs
 
 
@@ -265,7 +265,7 @@ def test_a_template_that_the_sample_misses(tmp_path, monkeypatch):
     rng = random.Random(0)
     template = prose(rng, 300)
     records = [{"p": f"{template} {prose(rng, 5)}", "c": " Yes."} for _ in range(20)]
-    monkeypatch.setattr(turns, "_SAMPLED_FROM", 1)
+    monkeypatch.setattr(signatures, "_SAMPLED_FROM", 1)
     assert originals_of(prepared(tmp_path / "data", records, prompt_field="p", completion_field="c")) == {}
 
 
@@ -399,7 +399,7 @@ def test_two_large_near_copies_take_memory_in_proportion(tmp_path, monkeypatch):
     words = prose(random.Random(0), 5000).split()
     text = " ".join(random.Random(0).choices(words, k=400_000))
     data = prepared(tmp_path / "data", [text, text + " more"])
-    for module, name in ((word_hashes, "_PIECE_TOKENS"), (word_hashes, "_CACHED_TOKENS"), (similarity, "_AT_ONCE")):
+    for module, name in ((word_hashes, "_PIECE_TOKENS"), (word_hashes, "_CACHED_TOKENS"), (near_copies, "_AT_ONCE")):
         monkeypatch.setattr(module, name, 1 << 14)
     tl.duplicates(tl.load(data).select([]))  # what it imports does not count
     tracemalloc.start()

@@ -23,9 +23,8 @@ import tokenloom as tl
 from tokenloom.datasets.dataset import node_of
 from tokenloom.documents import Documents
 from tokenloom.scanning import scan
-from tokenloom.scoring import examples, fitting, labels, linear_model
-from tokenloom.scoring.linear_model import LinearModel, Output
-from tokenloom.scoring.ngrams import Ignored
+from tokenloom.scoring import examples, fitting, linear_model
+from tokenloom.scoring.linear_model import Ignored, LinearModel, Output
 
 SAMPLE = Path(__file__).parents[1] / "data/formats/model-v1"
 LETTERS = {"sea": "abcdef", "law": "ghijkl", "art": "mnopqr"}
@@ -156,7 +155,7 @@ def test_a_bounded_sample_keeps_a_rare_class_and_its_rarity(tmp_path, monkeypatc
     rng = random.Random(0)
     flags = [number % 10 == 0 for number in range(2000)]
     records = [{"text": text(rng, "sea", share=0.15 if flag else 0.05), "flag": flag} for flag in flags]
-    monkeypatch.setattr(labels, "MOST_DOCUMENTS", 400)
+    monkeypatch.setattr(examples, "MOST_DOCUMENTS", 400)
     scored = tl.score(prepared(tmp_path / "data", records, keep="flag"), learn="flag")
     assert scored.report["model"]["examples"] == {"learned": 320, "held_out": 80, "copies": 0}
     assert 0.05 < np.mean(values(scored)) < 0.16

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.deduplication import copy_rules, duplicates
+from tokenloom.deduplication import duplicates
 from tokenloom.inputs.formats import json_columns
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.stored_values import from_values
@@ -49,7 +49,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    for module in (clusters, copy_rules, table_join):
+    for module in (clusters, duplicates, table_join):
         monkeypatch.setattr(module, "BLOCK_DOCUMENTS", 32)
     monkeypatch.setattr(duplicates, "_BLOCK_ROWS", 50)
 

@@ -16,7 +16,7 @@ from families import DATA, INTEROP
 from helpers import documents_of, prepared, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
-from tokenloom.selecting import copies as select_copies
+from tokenloom.selecting import repeats as select_repeats
 from tokenloom.selecting import select as select_module
 
 rng = random.Random(0)
@@ -43,8 +43,8 @@ def data(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(select_module, "BLOCK_DOCUMENTS", 128)
-    monkeypatch.setattr(select_copies, "_COPIES_AT_ONCE", 100)
-    monkeypatch.setattr(select_copies, "_BIN_BITS", 3)
+    monkeypatch.setattr(select_repeats, "_COPIES_AT_ONCE", 100)
+    monkeypatch.setattr(select_repeats, "_BIN_BITS", 3)
 
 
 def test_the_summary_accounts_for_every_document(data, tmp_path, cli):

@@ -2,12 +2,13 @@
 
 There are four stages. The scan reduces each document to a signature (`signatures.py`). DuckDB groups the documents by
 hash, and then the first of each group by band, which gives the candidates. Neither a hash nor a band is trusted: the
-candidates are read again and compared (`similarity.py`). Last, each copy is put down to a document that stays
-(`near_copies.py`). With a key, DuckDB groups by that alone.
+candidates are read again and compared. Last, each copy is put down to a document that stays (`near_copies.py`).
+With a key, DuckDB groups by that alone.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,23 +19,24 @@ from tokenloom.arrays import Array, Bools, Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import node_of
-from tokenloom.deduplication.copy_rules import CopyRules
 from tokenloom.deduplication.minhash import NO_BAND
 from tokenloom.deduplication.near_copies import NEAR_COPY, NearCopies, are_of_one_record
-from tokenloom.deduplication.signatures import VERSION, Signer
-from tokenloom.deduplication.turns import MANY, PROMPT, ROLES_ON, Compared, has_prompts
+from tokenloom.deduplication.signatures import MANY, PROMPT, ROLES_ON, VERSION, Compared, Signer, has_prompts
 from tokenloom.deduplication.word_hashes import IdsAsWords, WordHasher
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, import_extra
-from tokenloom.queries.sql import connect
+from tokenloom.queries.expression import Expression
+from tokenloom.queries.sql import ArrowRows, connect, store
 from tokenloom.scanning.findings import Findings, check_share, described, evidence_of
 from tokenloom.scanning.scan import Scan, Scanned
-from tokenloom.scanning.selection_writer import SelectionWriter
-from tokenloom.scanning.stored_tokens import batches_of, decoded_between, known_tokenizer
+from tokenloom.scanning.selection_job import SelectionWriter
+from tokenloom.scanning.stored_tokens import batches_of, decoded_between, known_tokenizer, recorded_markers
 from tokenloom.settings.curation import DuplicatesSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.storage.files import naming_failures
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tree.node import Node
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
 _MEMORY_LIMIT = "400MB"
 _BLOCK_ROWS = 1 << 16
@@ -94,7 +96,7 @@ def duplicates(settings: DuplicatesSettings) -> Findings | None:
     scan = Scan.of(settings)
     stream, decoder = scan.stream, known_tokenizer(node_of(scan.dataset), settings.tokenizer)
     _check_has(on, stream)
-    rules = CopyRules(node_of(scan.dataset), settings.key, settings.best)
+    rules = _CopyRules(node_of(scan.dataset), settings.key, settings.best)
     rules.check()
     if rules.key is not None:
         conclude = functools.partial(_conclude_by_key, scan, rules, decoder)
@@ -109,6 +111,61 @@ def duplicates(settings: DuplicatesSettings) -> Findings | None:
     question = [VERSION, on, least, id_type.str, decoder and decoder.digest, rules.best]
     conclude = functools.partial(_conclude, scan, rules, signer, decoder)
     return scan.run("duplicates", question, signer, conclude, Stream.whole)
+
+
+class _CopyRules:
+    """What is taken from a dataset's columns: the `key` that makes copies, and the `best` value, by which one stays.
+
+    Each is SQL or None, and may be several values with commas between them.
+    """
+
+    def __init__(self, node: Node, key: str | None, best: str | None) -> None:
+        self.key, self.best, self.table, self._count = key, best, DocumentTable(node), node.num_documents
+
+    def check(self) -> None:
+        """So that a slip is reported before the scan, which may take hours."""
+        for name, text in (("key", self.key), ("best", self.best)):
+            if text is not None:
+                with connect() as sql:
+                    values = Expression(sql, self.table, name, text).evaluate(np.zeros(0, np.int64))
+                if name == "best" and any(pa.types.is_nested(each.type) for each in _parts(values)):
+                    raise TokenloomError(f"`best` {text}: it gives {values.type}. Write single values, as in: a, b")
+
+    def create_keyed(self, sql: Any, table: str) -> list[str]:
+        """A table of the documents that have all parts of a key. Returns the columns of those."""
+        assert self.key is not None
+        columns = self._create(sql, "all_keys", "key", self.key)
+        has_key = " AND ".join(f"{column} IS NOT NULL" for column in columns)
+        sql.execute(f"CREATE TEMP TABLE {table} AS FROM all_keys WHERE {has_key}; DROP TABLE all_keys")
+        return columns
+
+    def create_ranked(self, sql: Any, table: str, source: str) -> None:
+        """`source` with a "rank" for each document, from 0. Of copies, the one with the lowest stays."""
+        if self.best is None:
+            sql.execute(f"CREATE TEMP VIEW {table} AS SELECT *, document AS rank FROM {source}")
+            return
+        order = "".join(f"{each} DESC NULLS LAST, " for each in self._create(sql, "all_values", "best", self.best))
+        ranks = f"SELECT document, row_number() OVER (ORDER BY {order}document) - 1 AS rank FROM all_values"
+        sql.execute(f"CREATE TEMP TABLE ranks AS {ranks}; DROP TABLE all_values")
+        sql.execute(f"CREATE TEMP TABLE {table} AS FROM {source} JOIN ranks USING (document)")
+        sql.execute(f"DROP TABLE {source}; DROP TABLE ranks")
+
+    def _create(self, sql: Any, table: str, name: str, text: str) -> list[str]:
+        expression = Expression(sql, self.table, name, text)
+        for first in range(0, self._count or 1, BLOCK_DOCUMENTS):
+            documents = np.arange(first, min(first + BLOCK_DOCUMENTS, self._count))
+            parts = _parts(expression.evaluate(documents))
+            columns = [f"part_{number}" for number in range(len(parts))]
+            rows = sql.from_arrow(
+                ArrowRows(pa.Table.from_arrays([as_arrow(documents), *parts], ["document", *columns]))
+            )
+            (rows.insert_into if first else rows.create)(table)
+        return columns
+
+
+def _parts(values: pa.Array) -> list[pa.Array]:
+    """Inside a struct, SQL would take null for equal to null, and for higher than any value."""
+    return [part for each in values.flatten() for part in _parts(each)] if pa.types.is_struct(values.type) else [values]
 
 
 def _no_tokens(stream: Stream, documents: Int64s) -> None:
@@ -133,13 +190,12 @@ def _compared(on: str, stream: Stream, tokenizer: Tokenizer | None) -> Compared:
         return Compared(on, IdsAsWords(), np.zeros(0, np.int64), none_shared)
     # Other special tokens are words, as they may be all that a document says: codes of audio, for one.
     markers = {marker for kind in ("bos", "eos") if (marker := tokenizer.marker(kind)) is not None}
-    described = (shard.description for shard in stream.shards if shard.description)
-    markers |= {marker for each in described for ids in each.markers.values() for marker in ids}
+    markers |= recorded_markers(stream.shards)
     special_ids = np.array([*markers, *tokenizer.special_tokens.values()], np.int64)
     return Compared(on, WordHasher(tokenizer, markers), special_ids, none_shared)
 
 
-def _conclude_by_key(scan: Scan, rules: CopyRules, tokenizer: Tokenizer | None, scanned: Scanned) -> dict[str, Any]:
+def _conclude_by_key(scan: Scan, rules: _CopyRules, tokenizer: Tokenizer | None, scanned: Scanned) -> dict[str, Any]:
     stream, files, count, repeats = scan.stream, _file_numbers(scan.stream), 0, 0
     compared, is_masked = _compared("all", stream, None), any(map(has_prompts, stream.shards))
     examples: list[dict[str, Any]] = []
@@ -160,7 +216,7 @@ def _conclude_by_key(scan: Scan, rules: CopyRules, tokenizer: Tokenizer | None, 
     return {"on": "all", "threshold": None, "key": rules.key, "best": rules.best, **counts, "examples": examples}
 
 
-def _group(sql: Any, rules: CopyRules, equal: list[str], writer: SelectionWriter) -> None:
+def _group(sql: Any, rules: _CopyRules, equal: list[str], writer: SelectionWriter) -> None:
     """From the table "signed", make "ranked", and "copies" of those that agree in these columns."""
     rules.create_ranked(sql, "ranked", "signed")
     sql.execute(_COPIES.format(equal=", ".join(equal)))
@@ -169,7 +225,7 @@ def _group(sql: Any, rules: CopyRules, equal: list[str], writer: SelectionWriter
 
 
 def _conclude(
-    scan: Scan, rules: CopyRules, signer: Signer, tokenizer: Tokenizer | None, scanned: Scanned
+    scan: Scan, rules: _CopyRules, signer: Signer, tokenizer: Tokenizer | None, scanned: Scanned
 ) -> dict[str, Any]:
     stream, counts = scan.stream, {"exact": 0, "near": 0, "repeats": 0}
     examples: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
@@ -177,14 +233,14 @@ def _conclude(
     scanned.writer.add([], evidence_of({name: np.zeros(0, NEAR_COPY[name]) for name in ("duplicate_of", "similarity")}))
     with connect(scanned.scratch, _MEMORY_LIMIT) as sql:
         no_rows = signer(Documents(np.zeros(0, np.uint8), np.zeros(1, np.int64)))
-        _create(sql, "signed", _signed(no_rows), map(_signed, scanned.rows))
+        store(sql, "signed", map(_signed, itertools.chain([no_rows], scanned.rows)))
         _group(sql, rules, ["low", "high"], scanned.writer)
         near = (
             []
             if signer.threshold is None
             else _near_copies(sql, scan, signer.compared, signer.threshold, scanned.scratch)
         )
-        _create(sql, "near", _columns(np.zeros(0, NEAR_COPY)), map(_columns, near))
+        store(sql, "near", map(_columns, itertools.chain([np.zeros(0, NEAR_COPY)], near)))
         with scan.progress() as reached:
             for documents, originals, staying, similarities in _blocks(sql, _FOUND):
                 is_repeat = _are_one(stream, files, documents, staying)
@@ -233,30 +289,13 @@ def _near_copies(sql: Any, scan: Scan, compared: Compared, threshold: float, scr
     return (np.fromfile(path, NEAR_COPY, _BLOCK_ROWS, offset=first) for first in firsts)
 
 
-def _signed(rows: Array) -> pa.RecordBatch:
+def _signed(rows: Array) -> pa.Table:
     columns = {"document": rows["document"], "low": rows["hash"][:, 0], "high": rows["hash"][:, 1]}
-    columns |= {f"band_{number}": band for number, band in enumerate(rows["bands"].T)}
-    return pa.RecordBatch.from_arrays([as_arrow(column) for column in columns.values()], list(columns))
+    return evidence_of(columns | {f"band_{number}": band for number, band in enumerate(rows["bands"].T)})
 
 
-def _columns(rows: Array) -> pa.RecordBatch:
-    names = list(rows.dtype.names or ())
-    return pa.RecordBatch.from_arrays([as_arrow(rows[name]) for name in names], names)
-
-
-class _ArrowStream:
-    """Given a batch itself, DuckDB would import pandas, which takes longer than a small search."""
-
-    def __init__(self, batch: pa.RecordBatch) -> None:
-        self.__arrow_c_stream__: Callable[..., object] = batch.__arrow_c_stream__
-
-
-def _create(sql: Any, table: str, empty: pa.RecordBatch, batches: Iterable[pa.RecordBatch]) -> None:
-    sql.register("batch", _ArrowStream(empty))
-    sql.execute(f"CREATE TEMP TABLE {table} AS FROM batch")
-    for batch in batches:
-        sql.register("batch", _ArrowStream(batch))
-        sql.execute(f"INSERT INTO {table} FROM batch")
+def _columns(rows: Array) -> pa.Table:
+    return evidence_of({name: rows[name] for name in rows.dtype.names or ()})
 
 
 def _blocks(sql: Any, query: str) -> Iterator[list[Array]]:

@@ -40,16 +40,16 @@ _IS_LETTER = np.array([byte > 127 or chr(byte).isalnum() for byte in range(256)]
 _LINE_END = ord("\n")
 
 
-class _Texts(NamedTuple):
+class _HashedTexts(NamedTuple):
     """Stretches of plain text, as much of each as it takes to join them."""
 
     sums: Array  # the hash in the high 32 bits, and the length in the low ones
     factors: Array  # the base to the power of the length, which the hash of what follows is multiplied by
 
-    def take(self, places: Array) -> "_Texts":
-        return _Texts(self.sums.take(places), self.factors.take(places))
+    def take(self, places: Array) -> "_HashedTexts":
+        return _HashedTexts(self.sums.take(places), self.factors.take(places))
 
-    def joined(self, bounds: Int64s) -> "_Texts":
+    def joined(self, bounds: Int64s) -> "_HashedTexts":
         """Each `[bounds[k], bounds[k + 1])` as one text."""
         scales, totals = np.ones(len(self.sums) + 1, np.uint32), np.zeros(len(self.sums) + 1, np.uint64)
         np.cumprod(self.factors, dtype=np.uint32, out=scales[1:])
@@ -58,7 +58,7 @@ class _Texts(NamedTuple):
         sums, scales = np.diff(np.cumsum(totals, out=totals).take(bounds)), scales.take(bounds)
         inverses = _inverses(scales[:-1])
         _hashes_in(sums)[:] *= inverses
-        return _Texts(sums, scales[1:] * inverses)
+        return _HashedTexts(sums, scales[1:] * inverses)
 
 
 def _hashes_in(sums: Array) -> Array:
@@ -90,12 +90,12 @@ def _kind_of(plain: bytes) -> int:
     return (_NEW_WORD if found[1] else _LETTERS) | (_CLOSED if found[2] else _LETTERS) << 4
 
 
-def _texts_of_bytes() -> _Texts:
+def _texts_of_bytes() -> _HashedTexts:
     lengths = [1 if _IS_LETTER[byte] or byte in _PUNCTUATION else _SYMBOL_LENGTH for byte in range(256)]
     lengths[ord(" ")] = lengths[_LINE_END] = 0
     hashes = scramble(np.arange(1, 257, dtype=np.uint64)) << np.uint64(32)
     sums = np.where(lengths, hashes + np.array(lengths, np.uint64), np.uint64(0))
-    return _Texts(sums, np.array([pow(_BASE, length, 1 << 32) for length in lengths], np.uint32))
+    return _HashedTexts(sums, np.array([pow(_BASE, length, 1 << 32) for length in lengths], np.uint32))
 
 
 def _rough_values(data: Array, offsets: Int64s, kinds: Array) -> Array:

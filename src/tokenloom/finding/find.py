@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Int64s, offsets_of
+from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import markers_of
@@ -19,7 +19,6 @@ from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.finding.phrases import IdMatcher, Markers, Matcher, as_stored, document_of, text_matcher
 from tokenloom.scanning.findings import Findings, described, evidence_of, named
 from tokenloom.scanning.scan import Scan, Scanned
-from tokenloom.scanning.sorted_rows import firsts_in
 from tokenloom.scanning.stored_tokens import batches_of, decoded_between, known_tokenizer
 from tokenloom.settings.curation import FindSettings
 from tokenloom.settings.datasets import TrainingSettings

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,11 +24,10 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import SAVE_AS_RECORDS
 from tokenloom.inputs.resolve import as_paths_or_records, resolve_inputs
 from tokenloom.leakage.item_runs import Items
-from tokenloom.leakage.item_texts import Text, texts_in, texts_of_item
 from tokenloom.loading.load import load
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.scanning.findings import place_of
-from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
+from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer, recorded_markers
 from tokenloom.scanning.words import Speller, Words
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.settings.declare import changed_values
@@ -38,6 +37,11 @@ from tokenloom.tree.node import Node
 
 MAX_LETTERS = 100_000_000
 _DEFAULT_FIELD = "text"
+
+_LETTERINGS = ["a b c d e f g h i j", "1 2 3 4 5 6 7 8 9 10", "i ii iii iv v vi vii viii ix x"]
+_LABEL = re.compile(r"(?<!\S)[(\[]?([a-j]|10|[1-9]|[ivx]{1,4})[.:)\]](?!\S)", re.IGNORECASE)
+_SECOND_LABEL = re.compile(r"[.:)\]](?<=[bB2iI].)\s")  # a quick first look
+_LONGEST_WITH_CHOICES = 2000  # characters. A longer text with a numbered list is a page, and not a question
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ class Reading:
     part: HubSettings  # its split is also that of a prepared folder
     dtype: str | None
     tokenizer: Tokenizer  # for a dataset that does not record its own
+
+
+class _Text(NamedTuple):
+    text: str
+    is_listed: bool  # it is one of several in its field, as a choice is
 
 
 def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
@@ -85,9 +94,7 @@ def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
 
 
 def speller_of(node: Node, tokenizer: Tokenizer, symbols: bool = False) -> Speller:
-    described = (shard.description for shard in node.shards if shard.description)
-    markers = {marker for each in described for ids in each.markers.values() for marker in ids}
-    return Speller(tokenizer, markers, symbols=symbols)
+    return Speller(tokenizer, recorded_markers(node.shards), symbols=symbols)
 
 
 def _sources(against: Any) -> list[Any]:
@@ -161,7 +168,7 @@ def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark
 
 
 def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields: set[str]) -> Benchmark:
-    records: list[tuple[Input, int, list[Text]]] = []
+    records: list[tuple[Input, int, list[_Text]]] = []
     size = 0
     for input in inputs:
         for row, texts in _records_of(input, reading, found_fields):
@@ -181,7 +188,7 @@ def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields:
     return Benchmark(name, items, describe)
 
 
-def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[Text]]]:
+def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[_Text]]]:
     """Each record's row and texts. Benchmarks name their fields differently, so an input need only have one of them."""
     options = ReadOptions.of(reading.files)
     first = first_records(input, options)
@@ -193,7 +200,7 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
                         f'{input.name} is plain text of several lines. Say what one item is: `document_per="line"`, '
                         '`document_per="paragraph"` or `document_per="file"`.'
                     )
-                yield row, texts_of_item([text])
+                yield row, _texts_of_item([text])
         return
     names = reading.fields or [_DEFAULT_FIELD]
     if len(first) == 1 and not options.records_field:
@@ -206,7 +213,7 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
         found_fields |= filled
         has_fields |= bool(filled)
         for row, *values in zip(block.rows.tolist(), *columns, strict=True):
-            yield row, texts_of_item(values)
+            yield row, _texts_of_item(values)
     if first and not has_fields:
         raise _no_such_field(input, names[0], reading)
 
@@ -230,7 +237,7 @@ def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
     sizes: dict[str, int] = {}
     for record in first_records(input, ReadOptions.of(reading.files)):
         for key, value in record.items() if isinstance(record, Mapping) else []:
-            sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in texts_in(value))
+            sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in _texts_in(value))
     longest = max(sizes, key=sizes.__getitem__, default="question")
     advice = suggest(name, sizes) or f" Name those that hold the items, as in {option('fields', longest)}."
     if _is_csv(input) and not reading.files.column_names:
@@ -240,3 +247,61 @@ def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
         advice += " If the top row is an item and not a header, name every column, "
         advice += f"as in {option('column_names', names)}."
     return TokenloomError(f'{input.name}: no field "{name}" (found: {", ".join(sizes) or "none"}).{advice}')
+
+
+def _texts_of_item(values: list[Any]) -> list[_Text]:
+    """The texts in a record's fields, without the letters of its choices, which a copy may write in another way."""
+    texts: list[_Text] = []
+    for value in values:
+        parts = [value] if isinstance(value, str) else list(_texts_in(value))
+        if len(parts) == 1:
+            question, *choices = _cut_at_labels(parts[0])
+            texts.append(_Text(question, False))
+            texts += [_Text(choice, True) for choice in choices]
+        elif parts:
+            texts += (_Text(part, True) for part in _without_labels(parts))
+    if len(texts) > 2 and not texts[-1].is_listed and len(texts[-1].text) == 1:
+        texts.pop()  # the right choice's letter or number
+    return texts
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Every text and number in a field, however deep: a list of choices, say, or a conversation."""
+    if isinstance(value, str | int | float):
+        yield str(value)
+    elif isinstance(value, bytes):
+        yield value.decode(errors="replace")
+    elif isinstance(value, Mapping):
+        # Some benchmarks list the letters of their choices under this key, beside the choices' text.
+        yield from _texts_in([each for key, each in value.items() if key != "label" or "text" not in value])
+    elif isinstance(value, Sequence | np.ndarray):
+        for each in value:
+            yield from _texts_in(each)
+
+
+def _without_labels(choices: list[str]) -> list[str]:
+    labels = [_LABEL.match(choice) for choice in choices]
+    return [
+        choice[label.end() :] if label and all(labels) else choice
+        for choice, label in zip(choices, labels, strict=True)
+    ]
+
+
+def _cut_at_labels(text: str) -> list[str]:
+    """A question and the choices that follow it in the same text, if there are any."""
+    if len(text) > _LONGEST_WITH_CHOICES or not _SECOND_LABEL.search(text):
+        return [text]
+    found, longest = list(_LABEL.finditer(text)), list[re.Match[str]]()
+    for lettering in map(str.split, _LETTERINGS):
+        labels: list[re.Match[str]] = []
+        for label in found:
+            if label[1].lower() == lettering[0] and len(labels) == 1:
+                labels = [label]  # the one before ended a sentence of the question
+            elif len(labels) < len(lettering) and label[1].lower() == lettering[len(labels)]:
+                labels.append(label)
+        longest = max(longest, labels, key=len)
+    # Two numbers with full stops may well be the ends of sentences.
+    if len(longest) < 2 or (len(longest) == 2 and longest[0][0] == "1.") or not longest[0].start():
+        return [text]
+    cuts = [0, *(cut for label in longest for cut in label.span()), len(text)]
+    return [text[begin:end] for begin, end in zip(cuts[::2], cuts[1::2], strict=True)]

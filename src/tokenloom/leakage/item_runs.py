@@ -19,10 +19,9 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
-from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, ranges
 from tokenloom.arrow_buffers import as_flags, strings_over
-from tokenloom.leakage.word_runs import hashes_of
-from tokenloom.scanning.sorted_rows import firsts_in
+from tokenloom.leakage.word_runs import hashes_of_ranges
 from tokenloom.scanning.words import PADDING, Words
 
 _PHRASE_WORDS = 4  # the slots of a template may leave no longer run for its items to share
@@ -150,7 +149,7 @@ class _Texts:
         self.bounds = words.bounds.searchsorted(np.append(0, words.document_ends))  # of the texts, in words
         self.lengths = np.diff(self.bounds)
         self._text_of_word = np.repeat(np.arange(len(is_wanted)), self.lengths)
-        self._word_hashes = hashes_of(words.letters, words.bounds[:-1], np.diff(words.bounds))
+        self._word_hashes = hashes_of_ranges(words.letters, words.bounds[:-1], np.diff(words.bounds))
         self._common_runs, self._sharers = self._shared_runs(rules.min_words)
         self.is_common = self._covered(self._common_runs, rules.min_words)
         self.is_stock = self._are_stock()
@@ -162,7 +161,7 @@ class _Texts:
     def sharers_of(self, firsts: Int64s, ends: Int64s) -> Int64s:
         """For each of these ascending ranges of words, how many items have one with the same letters."""
         starts = self.words.bounds[firsts]
-        hashes = hashes_of(self.words.letters, starts, self.words.bounds[ends] - starts)
+        hashes = hashes_of_ranges(self.words.letters, starts, self.words.bounds[ends] - starts)
         return self._items_with(hashes, self._text_of_word[firsts])
 
     def _items_with(self, hashes: Array, texts: Int64s) -> Int64s:

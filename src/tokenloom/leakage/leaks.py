@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, offsets_of
+from tokenloom.arrays import Array, firsts_in, offsets_of
 from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import node_of
 from tokenloom.errors import TokenloomError, check_integer
@@ -18,7 +18,6 @@ from tokenloom.leakage.item_runs import ItemRuns, Items, Rules
 from tokenloom.leakage.overlap import OVERLAP, OverlapFinder
 from tokenloom.scanning.findings import Findings, check_share, described, evidence_of, named
 from tokenloom.scanning.scan import Scan, Scanned
-from tokenloom.scanning.sorted_rows import firsts_in
 from tokenloom.scanning.stored_tokens import decoded_between, known_tokenizer
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.settings.curation import LeaksSettings

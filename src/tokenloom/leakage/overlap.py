@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s
+from tokenloom.arrays import Array, Int64s, distinct, firsts_in
 from tokenloom.documents import Documents
 from tokenloom.leakage.item_runs import ItemRuns, Runs, ShortTexts
 from tokenloom.leakage.word_runs import RunIndex
-from tokenloom.scanning.sorted_rows import distinct, firsts_in
 from tokenloom.scanning.words import Speller, Words
 
 OVERLAP = np.dtype([("document", "<i8"), ("item", "<i8"), ("overlap", "<f8")])

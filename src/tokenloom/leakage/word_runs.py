@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, offsets_of, ranges
-from tokenloom.scanning.sorted_rows import distinct, firsts_in
+from tokenloom.arrays import Array, Int64s, distinct, firsts_in, offsets_of, ranges
 from tokenloom.scanning.words import Words
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -26,7 +25,7 @@ def _eights(letters: Array) -> Array:
     return np.ndarray(len(letters) - 7, "<u8", letters, strides=(1,))
 
 
-def hashes_of(letters: Array, starts: Int64s, lengths: Int64s) -> Array:
+def hashes_of_ranges(letters: Array, starts: Int64s, lengths: Int64s) -> Array:
     """A 64-bit hash of each range of letters."""
     eights, hashes = _eights(letters), np.zeros(len(starts), np.uint64)
     going, left, mixed = np.arange(len(starts)), lengths, hashes
@@ -85,7 +84,7 @@ class RunIndex:
     """Of runs that are given as ranges of letters, and numbered in that order. Equal runs are one entry."""
 
     def __init__(self, letters: Array, starts: Int64s, lengths: Int64s) -> None:
-        hashes = hashes_of(letters, starts, lengths)
+        hashes = hashes_of_ranges(letters, starts, lengths)
         self._runs = np.argsort(hashes)
         self._entry_bounds = np.append(np.flatnonzero(firsts_in(hashes[self._runs])), len(hashes))
         firsts = np.sort(self._runs[self._entry_bounds[:-1]])
@@ -148,7 +147,7 @@ class RunIndex:
         documents = words.document_ends.searchsorted(starts, "right")
         is_whole = words.bounds.take(words.bounds.searchsorted(ends), mode="clip") == ends
         is_whole &= words.document_ends.searchsorted(ends) == documents
-        hashes = hashes_of(words.letters, starts[is_whole], lengths[is_whole])
+        hashes = hashes_of_ranges(words.letters, starts[is_whole], lengths[is_whole])
         entries = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
         is_known = self._hashes[entries] == hashes
         return documents[is_whole][is_known], entries[is_known], starts[is_whole][is_known]

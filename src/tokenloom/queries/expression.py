@@ -1,7 +1,8 @@
 """An SQL expression that gives a value for each document, a block of the table at a time."""
 
 import re
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ import pyarrow as pa
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.lazy import lazy
 from tokenloom.queries.join import JoinedColumns
 from tokenloom.queries.parsing import ParsedExpression, Unparsable
-from tokenloom.queries.percentiles import Percentiles
-from tokenloom.queries.sql import ArrowRows, identifier, reason_of
+from tokenloom.queries.sql import ArrowRows, identifier, reason_of, rows_of, store
 from tokenloom.shards.columns import spelled_as
 from tokenloom.spelling import option
 from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
@@ -95,7 +96,7 @@ class Expression:
             )
             raise TokenloomError(f"{self._option} {self._text}: {error}.{advice}") from None
 
-    def _percentiles_of(self, arguments: list[str]) -> Percentiles:
+    def _percentiles_of(self, arguments: list[str]) -> "_Percentiles":
         parts = [Expression(self._connection, self._table, self._name, each, None, self._joined) for each in arguments]
         kind = parts[0].type
         if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind)):  # as text, 10 would rank below 9
@@ -103,7 +104,7 @@ class Expression:
             raise TokenloomError(
                 f"{self._option}: percentile ranks numbers or times, but {arguments[0]} is {kind}.{advice}"
             )
-        return Percentiles(self._connection, self._table, [part.evaluate for part in parts])
+        return _Percentiles(self._connection, self._table, [part.evaluate for part in parts])
 
     def _rows(self, documents: Int64s) -> pa.Table:
         own = self._table.rows(documents, list(dict.fromkeys(["document", *self._own_columns])))
@@ -158,3 +159,47 @@ def _mentioned(text: str, columns: Sequence[str]) -> list[str]:
     if re.search(r"\bcolumns\s*\(", code, re.IGNORECASE):
         return list(columns)
     return [name for name in columns if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code, re.IGNORECASE)]
+
+
+class _Percentiles:
+    """`percentile(x, group)`: the one thing in an expression that looks at all documents.
+
+    It is, for each document, the share of its group's tokens whose value is lower. Tokens without one do not count.
+
+    `arguments` give the value for some documents, and then whatever makes up the group. All documents are ranked at
+    first use, in the database, which spills to disk what outgrows its memory.
+    """
+
+    def __init__(self, connection: Any, table: DocumentTable, arguments: Sequence[Callable[[Int64s], pa.Array]]):
+        self._connection, self._table, self._arguments = connection, table, arguments
+
+    def of(self, documents: Int64s) -> pa.ChunkedArray:
+        """For ascending documents."""
+        if not len(documents):
+            return pa.chunked_array([], pa.float64())
+        return rows_of(self._connection, self._ranked, documents)[0]
+
+    @lazy
+    def _ranked(self) -> str:
+        """The name of a table with a row for each document, in order."""
+        values, shares, ranked = (f"{name}_{uuid.uuid4().hex}" for name in ("values", "shares", "ranked"))
+        groups = [f"group_{number}" for number in range(1, len(self._arguments))]
+
+        def with_arguments(block: pa.Table) -> pa.Table:
+            found = [argument(as_numbers(block["document"])) for argument in self._arguments]
+            return pa.Table.from_arrays([*block.columns, *found], ["document", "tokens", "x", *groups])
+
+        store(self._connection, values, map(with_arguments, self._table.blocks(["document", "num_tokens"])))
+        # From the highest value down, a running sum takes in a document's ties. What it has not reached is lower.
+        # Nulls come last, and count for nothing.
+        group = f"PARTITION BY {', '.join(groups)}" if groups else ""
+        counted = "sum(CASE WHEN x IS NULL THEN 0 ELSE tokens END)"
+        self._connection.execute(
+            f"CREATE TABLE {shares} AS "
+            "SELECT document, CASE WHEN x IS NOT NULL AND whole > 0 THEN (whole - not_lower) / whole END AS share "
+            f"FROM (SELECT document, x, {counted} OVER ({group}) AS whole, "
+            f"{counted} OVER ({group} ORDER BY x DESC NULLS LAST) AS not_lower FROM {values}); DROP TABLE {values}"
+        )
+        # Sorted in a query of its own: in one, the two sorts would compete for memory.
+        self._connection.execute(f"CREATE TABLE {ranked} AS FROM {shares} ORDER BY document; DROP TABLE {shares}")
+        return ranked

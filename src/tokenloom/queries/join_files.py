@@ -36,7 +36,7 @@ _AS_TEXT = _AS_FOUND._replace(stored_as="text")
 # unknown file matters shows only after the join.
 _HARMLESS = ("held-out-files", "compressed-copies", "title-rows", "unknown-files")
 # The last sentences of a reader's message, from the first that names an option.
-_ABOUT_OPTIONS = re.compile(r"(?<=\.) (?:(?!\. ).)*? (?:--[a-z]|`[a-z_]+[=`]).*", re.DOTALL)
+_ABOUT_OPTIONS = re.compile(r"(?<=\.) (?:(?!\. ).)*? (?:--|`)[a-z].*", re.DOTALL)
 _MEND = (
     "`join` takes no options for reading. Save the file as UTF-8, under the suffix of its format. In CSV, start with "
     'the header, put double quotes round a cell that holds a delimiter, a quote or a line end, and write a quote as "".'

@@ -3,9 +3,13 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import pyarrow as pa
+
+from tokenloom.arrays import Int64s
+from tokenloom.arrow_buffers import as_arrow
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.storage.files import naming_failures
 
@@ -67,6 +71,20 @@ class ArrowRows:
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self._table.__arrow_c_stream__(requested_schema)
+
+
+def store(connection: Any, table: str, blocks: Iterable[pa.Table]) -> None:
+    """Make a table of these blocks, of which there must be at least one."""
+    for number, block in enumerate(blocks):
+        relation = connection.from_arrow(ArrowRows(block))
+        (relation.insert_into if number else relation.create)(table)
+
+
+def rows_of(connection: Any, table: str, documents: Int64s) -> pa.Table:
+    """Of a table with a row for each document. These must ascend, and all rows from the first to the last are read."""
+    first, last = (int(documents[0]), int(documents[-1])) if len(documents) else (0, -1)
+    query = f"SELECT * EXCLUDE document FROM {table} WHERE document BETWEEN {first} AND {last} ORDER BY document"
+    return pa.RecordBatchReader.from_stream(connection.sql(query)).read_all().take(as_arrow(documents - first))
 
 
 def reason_of(error: Exception) -> str:

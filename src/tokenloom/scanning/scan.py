@@ -26,8 +26,7 @@ from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
 from tokenloom.jobs.work import Mapper, Work, progress_bar
 from tokenloom.loading.load import load
 from tokenloom.scanning.findings import Findings
-from tokenloom.scanning.selection_job import Choose, SelectionJob, ledger_for, plan_key
-from tokenloom.scanning.selection_writer import SelectionWriter
+from tokenloom.scanning.selection_job import Choose, SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.settings.curation import ScanSettings
 from tokenloom.spelling import option
@@ -158,7 +157,7 @@ class ScanFolder:
     def some_finished(self, count: int) -> list[Unit]:
         """Up to so many units that any run or part has done, spread from the first to the last."""
         names = self.ledger.names()
-        chosen = spread([self.units[number] for number in sorted(ended_units(names))], count)
+        chosen = evenly_chosen([self.units[number] for number in sorted(ended_units(names))], count)
         return [self.units[number] for number in self.ledger.complete(chosen, names)]
 
     def once(self, make: Callable[[], bytes]) -> bytes:
@@ -172,7 +171,7 @@ class ScanFolder:
             return storage.read_bytes(path)
 
 
-def spread(units: list[Unit], count: int) -> list[Unit]:
+def evenly_chosen(units: list[Unit], count: int) -> list[Unit]:
     return [units[place] for place in np.linspace(0, len(units) - 1, min(count, len(units))).astype(int)]
 
 

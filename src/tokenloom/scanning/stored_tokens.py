@@ -1,13 +1,14 @@
 """What scans share in handling stored tokens: batches of bounded size, look-ups by id, and the way back to text."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, offsets_of
 from tokenloom.arrow_buffers import as_arrow
+from tokenloom.shards.base import Shard
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 from tokenloom.tree.node import Node
@@ -36,6 +37,12 @@ def known_tokenizer(node: Node, given: TokenizerLike | None) -> Tokenizer | None
     if given is not None:
         return load_tokenizer(given)
     return node.tokenizer if tokenizers_of(node.shards) else None
+
+
+def recorded_markers(shards: Iterable[Shard]) -> set[int]:
+    """All ids that any of the shards says were put round its documents."""
+    described = (shard.description for shard in shards if shard.description)
+    return {marker for each in described for ids in each.markers.values() for marker in ids}
 
 
 def decoded_between(tokenizer: Tokenizer | None, tokens: Array, begin: int, end: int) -> str:

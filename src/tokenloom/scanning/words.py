@@ -17,10 +17,9 @@ from typing import Self
 import numpy as np
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Array, Int64s, offsets_of, ranges, text_buffers
+from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of, ranges, text_buffers
 from tokenloom.arrow_buffers import strings_of, take_runs
 from tokenloom.documents import Documents
-from tokenloom.scanning.sorted_rows import firsts_in
 from tokenloom.scanning.stored_tokens import looked_up
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids

@@ -14,15 +14,12 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVR
 
-from tokenloom.arrays import Array, Bools, Int64s, groups, offsets_of
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in, groups, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, and_more, warn
-from tokenloom.scanning.sorted_rows import firsts_in
 from tokenloom.scanning.stored_tokens import batches_of
-from tokenloom.scoring.examples import Examples, examples_of
-from tokenloom.scoring.labels import Task
-from tokenloom.scoring.linear_model import WEIGHT, LinearModel, Output, bits_for, deviations, trust_in
-from tokenloom.scoring.ngrams import buckets_of
+from tokenloom.scoring.examples import Examples, Task, examples_of
+from tokenloom.scoring.linear_model import WEIGHT, LinearModel, Output, bits_for, buckets_of, deviations, trust_in
 from tokenloom.tokenization.base import Tokenizer
 
 FEWEST_EXAMPLES = 50  # of each class, or of numbers in all

@@ -16,8 +16,8 @@ from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.loading.load import load_node
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.loading.selection_files import stored_model
-from tokenloom.scanning.selection_writer import SelectionWriter
-from tokenloom.scoring import labels
+from tokenloom.scanning.selection_job import SelectionWriter
+from tokenloom.scoring.examples import Task, from_column, kind_of, likeness
 from tokenloom.scoring.linear_model import Kind, LinearModel
 from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
 from tokenloom.settings.curation import ScoreSettings
@@ -57,8 +57,8 @@ def _by_likeness(data: Node, tokenizer: Tokenizer, settings: ScoreSettings) -> S
     good = _examples("like", tokenizer, settings)
     bad = None if settings.unlike is None else _examples("unlike", tokenizer, settings)
 
-    def task() -> labels.Task:
-        return labels.likeness(good, bad or without_excluded(data), other_is_data=bad is None)
+    def task() -> Task:
+        return likeness(good, bad or without_excluded(data), other_is_data=bad is None)
 
     question = ["like", *(each and each.identity.parts(["documents"]) for each in (good, bad))]
     return ModelScorer(question, "probability", settings.name, tokenizer, functools.partial(_learned, task, tokenizer))
@@ -67,8 +67,8 @@ def _by_likeness(data: Node, tokenizer: Tokenizer, settings: ScoreSettings) -> S
 def _by_column(data: Node, tokenizer: Tokenizer, name: str, column: str) -> Scorer:
     if not isinstance(column, str):
         raise TokenloomError(f"`learn` must be the name of a column; got {type(column).__name__}.")
-    model = functools.partial(_learned, lambda: labels.from_column(data, column), tokenizer)
-    return ModelScorer(["learn", column], labels.kind_of(data, column), name, tokenizer, model)
+    model = functools.partial(_learned, lambda: from_column(data, column), tokenizer)
+    return ModelScorer(["learn", column], kind_of(data, column), name, tokenizer, model)
 
 
 def _by_stored_model(data: Node, tokenizer: Tokenizer, name: str, scored: Any) -> Scorer:
@@ -89,7 +89,7 @@ def _by_stored_model(data: Node, tokenizer: Tokenizer, name: str, scored: Any) -
     return ModelScorer(["model", xxhash.xxh3_64_hexdigest(content)], model.kind, name, tokenizer, lambda: content)
 
 
-def _learned(task: Callable[[], labels.Task], tokenizer: Tokenizer) -> bytes:
+def _learned(task: Callable[[], Task], tokenizer: Tokenizer) -> bytes:
     import_extra("sklearn", "learn")
     from tokenloom.scoring.fitting import fit  # it loads scikit-learn
 

@@ -17,7 +17,7 @@ from tokenloom.datasets.dataset import node_of
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.hazards import Allowed
 from tokenloom.scanning.findings import Findings
-from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, joined_tables, spread, units_of
+from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, evenly_chosen, joined_tables, units_of
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
 from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
@@ -79,7 +79,7 @@ class _Scoring:
         scored = self._scan.run_started("score", question, self._start, self._conclude, self._read)
         if scored and not self._folder:
             table, names = DocumentTable(node_of(scored)), [each["name"] for each in scored.report["columns"]]
-            for unit in spread(units_of(self._scan.stream, "", self._scan.pace.unit_tokens), _CHECKED_UNITS):
+            for unit in evenly_chosen(units_of(self._scan.stream, "", self._scan.pace.unit_tokens), _CHECKED_UNITS):
                 numbers = self._first_batch(unit.first, unit.end)
                 self._scorer.check_earlier(self._read(self._scan.stream, numbers), table.rows(numbers, names))
         return scored

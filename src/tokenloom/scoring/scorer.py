@@ -9,7 +9,7 @@ import pyarrow as pa
 from tokenloom.arrays import Int64s
 from tokenloom.documents import Documents
 from tokenloom.scanning.scan import Pace
-from tokenloom.scanning.selection_writer import SelectionWriter
+from tokenloom.scanning.selection_job import SelectionWriter
 
 DEFAULT_NAME = "score"
 

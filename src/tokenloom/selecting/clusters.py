@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom import storage
-from tokenloom.arrays import Int64s, offsets_of
+from tokenloom.arrays import Int64s, numbers_in_blocks, offsets_of
 from tokenloom.arrow_buffers import as_arrow, as_flags
 from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.stream import Stream
@@ -124,8 +124,7 @@ class Clusters:
         return np.where(stays_as > 0, stays_as - 1, addresses)
 
     def _blocks(self) -> Iterator[Int64s]:
-        for first in range(0, self._count, BLOCK_DOCUMENTS):
-            yield np.arange(first, min(first + BLOCK_DOCUMENTS, self._count))
+        return numbers_in_blocks(self._count, BLOCK_DOCUMENTS)
 
     def _starts_of(self, stream: Stream) -> Int64s:
         """The first address of each of its shards, or -1."""

@@ -5,16 +5,17 @@ import os
 import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenloom import storage
-from tokenloom.arrays import Int64s
+from tokenloom.arrays import Array, Int64s, offsets_of
 from tokenloom.arrow_buffers import as_flags
 from tokenloom.datasets.dataset import Dataset
-from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.errors import TokenloomError, check_integer, warn
 from tokenloom.jobs.job import run_job
 from tokenloom.loading.load import load, load_node
 from tokenloom.order.permutation import key_of, subkeys
@@ -22,8 +23,7 @@ from tokenloom.quantities import parse_count
 from tokenloom.queries import sql
 from tokenloom.queries.expression import Expression
 from tokenloom.queries.join import JoinedColumns
-from tokenloom.scanning.selection_job import SelectionJob, ledger_for, plan_key
-from tokenloom.scanning.selection_writer import SelectionWriter
+from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.selecting.clusters import (
     COPIES,
     COUNTS_COPIES,
@@ -33,8 +33,7 @@ from tokenloom.selecting.clusters import (
     is_counted,
     searched_for,
 )
-from tokenloom.selecting.copies import Chosen, Spool, spread, subset, whole_copies
-from tokenloom.selecting.tally import Tally
+from tokenloom.selecting.repeats import Chosen, Spool, spread, subset, whole_copies
 from tokenloom.settings import RunSettings
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.settings.declare import takes_arguments_of
@@ -70,25 +69,25 @@ def select(settings: SelectSettings) -> Dataset:
     given |= {"tokens": settings.tokens, "seed": seed or None}
     flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
     made_by = shlex.join(["select", *flags, *(word for other in others for word in ("--without", other.name))])
-    tally = Tally(node)
+    tally = _Tally(node)
 
     def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
         with contextlib.ExitStack() as stack:
-            run = _Run(node, tally, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
-            run.count_copies(others, scratch)
-            blocks = run.all_documents(seed)
+            steps = _Steps(node, tally, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
+            steps.count_copies(others, scratch)
+            blocks = steps.all_documents(seed)
             if where is not None:
-                blocks = run.where(blocks, str(where))
-            blocks = run.noting_copies(blocks)
+                blocks = steps.where(blocks, str(where))
+            blocks = steps.noting_copies(blocks)
             for other in others:
-                blocks = run.without(blocks, other)
+                blocks = steps.without(blocks, other)
             if repeat is not None:
-                blocks = run.repeat(blocks, str(repeat))
+                blocks = steps.repeat(blocks, str(repeat))
             if budget is not None:
-                blocks = run.subset(blocks, budget)
-            run.write(blocks, writer, may_repeat=repeat is not None)
-            notes = run.notes()
-            if run.has_read_origins:
+                blocks = steps.subset(blocks, budget)
+            steps.write(blocks, writer, may_repeat=repeat is not None)
+            notes = steps.notes()
+            if steps.has_read_origins:
                 writer.rests_on_origins()
         # No key: that would take the selection for finished, whatever has become of the joined files.
         return {"made_by": made_by, **tally.summary(), **notes}
@@ -104,13 +103,67 @@ def select(settings: SelectSettings) -> Dataset:
     return selection if out is None or isinstance(settings.data, Dataset) else load(out)
 
 
-class _Run:
+@dataclass
+class _Cause:
+    name: str  # stored with the selection, as the flags of its `made_by` command spell it
+    always_shown: bool
+    documents: int = 0  # the change, so negative for what was dropped
+    tokens: int = 0
+
+    def apply(self, block: Chosen, copies: Array) -> Chosen:
+        """`copies` is the new number for each document, or whether it stays."""
+        copies = np.where(copies, block.copies, 0) if copies.dtype == np.bool_ else copies
+        change = copies - block.copies
+        if not change.any():
+            return block
+        self.documents += int(change.sum())
+        self.tokens += int(change @ block.lengths)
+        return block.with_copies(copies)
+
+
+class _Tally:
+    """What each step took away or added, and what is left of each source."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._sources = node, node.sources()
+        self._causes: list[_Cause] = []
+        self._tokens = [0] * len(self._sources)
+
+    def cause(self, name: str, always_shown: bool = True) -> _Cause:
+        self._causes.append(_Cause(name, always_shown))
+        return self._causes[-1]
+
+    def keep(self, block: Chosen) -> Chosen:
+        self._tokens[block.source] += int(block.copies @ block.lengths)
+        return block
+
+    def summary(self) -> dict[str, Any]:
+        shown = [each for each in self._causes if each.always_shown or each.documents]
+        steps = [{"cause": each.name, "documents": each.documents, "tokens": each.tokens} for each in shown]
+        return {"steps": steps}
+
+    def warn_of_surprises(self, budget: int | None) -> None:
+        if budget is not None and sum(self._tokens) < budget:
+            warn(f"`tokens` asks for {budget:,}, but there are only {sum(self._tokens):,}, so all of them are kept.")
+        mix = self._node.mix()
+        starts = offsets_of([source.num_documents for source in self._sources])
+        is_left = {int(start) for start, tokens in zip(starts, self._tokens, strict=False) if tokens}
+        drawn = [source for n, source in enumerate(mix.sources) if any(shares[n] for _, shares in mix.stages)]
+        emptied = [source.name for source in drawn if not is_left.issuperset(source.first_documents)]
+        if emptied and any(self._tokens):
+            warn(
+                f"Nothing is left of {', '.join(emptied)}, so this selection can be subtracted but not sampled. "
+                "To train on it, give that weight 0 in the blend, and select again."
+            )
+
+
+class _Steps:
     """Each step takes blocks of chosen documents, and passes on what it leaves of them."""
 
     def __init__(
         self,
         node: Node,
-        tally: Tally,
+        tally: _Tally,
         stack: contextlib.ExitStack,
         uses_sql: bool,
         join: storage.PathLike | None,
