@@ -55,8 +55,8 @@ KEYS = {
     "Blended.weights": (["weights"], [3, 1, 1, 1]),
     "Blended.join": (["join"], False),
     "Sampled.dataset": (["datasets", 2, "dataset"], {"type": "file", "path": "web", "split": "test"}),
-    "Sampling.seed": (["datasets", 2, "sampling", "seed"], 4),
-    "Sampling.shuffle": (["datasets", 2, "sampling", "shuffle"], "disabled"),
+    "SamplingOverrides.seed": (["datasets", 2, "sampling", "seed"], 4),
+    "SamplingOverrides.shuffle": (["datasets", 2, "sampling", "shuffle"], "disabled"),
     "Random.vocab_size": (["datasets", 3, "datasets", 1, "vocab_size"], 100),
     "Random.num_tokens": (["datasets", 3, "datasets", 1, "num_tokens"], 150),
     "Text.source": (["datasets", 3, "datasets", 0, "source"], "web.jsonl"),
@@ -229,7 +229,9 @@ def test_every_key_of_a_config_is_changed():
     inherited = {"type", *models.Entry.model_fields, *TextSettings.model_fields}
     keys = {f"{each.__name__}.{key}" for each in entries for key in each.model_fields.keys() - inherited}
     keys |= {
-        f"{each.__name__}.{key}" for each in (models.Entry, models.Stage, models.Sampling) for key in each.model_fields
+        f"{each.__name__}.{key}"
+        for each in (models.Entry, models.Stage, models.SamplingOverrides)
+        for key in each.model_fields
     }
     assert {key.partition(".")[2] for key in keys - KEYS.keys()} <= CHANGE_NO_DATA
 
