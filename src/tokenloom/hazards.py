@@ -22,7 +22,7 @@ HAZARDS = {
     "idle-settings": "A flag changes nothing, because no record fills its field or the template never reads it.",
     "bad-answers": "Answers whose label is false, as in KTO data, are trained on like the good ones.",
     "scored-turns": "TRL's trainers score a user's or a tool's turn within an answer of a pair, like the rest of it.",
-    "ignored-masks": "`load_chunks` cuts conversations anywhere, and makes targets of their prompts too.",
+    "ignored-masks": "Prompts become targets: `load_chunks` cuts conversations anywhere, and JSONL has only text.",
     "ignored-weights": "`convert` writes each document of a blend once, so its sources count by their sizes.",
     "images": "Only the text of a record with images is stored.",
     "loss-keys": "A key of a message that looks like a switch for loss is not obeyed.",

@@ -101,6 +101,22 @@ def test_jsonl_refuses_what_it_would_lose(tmp_path, web, answers):
     assert not (tmp_path / "out").exists()
 
 
+def test_jsonl_of_conversations_and_of_a_weighted_blend_has_a_way_on(tmp_path, web, answers):
+    with pytest.raises(tl.TokenloomError, match='allow="ignored-masks"'):
+        tl.convert(answers, tmp_path / "out", format="jsonl")
+    summary = tl.convert(answers, tmp_path / "out", format="jsonl", allow="ignored-masks")
+    assert [row["text"] for row in lines_in(tmp_path / "out")] == [f"{n} + {n} = {2 * n}" for n in range(50)]
+    assert "decoded" in summary.encoder and summary.splits["train"]["trained_tokens"] == summary.tokens
+    members = [{"type": "file", "path": str(each)} for each in (web, prepared(tmp_path / "small", ["a"]))]
+    blend = {"type": "blended", "datasets": members, "weights": [1, 1]}
+    with pytest.raises(tl.TokenloomError, match='allow="ignored-weights"') as refusal:
+        tl.convert(blend, tmp_path / "blend", format="jsonl")
+    assert "seq_len" not in str(refusal.value)
+    assert tl.convert(blend, tmp_path / "blend", format="jsonl", allow="ignored-weights").documents == 201
+    with pytest.raises(tl.TokenloomError, match="tokenloom score --name"):
+        tl.convert(tl.score(web, lambda texts: texts, name="text"), tmp_path / "clash", format="jsonl")
+
+
 def test_parquet_of_a_selection_has_its_columns(tmp_path, web, answers):
     chosen = [150, 3, 3, 77]
     tl.convert(tl.load(web).select(chosen), tmp_path / "out", format="parquet", shard_size=100)

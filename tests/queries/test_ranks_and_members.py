@@ -108,7 +108,7 @@ def test_where_and_repeat_both_rank_among_all_documents_and_see_joined_columns(r
         ("percentile(score order by id) > 0", "write percentile"),
         ("percentile(score, by := lang) > 0", "write percentile"),
         ("score.percentile(id) > 0", "write percentile"),
-        ("percentile(lang) > 0", r"try_cast\(lang as double\)"),
+        ("percentile(lang) > 0", r"percentile\(x, lang\).*try_cast\(lang as double\)"),
         ("percentile(scor) > 0", 'Did you mean "score"'),
         ("percentile(score + random()) > 0", "differs from run to run"),
         ("percentile(score - avg(score)) > 0", "one document only"),
@@ -117,6 +117,13 @@ def test_where_and_repeat_both_rank_among_all_documents_and_see_joined_columns(r
 def test_a_percentile_that_would_mislead_is_refused(root, sql, message):
     with pytest.raises(tl.TokenloomError, match=message):
         tl.select(root / "web", where=sql)
+
+
+def test_keys_in_the_wrong_order_are_turned_round(root, tmp_path):
+    first = tl.load(root / "web").table(["id"])[0][0].as_py()
+    (tmp_path / "more.csv").write_text(f"doc_id,extra\n{first},1\n")
+    with pytest.raises(tl.TokenloomError, match='on="id=doc_id"'):
+        tl.select(root / "web", join=tmp_path / "more.csv", on="doc_id=id", where="extra = 1")
 
 
 def members(dataset):

@@ -170,3 +170,16 @@ def test_a_blend_keeps_its_weights_and_exclusions(data, tmp_path):
 def test_no_documents(data, tmp_path):
     assert tl.score(tl.load(data).select([]), lengths, tmp_path / "a").num_documents == 0
     assert column(tl.score(tl.load(data).select([]), out=tmp_path / "b", stats=True), "token_prior") == []
+
+
+def test_an_array_with_one_column_gives_numbers_and_a_list_is_told_to_pick(data):
+    assert column(tl.score(data, lambda texts: np.array(lengths(texts))[:, None])) == LENGTHS
+    listed = tl.score(data, lambda texts: [[len(text)] for text in texts])
+    with pytest.raises(tl.TokenloomError, match=r"the first is score\[1\]"):
+        tl.select(listed, where="percentile(score) >= 0.5")
+    assert 0 < tl.select(listed, where="percentile(score[1]) >= 0.5").num_documents < len(TEXTS)
+
+
+def test_keys_that_differ_only_in_case_are_the_functions_fault(data):
+    with pytest.raises(tl.TokenloomError, match=r"keys \['a', 'A'\].*Mend it"):
+        tl.score(data, lambda texts: {"a": texts, "A": texts}, name="new")

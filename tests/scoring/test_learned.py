@@ -89,7 +89,7 @@ def test_without_unlike_the_other_side_is_the_data_less_the_good_documents(folde
 
 def test_raw_examples_give_the_scores_of_prepared_ones(folder, tmp_path):
     good = write_jsonl(tmp_path / "good.jsonl", [{"body": each} for each in texts("sea", 100)])
-    with pytest.raises(tl.TokenloomError, match=r"(?s)body.*takes only `text_field`"):
+    with pytest.raises(tl.TokenloomError, match=r"(?s)takes only `text_field`.*Preparing them says.*body"):
         tl.score(folder / "data", like=good)
     scored = tl.score(folder / "data", like=good, unlike=folder / "law", text_field="body")
     assert values(scored) == values(tl.load(folder / "scored"))
@@ -319,3 +319,19 @@ def test_scores_match_a_naive_version(runs):
         patch.setattr(linear_model, "_CACHED_WEIGHTS", 1024)
         found = model.predict(Documents.from_lists(documents))[:, 0].tolist()
     assert found == pytest.approx([by_the_documented_format(model.to_bytes(), ids) for ids in documents], nan_ok=True)
+
+
+def test_the_model_is_found_through_later_selections(folder, tmp_path):
+    expected = values(tl.load(folder / "scored"))
+    tl.score(folder / "scored", stats=True, out=tmp_path / "measured")
+    for derived in (tmp_path / "measured", tl.load(tmp_path / "measured").select([1, 2])):
+        assert values(tl.score(folder / "data", model=derived)) == expected
+    second = tl.score(folder / "scored", out=tmp_path / "second", like=folder / "law", unlike=folder / "sea", name="b")
+    assert values(tl.score(folder / "data", model=tmp_path / "second")) == values(second, "b")
+    with pytest.raises(tl.TokenloomError, match=r"several models, which are in \S+second and \S+scored\."):
+        tl.score(folder / "data", model=second.select([1]))
+
+
+def test_each_side_is_told_its_own_copies(folder):
+    with pytest.raises(tl.TokenloomError, match=r'"like" has 10 \(copies left out: 10\)'):
+        tl.score(folder / "data", like=texts("sea", 10) * 2, unlike=texts("law", 60) * 2)

@@ -59,7 +59,7 @@ def convert(settings: ConvertSettings) -> Summary:
     if split is None:
         _warn_of_other_splits(settings.path, written_split, can_share=format in EXPORTS)
     try:
-        return _write(content, out, format, written_split, settings.shard_size, settings.overwrite, settings.progress)
+        return _write(content, out, written_split, settings)
     except OtherPlan as error:
         if (
             isinstance(content, DrawnSamples)
@@ -70,13 +70,14 @@ def convert(settings: ConvertSettings) -> Summary:
         raise
 
 
-def _write(
-    content: Converted, out: str, format: str, split: str, shard_size: int | str, overwrite: bool, progress: bool
-) -> Summary:
+def _write(content: Converted, out: str, split: str, asked: ConvertSettings) -> Summary:
+    format, shard_size, overwrite, progress = asked.format, asked.shard_size, asked.overwrite, asked.progress
     if format in EXPORTS:
-        export = Export(content, out, format, split, parse_size("shard_size", shard_size), overwrite)
+        export = Export(
+            content, out, format, split, parse_size("shard_size", shard_size), overwrite, Allowed(asked.allow)
+        )
         run_job(export, RunSettings(progress=progress), overwrite)
-        return _summary(content, out, split, len(export.units), llmc_readers(content) if format == "llm.c" else "")
+        return _summary(content, out, split, len(export.units), format)
     found = FoundInputs(_inputs(content))
     settings = Settings(
         found.inputs,
@@ -106,13 +107,14 @@ def _content(node: Node, settings: ConvertSettings) -> Converted:
         return DrawnSamples(node, order, -(-count // order.seq_len))
     if (tokens, seq_len) != (None, None) or changed_values(Sampling, settings).keys() - {"allow"}:
         raise TokenloomError("To write a run's samples, pass both `tokens` and `seq_len`.")
-    Allowed(settings.allow).check(_lost_weights(node))
+    Allowed(settings.allow).check(_lost_weights(node, can_draw=settings.format != "jsonl"))
     return AllDocuments(node)
 
 
-def _lost_weights(node: Node) -> Iterator[Hazard]:
+def _lost_weights(node: Node, can_draw: bool) -> Iterator[Hazard]:
     """Written once each, the sources of a blend count by their sizes. That is no loss if its weights say the same."""
     mix = node.mix()
+    remedy = " To write what a run would draw, pass `tokens` and `seq_len`." if can_draw else ""
     for _, weights in mix.stages:
         for source, weight in zip(mix.sources, weights, strict=True):
             tokens = source.stream.num_tokens * len(source.first_documents)
@@ -120,8 +122,7 @@ def _lost_weights(node: Node) -> Iterator[Hazard]:
                 yield Hazard(
                     "ignored-weights",
                     f'"{node.name}" gives "{source.name}" {percent(float(weight))} of a run, but with each document '
-                    f"written once it would have {percent(tokens / node.num_tokens)}. To write what a run would "
-                    "draw, pass `tokens` and `seq_len`.",
+                    f"written once it would have {percent(tokens / node.num_tokens)}.{remedy}",
                 )
                 return
 
@@ -136,10 +137,10 @@ def _warn_of_other_splits(path: Loadable, written: str, can_share: bool) -> None
         )
 
 
-def _summary(content: Converted, out: str, split: str, files: int, read_by: str) -> Summary:
+def _summary(content: Converted, out: str, split: str, files: int, format: str) -> Summary:
     documents, tokens = content.num_documents, content.offset(content.num_documents)
     trained = tokens
-    if content.has_loss_mask:
+    if content.has_loss_mask and EXPORTS[format].keeps_masks:
         blocks = (content.read(*bounds) for bounds in content.ranges(0, documents, 1 << 22))
         trained = sum(int(np.count_nonzero(block.trained)) for block in blocks)
     return Summary(
@@ -153,9 +154,9 @@ def _summary(content: Converted, out: str, split: str, files: int, read_by: str)
         bad=0,
         quoting_special_tokens=0,
         splits={split: {"documents": documents, "tokens": tokens, "trained_tokens": trained, "shards": files}},
-        encoder=_COPIED,
+        encoder="none: the tokens are decoded to text" if format == "jsonl" else _COPIED,
         left_out={},
-        read_by=read_by,
+        read_by=llmc_readers(content) if format == "llm.c" else "",
     )
 
 

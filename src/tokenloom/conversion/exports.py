@@ -21,6 +21,7 @@ from tokenloom.conversion.converted import Converted, DrawnSamples
 from tokenloom.corpus.texts import texts_of
 from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.errors import TokenloomError
+from tokenloom.hazards import Allowed, Hazard
 from tokenloom.jobs.job import Job, foreign_file, remove_all
 from tokenloom.jobs.ledger import Ledger, Plan, Receipt, ended_units
 from tokenloom.jobs.work import Mapper, Work
@@ -118,7 +119,8 @@ def _with_columns(content: Converted, table: pa.Table, added: dict[str, pa.Array
     for name, column in added.items():
         if name in table.column_names:
             raise TokenloomError(
-                f'"{content.name}" has a column "{name}" of its own. Rename it in `tokenloom prepare --keep`.'
+                f'"{content.name}" has a column "{name}" of its own, and the files need that name. Give it another '
+                "where it was made: in `tokenloom score --name`, in `tokenloom prepare --keep`, or in a joined file."
             )
         table = table.append_column(name, column)
     return table
@@ -142,15 +144,20 @@ EXPORTS = {
 class Export(Job[ExportedFile, Receipt, int]):
     """Files of about `size` bytes of tokens each. Its result is their number. Other splits may share the folder."""
 
-    def __init__(self, content: Converted, out: str, format: str, split: str, size: int, overwrite: bool) -> None:
+    def __init__(
+        self, content: Converted, out: str, format: str, split: str, size: int, overwrite: bool, allowed: Allowed
+    ) -> None:
         self._content, self._format, self._split = content, EXPORTS[format], split
         if format == "jsonl":
             _check_has_text(content)
         if (content.has_loss_mask or content.span_names) and not self._format.keeps_masks:
-            raise TokenloomError(
+            cause = (
                 f'"{content.name}" has loss masks, pairs or padding, for which {format} files have no place, so every '
                 'token would be trained on. Pass `format="parquet"` or `format="megatron"`.'
             )
+            if format != "jsonl" or any(shard.holds_pairs for shard in content.node.shards):
+                raise TokenloomError(cause)
+            allowed.check([Hazard("ignored-masks", cause)])
         key, width = digest([content.version, format, size]), np.dtype(content.dtype).itemsize
         if math.ceil(content.offset(content.num_documents) * width / size) >= 10**5:
             raise TokenloomError("That would make over 100,000 files. Raise `shard_size`.")

@@ -100,7 +100,14 @@ class Expression:
         parts = [Expression(self._connection, self._table, self._name, each, None, self._joined) for each in arguments]
         kind = parts[0].type
         if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind)):  # as text, 10 would rank below 9
-            advice = f" Write try_cast({arguments[0]} as double)." if kind in (pa.string(), pa.large_string()) else ""
+            advice = ""
+            if kind in (pa.string(), pa.large_string()):
+                advice = (
+                    f" If it names groups, percentile(x, {arguments[0]}) ranks x within each. Only if its texts are "
+                    f"numbers, write try_cast({arguments[0]} as double)."
+                )
+            elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+                advice = f" Pick an item: the first is {arguments[0]}[1]."
             raise TokenloomError(
                 f"{self._option}: percentile ranks numbers or times, but {arguments[0]} is {kind}.{advice}"
             )

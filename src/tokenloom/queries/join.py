@@ -282,7 +282,15 @@ class JoinedColumns:
 def _names_in(key: str, table: DocumentTable) -> tuple[str, str]:
     """The dataset's name for a key, and the files'."""
     ours, is_pair, theirs = key.partition("=")
-    return (ours.strip(), theirs.strip()) if is_pair and not spelled_as([key], table.names) else (key, key)
+    if not is_pair or spelled_as([key], table.names):
+        return key, key
+    ours, theirs = ours.strip(), theirs.strip()
+    if not spelled_as([ours], table.names) and spelled_as([theirs], table.names):
+        raise TokenloomError(
+            f'The dataset has a column "{theirs}", and no "{ours}". Its name for the key comes first: pass '
+            f"{option('on', f'{theirs}={ours}')}."
+        )
+    return ours, theirs
 
 
 def _all(count: int) -> Iterator[Int64s]:

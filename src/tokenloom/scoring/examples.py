@@ -60,7 +60,7 @@ class Examples:
     labels: Array
     is_held_out: Bools
     ignored: Ignored
-    num_copies: int  # that were left out
+    labels_of_copies: Array  # that were left out
 
 
 def examples_of(sources: Sequence[Drawn], tokenizer: Tokenizer) -> Examples:
@@ -76,11 +76,11 @@ def examples_of(sources: Sequence[Drawn], tokenizer: Tokenizer) -> Examples:
     is_wanted = content.is_filled() & ~(yields & np.isin(families, families[~yields]))
     wanted = np.flatnonzero(is_wanted)
     kept = np.sort(wanted[np.unique(np.stack([families, labels])[:, wanted], axis=1, return_index=True)[1]])
-    num_copies = int(content.is_filled().sum()) - len(kept)
+    labels_of_copies = labels[np.setdiff1d(np.flatnonzero(content.is_filled()), kept, assume_unique=True)]
     content, labels = content.take(kept), labels[kept]
     if len(kept):
         content = _of_like_lengths(content, labels > labels.mean() if labels.dtype.kind == "f" else labels)
-    return Examples(content, labels, _held_out(families[kept], labels), ignored, num_copies)
+    return Examples(content, labels, _held_out(families[kept], labels), ignored, labels_of_copies)
 
 
 def _within_bounds(sources: Sequence[Drawn]) -> tuple[list[Drawn], int]:

@@ -60,7 +60,7 @@ def fit(task: Task, tokenizer: Tokenizer) -> LinearModel:
     model = LinearModel(task.kind, names, facts, examples.ignored, weights, outputs, {})
     report = {
         "subject": task.subject,
-        "examples": {"learned": len(training), "held_out": len(testing), "copies": examples.num_copies},
+        "examples": {"learned": len(training), "held_out": len(testing), "copies": len(examples.labels_of_copies)},
         "held_out": quality | _errors(task, model.predict(held_out), examples.labels[testing]),
         "telling": _telling(task, features, weights, learned, tokenizer),
     }
@@ -71,7 +71,8 @@ def _with_enough(task: Task, examples: Examples) -> tuple[Task, Examples]:
     """Without the classes that have too few examples, if at least two are left."""
     if task.kind == "number":
         if len(examples.labels) < FEWEST_EXAMPLES:
-            raise _too_few(task, f"{len(examples.labels)} documents have a value", examples)
+            left_out = _left_out(len(examples.labels_of_copies))
+            raise _too_few(task, f"{len(examples.labels)} documents have a value{left_out}")
         if np.ptp(examples.labels[~examples.is_held_out]) == 0:
             raise TokenloomError(f"{task.subject} is the same for all the examples, so there is nothing to learn.")
         return task, examples
@@ -79,10 +80,13 @@ def _with_enough(task: Task, examples: Examples) -> tuple[Task, Examples]:
     is_common = counts >= FEWEST_EXAMPLES
     if is_common.all() and len(counts) > 1:
         return task, examples
-    rare = [f'"{task.classes[each]}" has {counts[each]}' for each in np.flatnonzero(~is_common)]
+    copies = np.bincount(examples.labels_of_copies, minlength=len(task.classes))
+    rare = [
+        f'"{task.classes[each]}" has {counts[each]}{_left_out(copies[each])}' for each in np.flatnonzero(~is_common)
+    ]
     listed = ", ".join(rare[:5]) + and_more(5, len(rare))
     if is_common.sum() < 2:
-        raise _too_few(task, listed or f'all are "{task.classes[0]}"', examples)
+        raise _too_few(task, listed or f'all are "{task.classes[0]}"')
     warn(f"Classes with fewer than {FEWEST_EXAMPLES} examples are not learned, and no document gets them: {listed}.")
     common, kept = np.flatnonzero(is_common), np.flatnonzero(is_common[examples.labels])
     classes, frequencies = [task.classes[each] for each in common], [task.frequencies[each] for each in common]
@@ -94,10 +98,13 @@ def _with_enough(task: Task, examples: Examples) -> tuple[Task, Examples]:
     )
 
 
-def _too_few(task: Task, found: str, examples: Examples) -> TokenloomError:
-    copies = f" (copies left out: {examples.num_copies:,})" if examples.num_copies else ""
+def _left_out(copies: int) -> str:
+    return f" (copies left out: {copies:,})" if copies else ""
+
+
+def _too_few(task: Task, found: str) -> TokenloomError:
     return TokenloomError(
-        f"Too few examples to tell {task.subject}: {found}{copies}. It takes {FEWEST_EXAMPLES} different documents"
+        f"Too few examples to tell {task.subject}: {found}. It takes {FEWEST_EXAMPLES} different documents"
         f"{'' if task.kind == 'number' else ' of each kind'}, and thousands are better. If one document holds many "
         "examples, divide it when you prepare it."
     )

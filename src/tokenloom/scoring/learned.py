@@ -15,11 +15,11 @@ from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.loading.load import load_node
 from tokenloom.loading.recognize import is_tokenized
-from tokenloom.loading.selection_files import stored_model
+from tokenloom.loading.selection_files import SelectionRecord, stored_model
 from tokenloom.scanning.selection_job import SelectionWriter
 from tokenloom.scoring.examples import Task, from_column, kind_of, likeness
 from tokenloom.scoring.linear_model import Kind, LinearModel
-from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
+from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer
 from tokenloom.settings.curation import ScoreSettings
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
@@ -32,6 +32,7 @@ class ModelScorer(Scorer):
     def __init__(self, question: object, kind: Kind, name: str, tokenizer: Tokenizer, model: Callable[[], bytes]):
         self.question, self._tokenizer, self._model = [question, name], tokenizer, model
         self.columns = [name, f"{name}_probability"] if kind == "class" else [name]
+        self.column_of_classes = name if kind == "class" else None
 
     def fit(self) -> bytes:
         return self._model()
@@ -72,14 +73,7 @@ def _by_column(data: Node, tokenizer: Tokenizer, name: str, column: str) -> Scor
 
 
 def _by_stored_model(data: Node, tokenizer: Tokenizer, name: str, scored: Any) -> Scorer:
-    if isinstance(scored, Dataset):
-        place, selection = f'"{scored.name}"', node_of(scored).selection
-        content = selection and (stored_model(selection.folder) if selection.folder else selection.model)
-    else:
-        place = storage.absolute(scored)
-        content = stored_model(place) if storage.is_folder(place) else None
-    if not content:
-        raise TokenloomError(f"{place} holds no model. `model` takes the result of scoring with `like` or `learn`.")
+    place, content = _model_of(scored)
     model = LinearModel.from_bytes(place, content)
     if not tokenizer.extends(model.tokenizer["fingerprint"], model.tokenizer["vocab_size"]):
         raise TokenloomError(
@@ -87,6 +81,40 @@ def _by_stored_model(data: Node, tokenizer: Tokenizer, name: str, scored: Any) -
             f"a different tokenizer, {tokenizer.name}. Learn a model for this data, with `like` or `learn`."
         )
     return ModelScorer(["model", xxhash.xxh3_64_hexdigest(content)], model.kind, name, tokenizer, lambda: content)
+
+
+def _model_of(scored: Any) -> tuple[str, bytes]:
+    """Its own model, or else the only one among the selections that it comes through; and where that is."""
+    if isinstance(scored, Dataset):
+        place, nodes = f'"{scored.name}"', list(node_of(scored).selections())
+        if own := _model_in(node_of(scored)):
+            return place, own
+    else:
+        place = storage.absolute(scored)
+        is_selection = storage.is_folder(place) and SelectionRecord.read(place) is not None
+        if is_selection and (own := stored_model(place)):  # for this, the data that it rests on need not be there
+            return place, own
+        nodes = list(load_node(place).selections()) if is_selection else []
+    places = {
+        content: (node.selection and node.selection.folder) or f'"{node.name}"'
+        for node in nodes
+        if (content := _model_in(node))
+    }
+    if not places:
+        raise TokenloomError(f"{place} holds no model. `model` takes the result of scoring with `like` or `learn`.")
+    if len(places) > 1:
+        raise TokenloomError(
+            f"{place} was made with several models, which are in {' and '.join(places.values())}. "
+            "Pass one of those as `model`."
+        )
+    content, place = places.popitem()
+    return place, content
+
+
+def _model_in(node: Node) -> bytes | None:
+    if node.selection is None:
+        return None
+    return stored_model(node.selection.folder) if node.selection.folder else node.selection.model
 
 
 def _learned(task: Callable[[], Task], tokenizer: Tokenizer) -> bytes:
@@ -124,14 +152,17 @@ def _tokenized(option: str, given: Any, tokenizer: Tokenizer, text_field: str) -
         folder = prepare_cached(given, settings)
     except TokenloomError as error:
         raise TokenloomError(
-            f"{error}\nOf the options for reading, `{option}` takes only `text_field`. For others, run "
-            "`tokenloom prepare` on the examples, and pass its folder."
+            f"`{option}` cannot read the examples as plain text, and takes only `text_field`. If they are "
+            "conversations or need another option, run `tokenloom prepare` on them with the data's tokenizer, and pass "
+            f"its folder as `{option}`.\nPreparing them says: {error}"
         ) from error
     name = storage.name(os.fspath(given).rstrip("/")) if isinstance(given, str | os.PathLike) else option
     return load_node({"type": "file", "path": folder, "name": name})
 
 
-def _scores(model: LinearModel, columns: list[str], vocab_size: int, tokenizer_name: str, batch: Batch) -> pa.Table:
+def _scores(
+    model: LinearModel, columns: list[str], vocab_size: int, tokenizer_name: str, batch: DocumentsToScore
+) -> pa.Table:
     check_ids(batch.documents.tokens, vocab_size, tokenizer_name)
     predicted = model.predict(batch.documents)
     values = [as_arrow(predicted.max(axis=1))]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, evenly_chosen, joined_tables, units_of
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
-from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer
+from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer
 from tokenloom.scoring.stats import Stats
 from tokenloom.scoring.user_function import UserFunction
 from tokenloom.settings.curation import ScoreSettings
@@ -99,7 +100,8 @@ class _Scoring:
         assert self._folder
         # Only all units together tell a column's type, so they are read twice.
         no_rows = _no_rows(map(self._folder.rows_of, self._folder.units), self._scorer.columns)
-        summaries, first = [_Summary(field) for field in no_rows.schema], 0
+        summaries = [_Summary(field, field.name == self._scorer.column_of_classes) for field in no_rows.schema]
+        first = 0
         scanned.writer.add([], no_rows)
         for rows in scanned.rows:
             rows = joined_tables([no_rows, rows])
@@ -111,11 +113,11 @@ class _Scoring:
         return {"columns": [each.report() for each in summaries], **self._scorer.conclude(self._fitted, scanned.writer)}
 
 
-def _batch(tokenizer: Tokenizer | None, stream: Stream, numbers: Int64s) -> Batch:
-    return Batch(numbers, bare_documents(stream, numbers, tokenizer))
+def _batch(tokenizer: Tokenizer | None, stream: Stream, numbers: Int64s) -> DocumentsToScore:
+    return DocumentsToScore(numbers, bare_documents(stream, numbers, tokenizer))
 
 
-def _checked_rows(kernel: ScoreKernel, taken: list[str], batch: Batch) -> pa.Table:
+def _checked_rows(kernel: ScoreKernel, taken: list[str], batch: DocumentsToScore) -> pa.Table:
     rows = kernel(batch)
     _check_names(rows.column_names, taken)
     return rows
@@ -146,7 +148,8 @@ def _no_rows(tables: Iterable[pa.Table], columns: Sequence[str]) -> pa.Table:
 class _Summary:
     """Of one new column."""
 
-    def __init__(self, field: pa.Field) -> None:
+    def __init__(self, field: pa.Field, has_classes: bool) -> None:
+        self._classes = Counter[str]() if has_classes else None
         self._field, self._filled, self._nulls = field, 0, 0
         self._is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
         self._least, self._most, self._total = math.inf, -math.inf, 0.0
@@ -154,6 +157,8 @@ class _Summary:
     def add(self, values: pa.ChunkedArray) -> None:
         self._filled += len(values) - values.null_count
         self._nulls += values.null_count
+        if self._classes is not None:
+            self._classes.update(each for each in values.to_pylist() if each is not None)
         if self._is_number and values.null_count < len(values):
             self._least, self._most = min(self._least, pc.min(values).as_py()), max(self._most, pc.max(values).as_py())
             self._total += pc.sum(values.cast(pa.float64(), safe=False)).as_py()
@@ -161,4 +166,5 @@ class _Summary:
     def report(self) -> dict[str, Any]:
         figures = {"min": self._least, "mean": self._total / (self._filled or math.nan), "max": self._most}
         known = {key: value if self._is_number and math.isfinite(value) else None for key, value in figures.items()}
-        return {"name": self._field.name, "type": str(self._field.type), "nulls": self._nulls, **known}
+        classes = {} if self._classes is None else {"classes": dict(self._classes.most_common())}
+        return {"name": self._field.name, "type": str(self._field.type), "nulls": self._nulls, **known, **classes}

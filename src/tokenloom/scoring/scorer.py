@@ -14,17 +14,18 @@ from tokenloom.scanning.selection_job import SelectionWriter
 DEFAULT_NAME = "score"
 
 
-class Batch(NamedTuple):
+class DocumentsToScore(NamedTuple):
     numbers: Int64s  # in the dataset; they are consecutive
     documents: Documents  # without their markers, so one may be empty
 
 
-ScoreKernel = Callable[[Batch], pa.Table]  # gives a row for each document, and must be able to be pickled
+ScoreKernel = Callable[[DocumentsToScore], pa.Table]  # gives a row for each document, and must be able to be pickled
 
 
 class Scorer(ABC):
     question: object  # all that decides the values but the data, as plain JSON data
     columns: Sequence[str] = ()  # as far as they are known before any work
+    column_of_classes: str | None = None  # the report counts the documents of each
     pace = Pace()
 
     def fit(self) -> bytes:
@@ -38,7 +39,7 @@ class Scorer(ABC):
         """What to add to the report, as plain JSON data."""
         return {}
 
-    def check_earlier(self, batch: Batch, rows: pa.Table) -> None:  # noqa: B027
+    def check_earlier(self, batch: DocumentsToScore, rows: pa.Table) -> None:  # noqa: B027
         """For a scorer that its `question` does not pin down: raise if it would not give these stored rows again."""
 
 

@@ -14,7 +14,7 @@ from tokenloom.corpus.texts import bare_documents
 from tokenloom.documents import Documents
 from tokenloom.scanning.scan import Pace, units_of
 from tokenloom.scanning.stored_tokens import batches_of
-from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer, column_name
+from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
 from tokenloom.tokenization.token_bytes import TokenBytes
@@ -63,7 +63,7 @@ class _Kernel:
     text_sizes: "_TextSizes"
     log_frequencies: Array
 
-    def __call__(self, batch: Batch) -> pa.Table:
+    def __call__(self, batch: DocumentsToScore) -> pa.Table:
         tokens, offsets, lengths = batch.documents.tokens, batch.documents.offsets, batch.documents.lengths
         check_ids(tokens, len(self.log_frequencies), self.tokenizer_name)
         ids = tokens.astype(np.int64)

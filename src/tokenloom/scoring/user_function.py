@@ -20,7 +20,7 @@ from tokenloom.inputs.stored_values import common_type
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.scanning.findings import place_of
 from tokenloom.scanning.scan import Pace, joined_tables
-from tokenloom.scoring.scorer import Batch, ScoreKernel, Scorer, column_name
+from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all
 
@@ -63,9 +63,9 @@ class UserFunction(Scorer, PicklesLightly):
     def kernel(self, fitted: bytes) -> ScoreKernel:
         return self._rows_of
 
-    def check_earlier(self, batch: Batch, rows: pa.Table) -> None:
+    def check_earlier(self, batch: DocumentsToScore, rows: pa.Table) -> None:
         count = min(self.batch_size, len(rows))
-        again = self._rows_of(Batch(batch.numbers[:count], batch.documents.take(np.arange(count))))
+        again = self._rows_of(DocumentsToScore(batch.numbers[:count], batch.documents.take(np.arange(count))))
         for number, then, now in zip(batch.numbers.tolist(), rows[:count].to_pylist(), again.to_pylist(), strict=False):
             if not _is_close(then, now):
                 cause = (
@@ -84,7 +84,7 @@ class UserFunction(Scorer, PicklesLightly):
             raise TokenloomError(f"{self.function.__name__}() raised {_described(error)}.") from error
         return built
 
-    def _rows_of(self, batch: Batch) -> pa.Table:
+    def _rows_of(self, batch: DocumentsToScore) -> pa.Table:
         if self.decoder:
             inputs = decode_all(self.decoder, batch.documents).to_pylist()
         else:
@@ -103,6 +103,8 @@ class UserFunction(Scorer, PicklesLightly):
             result = {self.name: result}
         elif not result or not all(isinstance(key, str) and key for key in result):
             raise self._fault(numbers, f"returned a dict with the keys {list(result)!r:.80}, which cannot name columns")
+        elif len({key.lower() for key in result}) < len(result):
+            raise self._fault(numbers, f"returned the keys {list(result)!r:.80}, but SQL does not tell cases apart")
         else:
             result = {column_name(self.name, key): values for key, values in result.items()}
         if self._types and result.keys() != self._types.keys():
@@ -147,6 +149,8 @@ def _as_column(values: Any) -> pa.Array:
     if type(values) is np.ndarray and values.ndim == 1 and values.dtype == np.uint64:  # hashes, which may pass 2^63
         return as_arrow(values.copy())
     items = values.tolist() if hasattr(values, "tolist") else list(values)
+    if hasattr(values, "tolist") and getattr(values, "shape", ())[1:] == (1,):  # as a regression head gives
+        items = [each for (each,) in items]
     if (kinds := set(map(type, items))) == {float} or (kinds == {int} and max(map(abs, items)) < 2**63):
         return as_arrow(np.array(items))  # `pa.array` would import pandas
     return pa.array([each.tolist() if hasattr(each, "tolist") else each for each in items])

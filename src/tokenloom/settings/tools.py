@@ -106,7 +106,8 @@ class ConvertSettings(Sampling, OpenSettings):
     allow: str | Sequence[str] | None = like(
         Sampling,
         "allow",
-        help='Go on despite a hazard: "ignored-weights" writes each document of a weighted blend once, and '
+        help='Go on despite a hazard: "ignored-weights" writes each document of a weighted blend once, '
+        '"ignored-masks" writes the text of conversations as jsonl, and '
         '"bad-answers" draws answers whose label is false.',
     )
 
