@@ -292,3 +292,16 @@ def test_whole_records_from_arrow_are_those_from_python(records):
     if parsed is not None:
         assert parsed.to_pylist() == from_values(records, Field.whole_record()).to_pylist()
         assert parsed.type == from_values(records, Field.whole_record()).type
+
+
+@pytest.mark.parametrize("best", [None, "score"])
+@pytest.mark.parametrize(("options", "key"), [({}, "page"), ({"exact": True}, "text"), ({"key": "page"}, "page")])
+def test_an_excluded_copy_does_not_stay_in_place_of_another(data, tmp_path, options, key, best):
+    records = [each | {"is_in": each["score"] != 3.5 and n > 9} for n, each in enumerate(RECORDS)]
+    taken_down = tl.load(data).select([n for n, each in enumerate(records) if not each["is_in"]])
+    run = {"type": "file", "path": data, "stages": [{"from_tokens": 0, "exclude": [taken_down]}]}
+    tl.duplicates(data, best=best, out=tmp_path / "copies", **options)
+    with pytest.raises(tl.TokenloomError, match="overwrite"):  # what was found without exclusions is no answer
+        tl.duplicates(run, best=best, out=tmp_path / "copies", **options)
+    staying = staying_for(records, [key], ["is_in", best] if best else ["is_in"])
+    assert found_in(tl.duplicates(run, best=best, **options)) == copies_among(staying)

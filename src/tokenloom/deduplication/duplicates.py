@@ -35,6 +35,7 @@ from tokenloom.settings.curation import DuplicatesSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.storage.files import naming_failures
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
@@ -80,8 +81,8 @@ ORDER BY document
 def duplicates(settings: DuplicatesSettings) -> Findings | None:
     """Select each document that is a copy of one which stays, across all the sources of a blend.
 
-    The first stays, or the `best`. The evidence is `duplicate_of`, its number in `data`, and without `key` their
-    `similarity`.
+    The first stays, or the `best`, but never one that a stage excludes in place of one that none does. The evidence is
+    `duplicate_of`, its number in `data`, and without `key` their `similarity`.
     The result is None for a part that others have yet to follow.
     """
     on, exact = settings.on, settings.exact
@@ -121,6 +122,7 @@ class _CopyRules:
 
     def __init__(self, node: Node, key: str | None, best: str | None) -> None:
         self.key, self.best, self.table, self._count = key, best, DocumentTable(node), node.num_documents
+        self._node = node
 
     def check(self) -> None:
         """So that a slip is reported before the scan, which may take hours."""
@@ -140,7 +142,17 @@ class _CopyRules:
         return columns
 
     def create_ranked(self, sql: Any, table: str, source: str) -> None:
-        """`source` with a "rank" for each document, from 0. Of copies, the one with the lowest stays."""
+        """`source` with a "rank" for each document. Of copies, the one with the lowest stays."""
+        if not self._node.exclusions:
+            self._create_ranked_by_best(sql, table, source)
+            return
+        # If an excluded document stayed, its page would be lost. So those come after all others.
+        self._create_ranked_by_best(sql, "by_best", source)
+        store(sql, "shut_out", [evidence_of({"document": np.flatnonzero(excluded_documents(self._node))})])
+        rank = f"rank + CASE WHEN document IN (FROM shut_out) THEN {self._count} ELSE 0 END"
+        sql.execute(f"CREATE TEMP VIEW {table} AS SELECT * REPLACE ({rank} AS rank) FROM by_best")
+
+    def _create_ranked_by_best(self, sql: Any, table: str, source: str) -> None:
         if self.best is None:
             sql.execute(f"CREATE TEMP VIEW {table} AS SELECT *, document AS rank FROM {source}")
             return
