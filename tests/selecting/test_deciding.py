@@ -305,3 +305,20 @@ def test_an_excluded_copy_does_not_stay_in_place_of_another(data, tmp_path, opti
         tl.duplicates(run, best=best, out=tmp_path / "copies", **options)
     staying = staying_for(records, [key], ["is_in", best] if best else ["is_in"])
     assert found_in(tl.duplicates(run, best=best, **options)) == copies_among(staying)
+
+
+def test_a_dropped_page_counts_once_and_only_if_a_copy_may_have_passed(data):
+    def dropped(given, where):
+        return tl.info(tl.select(given, where=where))["selection"].get("dropped_with_copies", 0)
+
+    best = tl.select(data, without=tl.duplicates(data, key="page", best="score, crawl"))
+    assert dropped(best, "score > 3") == dropped(best, "percentile(score) >= 0.9") == 0
+    expected = sum(row["copies"] > 1 and (row["score"] or 9) >= 3 for row in best.table().to_pylist())
+    assert dropped(best, "score < 3") == dropped(tl.select(best, repeat="3"), "score < 3") == expected > 0
+
+
+def test_a_percentile_in_percent_gets_a_hint(data, recwarn):
+    assert tl.select(data, where="100 * percentile(page) >= 70").num_documents and not recwarn
+    for where in ("percentile(score)>=70", "percentile(score, url) < 70"):
+        with pytest.warns(Warning, match="from 0 to 1, so write 0.7 for 70%"):
+            tl.select(data, where=where)

@@ -4,6 +4,7 @@ The copies may have been found in another dataset that has the same shards. So a
 number among all documents of the shards that were searched. What is known of each lies in files, to keep memory flat.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,11 +16,12 @@ from tokenloom.arrow_buffers import as_arrow, as_flags
 from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.stream import Stream
 from tokenloom.deduplication.near_copies import mapped_zeros
-from tokenloom.tree.node import Node
+from tokenloom.tree.node import Node, Selection
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 
 COPIES = "copies"
 COUNTS_COPIES = "counts_copies"  # in the notes of a selection whose column of that name is ours
+KEPT_BEST = "kept_best"  # in the notes of a selection that removed copies: the `best` of all its searches
 _STAYING = "duplicate_of"
 _LONGEST_CHAIN = 64  # of a copy of a copy, as several searches can give
 _PASSED, _A_COPY_PASSED = 1, 2
@@ -27,12 +29,23 @@ _PASSED, _A_COPY_PASSED = 1, 2
 
 def searched_for(copies: Node) -> Node | None:
     """The dataset in which `duplicates` found these documents. None if it did not."""
+    search = _search_of(copies)
+    return search.parent if search else None
+
+
+def best_of(found: Sequence[Node]) -> str | None:
+    """The `best` by which `duplicates` chose, if it is the same for all of these that it found."""
+    bests = {search.notes.get("report", {}).get("best") for search in map(_search_of, found) if search}
+    return bests.pop() if len(bests) == 1 else None
+
+
+def _search_of(copies: Node) -> Selection | None:
     if copies.selection is None:
         return None
     evidence = copies.selection.evidence
     if copies.selection.notes.get("made_by") == "duplicates" and evidence and _STAYING in evidence.schema.names:
-        return copies.selection.parent
-    return searched_for(copies.selection.parent)
+        return copies.selection
+    return _search_of(copies.selection.parent)
 
 
 def is_counted(node: Node) -> bool:
@@ -51,6 +64,33 @@ class EarlierCopies:
             return np.ones_like(documents)
         counts = pa.concat_arrays(self._table.rows(documents, [COPIES])[0].chunks).cast(pa.int64(), safe=False)
         return np.where(as_flags(counts.is_valid()), as_numbers(counts), 1)  # null in other members of a blend
+
+
+class DroppedPages:
+    """Those that a filter drops after their copies were removed, though a copy may have passed. Each counts once."""
+
+    def __init__(self, node: Node, where: str) -> None:
+        self._stream, self._earlier = node.stream, EarlierCopies(node)
+        notes = (each.selection.notes for each in node.selections() if each.selection)
+        bests = [each.get(KEPT_BEST) for each in notes if each.get(COUNTS_COPIES)]
+        self._may_lose = not all(best and _is_lower_bound(where, best) for best in bests)
+        self._starts = offsets_of([shard.num_documents for shard in node.stream.shards] if self._may_lose else [])
+        self._is_dropped = np.zeros(self._starts[-1], np.bool_)
+
+    def see(self, dropped: Int64s) -> None:
+        if self._may_lose and len(pages := dropped[self._earlier.of(dropped) > 1]):
+            places, numbers = self._stream.locate(pages)
+            self._is_dropped[self._starts[places] + numbers] = True
+
+    def count(self) -> int:
+        return int(np.count_nonzero(self._is_dropped))
+
+
+def _is_lower_bound(where: str, best: str) -> bool:
+    """Whether the filter only asks for a high value of `best`, so that no copy passes where the best one fails."""
+    first = best.split(",")[0] if re.match(r"\s*\w+\s*,", best) else best  # the others only break ties
+    value, condition = (re.sub(r"\s", "", text) for text in (first, where))
+    return bool(re.fullmatch(rf"({re.escape(value)}|percentile\({re.escape(value)}\))>=?(-?[\d.]+|'[^']*')", condition))
 
 
 class Clusters:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -27,9 +28,11 @@ from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledg
 from tokenloom.selecting.clusters import (
     COPIES,
     COUNTS_COPIES,
+    KEPT_BEST,
     Clusters,
-    EarlierCopies,
+    DroppedPages,
     TableWithCopies,
+    best_of,
     is_counted,
     searched_for,
 )
@@ -43,6 +46,7 @@ from tokenloom.tree.node import Node
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 
 MAX_REPEAT = 10_000
+_PERCENTILE_BOUND = re.compile(r"percentile\s*\(.*?\)\s*(?:[<>]=?|between)\s*(\d+\.?\d*)", re.IGNORECASE)
 _SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
 
 
@@ -100,6 +104,7 @@ def select(settings: SelectSettings) -> Dataset:
         )
     assert selection is not None
     tally.warn_of_surprises(budget)
+    tally.warn_of_percents(str(where or ""))
     return selection if out is None or isinstance(settings.data, Dataset) else load(out)
 
 
@@ -142,6 +147,19 @@ class _Tally:
         steps = [{"cause": each.name, "documents": each.documents, "tokens": each.tokens} for each in shown]
         return {"steps": steps}
 
+    def warn_of_percents(self, where: str) -> None:
+        """Only if the filter passed all or nothing, since it may have scaled the percentile itself."""
+        bounds = [bound for bound in map(float, _PERCENTILE_BOUND.findall(where)) if bound > 1]
+        dropped, unknown = (
+            -sum(each.documents for each in self._causes if each.name == name)
+            for name in ("--where", "--where is null")
+        )
+        if bounds and dropped in (0, self._node.num_documents - unknown):
+            warn(
+                f"`where` keeps {'no' if dropped else 'every'} document. A percentile goes from 0 to 1, "
+                f"so write {bounds[0] / 100:g} for {bounds[0]:g}%."
+            )
+
     def warn_of_surprises(self, budget: int | None) -> None:
         if budget is not None and sum(self._tokens) < budget:
             warn(f"`tokens` asks for {budget:,}, but there are only {sum(self._tokens):,}, so all of them are kept.")
@@ -176,8 +194,8 @@ class _Steps:
         self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self.table, node.stream)
         self._join_has_read_origins = self.table.has_read_origins
         self._clusters: Clusters | None = None
-        self._earlier_copies = EarlierCopies(node)
-        self._dropped_with_copies = 0
+        self._kept_best: str | None = None
+        self._dropped_pages: DroppedPages | None = None
 
     @property
     def has_read_origins(self) -> bool:
@@ -187,6 +205,7 @@ class _Steps:
         """A user's own column of that name takes the place of `copies`."""
         if found := [(other, searched) for other in others if (searched := searched_for(other))]:
             self._clusters = Clusters(self._node, found, scratch)
+            self._kept_best = best_of(others)
             users = [
                 *([] if is_counted(self._node) else self.table.names),
                 *(self._joined.names if self._joined else []),
@@ -204,7 +223,8 @@ class _Steps:
         notes = {
             "unmatched_documents": self._joined and self._joined.unmatched,
             "lost_pages": self._clusters and self._clusters.count_lost(),
-            "dropped_with_copies": self._dropped_with_copies or None,
+            "dropped_with_copies": (self._dropped_pages and self._dropped_pages.count()) or None,
+            KEPT_BEST: self._kept_best,
             COUNTS_COPIES: isinstance(self.table, TableWithCopies) or None,
         }
         return {name: value for name, value in notes.items() if value is not None}
@@ -222,13 +242,12 @@ class _Steps:
     def where(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
         expression = self._expression("where", text, pa.bool_())
         false, null = self.tally.cause("--where"), self.tally.cause("--where is null", always_shown=False)
+        self._dropped_pages = dropped_pages = DroppedPages(self._node, text)
 
         def step(block: Chosen) -> Chosen:
             values = expression.evaluate(block.documents)
             is_true, is_known = as_flags(values), as_flags(values.is_valid())
-            self._dropped_with_copies += int(
-                (self._earlier_copies.of(block.documents[~(is_true & is_known)]) > 1).sum()
-            )
+            dropped_pages.see(block.documents[~(is_true & is_known)])
             return false.apply(null.apply(block, is_known), is_true[is_known])
 
         return _stepped(step, blocks)
