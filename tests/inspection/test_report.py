@@ -209,3 +209,37 @@ def test_the_commands(data, tmp_path, cli):
     assert r"$\nope$\x00" in (tmp_path / "p.svg").read_text()
     assert cli("report", odd, "--out", tmp_path / "r.html").out == f"Wrote {tmp_path / 'r.html'}\n"
     assert "--out" in cli("report", odd, "--out", tmp_path / "r.pdf").err
+
+
+@pytest.mark.parametrize("count", [0, 10, 40])
+def test_excluded_documents_are_counted_and_never_shown(tmp_path, cli, count):
+    words = ["secret" if n < count else "public" for n in range(40)]
+    records = [{"text": f"{word} {n:02}", "url": f"{word}.org", "q": n / 2} for n, word in enumerate(words)]
+    data = prepared(tmp_path / "data", records, keep="url,q")
+    tl.select(data, where=f"document < {count}", out=tmp_path / "taken")
+    run = tmp_path / "run.yaml"
+    run.write_text("{type: file, path: data, stages: [{from_tokens: 0, exclude: [taken]}]}")
+    facts = tl.report(run, tmp_path / "r.html")
+    page = Page(tmp_path / "r.html").text
+    assert "secret" not in page + json.dumps(facts) and f"Excluded documents{count}" in page
+    assert facts["trained_tokens"] == facts["tokens"] * (40 - count) // 40
+    quoted = [each for level in facts["columns"][0]["examples"].values() for each in level]
+    assert bool(quoted) == (count < 40) and all(f"public {each['document']:02}" in each["text"] for each in quoted)
+    for command in (["info", run], ["select", run, "--out", tmp_path / "all"]):
+        assert f" {count} of these documents (" in cli(*command).out
+
+
+def test_a_score_step_is_described_and_an_id_is_not_quoted(tmp_path, cli):
+    pytest.importorskip("sklearn")
+    kinds = {True: ["sea", "ship", "wave"], False: ["oak", "leaf", "root"]}
+    records = [
+        {"text": " ".join(f"{word}{n}" for word in kinds[n % 2 == 0] * 3), "id": n, "q": n / 2, "wet": n % 2 == 0}
+        for n in range(300)
+    ]
+    tl.score(prepared(tmp_path / "data", records, keep="id,q,wet"), learn="wet", name="guess", out=tmp_path / "scored")
+    facts = tl.report(tmp_path / "scored", tmp_path / "r.html")
+    assert [each["name"] for each in facts["columns"] if each["examples"]] == ["guess", "q"]
+    for shown in (Page(tmp_path / "r.html").text, cli("info", tmp_path / "scored").out):
+        assert "learned for them: guess." in shown and "held out: AUC 1" in shown and "telling n-grams" in shown
+    assert tl.report(tmp_path / "scored", tmp_path / "r.html", columns="id")["columns"][0]["examples"]
+    assert "n-grams" not in json.dumps(tl.report(tmp_path / "scored", tmp_path / "r.html", examples=0))

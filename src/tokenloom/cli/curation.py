@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tokenloom as tl
 from tokenloom import storage
 from tokenloom.cli.declare import JSON, REQUIRED, command
-from tokenloom.cli.info import show_selection
+from tokenloom.cli.info import excluded_in, show_selection
 from tokenloom.cli.output import print_json, say, table
 from tokenloom.display import percent, printable
 from tokenloom.errors import and_more
@@ -34,6 +34,8 @@ def select(json: bool, **arguments: Any) -> None:
         print_json(facts)
     else:
         show_selection(facts)
+        if "excluded" in facts:
+            say(f"The stages still exclude {excluded_in(facts)}.")
         say(f"Wrote {arguments['out']}")
 
 
@@ -134,15 +136,11 @@ def score(json: bool, **arguments: Any) -> None:
 
 
 def _print_model(report: dict[str, Any]) -> None:
-    learned, held_out, copies = (report["examples"][key] for key in ("learned", "held_out", "copies"))
-    left_out = f" (copies left out: {copies:,})" if copies else ""
-    say(f"\nThe model learned to tell {report['subject']} on {learned:,} documents{left_out}.")
-    figures = (
-        f"{key.replace('_', ' ').replace('auc', 'AUC')} {value:.4g}" for key, value in report["held_out"].items()
-    )
-    say(f"On {held_out:,} others that were held out: {', '.join(figures)}. The most telling n-grams:")
-    for name, ngrams in report["telling"].items():
-        say(f"  {name}: {' '.join(dumps(each, ensure_ascii=False) for each in ngrams)}")
+    from tokenloom.inspection.info import model_lines
+
+    say()
+    for line in model_lines(report):
+        say(line)
 
 
 def _print_columns(report: dict[str, Any], out: str) -> None:

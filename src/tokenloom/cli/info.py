@@ -20,6 +20,8 @@ _TOKEN_BOUND = "│"
 @command("settings.tools:InfoSettings", json=JSON)
 def info(json: bool, **arguments: Any) -> None:
     """Show counts, tokenizer, markers and document lengths. Of an unfinished folder, show what it lacks."""
+    from tokenloom.inspection.info import score_lines
+
     facts, by = tl.info(**arguments), arguments["by"]
     if json:
         print_json(facts)
@@ -46,12 +48,16 @@ def info(json: bool, **arguments: Any) -> None:
         )
         or "not recorded, or mixed",
     }
+    if facts["excluded"]:
+        lines["excluded"] = excluded_in(facts)
     if facts["columns"]:
         lines["columns"] = ", ".join(facts["columns"])
     if made_by := (facts["selection"] or {}).get("made_by"):
         lines["made by"] = made_by
     for name, value in lines.items():
         say(f"{name:<12}{value}")
+    for line in score_lines(facts["selection"] or {}):
+        say(f"{'':<12}{line}")
     if len(facts["splits"] or ()) > 1:
         say()
         table(
@@ -75,6 +81,11 @@ def info(json: bool, **arguments: Any) -> None:
             say(f"{each['from']:>9,} - {each['to']:<9,} {each['documents']:>11,} {bar}")
     if plot := arguments["plot"]:
         say(f"Wrote {plot}")
+
+
+def excluded_in(facts: dict[str, Any]) -> str:
+    share = percent(facts["excluded"]["tokens"] / max(facts["tokens"], 1))
+    return f"{facts['excluded']['documents']:,} of these documents ({share} of the tokens)"
 
 
 _KEEP_ONE = "To keep one of each, run `duplicates` last, on what the other steps leave."

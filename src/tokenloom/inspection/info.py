@@ -1,13 +1,14 @@
 """`tl.info`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from json import dumps
 from typing import Any
 
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.corpus.stream import Stream
+from tokenloom.arrays import Int64s, numbers_in_blocks
 from tokenloom.inspection import figures
 from tokenloom.jobs.ledger import unfinished_job
 from tokenloom.loading.load import folder_of, load_node
@@ -16,6 +17,7 @@ from tokenloom.settings.tools import InfoSettings
 from tokenloom.shards import folder
 from tokenloom.shards.columns import has_columns
 from tokenloom.tree.computed_columns import trained_tokens
+from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.names import unique_names
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import tokenizers_of
@@ -27,6 +29,7 @@ _STEP_DOCUMENTS = 1 << 20
 def info(settings: InfoSettings) -> dict[str, Any]:
     """Counts, tokenizer, markers, columns, document lengths and how a selection came about, as plain JSON data.
 
+    "excluded" counts what any stage excludes, and is None without exclusions. "trained_tokens" leaves that out.
     For an unfinished folder: `{"finished": False, "units": ..., "missing_units": [...]}`.
     """
     root, split, by, plot = folder_of(settings.path), settings.split, settings.by, settings.plot
@@ -46,7 +49,8 @@ def info(settings: InfoSettings) -> dict[str, Any]:
         "splits": manifest.get("splits"),
         "documents": dataset.num_documents,
         "tokens": dataset.num_tokens,
-        "trained_tokens": _trained_tokens(dataset.stream),
+        "trained_tokens": _trained_tokens(dataset),
+        "excluded": _excluded(dataset),
         "shards": len(shards),
         "formats": sorted({shard.format for shard in shards}),
         "dtypes": sorted({shard.tokens.dtype.name for shard in shards}),
@@ -68,7 +72,50 @@ def selection_facts(node: Node) -> dict[str, Any] | None:
     sources = [
         {"name": name, **_beside(*pair)} for name, *pair in zip(names, node.sources(), parent.sources(), strict=True)
     ]
-    return {**node.selection.notes, "parent": parent.name, **_beside(node, parent), "sources": sources}
+    facts = {**node.selection.notes, "parent": parent.name, **_beside(node, parent), "sources": sources}
+    return facts | {"excluded": _excluded(node)} if node.exclusions else facts
+
+
+def score_lines(facts: dict[str, Any], with_ngrams: bool = True) -> list[str]:
+    """What a `score` step added and how, from its `selection_facts`. Nothing for another step."""
+    if facts.get("made_by") != "score":
+        return []
+    report = facts["report"]
+    by = f", by {report['scorer']}" if "scorer" in report else ""
+    added = f"Columns added{by}: {', '.join(each['name'] for each in report['columns'])}."
+    return [added, *(model_lines(report["model"], with_ngrams) if report.get("model") else [])]
+
+
+def model_lines(report: dict[str, Any], with_ngrams: bool = True) -> list[str]:
+    """What a model learned, and how well."""
+    learned, held_out, copies = (report["examples"][key] for key in ("learned", "held_out", "copies"))
+    left_out = f" (copies left out: {copies:,})" if copies else ""
+    quality = (
+        f"{key.replace('_', ' ').replace('auc', 'AUC')} {value:.4g}" for key, value in report["held_out"].items()
+    )
+    lines = [
+        f"The model learned to tell {report['subject']} on {learned:,} documents{left_out}.",
+        f"On {held_out:,} others that were held out: {', '.join(quality)}.",
+    ]
+    if with_ngrams:
+        lines[-1] += " The most telling n-grams:"
+        for name, ngrams in report["telling"].items():
+            lines.append(f"  {name}: {' '.join(dumps(each, ensure_ascii=False) for each in ngrams)}")
+    return lines
+
+
+def _excluded(node: Node) -> dict[str, int] | None:
+    if not node.exclusions:
+        return None
+    lengths = [(len(block), int(node.stream.lengths_of(block).sum())) for block in _excluded_blocks(node)]
+    return {"documents": sum(count for count, _ in lengths), "tokens": sum(tokens for _, tokens in lengths)}
+
+
+def _excluded_blocks(node: Node) -> Iterator[Int64s]:
+    if node.exclusions:
+        is_excluded = excluded_documents(node)
+        blocks = (block[is_excluded[block]] for block in numbers_in_blocks(node.num_documents, _STEP_DOCUMENTS))
+        yield from (block for block in blocks if len(block))
 
 
 def _beside(node: Node, parent: Node) -> dict[str, int]:
@@ -97,12 +144,13 @@ def _draw(node: Node, by: str | Sequence[str], path: str) -> None:
     figures.save(breakdown_figure(node, by), path)
 
 
-def _trained_tokens(stream: Stream) -> int:
+def _trained_tokens(node: Node) -> int:
+    stream = node.stream
+    excluded = sum(int(trained_tokens(stream, block).sum()) for block in _excluded_blocks(node))
     if not any(shard.has_loss_mask for shard in stream.shards):
-        return stream.num_tokens
-    count = stream.num_documents
-    blocks = (np.arange(first, min(first + _STEP_DOCUMENTS, count)) for first in range(0, count, _STEP_DOCUMENTS))
-    return sum(int(trained_tokens(stream, block).sum()) for block in blocks)
+        return stream.num_tokens - excluded
+    blocks = numbers_in_blocks(stream.num_documents, _STEP_DOCUMENTS)
+    return sum(int(trained_tokens(stream, block).sum()) for block in blocks) - excluded
 
 
 def _lengths(dataset: Node) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """`tl.report`: what is in a dataset, from its columns and a few documents. No pass over the tokens is needed."""
 
 import importlib.resources
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
@@ -9,12 +10,12 @@ import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom._version import __version__
-from tokenloom.arrays import Int64s
+from tokenloom.arrays import Int64s, numbers_in_blocks
 from tokenloom.datasets.dataset import node_of
 from tokenloom.display import label_of, one_line, percent, printable
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.inspection.breakdown import MAX_DRAWN, Grouping, TooManyValues, column_names, totals_of
-from tokenloom.inspection.info import info, selection_facts
+from tokenloom.inspection.info import info, score_lines, selection_facts
 from tokenloom.loading.load import load
 from tokenloom.quantities import short_count
 from tokenloom.settings.declare import takes_arguments_of
@@ -23,9 +24,10 @@ from tokenloom.shards.columns import SOURCE_NAME
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
 from tokenloom.tree.computed_columns import blend_of, members_of
+from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import tokenizers_of
-from tokenloom.tree.table import DocumentTable, as_numbers
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 
 _LISTED_VALUES = 15
 _EXAMPLE_TOKENS = 1000
@@ -40,6 +42,7 @@ def report(settings: ReportSettings) -> dict[str, Any]:
     """Write one web page about a dataset: sizes, members, lengths, columns, sample documents and selection steps.
 
     It needs no other file, no network and no script. Returns what the page shows, as plain JSON data.
+    It shows neither the text nor the values of a document that a stage excludes.
     """
     path, columns, examples = storage.absolute(settings.out), settings.columns, settings.examples
     if not path.lower().endswith((".html", ".htm")):  # so a slip cannot replace data
@@ -49,25 +52,48 @@ def report(settings: ReportSettings) -> dict[str, Any]:
     dataset = load(settings.data, **settings.opening, mmap=False)  # a pass over a mapped index would stay in memory
     node = node_of(dataset)
     table = DocumentTable(node)
-    names = _default_columns(table) if columns is None else table.schema_of(column_names(table, columns)).names
+    included, scores = _IncludedTable(node) if node.exclusions else table, _scores(node)
+    names = _default_columns(table, scores) if columns is None else table.schema_of(column_names(table, columns)).names
+    chosen = scores if columns is None else names
     quoter = _Quoter(node, table, examples, settings.tokenizer)
     sizes = info(dataset)
     facts = {key: sizes[key] for key in ("name", "documents", "tokens", "trained_tokens", "shards", "tokenizer")} | {
-        "has_exclusions": bool(node.exclusions),
+        "excluded": sizes["excluded"],
         "lacks_tokenizer": quoter.lacks_tokenizer,
         "members": _members(node, table),
-        "selections": _selections(node),
+        # N-grams are text, and the model may have learned them from a document that has been excluded since.
+        "selections": _selections(node, with_ngrams=examples > 0 and not node.exclusions),
         "lengths": sizes["lengths"] and sizes["lengths"] | {"histogram": _bars(Grouping(table, "num_tokens", True))},
-        "columns": [_column(table, name, quoter) for name in names] if node.num_documents else [],
+        "columns": [_column(included, name, quoter, name in chosen) for name in names] if node.num_documents else [],
     }
     storage.write_bytes(path, _page_of(facts).encode())
     return facts
 
 
-def _default_columns(table: DocumentTable) -> list[str]:
-    """Scores come first, as far as a column's type tells: ids and labels are seldom fractions."""
+class _IncludedTable(DocumentTable):
+    """Its blocks leave out the excluded documents, and the others keep their numbers."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._is_excluded = excluded_documents(node)
+
+    def blocks(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        blocks = (block[~self._is_excluded[block]] for block in numbers_in_blocks(self.num_documents, BLOCK_DOCUMENTS))
+        return (self.rows(block, columns) for block in blocks if len(block))
+
+
+def _scores(node: Node) -> list[str]:
+    """The columns that `score` added."""
+    notes = (each.selection.notes for each in node.selections() if each.selection)
+    return [column["name"] for each in notes if each.get("made_by") == "score" for column in each["report"]["columns"]]
+
+
+def _default_columns(table: DocumentTable, scores: list[str]) -> list[str]:
+    """Scores come first, and then what may be one: ids and labels are seldom fractions."""
     names = dict.fromkeys([*table.stored_names, SOURCE_NAME])
-    return sorted(names, key=lambda name: not pa.types.is_floating(_type_of(table, name) or pa.null()))
+    return sorted(
+        names, key=lambda name: (name not in scores, not pa.types.is_floating(_type_of(table, name) or pa.null()))
+    )
 
 
 def _type_of(table: DocumentTable, name: str) -> pa.DataType | None:
@@ -92,18 +118,19 @@ def _members(node: Node, table: DocumentTable) -> list[dict[str, Any]]:
     return [dict(zip(("name", "documents", "tokens", "weight"), row, strict=True)) for row in rows]
 
 
-def _selections(node: Node) -> list[dict[str, Any]]:
+def _selections(node: Node, with_ngrams: bool) -> list[dict[str, Any]]:
     """Each that the documents came through, after those that it was made from."""
     oldest_first = {each.selection: each for each in reversed(list(node.selections()))}
     shown = ("made_by", "parent", "parent_documents", "parent_tokens", "documents", "tokens", "steps", "sources")
+    named = ((each.name, selection_facts(each) or {}) for each in oldest_first.values())
     return [
-        {"name": each.name} | {key: value for key, value in (selection_facts(each) or {}).items() if key in shown}
-        for each in oldest_first.values()
+        {"name": name, "scoring": score_lines(facts, with_ngrams)} | {key: facts[key] for key in shown if key in facts}
+        for name, facts in named
     ]
 
 
-def _column(table: DocumentTable, name: str, quoter: "_Quoter") -> dict[str, Any]:
-    """It has "rows" and "examples", or else "left_out" says why not."""
+def _column(table: DocumentTable, name: str, quoter: "_Quoter", is_chosen: bool) -> dict[str, Any]:
+    """It has "rows" and "examples", or else "left_out" says why not. A chosen one is a score, or was asked for."""
     kind = _type_of(table, name)
     if kind is None:
         return {"name": name, "left_out": "Its type differs between members."}
@@ -114,7 +141,8 @@ def _column(table: DocumentTable, name: str, quoter: "_Quoter") -> dict[str, Any
         rows = _bars(grouping)
     except TooManyValues:
         return {"name": name, "left_out": f"It has over {MAX_DRAWN:,} different values."}
-    return {"name": name, "rows": rows, "examples": quoter.examples_of(grouping)}
+    is_like_an_id = not is_chosen and pa.types.is_integer(kind) and any("from" in row for row in rows)
+    return {"name": name, "rows": rows, "examples": {} if is_like_an_id else quoter.examples_of(grouping)}
 
 
 def _bars(grouping: Grouping) -> list[dict[str, Any]]:

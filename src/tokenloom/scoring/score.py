@@ -63,12 +63,21 @@ def score(settings: ScoreSettings) -> Findings | None:
         scorer = UserFunction(function, node.stream, decoder, name, settings.batch_size, Allowed(settings.allow))
         if settings.workers is None and settings.engine == "local":  # a model uses all cores, or the one GPU
             settings = dataclasses.replace(settings, workers=1)
-    return _Scoring(dataclasses.replace(scan, settings=settings, pace=scorer.pace), scorer, known).run()
+    return _Scoring(dataclasses.replace(scan, settings=settings, pace=scorer.pace), scorer, known, _way(settings)).run()
+
+
+def _way(settings: ScoreSettings) -> str:
+    """What gives the scores, in words for `info` and `report`."""
+    if (function := settings.function) is not None:
+        return f"the function {getattr(function, '__name__', type(function).__name__)}"
+    if settings.stats:
+        return "the built-in statistics"
+    return "a model learned for them" if settings.model is None else "the model of an earlier result"
 
 
 class _Scoring:
-    def __init__(self, scan: Scan, scorer: Scorer, tokenizer: Tokenizer | None) -> None:
-        self._scan, self._scorer, self._tokenizer = scan, scorer, tokenizer
+    def __init__(self, scan: Scan, scorer: Scorer, tokenizer: Tokenizer | None, way: str) -> None:
+        self._scan, self._scorer, self._tokenizer, self._way = scan, scorer, tokenizer, way
         self._taken = [*BUILT_IN_COLUMNS, *DocumentTable(node_of(scan.dataset)).names]
         self._read = functools.partial(_batch, tokenizer)
         self._folder: ScanFolder | None = None  # set once there proves to be work to do
@@ -110,7 +119,8 @@ class _Scoring:
             first += len(rows)
             for summary, values in zip(summaries, rows.columns, strict=True):
                 summary.add(values)
-        return {"columns": [each.report() for each in summaries], **self._scorer.conclude(self._fitted, scanned.writer)}
+        columns = [each.report() for each in summaries]
+        return {"scorer": self._way, "columns": columns, **self._scorer.conclude(self._fitted, scanned.writer)}
 
 
 def _batch(tokenizer: Tokenizer | None, stream: Stream, numbers: Int64s) -> DocumentsToScore:
