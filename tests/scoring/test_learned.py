@@ -129,7 +129,8 @@ def test_the_printed_command_keeps_one_class(cli, tmp_path, name):
     records = [{"text": text, "topic": name} for text in texts("sea", 100)]
     records += [{"text": text, "topic": "law"} for text in texts("law", 100)]
     data = prepared(tmp_path / "data", records, keep=["topic"])
-    hint = cli("score", data, "--learn", "topic", "--out", tmp_path / "scored").out.splitlines()[-1]
+    *lines, hint = cli("score", data, "--learn", "topic", "--out", tmp_path / "scored").out.splitlines()
+    assert {f"{name} 100", "law 100"} <= {" ".join(line.split()) for line in lines}
     assert ("--where \"score = 'sea'\"" in hint) == (name == "sea")
     assert cli(*shlex.split(hint)[1:]).code == 0
     assert values(tl.load(tmp_path / "scored-chosen"), "topic") == [name] * 100
@@ -335,3 +336,11 @@ def test_the_model_is_found_through_later_selections(folder, tmp_path):
 def test_each_side_is_told_its_own_copies(folder):
     with pytest.raises(tl.TokenloomError, match=r'"like" has 10 \(copies left out: 10\)'):
         tl.score(folder / "data", like=texts("sea", 10) * 2, unlike=texts("law", 60) * 2)
+
+
+@pytest.mark.parametrize("name", ["order", 'my "best"'])
+def test_the_printed_command_runs_whatever_the_name(cli, folder, tmp_path, name):
+    for way, flags in {"upper": ["--model", folder / "scored"], "varied": ["--stats"]}.items():
+        hint = cli("score", folder / "data", *flags, "--name", name, "--out", tmp_path / way).out.splitlines()[-1]
+        assert cli(*shlex.split(hint)[1:]).code == 0
+        assert tl.load(tmp_path / f"{way}-{way}").num_documents > 0

@@ -132,7 +132,8 @@ def score(json: bool, **arguments: Any) -> None:
         say(f"Scored {scored.num_documents:,} documents ({scored.num_tokens:,} tokens).", "bold")
         if "model" in scored.report:
             _print_model(scored.report["model"])
-        _print_columns(scored.report, arguments["out"])
+        _print_columns(scored.report["columns"])
+        _print_use(scored.report["columns"], arguments)
 
 
 def _print_model(report: dict[str, Any]) -> None:
@@ -143,22 +144,36 @@ def _print_model(report: dict[str, Any]) -> None:
         say(line)
 
 
-def _print_columns(report: dict[str, Any], out: str) -> None:
+def _print_columns(columns: list[dict[str, Any]]) -> None:
     def figure(value: float | None) -> str:
         return "" if value is None else f"{value:.4g}"
 
+    rows = []
+    for each in columns:
+        if "classes" in each:
+            say()
+            table([each["name"], "documents"], each["classes"].items())
+        else:
+            rows.append([each["name"], *(figure(each[key]) for key in ("min", "mean", "max")), each["nulls"]])
     say()
-    columns = report["columns"]
-    rows = [[each["name"], *(figure(each[key]) for key in ("min", "mean", "max")), each["nulls"]] for each in columns]
     table(["column", "min", "mean", "max", "nulls"], rows)
-    usable = [each for each in columns if each["name"].isidentifier()]
-    if "model" in report and usable and "string" in usable[0]["type"]:
-        from tokenloom.queries.sql import literal
 
-        some_class = next(iter(report["model"]["telling"]))
-        _print_select(out, "one class", f"{usable[0]['name']} = {literal(some_class)}", "chosen")
-    elif numbers := [each["name"] for each in usable if each["mean"] is not None]:
-        _print_select(out, "the upper half of the tokens", f"percentile({numbers[0]}) >= 0.5", "best")
+
+def _print_use(columns: list[dict[str, Any]], arguments: dict[str, Any]) -> None:
+    from tokenloom.queries.sql import identifier, literal
+    from tokenloom.scoring.scorer import DEFAULT_NAME, column_name
+
+    def as_sql(column: str) -> str:
+        return column if name == DEFAULT_NAME else identifier(column)  # a chosen name may be a word of SQL
+
+    name, out = arguments["name"], arguments["out"]
+    if arguments["stats"]:
+        repeated = as_sql(column_name(name, "repeated_share"))
+        _print_select(out, "the documents that repeat themselves little", f"{repeated} < 0.3", "varied")
+    elif classes := columns[0].get("classes"):
+        _print_select(out, "one class", f"{as_sql(name)} = {literal(next(iter(classes)))}", "chosen")
+    elif columns[0]["mean"] is not None:
+        _print_select(out, "the upper half of the tokens", f"percentile({as_sql(name)}) >= 0.5", "upper")
 
 
 def _print_select(out: str, kept: str, condition: str, suffix: str) -> None:
