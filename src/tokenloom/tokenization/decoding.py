@@ -6,7 +6,7 @@ The bytes of their tokens are gathered by one Arrow `take`. The tokenizer itself
 import numpy as np
 import pyarrow as pa
 
-from tokenloom.arrays import Array, Int64s, offsets_of, text_buffers
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_arrow, is_valid, strings_of, strings_over, trimmed_runs
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
@@ -16,10 +16,15 @@ from tokenloom.tokenization.token_bytes import Decoding
 
 def decode_all(tokenizer: Tokenizer, documents: Documents) -> pa.Array:
     """A `large_string` for each document."""
+    return decode_with_exceptions(tokenizer, documents)[0]
+
+
+def decode_with_exceptions(tokenizer: Tokenizer, documents: Documents) -> tuple[pa.Array, Bools]:
+    """The texts, and which of them may differ from their tokens' bytes by more than the start of the first token."""
     spelling = tokenizer.token_bytes
     check_ids(documents.tokens, len(spelling), tokenizer.name)
     if spelling.decoding is Decoding.OTHER:
-        return _one_by_one(tokenizer, documents, np.arange(len(documents)))
+        return _one_by_one(tokenizer, documents, np.arange(len(documents))), np.ones(len(documents), np.bool_)
     data, offsets = text_buffers(spelling.spell(documents))
     doubtful = np.zeros(len(documents), np.bool_)
     if spelling.decoding is Decoding.JOINED_BUT_FOR_LEADING_SPACES:
@@ -30,9 +35,10 @@ def decode_all(tokenizer: Tokenizer, documents: Documents) -> pa.Array:
     if not is_valid(texts):  # each decoder has its own way to mark half a character
         doubtful |= [not is_valid(texts[index : index + 1]) for index in range(len(texts))]
     if not doubtful.any():
-        return texts
+        return texts, doubtful
     places = np.where(doubtful, len(texts) + offsets_of(doubtful)[:-1], np.arange(len(texts)))
-    return pa.concat_arrays([texts, _one_by_one(tokenizer, documents, np.flatnonzero(doubtful))]).take(as_arrow(places))
+    both = pa.concat_arrays([texts, _one_by_one(tokenizer, documents, np.flatnonzero(doubtful))])
+    return both.take(as_arrow(places)), doubtful
 
 
 def _one_by_one(tokenizer: Tokenizer, documents: Documents, indices: Int64s) -> pa.Array:
