@@ -1,23 +1,21 @@
 """Where work units run: on this machine's cores or on Ray, and shared out among parts or not."""
 
-import contextlib
 import functools
 import multiprocessing
 import os
 import re
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from tokenloom import storage
 from tokenloom.errors import TokenloomError, check_choice, check_integer
-from tokenloom.jobs.work import R, Report, Submit, T, U, Work
+from tokenloom.jobs.machine import usable_cores
+from tokenloom.jobs.threads import run_here
+from tokenloom.jobs.work import Report, U, Work
 from tokenloom.settings import RunSettings
 
 _NAME_THE_PART = 'Pass `part="I/N"`.'
-_BYTES_PER_TASK_AHEAD = 6 << 20  # where tasks are larger, fewer are read ahead
+_THREADS_PER_PROCESS = 4  # more would wait for each other's share of the GIL
+_BYTES_FOR_A_CREW = 512 << 20  # less is done before the processes have paid for their start
 
 
 class Engine(Protocol):
@@ -36,7 +34,36 @@ def engine_for(settings: RunSettings, wants_processes: Callable[[int], bool] = l
         return functools.partial(run_on_ray, workers=settings.workers, address=settings.ray_address)
     if settings.ray_address:
         raise TokenloomError('`ray_address` needs `engine="ray"`.')
-    return functools.partial(_run_here, workers=settings.workers, wants_processes=wants_processes)
+    return functools.partial(_run_locally, workers=settings.workers, wants_processes=wants_processes)
+
+
+def _run_locally(
+    work: Work[U], units: Sequence[U], report: Report, workers: int | None, wants_processes: Callable[[int], bool]
+) -> None:
+    workers, sizes = workers or usable_cores(), [unit.size for unit in units]
+    may_have_children = workers > 1 and not multiprocessing.current_process().daemon  # a DataLoader's worker may not
+    if may_have_children and wants_processes(sum(sizes)):
+        run_here(work, units, report, workers, in_processes=True)
+    elif may_have_children and sum(sizes) > _BYTES_FOR_A_CREW and len(crew := crew_for(sizes, workers)) > 1:
+        from tokenloom.jobs.crew import run_in_crew
+
+        run_in_crew(work, units, report, crew)
+    else:
+        run_here(work, units, report, workers)
+
+
+def crew_for(sizes: Sequence[int], cores: int) -> list[int]:
+    """The threads of each process. The first starts on the largest unit, the second on the next, and so on.
+
+    Each has a few, or more if its unit is a large share of the work, as an archive that cannot be cut may be.
+    """
+    crew: list[int] = []
+    size_left = sum(sizes)
+    for size in sorted(sizes, reverse=True):
+        if cores_left := cores - sum(crew):
+            crew.append(min(cores_left, max(_THREADS_PER_PROCESS, round(cores_left * size / max(size_left, 1)))))
+            size_left -= size
+    return crew
 
 
 def parse_part(part: str | None) -> tuple[int, int] | None:
@@ -70,82 +97,3 @@ def _part_from_environment() -> str:
         raise TokenloomError(f"`part=\"auto\"` found neither Slurm's nor torchrun's variables. {_NAME_THE_PART}")
     (outer, outer_count), (inner, inner_count) = [(0, 1), *levels][-2:]
     return f"{outer * inner_count + inner}/{outer_count * inner_count}"
-
-
-class _Stopped(Exception):
-    pass
-
-
-def usable_cores() -> int:
-    """The fewer of the cores that this process may run on, and those that its container's quota pays for."""
-    import loky
-
-    return int(loky.cpu_count())
-
-
-def _threads(workers: int, name: str, abandoned: threading.Event) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, name, initializer=storage.stop_waiting_when, initargs=(abandoned,))
-
-
-@contextlib.contextmanager
-def _thread_pool(workers: int, abandoned: threading.Event) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
-    with _threads(workers, "tokenloom-work", abandoned) as pool:
-        yield lambda function: lambda task: pool.submit(function, task)
-
-
-def _run_here(
-    work: Work[U], units: Sequence[U], report: Report, workers: int | None, wants_processes: Callable[[int], bool]
-) -> None:
-    """Parsing, tokenizing and decompressing release the GIL, so threads are enough for most work.
-
-    Several units are read at once, each by a thread that also writes its shards. All hand their blocks to one pool, so
-    a single large archive keeps every core busy just as many files do.
-    """
-    workers = workers or usable_cores()
-    stop, abandoned = threading.Event(), threading.Event()  # Ctrl-C sets both, and an error the first
-    may_have_children = not multiprocessing.current_process().daemon  # a DataLoader's worker may not
-    if workers > 1 and may_have_children and wants_processes(sum(unit.size for unit in units)):
-        from tokenloom.jobs.processes import process_pool
-
-        pool = process_pool(workers)
-    else:
-        pool = _thread_pool(workers, abandoned)
-    reading: set[int] = set()
-
-    def in_order(function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:
-        ahead: deque[tuple[Future[R], int]] = deque()
-        submit = submitter(function)
-        for task in tasks:
-            if stop.is_set():
-                raise _Stopped
-            ahead.append((submit(task), task.size))
-            window = 2 * workers // len(reading) + 2 if task.size else 0
-            while len(ahead) > window or sum(size for _, size in ahead) > window * _BYTES_PER_TASK_AHEAD:
-                yield ahead.popleft()[0].result()
-        while ahead:
-            yield ahead.popleft()[0].result()
-
-    def run(unit: U) -> None:
-        if stop.is_set():
-            return
-        reading.add(unit.number)
-        try:
-            work(unit, in_order, functools.partial(report, unit.number))
-        except _Stopped:
-            pass
-        except BaseException:
-            stop.set()
-            raise
-        finally:
-            reading.remove(unit.number)
-
-    with pool as submitter, _threads(workers, "tokenloom-unit", abandoned) as readers:
-        try:
-            running = [readers.submit(run, unit) for unit in units]
-            wait(running)
-        except BaseException:
-            stop.set()
-            abandoned.set()
-            raise
-        for future in running:
-            future.result()

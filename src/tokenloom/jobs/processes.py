@@ -30,7 +30,7 @@ def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Subm
 
     with (
         tempfile.TemporaryDirectory(prefix="tokenloom-") as folder,
-        loky.ProcessPoolExecutor(workers, timeout=_IDLE_SECONDS, initializer=_start) as pool,
+        loky.ProcessPoolExecutor(workers, timeout=_IDLE_SECONDS, initializer=start_worker) as pool,
     ):
         lock = threading.Lock()
 
@@ -49,12 +49,16 @@ def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Subm
         try:
             yield submitter
         except BrokenExecutor as error:
-            raise TokenloomError(
-                "A worker process died, perhaps for want of memory. Run the same command again, with fewer `workers`."
-            ) from error
+            raise worker_died() from error
 
 
-def _start() -> None:
+def worker_died() -> TokenloomError:
+    return TokenloomError(
+        "A worker process died, perhaps for want of memory. Run the same command again, with fewer `workers`."
+    )
+
+
+def start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
     start_and_end_quickly()
     reuse_large_buffers()

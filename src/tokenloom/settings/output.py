@@ -32,7 +32,7 @@ class OutputSettings:
 class RunSettings:
     """Where the work runs, which changes no byte of the result."""
 
-    workers: int | None = setting(None, "How many cores to use.  [default: all]", "N")
+    workers: int | None = setting(None, "How many cores to use.  [default: all that there is memory for]", "N")
     engine: str = setting("local", "This machine's cores, or a Ray cluster.", choices=("local", "ray"))
     ray_address: str | None = setting(None, "The Ray cluster to join.", "ADDRESS")
     part: str | None = setting(None, "Run only the I-th of N shares; auto asks Slurm or torchrun.", "I/N|auto")

@@ -1,0 +1,82 @@
+"""Units on the threads of this process."""
+
+import contextlib
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from tokenloom import storage
+from tokenloom.jobs.work import R, Report, Submit, T, U, Work
+
+_BYTES_PER_TASK_AHEAD = 6 << 20  # where tasks are larger, fewer are read ahead
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _threads(workers: int, name: str, abandoned: threading.Event) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, name, initializer=storage.stop_waiting_when, initargs=(abandoned,))
+
+
+@contextlib.contextmanager
+def _thread_pool(workers: int, abandoned: threading.Event) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
+    with _threads(workers, "tokenloom-work", abandoned) as pool:
+        yield lambda function: lambda task: pool.submit(function, task)
+
+
+def run_here(work: Work[U], units: Iterable[U], report: Report, workers: int, in_processes: bool = False) -> None:
+    """Several units are read at once, each by a thread that also writes its files.
+
+    All hand their tasks to one pool, so a single large archive keeps every core busy just as many files do. The pool
+    is of threads, since parsing, tokenizing and decompressing release the GIL; or else it is `in_processes`.
+    """
+    stop, abandoned = threading.Event(), threading.Event()  # Ctrl-C sets both, and an error the first
+    if in_processes:
+        from tokenloom.jobs.processes import process_pool
+
+        pool = process_pool(workers)
+    else:
+        pool = _thread_pool(workers, abandoned)
+    reading: set[int] = set()
+
+    def in_order(function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:
+        ahead: deque[tuple[Future[R], int]] = deque()
+        submit = submitter(function)
+        for task in tasks:
+            if stop.is_set():
+                raise _Stopped
+            ahead.append((submit(task), task.size))
+            window = 2 * workers // len(reading) + 2 if task.size else 0
+            while len(ahead) > window or sum(size for _, size in ahead) > window * _BYTES_PER_TASK_AHEAD:
+                yield ahead.popleft()[0].result()
+        while ahead:
+            yield ahead.popleft()[0].result()
+
+    def run(unit: U) -> None:
+        if stop.is_set():
+            return
+        reading.add(unit.number)
+        try:
+            work(unit, in_order, functools.partial(report, unit.number))
+        except _Stopped:
+            pass
+        except BaseException:
+            stop.set()
+            raise
+        finally:
+            reading.remove(unit.number)
+
+    with pool as submitter, _threads(workers, "tokenloom-unit", abandoned) as readers:
+        try:
+            running = [readers.submit(run, unit) for unit in units]
+            wait(running)
+        except BaseException:
+            stop.set()
+            abandoned.set()
+            raise
+        for future in running:
+            future.result()
