@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from tokenloom.arrow_buffers import as_arrow
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.lazy import lazy
 from tokenloom.queries.join import JoinedColumns
-from tokenloom.queries.parsing import ParsedExpression, Unparsable
+from tokenloom.queries.parsing import ParsedExpression, Unparsable, split_order
 from tokenloom.queries.sql import ArrowRows, identifier, reason_of, rows_of, store
 from tokenloom.shards.columns import spelled_as
 from tokenloom.spelling import option
@@ -81,6 +81,8 @@ class Expression:
             parsed = ParsedExpression(self._connection, self._text)
             if unstable := parsed.unstable_part(used):
                 draw = "; for a random draw, use `repeat=0.5` or `tokens`, which go by `seed`" if in_select else ""
+                if self._name == "order_by":
+                    draw = "; for an order that looks random, write hash(document)"
                 raise TokenloomError(f"{self._option}: {unstable} differs from run to run. Write a date out{draw}.")
             percentiles = parsed.take_out_percentiles()
             return parsed.with_nan_as_null(), percentiles
@@ -88,13 +90,7 @@ class Expression:
             remedy = "Put long lists in a file for `join`" if in_select else "Write long lists as: x in (1, 2, 3)"
             raise TokenloomError(f"{self._option}: it is nested too deeply. {remedy}.") from None
         except Unparsable as error:
-            query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
-            reserved = {word for (word,) in self._connection.execute(query).fetchall()}
-            words = [name for name in used if name.lower() in reserved]
-            advice = "".join(
-                f" {name} is a word of SQL, so the column needs quotes: {identifier(name)}." for name in words
-            )
-            raise TokenloomError(f"{self._option} {self._text}: {error}.{advice}") from None
+            raise _unparsable(self._connection, f"{self._option} {self._text}: {error}.", used) from None
 
     def _percentiles_of(self, arguments: list[str]) -> "_Percentiles":
         parts = [Expression(self._connection, self._table, self._name, each, None, self._joined) for each in arguments]
@@ -154,6 +150,41 @@ class Expression:
         text = self._joined.first_text(name) if self._joined and name in self._joined_columns else None
         because = "" if text is None else f", as it holds {text!r:.40}"
         return f"{name} is text{because}; try_cast({identifier(name)} as double) gives null for what is no number"
+
+
+class SortKey(NamedTuple):
+    expression: Expression
+    direction: str  # as SQL, such as DESC NULLS LAST
+
+    def evaluate(self, documents: Int64s) -> pa.Array:
+        """An enum comes as its numbers, since it sorts by those and not by its names."""
+        values = self.expression.evaluate(documents)
+        return values.indices if pa.types.is_dictionary(values.type) else values
+
+
+def sort_keys(connection: Any, table: DocumentTable, text: str, joined: JoinedColumns | None) -> list[SortKey]:
+    """`text` is what follows ORDER BY in SQL."""
+    given, columns = f"{option('order_by')} {text}", [*table.names, *(joined.names if joined else [])]
+    try:
+        parts = split_order(connection, text)
+    except Unparsable as error:
+        raise _unparsable(connection, f"{given}: {error}.", _mentioned(text, columns)) from None
+    except RecursionError:
+        raise TokenloomError("`order_by`: it is nested too deeply. Put long lists in a file for `join`.") from None
+    keys = []
+    for key, direction in parts:
+        keys.append(SortKey(Expression(connection, table, "order_by", key, None, joined), direction))
+        if not _mentioned(key, columns):
+            raise TokenloomError(f"{given}: {key} names no column, so it would sort nothing. Write as in: score desc")
+    return keys
+
+
+def _unparsable(connection: Any, message: str, columns: list[str]) -> TokenloomError:
+    query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
+    reserved = {word for (word,) in connection.execute(query).fetchall()}
+    words = [name for name in columns if name.lower() in reserved]
+    advice = "".join(f" {name} is a word of SQL, so the column needs quotes: {identifier(name)}." for name in words)
+    return TokenloomError(message + advice)
 
 
 def _without_texts(sql: str) -> str:

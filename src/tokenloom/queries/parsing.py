@@ -1,6 +1,5 @@
 """A user's expression, checked and amended as the tree that DuckDB's own parser makes of it."""
 
-import copy
 import json
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -51,7 +50,7 @@ class ParsedExpression:
         columns: dict[tuple[str, ...], str] = {}
         for node in _nodes(self._query):
             if _function_name(node) == "percentile":
-                arguments = tuple(map(self._as_sql, _plain_arguments(node)))
+                arguments = tuple(_as_sql(self._connection, each) for each in _plain_arguments(node))
                 name = columns.setdefault(arguments, f"percentile({', '.join(arguments)}) #{len(columns)}")
                 column = _only_expression(_parsed(self._connection, f"SELECT {identifier(name)}"))
                 column["alias"] = node["alias"]  # its key, if it stands in a struct
@@ -77,13 +76,7 @@ class ParsedExpression:
             is_made_here = name in of_floats or tree.get("class") == "CAST"
             return _with_argument(call, node) if is_made_here and not may_be_nan else node
 
-        return self._as_sql(amended(_only_expression(self._query), False))
-
-    def _as_sql(self, expression: _Tree) -> str:
-        query = copy.deepcopy(self._query)
-        query["statements"][0]["node"]["select_list"] = [expression]
-        [(text,)] = self._connection.execute(f"SELECT json_deserialize_sql({literal(json.dumps(query))})").fetchall()
-        return str(text).removeprefix("SELECT ")
+        return _as_sql(self._connection, amended(_only_expression(self._query), False))
 
     def _overloads(self) -> list[tuple[str, str, str, int, str | None]]:
         """For each form of each function that it calls: name, result, stability, parameters, and a macro's text."""
@@ -104,6 +97,29 @@ class ParsedExpression:
             if reads_the_clock or (stability == "VOLATILE" and name != "error"):
                 return True
         return False
+
+
+def split_order(connection: Any, text: str) -> list[tuple[str, str]]:
+    """What follows ORDER BY, as each key's expression and its direction. Nulls come last unless it says otherwise."""
+    query = _parsed(connection, f"SELECT 1 ORDER BY {text}")
+    modifiers = query["statements"][0]["node"]["modifiers"]
+    if len(query["statements"]) > 1 or len(modifiers) > 1:
+        raise Unparsable("it takes only keys, as in: score desc, num_tokens")
+    if any(node.get("class") == "COLLATE" for node in _nodes(query)):  # the keys are sorted as plain values
+        raise Unparsable("it takes no collation. To ignore case, write lower(x)")
+    keys = []
+    for order in modifiers[0]["orders"]:
+        direction = "DESC" if order["type"] == "DESCENDING" else "ASC"
+        nulls = "FIRST" if order["null_order"].endswith("FIRST") else "LAST"
+        keys.append((_as_sql(connection, order["expression"]), f"{direction} NULLS {nulls}"))
+    return keys
+
+
+def _as_sql(connection: Any, expression: _Tree) -> str:
+    query = _parsed(connection, "SELECT 1")
+    query["statements"][0]["node"]["select_list"] = [expression]
+    [(text,)] = connection.execute(f"SELECT json_deserialize_sql({literal(json.dumps(query))})").fetchall()
+    return str(text).removeprefix("SELECT ")
 
 
 def _parsed(connection: Any, query: str) -> _Tree:

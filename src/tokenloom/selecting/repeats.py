@@ -1,4 +1,4 @@
-"""How often each document is in a selection, and where its copies stand.
+"""How often each document is in a selection.
 
 Every draw is a hash of the seed, the source and the document's number in it. So no library's upgrade changes a
 selection, and neither does the size of the blocks.
@@ -7,16 +7,12 @@ selection, and neither does the size of the blocks.
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from tokenloom.arrays import Array, Int64s, offsets_of
-from tokenloom.arrow_buffers import as_arrow
 from tokenloom.order.permutation import Keys, subkeys
-from tokenloom.queries import join as table_join
-from tokenloom.queries.sql import ArrowRows
 from tokenloom.storage.files import naming_failures
 
 _COPIES_AT_ONCE = 1 << 18
@@ -110,28 +106,3 @@ def _last_rank(blocks: Spool, tokens: int) -> int:
     ranks, lengths = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(ranks)
     return int(ranks[order][np.cumsum(lengths[order]).searchsorted(tokens - totals[last_bin])])
-
-
-def spread(blocks: Spool, connection: Any, is_joined: bool) -> Iterator[pa.Table]:
-    """A row for each copy: "document", and the joined columns. A document's copies stand as far apart as they can.
-
-    The n documents of a source stand round a circle, and one with c copies comes again every n / c places.
-    """
-    connection.execute("CREATE TABLE copies (source INTEGER, place DOUBLE, document BIGINT)")
-    before: Counter[int] = Counter()
-    for block in blocks:
-        count = blocks.documents[block.source]
-        for places, numbers in block.each_copy():
-            on_circle = (before[block.source] + places + numbers * count / block.copies[places]) % count
-            columns: list[Array] = [np.full(len(places), block.source, np.int32), on_circle, block.documents[places]]
-            rows = pa.Table.from_arrays(list(map(as_arrow, columns)), ["source", "place", "document"])
-            connection.from_arrow(ArrowRows(rows)).insert_into("copies")
-        before[block.source] += len(block.documents)
-    wanted = (
-        f"{table_join.TABLE}.* FROM copies JOIN {table_join.TABLE} USING (document)"
-        if is_joined
-        else "document FROM copies"
-    )
-    query = connection.sql(f"SELECT {wanted} ORDER BY copies.source, copies.place, copies.document")
-    for batch in pa.RecordBatchReader.from_stream(query):
-        yield pa.Table.from_batches([batch])

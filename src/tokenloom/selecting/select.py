@@ -22,7 +22,7 @@ from tokenloom.loading.load import load, load_node
 from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.quantities import parse_count
 from tokenloom.queries import sql
-from tokenloom.queries.expression import Expression
+from tokenloom.queries.expression import Expression, sort_keys
 from tokenloom.queries.join import JoinedColumns
 from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.selecting.clusters import (
@@ -36,7 +36,8 @@ from tokenloom.selecting.clusters import (
     is_counted,
     searched_for,
 )
-from tokenloom.selecting.repeats import Chosen, Spool, spread, subset, whole_copies
+from tokenloom.selecting.ordering import ordered
+from tokenloom.selecting.repeats import Chosen, Spool, subset, whole_copies
 from tokenloom.settings import RunSettings
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.settings.declare import takes_arguments_of
@@ -54,8 +55,9 @@ _SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
 def select(settings: SelectSettings) -> Dataset:
     """Choose, repeat and subsample documents, without a copy of their tokens. `tl.info` tells what each step dropped.
 
-    The steps are `where`, `without`, `repeat` and `tokens`, in this order. A weighted blend keeps its weights.
-    Where `without` is a result of `duplicates`, the column `copies` counts each document and the copies that it had.
+    The steps are `where`, `without`, `repeat`, `tokens` and `order_by`, in this order. A weighted blend keeps its
+    weights. Where `without` is a result of `duplicates`, the column `copies` counts each document and the copies that
+    it had.
     """
     where, repeat, without, join, on = settings.where, settings.repeat, settings.without, settings.join, settings.on
     if join is None and on is not None:
@@ -70,14 +72,15 @@ def select(settings: SelectSettings) -> Dataset:
     others = [load_node(other, mmap=False) for other in listed]
     keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
     given = {"where": where, "repeat": repeat, "join": join and os.fspath(join), "on": ",".join(keys) or None}
-    given |= {"tokens": settings.tokens, "seed": seed or None}
+    given |= {"tokens": settings.tokens, "seed": seed or None, "order-by": settings.order_by}
     flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
     made_by = shlex.join(["select", *flags, *(word for other in others for word in ("--without", other.name))])
     tally = _Tally(node)
 
     def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
         with contextlib.ExitStack() as stack:
-            steps = _Steps(node, tally, stack, uses_sql=where is not None or repeat is not None, join=join, keys=keys)
+            uses_sql = any(text is not None for text in (where, repeat, settings.order_by))
+            steps = _Steps(node, tally, stack, uses_sql, join=join, keys=keys)
             steps.count_copies(others, scratch)
             blocks = steps.all_documents(seed)
             if where is not None:
@@ -89,7 +92,7 @@ def select(settings: SelectSettings) -> Dataset:
                 blocks = steps.repeat(blocks, str(repeat))
             if budget is not None:
                 blocks = steps.subset(blocks, budget)
-            steps.write(blocks, writer, may_repeat=repeat is not None)
+            steps.write(blocks, writer, may_repeat=repeat is not None, order_by=settings.order_by)
             notes = steps.notes()
             if steps.has_read_origins:
                 writer.rests_on_origins()
@@ -281,9 +284,10 @@ class _Steps:
 
     def subset(self, blocks: Iterable[Chosen], tokens: int) -> Iterator[Chosen]:
         cause = self.tally.cause("--tokens")
-        return (cause.apply(block, copies) for block, copies in subset(self._spool(blocks), tokens))
+        for block, copies in subset(self._spool(blocks), tokens):
+            yield cause.apply(block, copies)
 
-    def write(self, blocks: Iterable[Chosen], writer: SelectionWriter, may_repeat: bool) -> None:
+    def write(self, blocks: Iterable[Chosen], writer: SelectionWriter, may_repeat: bool, order_by: str | None) -> None:
         def add(documents: Int64s, joined: pa.Table | None = None) -> None:
             if self._joined and joined is None:
                 joined = self._joined.rows(documents)
@@ -292,12 +296,13 @@ class _Steps:
                 columns[COPIES] = self.table.rows(documents, ["document", COPIES])[COPIES]
             writer.add(documents, pa.table(columns) if columns else None)
 
+        keys = [] if order_by is None else sort_keys(self._connection, self.table, str(order_by), self._joined)
         add(np.zeros(0, np.int64))  # so that an empty selection has its columns too
         blocks = map(self.tally.keep, blocks)
-        if may_repeat:
+        if may_repeat or keys:
             blocks = spool = self._spool(blocks)
-            if spool.has_copies:
-                for rows in spread(spool, self._connection, is_joined=self._joined is not None):
+            if spool.has_copies or keys:
+                for rows in ordered(spool, self._connection, keys, is_joined=self._joined is not None):
                     add(as_numbers(rows["document"]), rows.drop_columns("document"))
                 return
         for block in blocks:

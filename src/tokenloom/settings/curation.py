@@ -75,6 +75,12 @@ class SelectSettings(OpenSettings):
         if_repeated="Join columns with commas.",
     )
     tokens: TokenCount | None = setting(None, "Keep a random subset of this size, such as 10B.", "COUNT")
+    order_by: str | None = setting(
+        None,
+        'Sort the documents, as SQL\'s ORDER BY does: "score desc, num_tokens". Ties keep their order.',
+        "SQL",
+        if_repeated="Join keys with commas.",
+    )
     seed: int = setting(0, "Picks the subset, and the documents that a fractional `repeat` rounds up.", "N")
     overwrite: bool = like(ScanSettings, "overwrite")
 
