@@ -28,7 +28,7 @@ def decode_with_exceptions(tokenizer: Tokenizer, documents: Documents) -> tuple[
     data, offsets = text_buffers(spelling.spell(documents))
     doubtful = np.zeros(len(documents), np.bool_)
     if spelling.decoding is Decoding.JOINED_BUT_FOR_LEADING_SPACES:
-        dropped = _dropped_at_the_start(tokenizer, documents)
+        dropped = dropped_at_the_start(tokenizer, documents)
         doubtful = dropped < 0
         data, offsets = trimmed_runs(data, offsets, np.maximum(dropped, 0), np.zeros_like(dropped))
     texts = strings_over(data, offsets)
@@ -45,7 +45,7 @@ def _one_by_one(tokenizer: Tokenizer, documents: Documents, indices: Int64s) -> 
     return strings_of([tokenizer.decode(documents[index]) for index in indices.tolist()])
 
 
-def _dropped_at_the_start(tokenizer: Tokenizer, documents: Documents) -> Int64s:
+def dropped_at_the_start(tokenizer: Tokenizer, documents: Documents) -> Int64s:
     """How many of its first token's bytes each document loses; -1 where that token changes in another way."""
 
     def dropped(token: int) -> int:
@@ -56,6 +56,8 @@ def _dropped_at_the_start(tokenizer: Tokenizer, documents: Documents) -> Int64s:
         return len(in_mid_text) - len(at_the_start) if in_mid_text and in_mid_text.endswith(at_the_start) else -1
 
     counts, is_filled = np.zeros(len(documents), np.int64), documents.is_filled()
+    if tokenizer.token_bytes.decoding is Decoding.JOINED:
+        return counts
     firsts, which = np.unique(documents.tokens[documents.offsets[:-1][is_filled]], return_inverse=True)
     counts[is_filled] = np.array(list(map(dropped, firsts.tolist())), np.int64)[which]
     return counts
