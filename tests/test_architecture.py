@@ -99,21 +99,13 @@ assert not {{"pandas", "torch"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_the_first_batch_loads_neither_tokenization_nor_arrow(tmp_path):
-    tl.prepare(ROOT / "tests/data/hard_text.jsonl", tmp_path / "out", tokenizer="bytes")
+def test_the_first_batch_loads_no_tokenizer_no_arrow_and_no_parser_of_configs(tmp_path):
+    tl.prepare(ROOT / "tests/data/hard_text.jsonl", tmp_path / "out", tokenizer="bytes", shard_size=20_000)
+    tl.select(tmp_path / "out", where="num_tokens > 9", out=tmp_path / "long")
     script = f"""
 import sys, tokenloom as tl
-next(iter(tl.Loader(tl.load({str(tmp_path / "out")!r}).samples(16), 2)))
-assert not {{"tokenloom.tokenization", "tokenizers", "pyarrow"}} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_first_batch_loads_no_tokenizer(tmp_path):
-    tl.prepare(["some text"] * 20, tmp_path, tokenizer="bytes")
-    script = f"""
-import sys, tokenloom as tl
-next(iter(tl.Loader(tl.load({str(tmp_path)!r}).samples(8), 2)))
-assert not {{"tokenloom.tokenization", "tokenizers", "pyarrow"}} & set(sys.modules)
+for folder in "out", "long":
+    next(iter(tl.Loader(tl.load({str(tmp_path)!r} + "/" + folder).samples(16), 2)))
+assert not {{"tokenloom.tokenization", "tokenizers", "pyarrow", "pydantic", "yaml"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

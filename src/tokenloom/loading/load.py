@@ -1,12 +1,9 @@
 """`tl.load`."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.config import reading
-from tokenloom.config.models import Loaded
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import check_choice
 from tokenloom.loading.builder import Builder
@@ -18,7 +15,7 @@ from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import DTYPES, shard_at
 from tokenloom.storage.random_access import Access, PageCache
-from tokenloom.tree.names import Name, refuse_split
+from tokenloom.tree.names import refuse_split
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import check_one_tokenizer
 
@@ -40,9 +37,9 @@ def load(settings: LoadSettings) -> Dataset:
     if isinstance(path, str | os.PathLike) and not _is_data_path(path):
         node = builder.from_path(storage.absolute(path), place)
     else:
-        node = builder.from_content(_plain(reading.checked(path, place.file)), place, Name("dataset", "dataset"))
+        node = builder.entries.from_python(path, place)
     check_one_tokenizer(node.shards)
-    builder.check_exclusions(node)
+    builder.opened.check_exclusions(node)
     return Dataset(node)
 
 
@@ -64,15 +61,3 @@ def _is_data_path(path: storage.PathLike) -> bool:
     if len(words) < 2 or storage.exists(storage.absolute(path)) or shard_at(storage.absolute(path)):
         return False
     return words[0].replace(".", "", 1).isdigit() or shard_at(storage.absolute(words[1])) is not None
-
-
-def _plain(content: Any, key: object = None) -> Any:
-    """A config written in Python, as a file would hold it. `key` is the one under which `content` stands."""
-    if isinstance(content, Dataset):
-        loaded = Loaded(node_of(content))
-        return loaded if key in ("path", "exclude") else {"type": "file", "path": loaded}
-    if isinstance(content, Mapping):
-        return {each: _plain(value, each) for each, value in content.items()}
-    if isinstance(content, list | tuple):
-        return [_plain(value, key) for value in content]
-    return os.fspath(content) if isinstance(content, os.PathLike) else content

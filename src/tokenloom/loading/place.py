@@ -52,6 +52,10 @@ class Place:
     def with_split(self, split: str | None) -> "Place":
         return dataclasses.replace(self, split=split)
 
+    def for_exclusion(self) -> "Place":
+        """What a config excludes was often found in that very config, which is no cycle."""
+        return dataclasses.replace(self, split=None, including=(), ignores_exclusions=True)
+
     def inside(self, path: str) -> "Place":
         """The top of a file that is named here."""
         if path in self.including:

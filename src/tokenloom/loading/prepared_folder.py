@@ -13,6 +13,7 @@ from tokenloom.loading.selection_files import OWN_NAME, SELECTION
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME
+from tokenloom.shards.writer import layout_of
 from tokenloom.tree.names import FAST_LLM_CONFIG
 
 _REMEDY = "Copy it again, or delete it and run the same `tokenloom prepare` again."
@@ -45,17 +46,20 @@ class Manifests:
         manifest = self.of(storage.parent(path)) if suffix == "yaml" else None
         return split if manifest and split in manifest["splits"] else None
 
+    def shard_paths(self, path: str, split: str) -> list[str]:
+        """Those of a prepared folder's split, as its config names them."""
+        manifest = self.of(path) or {}
+        suffix = layout_of(manifest["settings"]["format"]).named_by
+        return [f"{path}/{name}{suffix}" for name in _shards_of(manifest, split)]
+
     def is_edited(self, path: str, split: str) -> bool:
         """Whether a split's config differs from what was written. One that only stops short is an error."""
         manifest, content = self.of(storage.parent(path)) or {}, storage.read_bytes(path)
         if manifest["files"][storage.name(path)]["xxh3"] == xxhash.xxh3_64_hexdigest(content):
             return False
-        from tokenloom.shards.writer import layout_of  # reading needs it for nothing else
-
-        suffix, names = layout_of(manifest["settings"]["format"]).named_by, _shards_of(manifest, split)
-        shards = [ShardTree(1, 1, f"{storage.parent(path)}/{name}{suffix}") for name in names]
+        shards = [ShardTree(1, 1, shard) for shard in self.shard_paths(storage.parent(path), split)]
         if _stops_short(content.rstrip(), config_bytes(ShardTree.blend(shards), path)):
-            raise TokenloomError(f"{path}: cut off, as it ends inside its list of {len(names):,} shards. {_REMEDY}")
+            raise TokenloomError(f"{path}: cut off, as it ends inside its list of {len(shards):,} shards. {_REMEDY}")
         return True
 
     def warn_of_missing(self, path: str, split: str, shards: list[Shard]) -> None:
