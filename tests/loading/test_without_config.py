@@ -18,5 +18,5 @@ def test_the_manifest_gives_the_dataset_that_the_config_gives(tmp_path, monkeypa
     monkeypatch.setattr(Builder, "_as_prepared", lambda *arguments: None)
     parsed = tl.load(tmp_path)
     assert (len(node_of(direct).shards) > 1) == (shard_size == 500)
-    assert node_of(direct).identity.parts() == node_of(parsed).identity.parts() and tl.info(direct) == tl.info(parsed)
+    assert node_of(direct).identity.key == node_of(parsed).identity.key and tl.info(direct) == tl.info(parsed)
     assert all(np.array_equal(direct.samples(16)[k], parsed.samples(16)[k]) for k in range(20))

@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,14 @@ from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.lazy import lazy
-from tokenloom.queries.join import JoinedColumns
 from tokenloom.queries.parsing import ParsedExpression, Unparsable, split_order
 from tokenloom.queries.sql import ArrowRows, identifier, reason_of, rows_of, store
 from tokenloom.shards.columns import spelled_as
 from tokenloom.spelling import option
 from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
+
+if TYPE_CHECKING:
+    from tokenloom.queries.join import JoinedColumns
 
 _UNKNOWN_NAME = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
 _QUOTED = re.compile("""(?P<text>'[^']*')|"[^"]*" """, re.VERBOSE)
@@ -41,7 +43,7 @@ class Expression:
         name: str,
         text: str,
         result: pa.DataType | None = None,
-        joined: JoinedColumns | None = None,
+        joined: "JoinedColumns | None" = None,
     ) -> None:
         self._connection, self._table, self._joined = connection, table, joined
         self._name, self._option, self._text, self._result = name, option(name), text, result
@@ -162,7 +164,7 @@ class SortKey(NamedTuple):
         return values.indices if pa.types.is_dictionary(values.type) else values
 
 
-def sort_keys(connection: Any, table: DocumentTable, text: str, joined: JoinedColumns | None) -> list[SortKey]:
+def sort_keys(connection: Any, table: DocumentTable, text: str, joined: "JoinedColumns | None") -> list[SortKey]:
     """`text` is what follows ORDER BY in SQL."""
     given, columns = f"{option('order_by')} {text}", [*table.names, *(joined.names if joined else [])]
     try:

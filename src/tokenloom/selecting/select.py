@@ -23,7 +23,6 @@ from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.quantities import parse_count
 from tokenloom.queries import sql
 from tokenloom.queries.expression import Expression, sort_keys
-from tokenloom.queries.join import JoinedColumns
 from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.selecting.clusters import (
     COPIES,
@@ -194,7 +193,11 @@ class _Steps:
         self.tally = tally
         needs_sql = uses_sql or join is not None
         self._connection: Any = stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY)) if needs_sql else None
-        self._joined = None if join is None else JoinedColumns(self._connection, join, keys, self.table, node.stream)
+        self._joined = None
+        if join is not None:
+            from tokenloom.queries.join import JoinedColumns  # it loads the readers of all inputs
+
+            self._joined = JoinedColumns(self._connection, join, keys, self.table, node.stream)
         self._join_has_read_origins = self.table.has_read_origins
         self._clusters: Clusters | None = None
         self._kept_best: str | None = None
