@@ -186,7 +186,7 @@ class Export(Job[ExportedFile, Receipt, int]):
         if not self.ledger.latest(unit):
             with storage.NewFile(f"{self.ledger.out}/{unit.name}") as new:
                 self._format.write(self._content, unit, new, self._columns)
-            self.ledger.write_whole(unit, new.path, new.size)
+            self.ledger.write_whole(unit, {new.path: new.size})
         report(unit.size)
 
     def result(self, share: Sequence[ExportedFile]) -> int | None:
@@ -219,7 +219,7 @@ class Export(Job[ExportedFile, Receipt, int]):
         if self._old_record in names:
             remove_all(f"{out}/{name}" for name in self._files_among(names) - {unit.name for unit in present})
             for unit in present:
-                self.ledger.write_whole(unit, f"{out}/{unit.name}", storage.size_of(f"{out}/{unit.name}"))
+                self.ledger.write_whole(unit, {f"{out}/{unit.name}": storage.size_of(f"{out}/{unit.name}")})
             storage.remove(f"{out}/{self._old_record}")
         whole = next(filter(self.ledger.latest, present), None)
         if whole and self._format.suffix == ".parquet":  # all files must have the same, whichever release began them

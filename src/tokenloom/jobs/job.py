@@ -2,6 +2,9 @@
 
 Parts need no coordinator. Each writes its receipts and then lists everyone's, so at least the last to end sees them
 all, and finishes. Until then a part reads only its own.
+
+A job may have later stages, whose units read what those before them wrote. The part that finishes runs them alone,
+unless the parts run together: then each waits for the others after every stage, and does its share of the next.
 """
 
 import contextlib
@@ -19,8 +22,10 @@ from tokenloom.jobs.ledger import WORK, KeyedUnit, Ledger, Plan, R, ended_units
 from tokenloom.jobs.work import Work, WorkUnit, progress_bar
 from tokenloom.settings import RunSettings
 from tokenloom.storage.files import naming_failures
+from tokenloom.storage.waiting import pause
 
 _WRITERS = "writers"
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 30  # in seconds, between looks at the other parts' receipts
 _BYTES_FOR_PROCESSES = 16 << 20  # each takes about a second to start
 
 
@@ -41,6 +46,8 @@ class Job(ABC, Generic[U, R, Result]):
 
     plan: Plan
     units: Sequence[U]
+    later_stages: Sequence[Sequence[U]] = ()  # their units are numbered on from `units`
+    parts_run_together = False
     ledger: Ledger[R]
     keeps_its_ledger = True  # False if the units' files serve only to finish
 
@@ -117,7 +124,7 @@ def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait
             with _holding(job, is_part=bool(part), overwrite=overwrite, wait=wait):
                 if (result := finished()) is None:
                     _claim(job, is_part=bool(part), overwrite=overwrite)
-                    result = _run_and_finish(job, share, run, finished)
+                    result = _run_and_finish(job, settings, run, finished)
         except TokenloomError:
             # A part with nothing to do may come just as the last of the others clears up.
             if not part or (result := finished()) is None:
@@ -198,33 +205,67 @@ def _kept_after_mending(job: Job[U, R, Any], earlier: Plan, *, is_finished: bool
 
 def _run_and_finish(
     job: Job[U, R, Result],
-    share: Sequence[U],
+    settings: RunSettings,
     run: Callable[[Sequence[U]], None],
     finished: Callable[[], Result | None],
 ) -> Result | None:
+    stage, *later = job.units, *job.later_stages
+    done = _run_stage(job, stage, share_of(stage, settings), run)
+    while later and job.parts_run_together:
+        if (result := _wait_for(job, stage, finished)) is not None:
+            return result
+        stage = later.pop(0)
+        done = _run_stage(job, stage, share_of(stage, settings), run)
+    if len(done) < len(stage):
+        return None
+    with locks.locked(job.ledger.out, "finishing", wait=True):  # parts that end together take turns
+        if settings.part is not None and (result := finished()) is not None:
+            return result
+        for stage in later:
+            done = _run_stage(job, stage, stage, run)
+        return job.finish(list(itertools.chain(*done.values())))
+
+
+def _run_stage(
+    job: Job[U, R, Any], stage: Sequence[U], share: Sequence[U], run: Callable[[Sequence[U]], None]
+) -> dict[int, list[R]]:
+    """Returns the receipts of the share; or of the whole stage, if that has ended."""
     ledger = job.ledger
     done = ledger.complete(share, ledger.names())
     missing = [unit for unit in share if unit.number not in done]
-    job.begin(missing, list(itertools.chain(*done.values())))
+    if stage is job.units:
+        job.begin(missing, list(itertools.chain(*done.values())))
     if missing:
         run(missing)
     ledger.check_still_ours(job.plan)
     names = ledger.names()
-    done = ledger.complete(job.units if len(ended_units(names)) >= len(job.units) else share, names)
+    done = ledger.complete(stage if _has_ended(stage, names) else share, names)
     if unsound := job.to_redo(done):
         ledger.withdraw(unsound)
-        run([job.units[number] for number in sorted(unsound)])
-        done = ledger.complete([job.units[number] for number in done], ledger.names())
+        run([unit for unit in stage if unit.number in unsound])
+        done = ledger.complete([unit for unit in stage if unit.number in done], ledger.names())
     if lost := [unit.number for unit in share if unit.number not in done]:
         raise TokenloomError(
             f"{ledger.out}: unit {lost[0]} was run, but its files are not there. Every worker must see the same "
             "folder, and no other run may write to it."
         )
-    if len(done) < len(job.units):
-        return None
-    with locks.locked(ledger.out, "finishing", wait=True):  # parts that end together take turns
-        result = finished() if len(share) < len(job.units) else None
-        return job.finish(list(itertools.chain(*done.values()))) if result is None else result
+    return done
+
+
+def _has_ended(stage: Sequence[Unit], names: list[str]) -> bool:
+    return ended_units(names).issuperset(unit.number for unit in stage)
+
+
+def _wait_for(job: Job[U, R, Result], stage: Sequence[U], finished: Callable[[], Result | None]) -> Result | None:
+    """Until the other parts have ended the stage; or the whole job, whose result is then returned."""
+    seconds = _SHORTEST_PAUSE
+    while not _has_ended(stage, job.ledger.names()):
+        if (result := finished()) is not None:
+            return result
+        job.ledger.check_still_ours(job.plan)
+        pause(seconds)
+        seconds = min(seconds * 1.2, _LONGEST_PAUSE)
+    return None
 
 
 def _clear_up(job: Job[Any, Any, Any]) -> None:

@@ -21,7 +21,7 @@ MAKE_IT_ANEW = "Delete it and run the same command again, which makes it anew."
 
 _PLAN, _PLAN_VERSION = "run.json", 1
 _PLAN_SHAPE = {"plan": str, "units": int, "settings": dict, "command?": str, "last_file?": (str, None)}
-_RECEIPT = re.compile(r"(?P<unit>\d{6})-\d{5}(?P<last>-last)?\.json")
+_RECEIPT = re.compile(r"(?P<unit>\d{6,})-\d{5}(?P<last>-last)?\.json")
 _RECEIPT_VERSION = 2  # version 1 has no checksum
 _LISTING_PAYS = 50  # from one unit in this many, a listing of all files costs less than a request for each
 
@@ -95,9 +95,10 @@ class Ledger(Generic[R]):
         stored = {"version": _RECEIPT_VERSION, **content, "checksum": digest(content)}
         storage.write_json(self._path_of(receipt.unit, receipt.commit, receipt.last), stored, indent=None)
 
-    def write_whole(self, unit: KeyedUnit, path: str, size: int) -> None:
-        """The receipt of a unit that is one file."""
-        self.write(self._receipt_type(unit.number, 0, unit.key, True, {storage.relative(path, self.out): size}))
+    def write_whole(self, unit: KeyedUnit, sizes: dict[str, int]) -> None:
+        """The receipt of a unit that is one commit, of files with these paths and sizes."""
+        within = {storage.relative(path, self.out): size for path, size in sizes.items()}
+        self.write(self._receipt_type(unit.number, 0, unit.key, True, within))
 
     def names(self) -> list[str]:
         """Of the receipts, in order. A name alone says whose a receipt is, and whether it ends its unit."""

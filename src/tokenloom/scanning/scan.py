@@ -1,10 +1,13 @@
 """One pass over a dataset's tokens that ends in a selection: what `find`, `duplicates`, `leaks` and `score` share.
 
 The documents are divided into units. A unit reads a batch at a time, hands each to a kernel, and stores the rows that
-come back as one file. Once all are there, a conclusion turns the rows into the selection.
+come back as one file. Once all are there, a conclusion turns the rows into the selection. A scan that must bring rows
+together from all over the data does that in stages (`stages.py`), the first of which goes on from the kernel.
 """
 
+import bisect
 import contextlib
+import functools
 import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +30,7 @@ from tokenloom.jobs.work import Mapper, Work, progress_bar
 from tokenloom.loading.load import load
 from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.selection_job import Choose, SelectionJob, SelectionWriter, ledger_for, plan_key
+from tokenloom.scanning.stages import Exchange, Exchanges, Stage, Step
 from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.settings.curation import ScanSettings
 from tokenloom.spelling import option
@@ -54,14 +58,14 @@ class Pace:
 
 class Unit(NamedTuple):
     number: int
-    first: int  # it is documents `[first, end)`
+    first: int  # it is documents `[first, end)`; after the first stage, none
     end: int
     size: int  # about their stored bytes
     key: str
 
     @property
     def name(self) -> str:
-        return f"documents {self.first:,} to {self.end:,}"
+        return f"documents {self.first:,} to {self.end:,}" if self.end else f"unit {self.number}"
 
 
 class _Batch(NamedTuple):
@@ -89,10 +93,17 @@ class _Work:
     stream: Stream
     read: Reader
     kernel: Kernel
-    ledger: Ledger[Receipt]
+    folder: "ScanFolder"
     batch_tokens: int | None
 
     def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
+        sizes = self._scan(unit, mapper, report) if unit.number < len(self.folder.units) else {}
+        if self.folder.exchanges.stages:
+            sizes |= next(mapper(self._run_step, iter([unit])))
+        self.folder.ledger.write_whole(unit, sizes)
+        report(unit.size)
+
+    def _scan(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> dict[str, int]:
         offsets = self.stream.offsets(np.arange(unit.first, unit.end + 1))
         batches = [
             _Batch(unit.first + each.start, unit.first + each.stop, 2 * int(offsets[each.stop] - offsets[each.start]))
@@ -102,9 +113,19 @@ class _Work:
         for batch, found in zip(batches, mapper(self._rows_of, iter(batches)), strict=True):
             rows.append(found)
             report(unit.size * (batch.end - unit.first) // (unit.end - unit.first))
-        with storage.NewFile(_path_of(self.ledger, unit)) as file:
+        with storage.NewFile(_path_of(self.folder.ledger, unit)) as file:
             _write_rows(file, rows)
-        self.ledger.write_whole(unit, file.path, file.size)
+        return {file.path: file.size}
+
+    def _run_step(self, unit: Unit) -> dict[str, int]:
+        folder, exchanges = self.folder, self.folder.exchanges
+        place = bisect.bisect(exchanges.firsts, unit.number) - 1
+        stage, number = exchanges.stages[place], unit.number - exchanges.firsts[place]
+        step = Step(exchanges, stage, number, folder.bounds, lambda: folder.rows_of(folder.units[number]))
+        stage.run(step)
+        with storage.NewFile(exchanges.path_of(unit.number)) as file:
+            step.write(file)
+        return {file.path: file.size}
 
     def _rows_of(self, batch: _Batch) -> Rows:
         rows = self.kernel(self.read(self.stream, np.arange(batch.first, batch.end)))
@@ -141,6 +162,18 @@ class ScanFolder:
     ledger: Ledger[Receipt]
     key: str
     units: list[Unit]
+    exchanges: Exchanges
+
+    @functools.cached_property
+    def bounds(self) -> Int64s:
+        return np.array([0, *(unit.end for unit in self.units)])
+
+    @property
+    def later_stages(self) -> list[list[Unit]]:
+        """Each is taken to be as much work as the scan."""
+        size = sum(unit.size for unit in self.units)
+        numbers = itertools.starmap(range, itertools.pairwise(self.exchanges.firsts[1:]))
+        return [[Unit(number, 0, 0, size // len(each), self.key) for number in each] for each in numbers]
 
     def rows_of(self, unit: Unit) -> Any:
         path = _path_of(self.ledger, unit)
@@ -181,6 +214,7 @@ class Scanned(NamedTuple):
     rows: Iterator[Any]  # the kernel's, a unit at a time, numbered as the dataset's documents are
     writer: SelectionWriter
     scratch: str  # an empty local folder, removed afterwards
+    pieces: Callable[[Exchange], Iterator[Array]]  # what stages sent to an exchange of one partition, a unit at a time
 
 
 @dataclass(frozen=True)
@@ -189,6 +223,7 @@ class Scan:
     out: str | None
     settings: ScanSettings
     pace: Pace = Pace()
+    parts_run_together: bool = False
 
     @classmethod
     def of(cls, settings: ScanSettings) -> Self:
@@ -203,6 +238,10 @@ class Scan:
     def stream(self) -> Stream:
         return node_of(self.dataset).stream
 
+    @property
+    def num_units(self) -> int:
+        return len(units_of(self.stream, "", self.pace.unit_tokens))
+
     def run(
         self,
         name: str,
@@ -210,6 +249,7 @@ class Scan:
         kernel: Kernel,
         conclude: Callable[[Scanned], dict[str, Any]],
         read: Reader = Stream.take,
+        stages: Sequence[Stage] = (),
     ) -> Findings | None:
         """None for a part that others have yet to follow.
 
@@ -218,8 +258,9 @@ class Scan:
             question: all that decides the result but the data, as plain JSON data.
             conclude: adds the documents to the writer, and returns the report.
             read: gives the kernel its documents; by default their tokens alone.
+            stages: the first has `num_units` units, each of which runs as soon as the kernel has made its rows.
         """
-        return self.run_started(name, question, lambda folder: kernel, conclude, read)
+        return self.run_started(name, question, lambda folder: kernel, conclude, read, stages)
 
     def run_started(
         self,
@@ -228,18 +269,20 @@ class Scan:
         start: Callable[[ScanFolder], Kernel],
         conclude: Callable[[Scanned], dict[str, Any]],
         read: Reader,
+        stages: Sequence[Stage] = (),
     ) -> Findings | None:
         """`run`, for a kernel that is made only once the folder is ours, and never if the result is already there."""
         node = node_of(self.dataset)
         key, searched = plan_key(node, name, question), {"documents": node.num_documents, "tokens": node.num_tokens}
         with ledger_for(self.out) as ledger:
-            folder = ScanFolder(ledger, key, units_of(node.stream, key, self.pace.unit_tokens))
+            units = units_of(node.stream, key, self.pace.unit_tokens)
+            folder = ScanFolder(ledger, key, units, Exchanges(f"{ledger.folder}/{key}", stages))
 
             def work() -> _Work:
-                return _Work(node.stream, read, start(folder), ledger, self.pace.batch_tokens)
+                return _Work(node.stream, read, start(folder), folder, self.pace.batch_tokens)
 
             def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
-                report = conclude(Scanned(map(folder.rows_of, folder.units), writer, scratch))
+                report = conclude(Scanned(map(folder.rows_of, units), writer, scratch, folder.exchanges.pieces))
                 return {"made_by": name, "key": key, "report": {"searched": searched, **report}}
 
             found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.settings.overwrite)
@@ -259,6 +302,8 @@ class _ScanJob(SelectionJob[Unit]):
     ) -> None:
         super().__init__(node_of(scan.dataset), scan.out, folder.ledger, name, folder.key, choose, folder.units)
         self._start, self._in_processes = start, scan.pace.in_processes
+        self.later_stages, self.parts_run_together = folder.later_stages, scan.parts_run_together
+        self.plan = self.plan._replace(units=self.plan.units + sum(map(len, self.later_stages)))
 
     def begin(self, missing: Sequence[Unit], done: list[Receipt]) -> None:
         super().begin(missing, done)
