@@ -63,7 +63,7 @@ def test_the_summary_accounts_for_every_document(data, tmp_path, cli):
     assert summary["steps"] == expected and summary == tl.info(tmp_path / "good")["selection"]
     assert "--overwrite" in cli("select", data, *flags).err
     assert f"{-tokens_in(dropped['--where']):,}" in cli("select", data, *flags, "--overwrite").out
-    assert "select --where 'Score >= 3' --without german" in cli("info", tmp_path / "good").out
+    assert f"select {data} --where 'Score >= 3' --without {tmp_path}/german" in cli("info", tmp_path / "good").out
 
 
 def test_fractional_repeats_are_drawn_by_seed_and_copies_stand_apart(data):

@@ -15,8 +15,10 @@ from tokenloom import storage
 from tokenloom.datasets.dataset import node_of
 from tokenloom.jobs.job import run_job
 from tokenloom.loading.selection_files import SELECTION, SelectionRecord
+from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.selection_job import SelectionJob, ledger_for
 from tokenloom.settings import RunSettings
+from tokenloom.settings.curation import SelectSettings
 from tokenloom.tree import evidence
 
 WEB, CODE = some_texts(60, tag="web"), some_texts(30, tag="code")
@@ -41,7 +43,8 @@ def store(parent, out, documents, overwrite=False, **columns):
 
     folder = out and storage.absolute(out)
     with ledger_for(folder) as ledger:
-        job = SelectionJob(node_of(tl.load(parent)), folder, ledger, "select", "key", choose)
+        node = node_of(tl.load(parent))
+        job = SelectionJob(node, folder, ledger, step_of("select", SelectSettings(parent), node), "key", choose)
         return run_job(job, RunSettings(), overwrite)
 
 

@@ -52,8 +52,6 @@ def info(json: bool, **arguments: Any) -> None:
         lines["excluded"] = excluded_in(facts)
     if facts["columns"]:
         lines["columns"] = ", ".join(facts["columns"])
-    if made_by := (facts["selection"] or {}).get("made_by"):
-        lines["made by"] = made_by
     for name, value in lines.items():
         say(f"{name:<12}{value}")
     for line in score_lines(facts["selection"] or {}):
@@ -64,6 +62,9 @@ def info(json: bool, **arguments: Any) -> None:
             ["split", "documents", "tokens"],
             [[name, s["documents"], s["tokens"]] for name, s in facts["splits"].items()],
         )
+    if facts["chain"]:
+        say()
+        _show_chain(facts["chain"])
     if facts["selection"]:
         say()
         show_selection(facts["selection"])
@@ -81,6 +82,16 @@ def info(json: bool, **arguments: Any) -> None:
             say(f"{each['from']:>9,} - {each['to']:<9,} {each['documents']:>11,} {bar}")
     if plot := arguments["plot"]:
         say(f"Wrote {plot}")
+
+
+def _show_chain(chain: list[dict[str, Any]]) -> None:
+    """All of it can be pasted into a shell."""
+    from tokenloom.inspection.chain import outcome_of
+
+    say("# Made by:", "bold")
+    for step in chain:
+        say(step["command"])
+        say(f"#   {outcome_of(step)}", "dim")
 
 
 def excluded_in(facts: dict[str, Any]) -> str:

@@ -82,6 +82,14 @@ def find_inputs(
     return found
 
 
+def files_named(path: str) -> list[str]:
+    """Those of a file's name, a folder or a glob, whatever their format. None if it names nothing that can be read."""
+    try:
+        return [file.path for file, _ in _expand(path, {}, None)]
+    except TokenloomError:
+        return []
+
+
 def _telling_first(found: FoundInputs) -> list[tuple[str, str]]:
     return sorted(found.left_out.items(), key=lambda item: item[1] == "hidden")
 

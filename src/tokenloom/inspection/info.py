@@ -10,6 +10,7 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Int64s, numbers_in_blocks
 from tokenloom.inspection import figures
+from tokenloom.inspection.chain import chain_of
 from tokenloom.jobs.ledger import unfinished_job
 from tokenloom.loading.load import folder_of, load_node
 from tokenloom.settings.declare import takes_arguments_of
@@ -30,6 +31,7 @@ def info(settings: InfoSettings) -> dict[str, Any]:
     """Counts, tokenizer, markers, columns, document lengths and how a selection came about, as plain JSON data.
 
     "excluded" counts what any stage excludes, and is None without exclusions. "trained_tokens" leaves that out.
+    "chain" has each step that led to it: its "command" for a shell, and its sizes beside those of its parent.
     For an unfinished folder: `{"finished": False, "units": ..., "missing_units": [...]}`.
     """
     root, split, by, plot = folder_of(settings.path), settings.split, settings.by, settings.plot
@@ -59,6 +61,7 @@ def info(settings: InfoSettings) -> dict[str, Any]:
         "lengths": _lengths(dataset),
         "columns": _columns(dataset),
         "selection": selection_facts(dataset),
+        "chain": chain_of(dataset),
         "by": None if by is None else _breakdown(dataset, by),
     }
 
@@ -72,13 +75,14 @@ def selection_facts(node: Node) -> dict[str, Any] | None:
     sources = [
         {"name": name, **_beside(*pair)} for name, *pair in zip(names, node.sources(), parent.sources(), strict=True)
     ]
-    facts = {**node.selection.notes, "parent": parent.name, **_beside(node, parent), "sources": sources}
+    facts = {**node.selection.notes, "tool": node.selection.command, "parent": parent.name}
+    facts |= {**_beside(node, parent), "sources": sources}
     return facts | {"excluded": _excluded(node)} if node.exclusions else facts
 
 
 def score_lines(facts: dict[str, Any], with_ngrams: bool = True) -> list[str]:
     """What a `score` step added and how, from its `selection_facts`. Nothing for another step."""
-    if facts.get("made_by") != "score":
+    if facts.get("tool") != "score":
         return []
     report = facts["report"]
     by = f", by {report['scorer']}" if "scorer" in report else ""

@@ -15,6 +15,7 @@ from tokenloom.datasets.dataset import node_of
 from tokenloom.display import label_of, one_line, percent, printable
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.inspection.breakdown import MAX_DRAWN, Grouping, TooManyValues, column_names, totals_of
+from tokenloom.inspection.chain import chain_of, outcome_of
 from tokenloom.inspection.info import info, score_lines, selection_facts
 from tokenloom.loading.load import load
 from tokenloom.quantities import short_count
@@ -63,6 +64,7 @@ def report(settings: ReportSettings) -> dict[str, Any]:
         "members": _members(node, table),
         # N-grams are text, and the model may have learned them from a document that has been excluded since.
         "selections": _selections(node, with_ngrams=examples > 0 and not node.exclusions),
+        "chain": chain_of(node, with_phrases=examples > 0 and not node.exclusions),
         "lengths": sizes["lengths"] and sizes["lengths"] | {"histogram": _bars(Grouping(table, "num_tokens", True))},
         "columns": [_column(included, name, quoter, name in chosen) for name in names] if node.num_documents else [],
     }
@@ -84,8 +86,8 @@ class _IncludedTable(DocumentTable):
 
 def _scores(node: Node) -> list[str]:
     """The columns that `score` added."""
-    notes = (each.selection.notes for each in node.selections() if each.selection)
-    return [column["name"] for each in notes if each.get("made_by") == "score" for column in each["report"]["columns"]]
+    scored = (each.selection for each in node.selections() if each.selection and each.selection.command == "score")
+    return [column["name"] for each in scored for column in each.notes["report"]["columns"]]
 
 
 def _default_columns(table: DocumentTable, scores: list[str]) -> list[str]:
@@ -121,7 +123,7 @@ def _members(node: Node, table: DocumentTable) -> list[dict[str, Any]]:
 def _selections(node: Node, with_ngrams: bool) -> list[dict[str, Any]]:
     """Each that the documents came through, after those that it was made from."""
     oldest_first = {each.selection: each for each in reversed(list(node.selections()))}
-    shown = ("made_by", "parent", "parent_documents", "parent_tokens", "documents", "tokens", "steps", "sources")
+    shown = ("parent", "parent_documents", "parent_tokens", "documents", "tokens", "steps", "sources")
     named = ((each.name, selection_facts(each) or {}) for each in oldest_first.values())
     return [
         {"name": name, "scoring": score_lines(facts, with_ngrams)} | {key: facts[key] for key in shown if key in facts}
@@ -208,6 +210,7 @@ def _page_of(facts: dict[str, Any]) -> str:
         "label": lambda row: one_line(row["name"] if "name" in row else label_of(row), _LABEL_LENGTH),
         "value": lambda number: f"{number:.5g}" if isinstance(number, float) else str(number),
         "opening": _opening,
+        "outcome": outcome_of,
     }
     template = importlib.resources.files(__package__).joinpath("report_page.html").read_text("utf-8")
     return environment.from_string(template).render(facts, version=__version__)

@@ -16,6 +16,7 @@ from tokenloom.tree.evidence import StoredEvidence
 from tokenloom.tree.names import Name
 from tokenloom.tree.node import Location, Node, Selection
 from tokenloom.tree.selected import selected_node
+from tokenloom.tree.steps import from_stored
 
 VERSION = 2  # version 1 knows its parent only by fingerprints
 SELECTION = "tokenloom.selection.json"  # written last
@@ -45,6 +46,7 @@ class SelectionRecord:
     notes: dict[str, Any]
     parent_identity: dict[str, str] = field(default_factory=dict)  # the parts of it that the selection rests on
     evidence_checksum: str = ""  # that which its evidence had in memory, where that stands for the file's
+    step: dict[str, Any] | None = None  # that made it, with all that led to it
 
     def write(self, folder: str) -> None:
         content = {"version": VERSION, **asdict(self)}
@@ -98,7 +100,8 @@ def open_selection(folder: str, record: SelectionRecord, parent: Node, access: A
     if EVIDENCE in record.files:
         checksum = record.evidence_checksum or record.files[EVIDENCE]["xxh3"]
         evidence = StoredEvidence(file_path(folder, record.generation, EVIDENCE), checksum)
-    selection = Selection(parent, lists, evidence, record.notes, folder)
+    step = from_stored(record.step, folder) if record.step else None
+    selection = Selection(parent, lists, evidence, record.notes, folder, step=step)
     node = selected_node(selection, streams, Name(storage.name(folder), folder))
     node.entry = {"type": "file", "path": Location(folder)}
     return node

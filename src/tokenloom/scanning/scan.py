@@ -29,6 +29,7 @@ from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
 from tokenloom.jobs.work import Mapper, Work, progress_bar
 from tokenloom.loading.load import load
 from tokenloom.scanning.findings import Findings
+from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.selection_job import Choose, SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.scanning.stages import Exchange, Exchanges, Stage, Step
 from tokenloom.scanning.stored_tokens import batches_of
@@ -283,7 +284,7 @@ class Scan:
 
             def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
                 report = conclude(Scanned(map(folder.rows_of, units), writer, scratch, folder.exchanges.pieces))
-                return {"made_by": name, "key": key, "report": {"searched": searched, **report}}
+                return {"key": key, "report": {"searched": searched, **report}}
 
             found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.settings.overwrite)
         return None if found is None else Findings(found)
@@ -300,7 +301,10 @@ class _ScanJob(SelectionJob[Unit]):
     def __init__(
         self, scan: Scan, folder: ScanFolder, name: str, choose: Choose, start: Callable[[], Work[Unit]]
     ) -> None:
-        super().__init__(node_of(scan.dataset), scan.out, folder.ledger, name, folder.key, choose, folder.units)
+        node = node_of(scan.dataset)
+        super().__init__(
+            node, scan.out, folder.ledger, step_of(name, scan.settings, node), folder.key, choose, folder.units
+        )
         self._start, self._in_processes = start, scan.pace.in_processes
         self.later_stages, self.parts_run_together = folder.later_stages, scan.parts_run_together
         self.plan = self.plan._replace(units=self.plan.units + sum(map(len, self.later_stages)))

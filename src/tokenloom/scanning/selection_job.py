@@ -1,6 +1,7 @@
 """Make a selection, in memory or in a folder. Every tool that finds documents ends in this job and its writer."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import TracebackType
@@ -9,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import xxhash
 
 from tokenloom import storage
 from tokenloom._version import __version__
@@ -27,6 +29,7 @@ from tokenloom.tree.evidence import EvidenceInMemory, EvidenceWriter
 from tokenloom.tree.names import Name, longer_names
 from tokenloom.tree.node import Location, Node
 from tokenloom.tree.selected import SourceSorter, parent_documents, selected_in_memory
+from tokenloom.tree.steps import Step, as_stored
 
 _BLOCK_DOCUMENTS = 1 << 20
 
@@ -41,8 +44,8 @@ class SelectionWriter:
     clears up after a failure. `name` is for a selection in memory: a stored one is named after its folder.
     """
 
-    def __init__(self, parent: Node, out: str | None = None, name: str | None = None, generation: int = 1) -> None:
-        self._parent = parent
+    def __init__(self, parent: Node, step: Step | None, out: str | None, name: str | None, generation: int) -> None:
+        self._parent, self._step = parent, step
         self._into = _IntoMemory(parent, name) if out is None else _IntoFolder(parent, out, generation)
 
     def rests_on_origins(self) -> None:
@@ -58,12 +61,13 @@ class SelectionWriter:
 
     def keep_model(self, model: bytes) -> None:
         """The one that gave the documents their scores."""
+        self._step = self._step and dataclasses.replace(self._step, model=xxhash.xxh3_64_hexdigest(model))
         self._into.keep_model(model)
 
     def finish(self, notes: dict[str, Any] | None = None) -> Dataset:
         """`notes` is plain JSON data that is kept with the selection, such as a summary."""
         with self:
-            return Dataset(self._into.finish(notes or {}))
+            return Dataset(self._into.finish(notes or {}, self._step))
 
     def __enter__(self) -> Self:
         return self
@@ -88,11 +92,11 @@ class _IntoMemory:
     def keep_model(self, model: bytes) -> None:
         self._model = model
 
-    def finish(self, notes: dict[str, Any]) -> Node:
+    def finish(self, notes: dict[str, Any], step: Step | None) -> Node:
         evidence = EvidenceInMemory(pa.concat_tables(self._evidence).combine_chunks()) if self._evidence else None
         documents = np.concatenate(self._documents)
         return selected_in_memory(
-            self._parent, documents, self._name, evidence=evidence, notes=notes, model=self._model
+            self._parent, documents, self._name, evidence=evidence, notes=notes, model=self._model, step=step
         )
 
 
@@ -107,6 +111,7 @@ class _IntoFolder:
         self._files: dict[str, storage.NewFile] = {}
         self._evidence: EvidenceWriter | None = None
         self._stored_parents: dict[object, str] = {}
+        self.stored_steps: dict[Step | None, str] = {}  # the folders of those parents, and of their own
 
     def add(self, documents: Int64s, evidence: pa.Table | None) -> None:
         for place, chosen in self._sorter.deal(documents):
@@ -124,7 +129,7 @@ class _IntoFolder:
     def keep_model(self, model: bytes) -> None:
         self._file(files.MODEL).write(model)
 
-    def finish(self, notes: dict[str, Any]) -> Node:
+    def finish(self, notes: dict[str, Any], step: Step | None) -> Node:
         self._begin_sources(len(self._counts))
         self._file(files.DOCUMENTS)  # an empty selection has one too
         if self._evidence:
@@ -145,6 +150,7 @@ class _IntoFolder:
             notes=notes,
             parent_identity=self._parent.identity.parts(self.rests_on),
             evidence_checksum=self._evidence_checksum,
+            step=step and as_stored(step, self._out, self.stored_steps),
         )
         record.write(self._out)
         self._files, self._stored_parents, self._evidence = {}, {}, None  # from here on there is nothing to discard
@@ -198,7 +204,8 @@ class _IntoFolder:
                     stored.add(parent_documents(selection, block), rows)
                 if selection.model:
                     stored.keep_model(selection.model)
-                stored.finish(selection.notes)
+                stored.finish(selection.notes, selection.step)
+                self.stored_steps |= stored.stored_steps | ({selection.step: out} if selection.step else {})
             finally:
                 stored.discard()
         return self._stored_parents[selection]
@@ -231,14 +238,15 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         parent: Node,
         out: str | None,
         ledger: Ledger[Receipt],
-        command: str,
+        step: Step,
         key: str,
         choose: Choose,
         units: Sequence[U] = (),
         work: Work[U] | None = None,
     ) -> None:
+        self._step = step
         self._parent, self._out, self._choose, self._work = parent, out, choose, work
-        self.ledger, self.units, self.plan = ledger, units, Plan(key, len(units), {}, command, files.SELECTION)
+        self.ledger, self.units, self.plan = ledger, units, Plan(key, len(units), {}, step.command, files.SELECTION)
         self._generation = 1
 
     def work(self) -> Work[U]:
@@ -281,7 +289,7 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         out, name = self.ledger.out, None if self.plan.command == "select" else self.plan.command
         # On disk it lies in the ledger's folder, where what a killed run leaves is cleared up.
         scratch = tempfile.TemporaryDirectory(prefix="tokenloom-", dir=None if storage.is_url(out) else f"{out}/{WORK}")
-        with scratch as folder, SelectionWriter(self._parent, self._out, name, self._generation) as writer:
+        with scratch as folder, SelectionWriter(self._parent, self._step, self._out, name, self._generation) as writer:
             notes = self._choose(writer, folder)
             self.ledger.check_still_ours(self.plan)
             selection = writer.finish(notes)

@@ -43,7 +43,7 @@ def _search_of(copies: Node) -> Selection | None:
     if copies.selection is None:
         return None
     evidence = copies.selection.evidence
-    if copies.selection.notes.get("made_by") == "duplicates" and evidence and _STAYING in evidence.schema.names:
+    if copies.selection.command == "duplicates" and evidence and _STAYING in evidence.schema.names:
         return copies.selection
     return _search_of(copies.selection.parent)
 

@@ -1,9 +1,7 @@
 """`tl.select`: one pass over the table of documents, a block at a time. No token is read."""
 
 import contextlib
-import os
 import re
-import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -23,6 +21,7 @@ from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.quantities import parse_count
 from tokenloom.queries import sql
 from tokenloom.queries.expression import Expression, sort_keys
+from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.selecting.clusters import (
     COPIES,
@@ -70,10 +69,7 @@ def select(settings: SelectSettings) -> Dataset:
     listed = [] if without is None else without if isinstance(without, list | tuple) else [without]
     others = [load_node(other, mmap=False) for other in listed]
     keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
-    given = {"where": where, "repeat": repeat, "join": join and os.fspath(join), "on": ",".join(keys) or None}
-    given |= {"tokens": settings.tokens, "seed": seed or None, "order-by": settings.order_by}
-    flags = [word for flag, value in given.items() if value is not None for word in (f"--{flag}", str(value))]
-    made_by = shlex.join(["select", *flags, *(word for other in others for word in ("--without", other.name))])
+    step = step_of("select", settings, node)
     tally = _Tally(node)
 
     def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
@@ -96,14 +92,12 @@ def select(settings: SelectSettings) -> Dataset:
             if steps.has_read_origins:
                 writer.rests_on_origins()
         # No key: that would take the selection for finished, whatever has become of the joined files.
-        return {"made_by": made_by, **tally.summary(), **notes}
+        return tally.summary() | notes
 
     folder = None if out is None else storage.absolute(out)
-    key = plan_key(node, "select", [made_by, [other.stream.fingerprint for other in others]])
+    key = plan_key(node, "select", step.key)
     with ledger_for(folder) as ledger:
-        selection = run_job(
-            SelectionJob(node, folder, ledger, "select", key, choose), RunSettings(), settings.overwrite
-        )
+        selection = run_job(SelectionJob(node, folder, ledger, step, key, choose), RunSettings(), settings.overwrite)
     assert selection is not None
     tally.warn_of_surprises(budget)
     tally.warn_of_percents(str(where or ""))
@@ -112,7 +106,7 @@ def select(settings: SelectSettings) -> Dataset:
 
 @dataclass
 class _Cause:
-    name: str  # stored with the selection, as the flags of its `made_by` command spell it
+    name: str  # stored with the selection, as the command's flags spell it
     always_shown: bool
     documents: int = 0  # the change, so negative for what was dropped
     tokens: int = 0

@@ -168,6 +168,7 @@ class LeaksSettings(ScanSettings, FileSettings):
             in_python="Texts or records in memory are one too.",
             repeatable=True,
             parse=Paths,
+            stays=True,
         ),
     )
     fields: str | Sequence[str] | None = setting(
@@ -217,8 +218,10 @@ class ExampleSettings:
     """Examples to learn from."""
 
     text_field: str = like(TokenSettings, "text_field", help="The field or column of the text in raw examples.")
-    like: Any = setting(None, "Score how likely a document is to be one of these: a dataset, or raw text.", "GOOD")
-    unlike: Any = setting(None, "What `like` is told from.  [default: a sample of the data]", "BAD")
+    like: Any = setting(
+        None, "Score how likely a document is to be one of these: a dataset, or raw text.", "GOOD", stays=True
+    )
+    unlike: Any = setting(None, "What `like` is told from.  [default: a sample of the data]", "BAD", stays=True)
 
 
 @declared
@@ -239,7 +242,7 @@ class ScoreSettings(ScanSettings, ExampleSettings, _Scored):
         None, "Learn this column from the documents that have a value: numbers, booleans or classes.", "COLUMN"
     )
     model: PathLike | LoadedDataset | None = setting(
-        None, "Apply the model of an earlier result of `like` or `learn`.", "SCORED"
+        None, "Apply the model of an earlier result of `like` or `learn`.", "SCORED", stays=True
     )
     stats: bool = setting(False, "Add bytes_per_token, letter_share, repeated_share and token_prior.")
     takes: str = setting(

@@ -18,7 +18,19 @@ from tokenloom.storage.files import (
     stat,
     write_bytes,
 )
-from tokenloom.storage.paths import Entry, PathLike, Paths, absolute, cache_folder, is_url, join, name, parent, relative
+from tokenloom.storage.paths import (
+    Entry,
+    PathLike,
+    Paths,
+    absolute,
+    cache_folder,
+    is_url,
+    join,
+    name,
+    parent,
+    relative,
+    without_credentials,
+)
 from tokenloom.storage.stored_json import json_bytes, parse_json, read_json, write_json
 from tokenloom.storage.text import read_text
 from tokenloom.storage.waiting import overlapped, stop_waiting_when
@@ -55,6 +67,7 @@ __all__ = [
     "size_of",
     "stat",
     "stop_waiting_when",
+    "without_credentials",
     "write_bytes",
     "write_json",
 ]

@@ -3,12 +3,16 @@
 import errno
 import os
 import posixpath
+import re
 from typing import NamedTuple
 
 from tokenloom.errors import TokenloomError
 
 PathLike = str | os.PathLike[str]
 _UNKNOWN = "unknown "
+# A user with a password, or a token in a user's place; and the query of a web address, where a signature stands.
+_USER = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^?\s]*)\?\S*")
 
 
 class Paths(list[str]):
@@ -55,6 +59,11 @@ def cache_folder() -> str:
 
 def is_url(path: str) -> bool:
     return "://" in path
+
+
+def without_credentials(text: str) -> str:
+    """A path, or a name that may hold one, as it can be written down."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
 def absolute(path: PathLike) -> str:

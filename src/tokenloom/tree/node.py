@@ -18,6 +18,7 @@ from tokenloom.storage.random_access import StoredArray
 from tokenloom.tree.evidence import Evidence
 from tokenloom.tree.names import Name, is_training, longer_names, unique_names
 from tokenloom.tree.recorded_tokenizers import recorded_tokenizer, text_bytes_per_id, tokenizers_of
+from tokenloom.tree.steps import Step
 
 if TYPE_CHECKING:  # training needs no tokenizer
     from tokenloom.tokenization.base import Tokenizer
@@ -49,6 +50,12 @@ class Selection:
     notes: dict[str, Any] = field(default_factory=dict)  # plain data from whatever made it
     folder: str | None = None  # where it is stored
     model: bytes | None = None  # that gave its scores. A stored selection leaves it in its file
+    step: Step | None = None  # that made it. A list of numbers has none
+
+    @property
+    def command(self) -> str:
+        """That made it, if one did. Version 1 has it in its notes, with some of its flags."""
+        return self.step.command if self.step else str(self.notes.get("made_by", "")).partition(" ")[0]
 
 
 class Member(NamedTuple):
