@@ -36,6 +36,16 @@ class Spans:
         return cls(begins[order], ends[order], offsets_of(np.bincount(rows, minlength=count)))
 
     @classmethod
+    def none(cls, count: int) -> Self:
+        return cls(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(count + 1, np.int64))
+
+    @classmethod
+    def within(cls, bounds: Int64s, begins: Int64s, size: int) -> "Spans":
+        """Spans of one size, at ascending places in rows that lie end to end. One that leaves its row is dropped."""
+        spans = cls(begins, begins + size, begins.searchsorted(bounds))
+        return spans.where(spans.ends <= bounds[spans.rows + 1]).moved(-bounds[:-1])
+
+    @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray, describe: Describe) -> Self:
         """From lists of pairs of whole numbers, of any width. A null row has no spans."""
         if isinstance(column, pa.ChunkedArray):
@@ -87,6 +97,11 @@ class Spans:
     def where(self, is_kept: Bools) -> "Spans":
         """The same rows, with only some of the spans."""
         return Spans(self.begins[is_kept], self.ends[is_kept], offsets_of(is_kept)[self.offsets])
+
+    def moved(self, by: int | Int64s) -> "Spans":
+        """By one distance, or by one for each row."""
+        steps = by[self.rows] if isinstance(by, np.ndarray) else by
+        return Spans(self.begins + steps, self.ends + steps, self.offsets)
 
     def merged(self, touching: bool = False) -> "Spans":
         """Ascending, without empty spans, and with those that overlap made one; with `touching`, those that meet too.

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from hypothesis import strategies as st
 import tokenloom as tl
 from tokenloom.corpus import read_runs
 from tokenloom.documents import Documents
-from tokenloom.finding import phrases
-from tokenloom.scanning import stored_tokens
+from tokenloom.finding import phrases, search
+from tokenloom.scanning import stored_tokens, text_batches
 from tokenloom.tokenization.base import ByteTokenizer
+from tokenloom.tokenization.text_map import TextMap
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
 TEXTS = [*(text[:400] for text in HARD_TEXT if text.strip()), *PROSE.split("\n\n")[:30]]
@@ -57,6 +59,57 @@ def test_it_finds_exactly_the_documents_whose_decoded_text_holds_a_phrase(name, 
         assert numbers_of(tl.find(data, wanted)) == [n for n, text in enumerate(texts) if any(map(text.count, wanted))]
 
 
+def spans_of(matches):
+    """Merged, as the column has them."""
+    merged = []
+    for begin, end in sorted(matches):
+        if merged and begin < merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], end)
+        else:
+            merged.append([begin, end])
+    return merged
+
+
+@pytest.mark.filterwarnings("ignore:.*quote a special token")
+@pytest.mark.parametrize("name", [GPT2, "llama2", BERT])
+def test_spans_are_those_of_pythons_re_on_the_texts(name, tmp_path, monkeypatch):
+    markers = {"eos_token": "[SEP]"} if name == BERT else {}
+    sources = [*TEXTS[::3], "Écrivez à Zoé: zoe@exemple.fr, 中文😀😀😀 ÉCRIVEZ a.b@c.org aaaa " * 4]
+    data = tl.load(prepared(tmp_path / "data", sources, tokenizer=tokenizer_of(name), **markers))
+    texts = data.texts(range(data.num_documents))
+
+    def check(dataset, texts, patterns, **arguments):
+        matches = [[each.span(1) for pattern in patterns for each in re.finditer(pattern, text)] for text in texts]
+        found = rows_of(tl.find(dataset, **arguments))
+        expected = {number: (len(each), spans_of(each)) for number, each in enumerate(matches) if each}
+        assert {row["parent_document"]: (row["matches"], row["spans"]) for row in found} == expected != {}
+
+    patterns = [r"[a-z.]+ ?@ ?[a-z]+", r"^[^e]{3}", r"[^\x00-\x7f]+ ", r"(?s:e.{0,30}?t)"]
+    check(data, texts, [f"({each})" for each in patterns], regex=patterns)
+    check(data, texts, ["(?i)(the|l[a-z]+se)"], regex="THE|L[A-Z]+SE", ignore_case=True)
+    for dataset, own in ((data, texts), (data.select([len(texts) - 1]), texts[-1:])):
+        check(dataset, own, ["(?=(aa))", "(?=(e))", "(?=(文))"], phrases=["aa", "e", "文"])
+        check(dataset, own, ["(?i)([eé]crivez)", r"(?i)(\.)"], phrases=["écRIvez", "."], ignore_case=True)
+        monkeypatch.setattr(text_batches, "EXCERPT_TOKENS", 7)  # a document that is a batch alone is divided
+
+
+def test_ids_have_spans_where_they_have_text_and_a_pattern_has_a_limit(tmp_path, monkeypatch):
+    data = prepared(tmp_path / "data", ["naïve café, café"], tokenizer=GPT2, bos=True)
+    cafe = documents_of(tl.load(data))[0][-2]
+    for size in (100, 2):
+        monkeypatch.setattr(text_batches, "EXCERPT_TOKENS", size)
+        found = tl.find(data, ids=[[cafe], [cafe, 50256], [50256]])
+        assert [(row["matches"], row["spans"]) for row in rows_of(found)] == [(5, [[5, 10], [11, 16]])]
+        assert [found.report["examples"][0][part] for part in ("before", "match", "after")] == [
+            "naïve",
+            " café",
+            ", café",
+        ]
+    monkeypatch.setattr(search, "LONGEST_FOR_REGEX", 3)
+    with pytest.raises(tl.TokenloomError, match=r"Document 0 \(.*line 1\) has .* at most 3"):
+        tl.find(data, regex="a")
+
+
 class _Made(ByteTokenizer):
     def __init__(self, tokens):
         super().__init__("made", "")
@@ -69,17 +122,24 @@ def test_every_match_is_found_however_the_text_is_cut(draws):
     ids = st.lists(st.integers(0, len(vocabulary) - 1), max_size=12)
     lists = draws.draw(st.lists(ids, min_size=1, max_size=4))
     wanted = dict(enumerate(draws.draw(st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=3))))
-    expected, first = [], 0
-    for document in lists:
-        owners = [first + place for place, each in enumerate(document) for _ in vocabulary[each]]
-        text, first = "".join(vocabulary[each] for each in document), first + len(document)
+    expected = []
+    for row, document in enumerate(lists):
+        owners = [place for place, each in enumerate(document) for _ in vocabulary[each]]
+        text = "".join(vocabulary[each] for each in document)
         for number, phrase in wanted.items():
             starts = [at for at in range(len(text)) if text.startswith(phrase, at)]
-            expected += [(number, owners[at], owners[at + len(phrase) - 1] + 1) for at in starts]
-    documents = Documents.from_lists(lists)
-    tokenizer, markers = _Made([each.encode() for each in vocabulary]), phrases.Markers(set(), set())
-    matcher = phrases.text_matcher(wanted, tokenizer, markers, documents.tokens[:5])
-    assert sorted(each for part in matcher.matches(documents) for each in zip(*part, strict=True)) == sorted(expected)
+            expected += [(number, row, owners[at], owners[at + len(phrase) - 1] + 1) for at in starts]
+    documents, tokenizer = Documents.from_lists(lists), _Made([each.encode() for each in vocabulary])
+    text = TextMap(tokenizer, documents)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(phrases, "_STEPS_PER_TOKEN", draws.draw(st.sampled_from([0, 99])))
+        found = [
+            (number, row, *tokens)
+            for number, spans in phrases.Phrases(wanted, tokenizer, documents.tokens[:5]).matches(text)
+            for row in range(len(lists))
+            for tokens in text.bytes_to_tokens(spans)[row]
+        ]
+    assert sorted(found) == sorted(expected)
 
 
 @given(st.text("ab", min_size=1, max_size=7), st.text("ab", max_size=40))
@@ -89,8 +149,7 @@ def test_overlapping_occurrences(phrase, text):
 
 
 def test_a_phrase_that_is_everywhere_is_not_walked_from_each_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(phrases, "_SPELLED_AT_ONCE", 700)
-    monkeypatch.delattr(phrases.AnchoredMatcher, "_walk")
+    monkeypatch.delattr(phrases.Anchors, "_walk")
     texts, phrase = ["0 " * 3000 + "1 " + "0 " * 300, "0 " * 199, "0 " * 200], "0 " * 200
     found = rows_of(tl.find(prepared(tmp_path / "data", texts, tokenizer=GPT2), phrase))
     assert [row["matches"] for row in found] == [occurrences(phrase, texts[0]), 1]
@@ -124,6 +183,7 @@ def test_the_evidence_places_the_first_match_and_counts_all(tmp_path):
 def test_a_shard_without_an_index_is_searched_in_pieces(tmp_path, monkeypatch):
     for module, name in ((phrases, "BATCH_TOKENS"), (stored_tokens, "BATCH_TOKENS"), (read_runs, "_MAPPED_TOKENS")):
         monkeypatch.setattr(module, name, 1000)
+    monkeypatch.setattr(text_batches, "EXCERPT_TOKENS", 1000)
     np.frombuffer(PROSE.encode(), np.uint8).astype(np.uint16).tofile(tmp_path / "train.bin")
     for wanted in ({"phrases": " the ", "tokenizer": "bytes"}, {"ids": list(b" the ")}):
         (row,) = rows_of(tl.find(tmp_path / "train.bin", dtype="uint16", **wanted))
@@ -194,6 +254,16 @@ def test_text_stays_text_in_the_terminal(tmp_path, cli):
         ([], "nothing to look for"),
         ([""], "is empty"),
         (["\udcff"], "not valid text"),
+        (["--regex", "\udcff"], "not valid text"),
+        (["--regex", "a(?=b)"], "no lookahead"),
+        (["--regex", "(?<!b)a"], "or lookbehind"),
+        (["--regex", r"(a)\1"], "no backreferences"),
+        (["--regex", "(?P<x>a)(?P=x)"], "no backreferences"),
+        (["--regex", "a++"], "no possessive"),
+        (["--regex", "a{2000}"], "at most 1,000"),
+        (["--regex", r"\u20ac"], r"\x{20AC}"),
+        (["--regex", "f(x", "--ignore-case"], "cannot use f(x (missing ): f(x)"),
+        (["--regex", "a*"], "matches an empty text"),
         (["--ids", "1,x"], "like 464,3290"),
         (["a", "--global-batch-size", "4"], "--seq-len"),
         (["a", "--part", "0/2"], "Pass --out"),

@@ -41,8 +41,9 @@ def select(json: bool, **arguments: Any) -> None:
 
 @command("settings.curation:FindSettings", json=JSON)
 def find(json: bool, **arguments: Any) -> None:
-    """Find the documents that hold a phrase, and the steps that train on them."""
+    """Find the documents that hold a phrase or a pattern, and the steps that train on them."""
     what = "hold the phrase" if len(arguments["phrases"]) + len(arguments["ids"]) == 1 else "hold a phrase"
+    what = "have a match" if arguments["regex"] else what
     _print_findings(tl.find(**arguments), arguments, json, _print_phrases, what)
 
 

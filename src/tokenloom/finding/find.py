@@ -1,6 +1,5 @@
 """`tl.find`: the documents that hold a phrase, and the steps at which they are trained on."""
 
-import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -9,66 +8,61 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of
+from tokenloom.arrays import Array, Int64s, offsets_of
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.corpus.stream import Stream
-from tokenloom.corpus.texts import markers_of
 from tokenloom.datasets.dataset import node_of
-from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, check_integer
-from tokenloom.finding.phrases import IdMatcher, Markers, Matcher, as_stored, document_of, text_matcher
+from tokenloom.finding.search import HIT, Regex, Search, Wanted, first_per
 from tokenloom.scanning.findings import Findings, described, evidence_of, named
 from tokenloom.scanning.scan import Scan, Scanned
 from tokenloom.scanning.stored_tokens import batches_of, decoded_between, known_tokenizer
+from tokenloom.scanning.text_batches import TextBatch, rows_and_spans
 from tokenloom.settings.curation import FindSettings
 from tokenloom.settings.datasets import TrainingSettings
 from tokenloom.settings.declare import changed_values, takes_arguments_of
+from tokenloom.spans import SPANS, Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.training.run import TrainingRun, run_of
 
-Phrase = str | list[int]
-
-# A row for each document and phrase in it, with the tokens of the first match.
-_HIT = np.dtype([(name, "<i8") for name in ("document", "phrase", "matches", "begin", "end")])
 _EXAMPLES = 10
 _CONTEXT_TOKENS = 16
-_CONTEXT_CHARACTERS = 80
+_CONTEXT_CHARACTERS, _SHOWN_CHARACTERS = 80, 300
 _SAMPLED_PLACES, _SAMPLED_TOKENS = 32, 1 << 12
 
 
 @takes_arguments_of(FindSettings)
 def find(settings: FindSettings) -> Findings | None:
-    """Select the documents whose decoded text holds a phrase, wherever the bounds of their tokens fall.
+    """Select the documents whose decoded text holds a phrase or a pattern, wherever the bounds of their tokens fall.
 
-    The evidence is `phrase` (the first in the document), `matches` (of all phrases), and the tokens `begin` and `end`
-    of the first match. With a run it also has the `steps` that hold any of the document, the `match_steps` that hold
-    any of a match, and with a state the `steps_passed`. The result is None for a part that others have yet to follow.
+    The evidence is `phrase` (the first in the document), `matches` (of all phrases), the tokens `begin` and `end` of
+    the first match, and the `spans` of all, in characters of `texts()`. With a run it also has the `steps` that hold
+    any of the document, the `match_steps` that hold any of a match, and with a state the `steps_passed`. The result is
+    None for a part that others have yet to follow.
     """
-    wanted = _checked(settings.phrases, settings.ids)
+    wanted = _checked(settings.phrases, settings.regex, settings.ids)
     scan = Scan.of(settings)
     node = node_of(scan.dataset)
     state, described_run = settings.state, changed_values(TrainingSettings, settings)
     run = run_of(scan.dataset, settings, settings.tokens) if described_run or settings.tokens is not None else None
 
-    matchers: list[Matcher] = [IdMatcher({n: each for n, each in enumerate(wanted) if isinstance(each, list)})]
     decoder = known_tokenizer(node, settings.tokenizer)
-    if texts := {number: each for number, each in enumerate(wanted) if isinstance(each, str)}:
+    if not all(isinstance(each, list) for each in wanted):
         decoder = decoder or node.tokenizer
-        texts = {number: as_stored(phrase, decoder) for number, phrase in texts.items()}
-        matchers.append(text_matcher(texts, decoder, _markers_of(node.stream, decoder), _sample_of(node.stream)))
+    search = Search(wanted, settings.ignore_case, decoder, _sample_of(node.stream))
     saved = state if state is None or isinstance(state, Mapping) else storage.read_bytes(storage.absolute(state))
-    question = [wanted, decoder and decoder.digest, run and repr([described_run | {"state": saved}, settings.tokens])]
-    conclusion = _Conclusion(node.stream, wanted, matchers, decoder, run)
-    return scan.run("find", question, functools.partial(_hits_in, matchers), conclusion)
+    of_run = run and repr([described_run | {"state": saved}, settings.tokens])
+    question = [wanted, bool(settings.ignore_case), decoder and decoder.digest, of_run]
+    return scan.run("find", question, search, _Conclusion(node.stream, wanted, search, decoder, run), TextBatch.read)
 
 
-def _checked(phrases: Any, ids: Any) -> list[Phrase]:
+def _checked(phrases: Any, patterns: Any, ids: Any) -> list[Wanted]:
     def listed(given: Any) -> list[Any]:
         is_one = isinstance(given, str | bytes) or not hasattr(given, "__iter__")
         items = [given] if is_one else list(given)
         return [items] if items and not any(hasattr(each, "__iter__") for each in items) else items
 
-    wanted: dict[object, Phrase] = {}
+    wanted: dict[str, Wanted] = {}
     for phrase in [*listed(phrases), *listed(ids)]:
         if isinstance(phrase, bytes) or not hasattr(phrase, "__len__"):
             raise TokenloomError(f"A phrase is a string, or a list of token ids; got {phrase!r:.80}.")
@@ -76,16 +70,23 @@ def _checked(phrases: Any, ids: Any) -> list[Phrase]:
             raise TokenloomError("A phrase is empty, and every document would hold it. Leave it out.")
         if not isinstance(phrase, str):
             phrase = [check_integer("A token id", each, 0) for each in phrase]
-        elif any("\ud800" <= character <= "\udfff" for character in phrase):
-            raise TokenloomError(f"The phrase {phrase!r:.80} is not valid text. Check your terminal's encoding.")
         wanted[repr(phrase)] = phrase
+    for pattern in patterns if isinstance(patterns, list | tuple) else [] if patterns is None else [patterns]:
+        if not isinstance(pattern, str) or not pattern:
+            raise TokenloomError(f"`regex` takes a pattern as a string that is not empty; got {pattern!r:.80}.")
+        wanted[repr(Regex(pattern))] = Regex(pattern)
+    for name in map(_name_of, wanted.values()):
+        if any("\ud800" <= character <= "\udfff" for character in name):
+            raise TokenloomError(f"{name!r:.80} is not valid text. Check your terminal's encoding.")
     if not wanted:
-        raise TokenloomError("There is nothing to look for. Give a phrase, or `ids`.")
+        raise TokenloomError("There is nothing to look for. Give a phrase, `regex` or `ids`.")
     return list(wanted.values())
 
 
-def _markers_of(stream: Stream, tokenizer: Tokenizer) -> Markers:
-    return Markers(*({tuple(markers_of(shard, kind, tokenizer)) for shard in stream.shards} for kind in ("bos", "eos")))
+def _name_of(wanted: Wanted) -> str:
+    if isinstance(wanted, Regex):
+        return wanted.pattern
+    return wanted if isinstance(wanted, str) else ",".join(map(str, wanted))
 
 
 def _sample_of(stream: Stream) -> Array:
@@ -96,50 +97,24 @@ def _sample_of(stream: Stream) -> Array:
     return stream.take_parts(None, begins, np.minimum(begins + _SAMPLED_TOKENS, stream.num_tokens)).tokens
 
 
-def _hits_in(matchers: list[Matcher], documents: Documents) -> Array:
-    hits = [np.zeros(0, _HIT)]
-    for matches in itertools.chain.from_iterable(matcher.matches(documents) for matcher in matchers):
-        if len(matches.begins):
-            rows = np.ones(len(matches.begins), _HIT)
-            rows["document"], rows["phrase"] = document_of(documents, matches.begins), matches.phrases
-            starts = documents.offsets[rows["document"]]
-            rows["begin"], rows["end"] = matches.begins - starts, matches.ends - starts
-            hits.append(_first_per(rows, "document", "phrase"))
-    return _first_per(np.concatenate(hits), "document", "phrase")
-
-
-def _first_per(hits: Array, *keys: str) -> Array:
-    """The earliest hit of those with the same keys, with the matches of them all."""
-    hits = hits[np.lexsort([hits[name] for name in reversed([*keys, "begin", "end", "phrase"])])]
-    firsts = np.flatnonzero(firsts_in(*(hits[key] for key in keys)))
-    earliest = hits[firsts]
-    earliest["matches"] = np.add.reduceat(hits["matches"], firsts)
-    return earliest
-
-
 class _Conclusion:
     def __init__(
-        self,
-        stream: Stream,
-        phrases: list[Phrase],
-        matchers: list[Matcher],
-        decoder: Tokenizer | None,
-        run: TrainingRun | None,
+        self, stream: Stream, wanted: list[Wanted], search: Search, decoder: Tokenizer | None, run: TrainingRun | None
     ) -> None:
-        self._stream, self._matchers, self._decoder, self._run = stream, matchers, decoder, run
-        self._names = [each if isinstance(each, str) else ",".join(map(str, each)) for each in phrases]
+        self._stream, self._search, self._decoder, self._run = stream, search, decoder, run
+        self._names = list(map(_name_of, wanted))
 
     def __call__(self, scanned: Scanned) -> dict[str, Any]:
         documents, matches = np.zeros((2, len(self._names)), np.int64)
         examples: list[dict[str, Any]] = []
         trained = passed = 0
-        scanned.writer.add([], self._evidence(np.zeros(0, _HIT)))  # so that an empty selection has the columns too
-        for rows in scanned.rows:
+        scanned.writer.add([], self._evidence(np.zeros(0, HIT), Spans.none(0)))  # an empty selection has columns too
+        for rows, spans in (rows_and_spans(table, HIT) for table in scanned.rows):
             np.add.at(documents, rows["phrase"], 1)
             np.add.at(matches, rows["phrase"], rows["matches"])
-            hits = _first_per(rows, "document")
+            hits = first_per(rows, "document")
             for batch in batches_of(self._stream.lengths_of(hits["document"])):
-                evidence = self._evidence(hits[batch])
+                evidence = self._evidence(hits[batch], spans.take(np.arange(batch.start, batch.stop)))
                 scanned.writer.add(hits["document"][batch], evidence)
                 shown = evidence[: _EXAMPLES - len(examples)].to_pylist()
                 examples += map(self._example, hits["document"][batch].tolist(), shown)
@@ -156,8 +131,10 @@ class _Conclusion:
             report["run"] = steps | {"documents_in_run": trained, "documents_passed": passed}
         return report
 
-    def _evidence(self, hits: Array) -> pa.Table:
+    def _evidence(self, hits: Array, spans: Spans) -> pa.Table:
         columns = {"phrase": named(self._names, hits["phrase"])} | {n: hits[n] for n in ("matches", "begin", "end")}
+        if self._decoder:
+            columns[SPANS] = spans.to_arrow()
         if self._run:
             documents = hits["document"].copy()
             places, steps = self._run.steps_of(documents)
@@ -170,24 +147,31 @@ class _Conclusion:
         return evidence_of(columns)
 
     def _match_steps(self, run: TrainingRun, documents: Int64s) -> Array:
-        """The scan kept only the first match of each document, so the others are found again."""
+        """The scan kept only the first match's tokens, so the others are found again."""
         pairs = [np.zeros((2, 0), np.int64)]
-        if len(documents):
-            read = self._stream.take(documents)
-            for matches in itertools.chain(*(matcher.matches(read) for matcher in self._matchers)):
-                places = document_of(read, matches.begins)
-                starts = read.offsets[places]
-                which, steps = run.steps_of(documents[places], matches.begins - starts, matches.ends - starts)
-                pairs.append(np.unique(np.stack([places[which], steps]), axis=1))
+        for found in self._search.matches(TextBatch.read(self._stream, documents)) if len(documents) else ():
+            if len(found.tokens.rows):
+                owners = found.documents[found.tokens.rows]
+                which, steps = run.steps_of(owners, found.tokens.begins, found.tokens.ends)
+                pairs.append(np.unique(np.stack([documents.searchsorted(owners[which]), steps]), axis=1))
         return np.unique(np.concatenate(pairs, axis=1), axis=1)
 
     def _example(self, document: int, evidence: dict[str, Any]) -> dict[str, Any]:
-        tokens, begin, end = self._stream.take(np.array([document]))[0], evidence["begin"], evidence["end"]
-        text = decoded_between(self._decoder, tokens, begin - _CONTEXT_TOKENS, end + _CONTEXT_TOKENS)
-        match = evidence["phrase"] if evidence["phrase"] in text else decoded_between(self._decoder, tokens, begin, end)
-        before, match, after = text.partition(match) if match else (text, "", "")
-        context = {"before": before[-_CONTEXT_CHARACTERS:], "match": match, "after": after[:_CONTEXT_CHARACTERS]}
-        return described(self._stream, document) | evidence | context
+        batch, spans = TextBatch.read(self._stream, np.array([document])), evidence.pop(SPANS, None)
+        if self._decoder and spans:
+            begin, end = spans[0]
+            low, end = max(begin - _CONTEXT_CHARACTERS, 0), min(end, begin + _SHOWN_CHARACTERS)
+            text = batch.characters(self._decoder, low, end + _CONTEXT_CHARACTERS)
+            parts = [text[: begin - low], text[begin - low : end - low], text[end - low :]]
+        else:  # ids of which no text is known, or that are markers
+            begin, end = evidence["begin"], evidence["end"]
+            bounds = itertools.pairwise([begin - _CONTEXT_TOKENS, begin, end, end + _CONTEXT_TOKENS])
+            parts = [decoded_between(self._decoder, batch.documents.tokens, *each) for each in bounds]
+            if not self._decoder:
+                parts = [parts[0] and f"{parts[0]},", parts[1], parts[2] and f",{parts[2]}"]
+        return (
+            described(self._stream, document) | evidence | dict(zip(("before", "match", "after"), parts, strict=True))
+        )
 
 
 def _lists(places: Int64s, values: Int64s, count: int) -> pa.Array:

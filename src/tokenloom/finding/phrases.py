@@ -1,66 +1,30 @@
-"""Find phrases in tokens, however the tokenizer cut them, without decoding.
+"""Find phrases, however the tokenizer cut them. Only documents whose tokens may spell one need be decoded.
 
 Wherever a phrase occurs, some token holds its k-th byte. Few tokens can: they must agree with the phrase wherever they
 overlap it. So one byte of each phrase is taken as its anchor, the one whose tokens are rarest in a sample of the data,
 and the scan is one table look-up per token. From each token that it finds, a walk to either side checks the neighbours.
-Where those tokens are so many that the walks would cover the same ground again and again, the text is spelled instead.
+Where those tokens are so many that walks would cost more than decoding, all documents that have one are suspects.
 """
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
-from tokenloom.arrow_buffers import take_runs
+from tokenloom.arrays import Array, Bools, Int64s, distinct, groups, offsets_of, ranges, text_buffers
+from tokenloom.arrow_buffers import as_arrow
 from tokenloom.documents import Documents
 from tokenloom.scanning.stored_tokens import BATCH_TOKENS, looked_up
+from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
+from tokenloom.tokenization.text_map import TextMap
 from tokenloom.tokenization.token_bytes import Decoding
 
 _WALKS_AT_ONCE = 1 << 17
-_SPELLED_AT_ONCE = 1 << 17
-_STEPS_PER_TOKEN = 4  # that walks may take at worst. Most end at their first
+_STEPS_PER_TOKEN = 1  # that walks may take at worst. Most end at their first
 _ANCHORS_TRIED = 48
-_LEADING_TOKENS = 8  # decoders drop spaces only at the very start of a text
-
-
-class Matches(NamedTuple):
-    """Phrase `phrases[k]` lies within tokens `[begins[k], ends[k])` of a batch, all of one document."""
-
-    phrases: Int64s
-    begins: Int64s
-    ends: Int64s
-
-    def where(self, chosen: Bools) -> "Matches":
-        return Matches(*(column[chosen] for column in self))
-
-
-class Matcher(Protocol):
-    def matches(self, documents: Documents) -> Iterator[Matches]:
-        """Every occurrence, a part at a time and in no particular order."""
-
-
-class Markers(NamedTuple):
-    """The runs of ids that may have been put before and after a document. They are no part of its text."""
-
-    before: set[tuple[int, ...]]
-    after: set[tuple[int, ...]]
-
-    def text_of(self, documents: Documents, chosen: Int64s) -> tuple[Int64s, Int64s]:
-        """The tokens at which the text of each of these documents begins and ends."""
-        firsts, ends = documents.offsets[chosen], documents.offsets[chosen + 1]
-
-        def size_of(ids: tuple[int, ...], starts: Int64s) -> Int64s:
-            tokens = documents.tokens.take(starts[:, None] + np.arange(len(ids)), mode="clip")
-            return np.where((ends - firsts >= len(ids)) & (tokens == ids).all(axis=1), len(ids), 0)
-
-        none = np.zeros_like(firsts)
-        opening = np.max([none, *(size_of(ids, firsts) for ids in self.before)], axis=0)
-        return firsts + opening, ends - np.max([none, *(size_of(ids, ends - len(ids)) for ids in self.after)], axis=0)
 
 
 def as_stored(phrase: str, tokenizer: Tokenizer) -> str:
@@ -77,61 +41,45 @@ def as_stored(phrase: str, tokenizer: Tokenizer) -> str:
     return tokenizer.decode(ids).strip(" ").removeprefix(before).removesuffix(after) or phrase
 
 
-def text_matcher(phrases: dict[int, str], tokenizer: Tokenizer, markers: Markers, sample: Array) -> Matcher:
-    """`phrases` are by their numbers. `sample` is some of the data's tokens, and decides only the speed."""
-    # U+FFFD in decoded text stands for bytes that are not UTF-8, so no tokens spell it.
-    if tokenizer.token_bytes.decoding is Decoding.OTHER or any("\ufffd" in each for each in phrases.values()):
-        return DecodingMatcher(phrases, tokenizer, markers)
-    return AnchoredMatcher(phrases, tokenizer, markers, sample)
+class Phrases:
+    """Each by its number. `sample` is some of the data's tokens, and decides only the speed."""
+
+    def __init__(self, phrases: dict[int, str], tokenizer: Tokenizer, sample: Array) -> None:
+        self._phrases = phrases
+        # U+FFFD in decoded text stands for bytes that are not UTF-8, so no tokens spell it.
+        is_joined = tokenizer.token_bytes.decoding is not Decoding.OTHER
+        self._anchored = [number for number, phrase in phrases.items() if is_joined and "\ufffd" not in phrase]
+        self._unanchored = sorted(set(phrases) - set(self._anchored))
+        self._anchors = Anchors([phrases[n] for n in self._anchored], tokenizer, sample) if self._anchored else None
+
+    def suspects(self, documents: Documents) -> Iterator[tuple[int, Int64s]]:
+        """Each phrase with the documents that may hold it."""
+        yield from ((number, np.arange(len(documents))) for number in self._unanchored)
+        if self._anchors:
+            pairs = [
+                distinct(phrases * len(documents) + documents.offsets.searchsorted(places, "right") - 1)
+                for phrases, places in self._anchors.found_in(documents.tokens)
+            ]
+            phrases, rows = np.divmod(distinct(np.concatenate([np.zeros(0, np.int64), *pairs])), len(documents))
+            yield from ((self._anchored[phrase], rows[at]) for phrase, at in groups(phrases))
+
+    def matches(self, text: TextMap) -> Iterator[tuple[int, Spans]]:
+        """For each phrase the bytes of all its occurrences, also of those that overlap."""
+        for number, rows in self.suspects(text.documents):
+            phrase, (data, bounds) = self._phrases[number].encode(), text_buffers(text.texts.take(as_arrow(rows)))
+            found = Spans.within(bounds, _occurrences(phrase, data.tobytes()), len(phrase))
+            yield number, Spans.of(rows[found.rows], found.begins, found.ends, len(text.documents))
 
 
-def document_of(documents: Documents, positions: Int64s) -> Int64s:
-    return documents.offsets.searchsorted(positions, "right") - 1
-
-
-class IdMatcher(NamedTuple):
-    """Runs of token ids."""
-
-    runs: dict[int, list[int]]
-
-    def matches(self, documents: Documents) -> Iterator[Matches]:
-        tokens = documents.tokens
-        for number, ids in self.runs.items():
-            places = len(tokens) - len(ids) + 1
-            for first in range(0, places, BATCH_TOKENS):
-                begins = first + np.flatnonzero(tokens[first : min(first + BATCH_TOKENS, places)] == ids[0])
-                for distance, wanted in enumerate(ids[1:], start=1):
-                    begins = begins[tokens[begins + distance] == wanted]
-                begins = begins[begins + len(ids) <= documents.offsets[document_of(documents, begins) + 1]]
-                yield Matches(np.full(len(begins), number), begins, begins + len(ids))
-
-
-class DecodingMatcher(NamedTuple):
-    """The slow way, for text that is not its tokens' bytes back to back. A match is given as its whole document."""
-
-    phrases: dict[int, str]
-    tokenizer: Tokenizer
-    markers: Markers
-
-    def matches(self, documents: Documents) -> Iterator[Matches]:
-        check_ids(documents.tokens, self.tokenizer.vocab_size, self.tokenizer.name)
-        for begin, end in zip(*self.markers.text_of(documents, np.flatnonzero(documents.lengths)), strict=True):
-            text = self.tokenizer.decode(documents.tokens[begin:end])
-            numbers = np.repeat(list(self.phrases), [text.count(phrase) for phrase in self.phrases.values()])
-            if len(numbers):
-                yield Matches(numbers, np.full(len(numbers), begin), np.full(len(numbers), end))
-
-
-class AnchoredMatcher:
+class Anchors:
     """A placement is a token with a phrase and a start: the byte of the phrase at which the token's first would lie.
 
     The start is negative for a token that begins before the phrase does.
     """
 
-    def __init__(self, phrases: dict[int, str], tokenizer: Tokenizer, markers: Markers, sample: Array) -> None:
-        self._markers = markers
-        self._phrases, self._tokenizer, self._vocabulary = phrases, tokenizer, tokenizer.token_bytes
-        encoded = [phrase.encode() for phrase in phrases.values()]
+    def __init__(self, phrases: list[str], tokenizer: Tokenizer, sample: Array) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, tokenizer.token_bytes
+        encoded = [phrase.encode() for phrase in phrases]
         self._text = np.frombuffer(b"".join(encoded), np.uint8)
         self._lengths = np.array([len(each) for each in encoded])
         self._offsets = offsets_of(self._lengths)
@@ -140,13 +88,12 @@ class AnchoredMatcher:
         # A token that the sample lacks is rare, and is left out while anchors are compared.
         counts = np.bincount(sample.astype(np.int64), minlength=len(self._vocabulary))
         seen, every = self._bytes_of(np.flatnonzero(counts)), self._bytes_of(np.arange(len(counts)))
-        placed, self._anchor_bytes = [], []
+        placed = []
         for phrase, length in enumerate(self._lengths.tolist()):
             anchors = np.arange(0, length, -(-length // _ANCHORS_TRIED))
             tried, ids, _ = self._placements(phrase, anchors, seen)
             rarest = np.bincount(tried, counts[ids], len(anchors)).argmin()
             _, ids, starts = self._placements(phrase, anchors[rarest : rarest + 1], every)
-            self._anchor_bytes.append(int(anchors[rarest]))
             placed.append(np.stack([ids, np.full(len(ids), phrase), starts]))
         table = np.concatenate(placed, axis=1)
         self._placed_ids, self._placed_phrases, self._placed_starts = table[:, np.argsort(table[0], kind="stable")]
@@ -154,38 +101,24 @@ class AnchoredMatcher:
         self._first_placements = offsets_of(self._placement_counts)
         self._is_anchor = self._placement_counts > 0
 
-    def matches(self, documents: Documents) -> Iterator[Matches]:
-        tokens, numbers = documents.tokens, np.array(list(self._phrases))
+    def found_in(self, tokens: Array) -> Iterator[tuple[Int64s, Int64s]]:
+        """Phrases, and for each a token. Among them is one of every occurrence."""
         for first in range(0, len(tokens), BATCH_TOKENS):
-            for matches in self._anchored_in(tokens, first, min(first + BATCH_TOKENS, len(tokens))):
-                yield self._within_texts(matches._replace(phrases=numbers[matches.phrases]), documents)
-
-    def _anchored_in(self, tokens: Array, first: int, end: int) -> Iterator[Matches]:
-        """The matches whose anchor is in tokens `[first, end)`."""
-        check_ids(tokens[first:end], len(self._vocabulary), self._tokenizer.name)
-        found = first + np.flatnonzero(looked_up(self._is_anchor, tokens[first:end]))
-        counts = np.bincount(tokens[found].astype(np.int64), minlength=len(self._vocabulary))
-        most_steps = np.bincount(self._placed_phrases, counts[self._placed_ids], len(self._lengths)) * self._lengths
-        is_walked = most_steps <= _STEPS_PER_TOKEN * (end - first)
-        for phrase in np.flatnonzero(~is_walked).tolist():
-            for low in range(first, end, _SPELLED_AT_ONCE):
-                yield self._spelled(phrase, tokens, low, min(low + _SPELLED_AT_ONCE, end))
-        if is_walked.any():
-            walks = np.cumsum(self._placement_counts[tokens[found]])
-            for anchors in np.split(found, np.flatnonzero(np.diff(walks // _WALKS_AT_ONCE)) + 1):
-                yield self._walk(tokens, anchors, is_walked)
-
-    def _spelled(self, phrase: int, tokens: Array, first: int, end: int) -> Matches:
-        """As `_anchored_in`, for one phrase, in time that does not depend on it."""
-        wanted = self._text[self._offsets[phrase] : self._offsets[phrase + 1]].tobytes()
-        low = max(first - len(wanted), 0)
-        ids = tokens[low : end + len(wanted)].astype(np.int64).clip(0, len(self._vocabulary) - 1)
-        text = take_runs(self._vocabulary.data, self._vocabulary.offsets, ids).tobytes()
-        starts, offsets = _occurrences(wanted, text), offsets_of(self._vocabulary.lengths[ids])
-        anchors = starts + self._anchor_bytes[phrase]
-        starts = starts[(anchors >= offsets[first - low]) & (anchors < offsets[end - low])]
-        begins, ends = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(starts + len(wanted))
-        return Matches(np.full(len(starts), phrase), low + begins, low + ends)
+            some = tokens[first : first + BATCH_TOKENS]
+            check_ids(some, len(self._vocabulary), self._tokenizer.name)
+            found = first + np.flatnonzero(looked_up(self._is_anchor, some))
+            counts = np.bincount(tokens[found].astype(np.int64), minlength=len(self._vocabulary))
+            steps = np.bincount(self._placed_phrases, counts[self._placed_ids], len(self._lengths)) * self._lengths
+            is_walked = steps <= _STEPS_PER_TOKEN * len(some)
+            for phrase in np.flatnonzero(~is_walked).tolist():
+                is_its_anchor = np.zeros_like(self._is_anchor)
+                is_its_anchor[self._placed_ids[self._placed_phrases == phrase]] = True
+                places = found[is_its_anchor[tokens[found]]]
+                yield np.full(len(places), phrase), places
+            if is_walked.any():
+                walks = np.cumsum(self._placement_counts[tokens[found]])
+                for anchors in np.split(found, np.flatnonzero(np.diff(walks // _WALKS_AT_ONCE)) + 1):
+                    yield self._walk(tokens, anchors, is_walked)
 
     def _bytes_of(self, ids: Int64s) -> tuple[Int64s, Int64s, Int64s]:
         """Each byte of these tokens as an id and a place in that token, ordered by value; and each value's first."""
@@ -220,20 +153,23 @@ class AnchoredMatcher:
             undecided = undecided[agree & (sizes[undecided] > compared)]
         return fits
 
-    def _walk(self, tokens: Array, anchors: Int64s, is_walked: Bools) -> Matches:
-        """Grow each placement of these tokens by a token at a time, until it holds its phrase or disagrees with it."""
+    def _walk(self, tokens: Array, anchors: Int64s, is_walked: Bools) -> tuple[Int64s, Int64s]:
+        """Grow each placement of these tokens by a token at a time, until it holds its phrase or disagrees with it.
+
+        Returns the phrase and the first token of those that hold.
+        """
         ids, lengths = tokens[anchors], self._vocabulary.lengths
         placements = ranges(self._first_placements[ids], self._placement_counts[ids])
         begins = np.repeat(anchors, self._placement_counts[ids])
         phrases, starts = self._placed_phrases[placements], self._placed_starts[placements]
         # Tokens `[begin, end)` agree with bytes `[start, stop)` of the phrase.
         walks = np.stack([phrases, begins, begins + 1, starts, starts + lengths[tokens[begins]]])
-        walks, whole = walks[:, is_walked[phrases]], [walks[:3, :0]]
+        walks, whole = walks[:, is_walked[phrases]], [walks[:2, :0]]
         while walks.shape[1]:
             phrases, begins, ends, starts, stops = walks
             goes_left = starts > 0
             is_whole = ~goes_left & (stops >= self._lengths[phrases])
-            whole.append(walks[:3, is_whole])
+            whole.append(walks[:2, is_whole])
             neighbours = np.where(goes_left, begins - 1, ends)
             ids = tokens[neighbours.clip(0, len(tokens) - 1)].clip(0, len(lengths) - 1)
             places = np.where(goes_left, starts - lengths[ids], stops)
@@ -242,18 +178,8 @@ class AnchoredMatcher:
             neighbours, places, walks = neighbours[going], places[going], walks[:, going]
             walks[1], walks[2] = np.minimum(walks[1], neighbours), np.maximum(walks[2], neighbours + 1)
             walks[3], walks[4] = np.minimum(walks[3], places), np.maximum(walks[4], places + lengths[ids[going]])
-        return Matches(*np.concatenate(whole, axis=1))
-
-    def _within_texts(self, matches: Matches, documents: Documents) -> Matches:
-        """Without those that rest on a marker, on the next document, or on a first space that decoding drops."""
-        firsts, ends = self._markers.text_of(documents, document_of(documents, matches.begins))
-        holds = (matches.begins >= firsts) & (matches.ends <= ends)
-        if self._vocabulary.decoding is Decoding.JOINED:
-            return matches.where(holds)
-        for match in np.flatnonzero(holds & (matches.begins - firsts < _LEADING_TOKENS)).tolist():
-            if (phrase := self._phrases[matches.phrases[match]]).startswith(" "):
-                holds[match] = phrase in self._tokenizer.decode(documents.tokens[firsts[match] : matches.ends[match]])
-        return matches.where(holds)
+        phrases, begins = np.concatenate(whole, axis=1)
+        return phrases, begins
 
 
 def _occurrences(phrase: bytes, text: bytes) -> Int64s:

@@ -106,6 +106,10 @@ class FindSettings(ScanSettings, TrainingSettings):
             repeatable=True,
         ),
     )
+    regex: str | Sequence[str] = setting(
+        (), "A regular expression to find in the text, in RE2's syntax.", "PATTERN", repeatable=True
+    )
+    ignore_case: bool = setting(False, "Let capitals and small letters match each other, in phrases and patterns.")
     ids: Sequence[int] | Sequence[Sequence[int]] = setting(
         (),
         "A run of token ids to find. Only these match the markers round a document, such as EOS.",
