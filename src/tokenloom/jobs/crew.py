@@ -48,7 +48,7 @@ def run_in_crew(work: Work[U], units: Sequence[U], report: Report, threads: list
                 hand_out(pipe)
             # With a second unit, the threads have work while the first is committed. A very large one is left alone.
             for pipe in crew:
-                if crew[pipe].threads < 2 * threads[len(threads) // 2]:
+                if 1 < crew[pipe].threads < 2 * threads[len(threads) // 2]:
                     hand_out(pipe)
         while busy := [pipe for pipe in crew if crew[pipe].units]:
             for pipe in cast(list[Connection], wait(busy)):

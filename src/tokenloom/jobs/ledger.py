@@ -76,7 +76,7 @@ class Ledger(Generic[R]):
 
     def plan(self) -> Plan | None:
         path = f"{self.folder}/{_PLAN}"
-        if not storage.exists(path):
+        if not storage.is_file(path):
             return None
         content = storage.read_json(path, _PLAN_VERSION, _PLAN_SHAPE, "Delete the folder and run the command again.")
         return Plan(content["plan"], **{name: content[name] for name in Plan._fields[1:] if name in content})
@@ -128,7 +128,7 @@ class Ledger(Generic[R]):
         latest = None
         while latest is None or not latest.last:
             paths = (self._path_of(unit.number, latest.commit + 1 if latest else 0, last) for last in (False, True))
-            receipt = next(map(self._read, filter(storage.exists, paths)), None)
+            receipt = next(map(self._read, filter(storage.is_file, paths)), None)
             if receipt is None or receipt.key != unit.key or not self._is_whole(receipt):
                 break
             latest = receipt
@@ -177,13 +177,13 @@ def _of_units(names: list[str], units: Collection[int]) -> list[str]:
 
 def unfinished_job(out: str) -> tuple[Plan, list[int]] | None:
     """The plan of a job that began in this folder and has not ended, and the units that it has yet to do."""
-    if storage.exists(f"{out}/{MANIFEST}"):  # which spares a listing of all its receipts
+    if storage.is_file(f"{out}/{MANIFEST}"):  # which spares a listing of all its receipts
         return None
     sections = [name for name, is_folder in storage.list_folder(f"{out}/{WORK}").items() if is_folder]
     for ledger in (Ledger(out, Receipt, section) for section in ["", *sections]):
         if plan := ledger.plan():
             missing = sorted(set(range(plan.units)) - ended_units(ledger.names()))
-            if not storage.exists(f"{out}/{plan.last_file}") if plan.last_file else missing:
+            if not storage.is_file(f"{out}/{plan.last_file}") if plan.last_file else missing:
                 return plan, missing
     return None
 

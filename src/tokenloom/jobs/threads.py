@@ -41,38 +41,47 @@ def run_here(work: Work[U], units: Iterable[U], report: Report, workers: int, in
         pool = process_pool(workers)
     else:
         pool = _thread_pool(workers, abandoned)
-    reading: set[int] = set()
+    # A unit gives up its turn after its last task, so the next is read while its files go to a disk or a bucket.
+    turns, reading = threading.Semaphore(workers), set[int]()
 
-    def in_order(function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:
+    def end_turn(unit: U) -> None:
+        if unit.number in reading:
+            reading.remove(unit.number)
+            turns.release()
+
+    def in_order(unit: U, function: Callable[[T], R], tasks: Iterator[T]) -> Iterator[R]:
         ahead: deque[tuple[Future[R], int]] = deque()
         submit = submitter(function)
         for task in tasks:
             if stop.is_set():
                 raise _Stopped
             ahead.append((submit(task), task.size))
-            window = 2 * workers // len(reading) + 2 if task.size else 0
+            window = 2 * workers // (len(reading) or 1) + 2 if task.size else 0
             while len(ahead) > window or sum(size for _, size in ahead) > window * _BYTES_PER_TASK_AHEAD:
                 yield ahead.popleft()[0].result()
         while ahead:
             yield ahead.popleft()[0].result()
+        end_turn(unit)
 
     def run(unit: U) -> None:
-        if stop.is_set():
-            return
-        reading.add(unit.number)
         try:
-            work(unit, in_order, functools.partial(report, unit.number))
+            if not stop.is_set():
+                work(unit, functools.partial(in_order, unit), functools.partial(report, unit.number))
         except _Stopped:
             pass
         except BaseException:
             stop.set()
             raise
         finally:
-            reading.remove(unit.number)
+            end_turn(unit)
 
-    with pool as submitter, _threads(workers, "tokenloom-unit", abandoned) as readers:
+    with pool as submitter, _threads(2 * workers, "tokenloom-unit", abandoned) as readers:
         try:
-            running = [readers.submit(run, unit) for unit in units]
+            running = []
+            for unit in units:
+                turns.acquire()
+                reading.add(unit.number)
+                running.append(readers.submit(run, unit))
             wait(running)
         except BaseException:
             stop.set()

@@ -89,7 +89,7 @@ def _write(path: str, content: Iterable[bytes]) -> dict[str, Any]:
     with storage.NewFile(path) as file:
         for piece in content:
             file.write(piece)
-        if storage.exists(path) and storage.checksum_of(path) != file.checksum:
+        if storage.is_file(path) and storage.checksum_of(path) != file.checksum:
             raise foreign_file(path)
     return {"size": file.size, "xxh3": file.checksum}
 

@@ -166,7 +166,7 @@ class PrepareJob(Job[Unit, ShardReceipt, dict[str, Any]]):
         preparation, first = self._preparation, self._found.inputs[0]
         Allowed(preparation.options.allow).check_stored(preparation.out, totals(preparation, done)["counts"])
         check_folder_fields(preparation, self.units, done)
-        if missing and storage.exists(f"{preparation.out}/{MANIFEST}"):  # a finished folder that has lost a shard
+        if missing and storage.is_file(f"{preparation.out}/{MANIFEST}"):  # a finished folder that has lost a shard
             storage.remove(f"{preparation.out}/{MANIFEST}")
         if len(missing) > 1 and (absent := absent_fields(preparation, first, preparation.kept)):
             warn(f"`keep`: the first records of {first.name} lack {absent}")

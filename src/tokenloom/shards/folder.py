@@ -20,7 +20,7 @@ def write_manifest(folder: str, content: dict[str, Any]) -> None:
 def read_manifest(folder: str) -> dict[str, Any] | None:
     """None unless the folder is ours and finished."""
     path = f"{folder}/{MANIFEST}"
-    if not storage.exists(path):
+    if not storage.is_file(path):
         return None
     remedy = "Delete it and run the same `tokenloom prepare` again."
     content = storage.read_json(path, VERSION, remedy=remedy)

@@ -47,6 +47,9 @@ class LocalStore:
         # Tools that copy a file can keep its modification time, but not its change time.
         return Entry(path, S_ISDIR(status.st_mode), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
+    def is_file(self, path: str) -> bool:
+        return (entry := self.stat(path)) is not None and not entry.is_folder
+
     def measure(self, path: str) -> Edition:
         return edition_of(os.stat(path))
 
@@ -150,6 +153,12 @@ def stat(path: str) -> Entry | None:
 
 def exists(path: str) -> bool:
     return stat(path) is not None
+
+
+def is_file(path: str) -> bool:
+    """On S3, a file that is not there costs `exists` a second request, to see whether a folder is."""
+    with naming_failures(path):
+        return store(path).is_file(path)
 
 
 def is_folder(path: str) -> bool:

@@ -7,15 +7,21 @@ import math
 import os
 import re
 import tempfile
+import threading
 import urllib.parse
+from collections import deque
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from tokenloom._version import __version__
 from tokenloom.errors import TokenloomError
 from tokenloom.storage import retries
 from tokenloom.storage.paths import Edition, Entry, Replaced, unknown_version
+from tokenloom.storage.waiting import begun
 
 _STREAM_BUFFER = 8 << 20
+_STRETCHES_AHEAD = 2
+_READS_BEFORE_ASKING_AHEAD = 2  # so many make up one column of a Parquet file, and the next may not be wanted
 _CONTENT_TAGS = ("ETag", "etag", "generation")  # unlike times, a listing and a look-up give these alike
 _DIGESTS = ("Content-MD5", "Digest")
 _TIMES = ("mtime", "Last-Modified", "LastModified", "last_modified", "modificationTime", "modify", "created")
@@ -80,6 +86,9 @@ class RemoteStore:
         except FileNotFoundError:
             return None
 
+    def is_file(self, path: str) -> bool:
+        return (entry := self.stat(path)) is not None and not entry.is_folder
+
     def measure(self, path: str) -> Edition:
         entry = self.stat(path)
         if entry is None or entry.is_folder:
@@ -135,10 +144,14 @@ def range_header(offset: int, length: int) -> str:
 
 
 class _RangeReader(io.RawIOBase):
-    """A seekable file whose every read is a retried range request."""
+    """A seekable file whose every read is a retried range request. Read straight on, it asks ahead."""
 
     def __init__(self, store: RemoteStore, path: str, edition: Edition) -> None:
         self._store, self._path, self._edition, self._position = store, path, edition, 0
+        self._held = memoryview(b"")  # the bytes from the position on,
+        self._coming: deque[Callable[[], bytes]] = deque()  # and the stretches after those
+        self._reads_in_a_row = 0
+        self._closed = threading.Event()
 
     def readable(self) -> bool:
         return True
@@ -147,21 +160,39 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._edition.size)[whence]
-        return self._position
+        position = offset + (0, self._position, self._edition.size)[whence]
+        if position != self._position:
+            self._position, self._held, self._reads_in_a_row = position, memoryview(b""), 0
+            self._coming.clear()
+        return position
 
     def readall(self) -> bytes:  # the inherited one would make a request for each 8 kB
-        return self.read(self._bytes_left) or b""
+        return b"".join(iter(lambda: self.read(max(0, self._edition.size - self._position)), b""))
 
     def readinto(self, buffer: Any) -> int:
-        data = self._store.read(self._path, self._position, min(len(buffer), self._bytes_left), self._edition)
+        if not self._held:
+            self._held = memoryview(
+                self._coming.popleft()() if self._coming else self._fetch(self._position, len(buffer))
+            )
+            self._reads_in_a_row += 1
+            if self._reads_in_a_row > _READS_BEFORE_ASKING_AHEAD:
+                self._ask_ahead()
+        data, self._held = self._held[: len(buffer)], self._held[len(buffer) :]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
-    @property
-    def _bytes_left(self) -> int:
-        return max(0, self._edition.size - self._position)
+    def close(self) -> None:
+        self._closed.set()
+        super().close()
+
+    def _ask_ahead(self) -> None:
+        offsets = range(self._position + len(self._held), self._edition.size, _STREAM_BUFFER)
+        for offset in offsets[len(self._coming) : _STRETCHES_AHEAD]:
+            self._coming.append(begun(functools.partial(self._fetch, offset, _STREAM_BUFFER), self._closed))
+
+    def _fetch(self, offset: int, most: int) -> bytes:
+        return self._store.read(self._path, offset, max(0, min(most, self._edition.size - offset)), self._edition)
 
 
 class WebStore(RemoteStore):

@@ -66,6 +66,13 @@ class S3Store(RemoteStore):
         wanted = range_header(offset, length)
         return _bytes_of(self._signed.read(path, wanted) or _read_through_driver(driver, path, wanted), edition)
 
+    def is_file(self, path: str) -> bool:
+        bucket, key = _bucket_and_key(path)
+        with contextlib.suppress(FileNotFoundError):
+            self.connection.send(lambda driver: driver.call_s3("head_object", driver.req_kw, Bucket=bucket, Key=key))
+            return True
+        return False
+
     def scan(self, folder: str) -> dict[str, Entry]:
         folder = folder.rstrip("/")
         found: dict[str, Entry] = {}

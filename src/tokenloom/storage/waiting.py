@@ -16,7 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 CONCURRENT_READS = 64
-_READER, _REQUEST = "tokenloom-read", "tokenloom-request"
+_READER, _REQUEST, _AHEAD = "tokenloom-read", "tokenloom-request", "tokenloom-ahead"
 _GLANCE_SECONDS = 0.2  # how often a thread that waits looks whether it should go on
 _this_thread = threading.local()
 
@@ -117,6 +117,16 @@ def overlapped(function: Callable[[T], R], items: Iterable[T], wanted: bool) -> 
         for future in futures:
             future.cancel()
         raise
+
+
+def begun(request: Callable[[], R], abandoned: threading.Event) -> Callable[[], R]:
+    """Start a request on another thread. What is returned waits for its result."""
+
+    def call() -> R:
+        stop_waiting_when(abandoned)
+        return request()
+
+    return functools.partial(_result_of, _pool(_AHEAD, math.inf, os.getpid()).submit(call))
 
 
 def finish_within(seconds: float, request: Callable[[], R]) -> R:
