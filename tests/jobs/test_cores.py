@@ -99,7 +99,7 @@ def test_progress_and_warnings_reach_the_parent():
 
 # Each unit notes its process, and then works until it is stopped.
 ENDLESS = """
-import itertools, os, sys, time, types
+import itertools, os, signal, sys, time, types
 from tokenloom import TokenloomError
 from tokenloom.jobs.crew import run_in_crew
 
@@ -109,6 +109,7 @@ def work(unit, mapper, report, folder=sys.argv[1]):
         if unit.number == 0 and os.path.exists(f"{folder}-bad"):
             raise TokenloomError("a bad record")
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 try:
     run_in_crew(work, [types.SimpleNamespace(number=n, size=1) for n in range(6)], print, [2, 2])
 except (KeyboardInterrupt, TokenloomError) as error:
@@ -140,7 +141,10 @@ def test_no_member_outlives_a_fault(tmp_path, fault, said):
             "record": (tmp_path / "members-bad").touch,
             "parent": parent.kill,
         }[fault]()
-        out, err = parent.communicate(timeout=120)  # the pipes close when the last member has ended
+        try:
+            out, err = parent.communicate(timeout=120)  # the pipes close when the last member has ended
+        finally:
+            parent.kill()
     assert said in out.decode()
     assert not err
     assert fault == "parent" or not any(map(is_running, members))
