@@ -70,7 +70,10 @@ def test_a_schedule_gives_the_size_for_the_tokens_consumed_through_resumes_and_s
     rest = [(one.step, [*one.indices, *other.indices]) for one, other in zip(*ranks, strict=True)]
     assert rest == list(enumerate(expected))[stop + skipped :]
     list(first)
-    assert ranks[0].state_dict() == ranks[1].state_dict() == first.state_dict()
+    state = ranks[0].state_dict()
+    assert state == ranks[1].state_dict()
+    assert [step for leg in state["legs"] for step in leg[4:]] == ([stop, stop + skipped] if skipped else [])
+    assert state | {"legs": [leg[:4] for leg in state["legs"]]} == first.state_dict()
 
 
 def test_senseless_schedules_and_skips_are_named(root):

@@ -19,6 +19,7 @@ from tokenloom.quantities import parse_count, short_count
 from tokenloom.sampling.checks import packing_of
 from tokenloom.sampling.layouts import Concat
 from tokenloom.sampling.packed import Packed
+from tokenloom.sampling.packed_in_groups import PackedInGroups
 from tokenloom.sampling.sample_order import Order
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.settings.tools import PlanSettings
@@ -93,7 +94,8 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
 def _waste(order: Order, source: Source, packing: str) -> dict[str, int]:
     if packing == "concat":
         return asdict(Concat([source.stream], order.window).waste(0))
-    return asdict(Packed(source.stream, order.window, order.rules_for(source, packing)).waste)
+    rules = order.rules_for(source, packing)
+    return asdict((PackedInGroups if rules.in_groups else Packed)(source.stream, order.window, rules).waste)
 
 
 def _source_row(source: Source, members: list[Member], drawn: int, passes: float, total: int) -> dict[str, Any]:

@@ -117,7 +117,8 @@ class DrawnSamples(Converted):
         ]
         steering = [repr(mix.stages), [[tokens, stream.fingerprint] for tokens, stream in mix.exclusions]]
         sizes = [order.seq_len, order.window, order.seed, order.shuffle, order.packing, order.overlong, num_samples]
-        sizes += [len(each.untrained) for each in order.layout.packed.values() if len(each.untrained)]  # dropped
+        sizes += [each.num_untrained for each in order.layout.packed.values() if each.num_untrained]  # dropped
+        sizes += ["in groups"] if order.drawing.grouped else []
         self.version = digest([node.identity.key, sizes, order.packings, order.pad_documents_to, order.keep_untrained])
         old = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
         self.version_in_old_plans = None if order.pad_documents_to or order.keep_untrained else old

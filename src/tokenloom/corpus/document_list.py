@@ -53,6 +53,9 @@ class ArrayInMemory:
     def take(self, indices: Int64s) -> Array:
         return self.view[indices]
 
+    def read(self, begin: int, end: int) -> Array:
+        return self.view[begin:end].copy()
+
 
 @dataclass(eq=False)
 class DocumentList(Generic[Parent]):
@@ -97,7 +100,7 @@ class DocumentList(Generic[Parent]):
 
     def offset_range(self, first: int, end: int) -> Int64s:
         """The bounds of documents `[first, end)`."""
-        offsets = self.offsets(np.arange(first, end + 1))
+        offsets = self.token_bounds.read(first, end + 1)
         if (offsets[1:] < offsets[:-1]).any():
             raise self.damaged("its token counts run backwards")
         return offsets

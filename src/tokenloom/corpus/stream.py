@@ -223,6 +223,16 @@ class Stream(PicklesLightly):
         offsets = self._ask(self._holders, segments, numbers, lambda holder, at: holder.offsets(at))
         return offsets - self.token_shifts[segments]
 
+    def offset_range(self, first: int, end: int) -> Int64s:
+        """The bounds of documents `[first, end)`, of which there must be one. Far quicker than their `offsets`."""
+        low, high = self._segments_of(np.array([first, end - 1])).tolist()
+        bounds = []
+        for number, segment in enumerate(self.segments[low : high + 1], low):
+            shift = int(self._document_shifts[number])
+            theirs = max(first + shift, segment.first_document), min(end + shift, segment.end_document)
+            bounds.append(segment.holder.offset_range(*theirs)[number > low :] - self.token_shifts[number])
+        return np.concatenate(bounds)
+
     def document_at(self, positions: Int64s) -> Int64s:
         """The document that holds each token."""
         segments = self.token_bounds.searchsorted(positions, "right") - 1

@@ -37,6 +37,27 @@ def best_fit(lengths: Array, capacity: int) -> tuple[Array, Array]:
     return bounds, items
 
 
+def best_fit_rows(lengths: Array, capacity: int) -> int:
+    """How many rows `best_fit` gives. It need only know how many rows have each room, and not which."""
+    histogram = _histogram(lengths)
+    open_rows, rooms, num_rows = {capacity: len(lengths)}, [capacity], 0
+    for length in np.flatnonzero(histogram)[::-1].tolist():
+        left = int(histogram[length])
+        while left:
+            room = rooms[tightest := bisect.bisect_left(rooms, length)]
+            each = min(room // length, left)
+            rows = min(open_rows[room], left // each)
+            num_rows += rows if room == capacity else 0
+            open_rows[room] -= rows
+            if not open_rows[room]:
+                del open_rows[room], rooms[tightest]
+            left, room = left - rows * each, room - each * length
+            if room not in open_rows:
+                bisect.insort(rooms, room)
+            open_rows[room] = open_rows.get(room, 0) + rows
+    return num_rows
+
+
 def next_fit(lengths: Array, capacity: int) -> tuple[Array, Array]:
     """As `best_fit` gives them, the rows of items that keep their order: one that does not fit starts a new row.
 

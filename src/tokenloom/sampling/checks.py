@@ -11,6 +11,7 @@ from tokenloom.corpus.stream import Mix, Source, Stream
 from tokenloom.errors import TokenloomError, check_choice, check_integer
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.sampling.packed import Packed, documents_in, widths_of
+from tokenloom.sampling.packed_in_groups import PackedInGroups
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import FALSE_VERDICTS, TRUE_VERDICTS, VERDICTS, has_columns, read_columns
@@ -136,11 +137,17 @@ def check_masked_documents_fit(
 
 
 def check_parts_cut_no_masks(
-    source: Source, packed: Packed, seq_len: int, window: int, packing: str | None, overlong: str | None
+    source: Source,
+    packed: Packed | PackedInGroups,
+    seq_len: int,
+    window: int,
+    packing: str | None,
+    overlong: str | None,
 ) -> None:
     """For a packed source whose rows are served in parts, unless `overlong` is "split"."""
     has_mask = [shard.has_loss_mask for shard in source.stream.shards]
-    if any(has_mask) and (cut := len(documents_in(source.stream, has_mask, packed.cut_by(seq_len)))):
+    blocks = packed.cut_by(seq_len) if any(has_mask) else ()
+    if cut := sum(len(documents_in(source.stream, has_mask, documents)) for documents in blocks):
         resuming = _resuming(packing, _SPLIT if overlong is None else option("seq_len", window))
         raise TokenloomError(
             f'"{source.name}" has loss masks, and a `seq_len` of {seq_len:,} below `max_seq_len` {window:,} cuts '
@@ -150,9 +157,9 @@ def check_parts_cut_no_masks(
         )
 
 
-def check_documents_can_trade(packs: list[Packed], sources: list[Source], packing: str | None) -> None:
+def check_documents_can_trade(packs: list[Packed | PackedInGroups], sources: list[Source], packing: str | None) -> None:
     """By best fit, a document can trade places only with one of its own length."""
-    stuck = sum(packed.trades.num_without_a_partner for packed in packs if packed.trades)
+    stuck = sum(packed.num_without_a_partner for packed in packs)
     total = sum(source.stream.num_documents for source in sources)
     if 2 * stuck > total:
         raise TokenloomError(

@@ -6,7 +6,6 @@ calls however many sources it draws on. Each layout goes both ways: `runs` from 
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,11 +16,14 @@ from tokenloom.order.document_shuffle import DocumentShuffle
 from tokenloom.order.draws import Epochs
 from tokenloom.order.permutation import Keys
 from tokenloom.order.runs import Places, Runs, windows_over
-from tokenloom.sampling.packed import Packed, PackingRules, Waste
+from tokenloom.sampling.packed import KeptWidths, Packed, PackingRules, Waste
+from tokenloom.sampling.packed_in_groups import PackedInGroups
+
+_DOCUMENTS_PER_SEARCH = 64  # to read the bounds of so many costs as much as to search for one
 
 
 class Layout(PicklesLightly, ABC):
-    rows_per_epoch: Int64s  # of each source
+    rows_per_epoch: Int64s  # of each source; 0 for one that is packed in groups, whose rows are counted on demand
 
     def __init__(self, streams: list[Stream], seq_len: int) -> None:
         self._streams, self._seq_len = streams, seq_len
@@ -37,11 +39,22 @@ class Layout(PicklesLightly, ABC):
         """Where tokens `[begin, end)` of each of a source's documents lie, each in its own epoch."""
 
     @abstractmethod
+    def inputs(self, source: int, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
+        """Like `runs`, but less each row's last target, cut at documents, and with the source's document for each.
+
+        Where an epoch is concatenated, the row after its last stands for its tail: the tokens that are no input.
+        """
+
+    def kept_lengths(self, source: int, first: int, end: int) -> Int64s:
+        """How many tokens of documents `[first, end)` each epoch has, its tail included."""
+        return np.diff(self._streams[source].offset_range(first, end))
+
+    @abstractmethod
     def keeping_tails(self) -> "Layout":
         """For one pass in order: the same, with a last window that takes the tokens which fill no whole one."""
 
     @property
-    def packed(self) -> dict[int, Packed]:
+    def packed(self) -> dict[int, Packed | PackedInGroups]:
         """The sources that are packed whole."""
         return {}
 
@@ -73,6 +86,12 @@ class Concat(Layout):
         before_the_end = windows_over(low, np.minimum(high, size), self._seq_len, rows)
         return Places.join([before_the_end, windows_over(np.zeros_like(low), high - size, self._seq_len, rows)])
 
+    def inputs(self, source: int, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
+        size, windows = int(self._sizes[source]), self._input_windows(source, rows)
+        runs, _ = windows._replace(start=windows.start + self._rotations(epochs)).cut_at(np.arange(3) * size)
+        runs = runs._replace(start=runs.start % size)
+        return _by_document(self._streams[source], runs)
+
     def keeping_tails(self) -> "Concat":
         return Concat(self._streams, self._seq_len, keep_tail=True)
 
@@ -81,6 +100,11 @@ class Concat(Layout):
         cut = np.count_nonzero(bounds[:-1] // self._seq_len < (bounds[1:] - 1) // self._seq_len)
         return Waste(rows, 0, int(cut), 0, max(int(bounds[-1]) - 1 - rows * self._seq_len, 0))
 
+    def _input_windows(self, source: int, rows: Int64s) -> Runs:
+        """Counted in the tokens of the epoch."""
+        starts, places = rows * self._seq_len, np.arange(len(rows))
+        return Runs(places, np.zeros_like(places), starts, np.minimum(self._sizes[source] - starts, self._seq_len))
+
     def _rotations(self, epochs: Epochs) -> Int64s:
         is_rotated = epochs.is_shuffled & (epochs.number > 0)
         return np.where(is_rotated, (epochs.key >> 1).astype(np.int64) % self._sizes[epochs.source], 0)
@@ -88,6 +112,17 @@ class Concat(Layout):
     def _positions(self, source: int, epochs: Epochs, documents: Int64s) -> Int64s:
         """How many tokens of its epoch come before each document, modulo the size of the source."""
         return self._streams[source].offsets(documents) - self._rotations(epochs)
+
+
+def _by_document(stream: Stream, runs: Runs) -> tuple[Runs, Int64s]:
+    """Runs cut at the bounds of documents. Where they lie close together, no document is searched for."""
+    if not len(runs.start):
+        return runs, runs.start
+    first, last = stream.document_at(np.array([runs.start.min(), (runs.start + runs.length).max() - 1])).tolist()
+    if last - first > _DOCUMENTS_PER_SEARCH * len(runs.start):
+        return runs.cut(stream.document_at, stream.offsets)
+    runs, documents = runs.cut_at(stream.offset_range(first, last + 1))
+    return runs, first + documents
 
 
 class ShuffledConcat(Concat):
@@ -101,7 +136,7 @@ class ShuffledConcat(Concat):
         in_order = np.flatnonzero(~epochs.is_shuffled)
         plain = super().runs(epochs.pick(in_order), rows[in_order])
         parts = [plain._replace(row=in_order[plain.row])]
-        for source, key, places in _shuffled_epochs(epochs):
+        for source, key, places in epochs.shuffled():
             width = np.full_like(places, self._seq_len + 1)
             windows = Runs(places, np.zeros_like(places), rows[places] * self._seq_len, width)
             runs, documents = self._shuffle(source).pieces(windows, key)
@@ -109,9 +144,16 @@ class ShuffledConcat(Concat):
             parts.append(runs._replace(start=firsts + runs.start))
         return Runs.join(parts)
 
+    def inputs(self, source: int, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
+        in_order, windows = np.flatnonzero(~epochs.is_shuffled), self._input_windows(source, rows)
+        plain, documents = super().inputs(source, epochs.pick(in_order), rows[in_order])
+        parts = [(plain._replace(row=in_order[plain.row]), documents)]
+        parts += [self._shuffle(source).pieces(windows.pick(places), key) for _, key, places in epochs.shuffled()]
+        return Runs.join([runs for runs, _ in parts]), np.concatenate([documents for _, documents in parts])
+
     def _positions(self, source: int, epochs: Epochs, documents: Int64s) -> Int64s:
         positions = self._streams[source].offsets(documents)
-        for _, key, places in _shuffled_epochs(epochs):
+        for _, key, places in epochs.shuffled():
             positions[places] = self._shuffle(source).positions(documents[places], key)
         return positions
 
@@ -126,15 +168,6 @@ class ShuffledConcat(Concat):
         return {}
 
 
-def _shuffled_epochs(epochs: Epochs) -> Iterator[tuple[int, int, Int64s]]:
-    """Each distinct shuffled epoch: its source, its key, and its places in `epochs`."""
-    shuffled = np.flatnonzero(epochs.is_shuffled)
-    for source, of_source in groups(epochs.source[shuffled]):
-        for _, of_epoch in groups(epochs.number[shuffled[of_source]]):
-            places = shuffled[of_source[of_epoch]]
-            yield source, int(epochs.key[places[0]]), places
-
-
 class WholeDocuments(Layout):
     """Rows of whole documents for the sources that have `rules`, and the windows of `others` for the rest."""
 
@@ -142,14 +175,19 @@ class WholeDocuments(Layout):
         super().__init__(streams, seq_len)
         self._rules, self._others = rules, others
         self._is_packed = np.array([source in rules for source in range(len(streams))])
+        # These go into a pickle, as they are small and know the rows that were counted.
+        self._in_groups = {n: PackedInGroups(streams[n], seq_len, each) for n, each in rules.items() if each.in_groups}
         self.rows_per_epoch = self._rows_beside(others)
 
     @lazy
-    def _packed(self) -> dict[int, Packed]:
-        return {source: Packed(self._streams[source], self._seq_len, rules) for source, rules in self._rules.items()}
+    def _packed(self) -> dict[int, Packed | PackedInGroups]:
+        return {
+            source: self._in_groups.get(source) or Packed(self._streams[source], self._seq_len, rules)
+            for source, rules in self._rules.items()
+        }
 
     @property
-    def packed(self) -> dict[int, Packed]:
+    def packed(self) -> dict[int, Packed | PackedInGroups]:
         return self._packed
 
     def keeping_tails(self) -> Layout:
@@ -167,7 +205,7 @@ class WholeDocuments(Layout):
             parts.append(runs._replace(row=cut[runs.row]))
         for source, of_source in groups(epochs.source[whole]):
             places = whole[of_source]
-            runs = self._packed[source].runs(epochs.pick(places), rows[places])
+            runs, _ = self._packed[source].pieces(epochs.pick(places), rows[places])
             parts.append(runs._replace(row=places[runs.row], start=self._bases[source] + runs.start))
         return Runs.join(parts)
 
@@ -176,7 +214,21 @@ class WholeDocuments(Layout):
             return self._packed[source].places(epochs, documents, begins, ends)
         return self._others.places(source, epochs, documents, begins, ends)
 
+    def inputs(self, source: int, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
+        if source not in self._rules:
+            return self._others.inputs(source, epochs, rows)
+        runs, documents = self._packed[source].pieces(epochs, rows)
+        return runs._replace(length=np.minimum(runs.length, self._seq_len)), documents
+
+    def kept_lengths(self, source: int, first: int, end: int) -> Int64s:
+        lengths = super().kept_lengths(source, first, end)
+        if source not in self._rules or self._rules[source].overlong == "split":
+            return lengths
+        kept = KeptWidths.of(self._streams[source].slice(first, end), self._seq_len, self._rules[source])
+        return np.minimum(lengths, kept.widths.astype(np.int64))
+
     def _rows_beside(self, others: Concat) -> Int64s:
         rows = others.rows_per_epoch.copy()
-        rows[list(self._packed)] = [packed.waste.rows for packed in self._packed.values()]
+        for source, each in self._packed.items():
+            rows[source] = 0 if source in self._in_groups else each.waste.rows
         return rows

@@ -4,6 +4,7 @@ A document's width is the room that it takes: its tokens, and the padding that r
 document fills whole rows, and what is left of it is its rest. Only rests share rows; a short document is all rest.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class PackingRules(NamedTuple):
     multiple: int  # of which every width is one
     keep_untrained: bool
     shuffle_documents: bool
+    in_groups: bool
 
 
 def documents_in(stream: Stream, is_wanted_shard: list[bool], documents: Int64s) -> Int64s:
@@ -69,31 +71,81 @@ def _has_padded_halves(stream: Stream, multiple: int) -> bool:
     return multiple > 1 and any(shard.holds_pairs for shard in stream.shards)
 
 
+class KeptWidths(NamedTuple):
+    """What the rules for long documents leave of a stream."""
+
+    widths: Array  # of each document; 0 if it is dropped
+    tokens: int
+    dropped_tokens: int
+    cut_documents: int
+    dropped_documents: int
+    num_untrained: int  # documents that `overlong="truncate"` leaves with no target
+
+    @classmethod
+    def of(cls, stream: Stream, seq_len: int, rules: PackingRules) -> "KeptWidths":
+        widths = stream.compact_lengths()
+        widest = max(int(widths.max(initial=0)) + 2 * (rules.multiple - 1), seq_len)
+        widths = widths.astype(np.min_scalar_type(widest), copy=False)
+        tokens = cut = dropped = num_untrained = 0
+        for first in range(0, len(widths), _AT_ONCE):
+            block = widths[first : first + _AT_ONCE]
+            lengths = block.copy()
+            if rules.multiple > 1:
+                block[:] = widths_of(stream, first + np.arange(len(block)), rules.multiple)
+            long = np.flatnonzero(block > seq_len)
+            left_out = long if rules.overlong == "drop" else long[:0]
+            if rules.overlong == "truncate":
+                block[long] = lengths[long] = seq_len
+                untrained = _without_a_target(stream, first + long, seq_len)
+                left_out = left_out if rules.keep_untrained else untrained - first
+                num_untrained += len(untrained)
+            block[left_out] = lengths[left_out] = 0
+            cut, dropped = cut + len(long) - len(left_out), dropped + len(left_out)
+            tokens += int(lengths.sum(dtype=np.int64))
+        return cls(widths, tokens, stream.num_tokens - tokens, cut, dropped, num_untrained)
+
+    def waste(self, rows: int, seq_len: int) -> Waste:
+        padding = rows * seq_len - self.tokens
+        return Waste(rows, padding, self.cut_documents, self.dropped_documents, self.dropped_tokens)
+
+
+def _without_a_target(stream: Stream, documents: Int64s, seq_len: int) -> Int64s:
+    """Of these long documents, those that take no loss within their first row."""
+    step = _TOKENS_AT_ONCE // seq_len + 1
+    masked = documents[documents_in(stream, [shard.has_loss_mask for shard in stream.shards], documents)]
+    has_target = np.zeros(len(masked), np.bool_)
+    for first in range(0, len(masked), step):
+        some = masked[first : first + step]
+        begins = stream.offsets(some)
+        kept = stream.take_parts(some, begins, begins + seq_len, masks=True)
+        has_target[first : first + step] = kept.trained.reshape(-1, seq_len)[:, 1:].any(axis=1)
+    return masked[~has_target]
+
+
 class Packed:
     """By best fit, all whole rows come before the rows of rests. In order, each stands where its document does.
 
     Only numbers of documents are held. Where each lies is looked up in the stream when its row is read.
-
-    Attributes:
-        untrained: the documents that `overlong="truncate"` leaves with no target, ascending.
     """
 
     def __init__(self, stream: Stream, seq_len: int, rules: PackingRules) -> None:
         self._stream, self._seq_len, self._rules = stream, seq_len, rules
         self._has_padded_halves = _has_padded_halves(stream, rules.multiple)
-        widths, self.untrained, cut, dropped, tokens = self._kept_widths()
+        kept = KeptWidths.of(stream, seq_len, rules)
+        widths, kept = kept.widths, kept._replace(widths=np.zeros(0))  # so that their memory can be given back
         self._whole_bounds = compact_offsets(widths // seq_len)  # the running count of each document's whole rows
         self._whole_rows = int(self._whole_bounds[-1])
         rests = (widths % seq_len).astype(np.min_scalar_type(seq_len))
         in_order = next_fit(widths, seq_len) if rules.in_order else None
         del widths
         self._row_bounds, self._documents = in_order or best_fit(rests, seq_len)
-        self.trades = Trades(rests) if rules.shuffle_documents else None
-        rows = self._whole_rows + len(self._row_bounds) - 1
-        self.waste = Waste(rows, rows * seq_len - tokens, cut, dropped, stream.num_tokens - tokens)
+        self._trades = Trades(rests) if rules.shuffle_documents else None
+        self.num_without_a_partner = self._trades.num_without_a_partner if self._trades else 0
+        self.waste = kept.waste(self._whole_rows + len(self._row_bounds) - 1, seq_len)
+        self.num_untrained = kept.num_untrained
 
-    def runs(self, epochs: Epochs, rows: Int64s) -> Runs:
-        """The runs of these rows, which are numbered by their place in `rows`."""
+    def pieces(self, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
+        """The runs of these rows, which are numbered by their place in `rows`, and the document of each."""
         is_whole, numbers = self._numbers_of(rows)
         whole, packed = np.flatnonzero(is_whole), np.flatnonzero(~is_whole)
         long_documents = _interval_of(self._whole_bounds, numbers[whole])
@@ -105,11 +157,11 @@ class Packed:
 
         runs, slots, rests = self._rests_in(numbers[packed])
         runs, documents = runs._replace(row=packed[runs.row]), self._documents[slots].astype(np.int64)
-        if self.trades:
+        if self._trades:
             documents = self._traded(documents, rests, epochs.pick(runs.row))
             runs = Runs(runs.row, runs.column, *self._rest_tokens(documents))
-        runs = Runs.join([whole_runs, runs])
-        return self._with_halves_apart(runs, np.append(long_documents, documents)) if self._has_padded_halves else runs
+        runs, documents = Runs.join([whole_runs, runs]), np.append(long_documents, documents)
+        return self._with_halves_apart(runs, documents) if self._has_padded_halves else (runs, documents)
 
     def places(self, epochs: Epochs, documents: Int64s, begins: Int64s, ends: Int64s) -> Places:
         """Where tokens `[begin, end)` of each document lie in its epoch."""
@@ -121,48 +173,13 @@ class Packed:
         second_halves = self._places(epochs, documents, np.maximum(begins, chosen) + gaps, ends + gaps)
         return Places.join([first_halves, second_halves])
 
-    def cut_by(self, part: int) -> Int64s:
-        """The documents that a row's being served in parts of this length would cut."""
+    def cut_by(self, part: int) -> Iterator[Int64s]:
+        """The documents that a row's being served in parts of this length would cut, each once."""
         found = [np.flatnonzero(np.diff(self._whole_bounds))]
         for rows in numbers_in_blocks(len(self._row_bounds) - 1, _AT_ONCE):
             runs, slots, _ = self._rests_in(rows)
             found.append(self._documents[slots[runs.column % part + runs.length > part]].astype(np.int64))
-        return np.unique(np.concatenate(found))
-
-    def _kept_widths(self) -> tuple[Array, Int64s, int, int, int]:
-        """Each document's width, 0 if it is dropped; `untrained`; how many are cut and dropped; and the tokens kept."""
-        stream, seq_len, rules = self._stream, self._seq_len, self._rules
-        widths = stream.compact_lengths()
-        widest = max(int(widths.max(initial=0)) + 2 * (rules.multiple - 1), seq_len)
-        widths = widths.astype(np.min_scalar_type(widest), copy=False)
-        untrained, cut, dropped, tokens = [np.zeros(0, np.int64)], 0, 0, 0
-        for first in range(0, len(widths), _AT_ONCE):
-            block = widths[first : first + _AT_ONCE]
-            lengths = block.copy()
-            if rules.multiple > 1:
-                block[:] = widths_of(stream, first + np.arange(len(block)), rules.multiple)
-            long = np.flatnonzero(block > seq_len)
-            left_out = long if rules.overlong == "drop" else long[:0]
-            if rules.overlong == "truncate":
-                block[long] = lengths[long] = seq_len
-                untrained.append(self._without_a_target(first + long))
-                left_out = left_out if rules.keep_untrained else untrained[-1] - first
-            block[left_out] = lengths[left_out] = 0
-            cut, dropped = cut + len(long) - len(left_out), dropped + len(left_out)
-            tokens += int(lengths.sum(dtype=np.int64))
-        return widths, np.concatenate(untrained), cut, dropped, tokens
-
-    def _without_a_target(self, documents: Int64s) -> Int64s:
-        """Of these long documents, those that take no loss within their first row."""
-        stream, step = self._stream, _TOKENS_AT_ONCE // self._seq_len + 1
-        masked = documents[documents_in(stream, [shard.has_loss_mask for shard in stream.shards], documents)]
-        has_target = np.zeros(len(masked), np.bool_)
-        for first in range(0, len(masked), step):
-            some = masked[first : first + step]
-            begins = stream.offsets(some)
-            kept = stream.take_parts(some, begins, begins + self._seq_len, masks=True)
-            has_target[first : first + step] = kept.trained.reshape(-1, self._seq_len)[:, 1:].any(axis=1)
-        return masked[~has_target]
+        yield np.unique(np.concatenate(found))
 
     def _places(self, epochs: Epochs, documents: Int64s, begins: Int64s, ends: Int64s) -> Places:
         """`places`, for ranges that are counted within each document's width."""
@@ -225,17 +242,19 @@ class Packed:
         lengths = (ends - begins) % self._seq_len
         return ends - lengths, lengths
 
-    def _with_halves_apart(self, runs: Runs, documents: Int64s) -> Runs:
+    def _with_halves_apart(self, runs: Runs, documents: Int64s) -> tuple[Runs, Int64s]:
         """Each pair's run as two, of which the second begins at a multiple."""
         chosen = chosen_lengths(self._stream, documents)
         columns = runs.column + rounded_up(chosen, self._rules.multiple)
         second_halves = Runs(runs.row, columns, runs.start + chosen, runs.length - chosen)
-        return Runs.join([runs._replace(length=chosen).pick(np.flatnonzero(chosen)), second_halves])
+        pairs = np.flatnonzero(chosen)
+        halves = Runs.join([runs._replace(length=chosen).pick(pairs), second_halves])
+        return halves, np.append(documents[pairs], documents)
 
     def _traded(self, documents: Int64s, rests: Int64s, epochs: Epochs, backwards: bool = False) -> Int64s:
-        if not self.trades:
+        if not self._trades:
             return documents
-        return np.where(epochs.is_shuffled, self.trades.partners(documents, rests, epochs.key, backwards), documents)
+        return np.where(epochs.is_shuffled, self._trades.partners(documents, rests, epochs.key, backwards), documents)
 
     def _extents(self, documents: Int64s) -> Int64s:
         return self._stream.offsets(np.stack([documents, documents + 1]))

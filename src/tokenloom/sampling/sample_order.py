@@ -5,6 +5,7 @@ its consecutive parts, so the same tokens come in the same order at every `seq_l
 """
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -19,11 +20,12 @@ from tokenloom.hazards import Allowed
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.order.draws import Drawing, Epochs
 from tokenloom.order.interleaving import MAX_SAMPLES, Schedule
-from tokenloom.order.permutation import Keys, key_of
+from tokenloom.order.permutation import key_of
 from tokenloom.order.runs import Places, windows_over
 from tokenloom.sampling import checks
 from tokenloom.sampling.layouts import Concat, Layout, ShuffledConcat, WholeDocuments
 from tokenloom.sampling.packed import PackingRules
+from tokenloom.sampling.packed_in_groups import PackedInGroups, may_be_grouped
 from tokenloom.sampling.provenance import Piece, Provenance
 from tokenloom.sampling.rows import Rows
 from tokenloom.settings.datasets import Sampling
@@ -78,7 +80,8 @@ class Order(PicklesLightly):
         multiple = sampling.pad_documents_to
         self._multiple = 1 if multiple is None else checks.checked_multiple(multiple, self.seq_len)
         self.pad_documents_to = self._multiple if self._multiple > 1 else None
-        self.keep_untrained = bool(sampling.keep_untrained)
+        self.keep_untrained, self.pack_in_groups = bool(sampling.keep_untrained), bool(sampling.pack_in_groups)
+        self._given_overlong = overlong
         # Of stages that begin within one window, the last holds.
         by_start = {
             min(-(-tokens // self.window), MAX_SAMPLES): [weights[n] for n in drawn] for tokens, weights in mix.stages
@@ -87,14 +90,13 @@ class Order(PicklesLightly):
         self.schedule = Schedule(self.stages)
         seeds = [self.seed if source.seed is None else source.seed for source in self.sources]
         fingerprints = [source.stream.fingerprint for source in self.sources]
-        keys = np.array([key_of(*each) for each in zip(seeds, fingerprints, strict=True)], np.uint64)
+        self._keys = np.array([key_of(*each) for each in zip(seeds, fingerprints, strict=True)], np.uint64)
         checks.check_run_draws_no_bad_answers(mix, Allowed(sampling.allow))
-        self.layout = self._checked_layout(keys, overlong)
+        overrides, default = [source.first_shuffled_epoch for source in self.sources], 0 if shuffle else math.inf
+        self._first_shuffled = np.array([default if each is None else each for each in overrides], np.float64)
+        self._lay_out()
         if shuffle == "documents":
             checks.check_documents_can_trade(list(self.layout.packed.values()), self.sources, packing)
-        overrides, default = [source.first_shuffled_epoch for source in self.sources], 0 if shuffle else math.inf
-        first_shuffled = np.array([default if each is None else each for each in overrides], np.float64)
-        self._drawing = Drawing(self.schedule, self.layout.rows_per_epoch, keys, first_shuffled)
         self.space = AddressSpace([source.stream for source in self.sources])
         self.exclusions = mix.exclusions
         self._shut_out = _ShutOut(self.space.stream, mix.exclusions, self.seq_len)
@@ -108,7 +110,17 @@ class Order(PicklesLightly):
     @property
     def samples_per_epoch(self) -> Int64s:
         """Of each source."""
-        return self.layout.rows_per_epoch * self._parts
+        return self.drawing.rows_per_epoch(np.arange(len(self.sources))) * self._parts
+
+    @property
+    def fewest_in_one_pass(self) -> int:
+        """`one_pass`, as far as it is known without counting the rows of a source that is packed in groups."""
+        return int(self.drawing.rows_per_epoch(np.arange(len(self.sources)), beyond=0).sum()) * self._parts
+
+    def stop_packing_in_groups(self) -> None:
+        """For a run that began without groups. All that share this order follow, so `locate` stays true to it."""
+        self.pack_in_groups = False
+        self._lay_out()
 
     def samples_drawn(self, num_samples: int) -> Int64s:
         """How many of the first `num_samples` each source gives. The last window may be drawn only in part."""
@@ -118,7 +130,8 @@ class Order(PicklesLightly):
 
     def rules_for(self, source: Source, packing: str) -> PackingRules:
         overlong, shuffles = source.overlong or self.overlong, self.shuffle == "documents"
-        return PackingRules(packing == "in_order", overlong, self._multiple, self.keep_untrained, shuffles)
+        in_groups = self.pack_in_groups and may_be_grouped(source, packing)
+        return PackingRules(packing == "in_order", overlong, self._multiple, self.keep_untrained, shuffles, in_groups)
 
     def for_evaluation(self) -> "Order":
         """Every source once, in order and to its last token, whatever its weight. It is only for reading rows.
@@ -129,6 +142,7 @@ class Order(PicklesLightly):
         order._in_turn = True
         order._shut_out = _ShutOut(self.space.stream, [(0, each) for _, each in self.exclusions], self.seq_len)
         order.layout = self.layout.keeping_tails()
+        order.drawing = dataclasses.replace(self.drawing, sizes=order.layout.rows_per_epoch)
         return order
 
     def rows(self, indices: Int64s, separate_documents: bool = False) -> Rows:
@@ -193,29 +207,40 @@ class Order(PicklesLightly):
         """For each source, how many of its inputs in the first `num_samples` samples exclusions turn into padding."""
         totals = np.zeros(len(self.sources), np.int64)
         for number, source in enumerate(self.sources if self._shut_out.first_sample < num_samples else []):
-            for documents in numbers_in_blocks(source.stream.num_documents, _AT_ONCE):
-                firsts = self._shut_out.first_samples(documents + self.space.first_documents[number])
-                documents, firsts = documents[firsts < num_samples], firsts[firsts < num_samples]
+            for documents, firsts in self._shut_out_before(number, num_samples):
                 lengths = source.stream.lengths_of(documents)
                 for places in self._trace(number, documents, np.zeros_like(lengths), lengths, num_samples):
                     inputs = np.minimum(places.high, self.seq_len) - places.low
                     totals[number] += inputs[places.row >= firsts[places.which]].sum()
         return totals
 
+    def _shut_out_before(self, source: int, num_samples: int) -> Iterator[Int64s]:
+        """Such documents of a source, and the sample from which each is. Many come together, as they trace quicker."""
+        count, found = self.sources[source].stream.num_documents, np.zeros((2, 0), np.int64)
+        for block in numbers_in_blocks(count, _AT_ONCE):
+            firsts = self._shut_out.first_samples(block + self.space.first_documents[source])
+            found = np.concatenate([found, np.stack([block, firsts])[:, firsts < num_samples]], axis=1)
+            if found.shape[1] >= _AT_ONCE or block[-1] == count - 1:
+                yield found
+                found = found[:, :0]
+
     def _trace(self, source: int, documents: Int64s, low: Int64s, high: Int64s, num_samples: int) -> Iterator[Places]:
         """Where in the run's samples tokens `[low, high)` of each of a source's documents lie, over all its epochs."""
         drawn = int(self.schedule.counts(-(-num_samples // self._parts))[source])
-        num_epochs = -(-drawn // int(self.layout.rows_per_epoch[source]))
+        num_epochs = -(-drawn // int(self.drawing.rows_per_epoch(np.array([source]))[0]))
         if (total := num_epochs * len(documents)) > _MAX_TRACED:
             raise TokenloomError(
                 f'"{self.sources[source].name}" is repeated {num_epochs:,} times in this run, and at most 2^28 draws '
                 f"of documents can be traced; {len(documents):,} document(s) have more. Ask of a shorter run."
             )
+        packed, in_turn = self.layout.packed.get(source), np.arange(len(documents))
+        if isinstance(packed, PackedInGroups):  # so that each group is packed once in an epoch
+            in_turn = np.argsort(packed.groups.locate(documents)[0], kind="stable")
         for block in numbers_in_blocks(total, _AT_ONCE):
-            numbers, asked = np.divmod(block, len(documents))
-            epochs = self._drawing.epochs(np.full_like(numbers, source), numbers)
+            numbers, asked = block // len(documents), in_turn[block % len(documents)]
+            epochs = self.drawing.epochs(np.full_like(numbers, source), numbers)
             rows = self.layout.places(source, epochs, documents[asked], low[asked], high[asked])
-            draws = self._drawing.draws_of(epochs.pick(rows.which), rows.row)
+            draws = self.drawing.draws_of(epochs.pick(rows.which), rows.row)
             rows = rows.pick(np.flatnonzero(draws < drawn))
             windows = self.schedule.indices_of(source, draws[draws < drawn])
             parts = windows_over(rows.low, rows.high, self.seq_len, self._parts)
@@ -225,13 +250,16 @@ class Order(PicklesLightly):
 
     def _draw(self, windows: Int64s) -> tuple[Epochs, Int64s]:
         if not self._in_turn:
-            return self._drawing.at(windows)
-        bounds = offsets_of(self.layout.rows_per_epoch)
+            return self.drawing.at(windows)
+        bounds = offsets_of(self.samples_per_epoch // self._parts)
         sources = np.searchsorted(bounds, windows, "right") - 1
-        first_epochs = self._drawing.epochs(sources, np.zeros_like(sources))
-        return first_epochs._replace(is_shuffled=np.zeros(len(sources), np.bool_)), windows - bounds[sources]
+        epochs = self.drawing.epochs(sources, np.zeros_like(sources))
+        epochs = epochs._replace(is_shuffled=np.zeros(len(sources), np.bool_))
+        return epochs, self.drawing.rows_at(epochs, windows - bounds[sources])
 
-    def _checked_layout(self, keys: Keys, given_overlong: str | None) -> Layout:
+    def _lay_out(self) -> None:
+        """Sets `layout` and `drawing`, and refuses data that they cannot serve."""
+        keys, given_overlong = self._keys, self._given_overlong
         length_name = "seq_len" if self.max_seq_len is None else "max_seq_len"
         checks.check_whole_documents(self.sources, self.packings, given_overlong, self._multiple)
         overlong, rules = [source.overlong or given_overlong for source in self.sources], {}
@@ -247,14 +275,17 @@ class Order(PicklesLightly):
         streams, shuffles = [source.stream for source in self.sources], self.shuffle == "documents"
         windows = ShuffledConcat(streams, self.window, keys) if shuffles else Concat(streams, self.window)
         layout = WholeDocuments(streams, self.window, rules, windows) if rules else windows
+        grouped = {number: each.rows for number, each in layout.packed.items() if isinstance(each, PackedInGroups)}
+        self.layout: Layout = layout
+        self.drawing = Drawing(self.schedule, layout.rows_per_epoch, keys, self._first_shuffled, grouped)
+        fewest_rows = self.drawing.rows_per_epoch(np.arange(len(self.sources)), beyond=0)
         for number, source in enumerate(self.sources):
-            if not layout.rows_per_epoch[number]:
+            if not fewest_rows[number]:
                 raise checks.too_short(source, self.packings[number], length_name, self.window)
             if number in rules and self._parts > 1 and overlong[number] != "split":
                 checks.check_parts_cut_no_masks(
                     source, layout.packed[number], self.seq_len, self.window, self.given_packing, overlong[number]
                 )
-        return layout
 
     @lazy
     def _provenance(self) -> Provenance:

@@ -48,11 +48,15 @@ class Samples:
 
     def __init__(self, order: Order, num_samples: int | None) -> None:
         self._order = order
-        self._is_one_pass = num_samples is None
-        self._length = order.one_pass if num_samples is None else check_integer("num_samples", num_samples, 1)
-        if self._length > MAX_SAMPLES:
-            raise TokenloomError(f"`num_samples` is {self._length:,}; the limit is 2^52.")
-        self._read_ahead = ReadAhead(order, self._length)
+        self._num_samples = None if num_samples is None else check_integer("num_samples", num_samples, 1)
+        self._fewest = self._num_samples or order.fewest_in_one_pass  # so many are served without working out `len`
+        if self._fewest > MAX_SAMPLES:
+            raise TokenloomError(f"`num_samples` is {self._fewest:,}; the limit is 2^52.")
+        self._read_ahead = ReadAhead(order, MAX_SAMPLES if order.drawing.grouped else self._fewest)
+
+    @property
+    def _length(self) -> int:
+        return self._num_samples or self._order.one_pass
 
     @property
     def seq_len(self) -> int:
@@ -70,7 +74,7 @@ class Samples:
     def __getitem__(self, index: int | slice) -> Int64s:
         if isinstance(index, slice):
             return self.take(np.arange(*index.indices(self._length)))
-        if type(index) is not int or not 0 <= index < self._length:  # the full check takes longer than a row
+        if type(index) is not int or not 0 <= index < self._fewest:  # the full check takes longer than a row
             index = int(checked_indices([index], self._length, "samples")[0])
         rows, place = self._read_ahead.rows([index])
         row: Int64s = rows.tokens[place].astype(np.int64)
@@ -148,7 +152,7 @@ def order_of(samples: Samples) -> Order:
 
 def is_one_pass(samples: Samples) -> bool:
     """Whether `num_samples` was left out."""
-    return samples._is_one_pass
+    return samples._num_samples is None
 
 
 def has_stages(samples: Samples) -> bool:
@@ -231,6 +235,11 @@ class ReadAhead(PicklesLightly):
         start = first if steps == {stride} else backwards[: min(count // 2, _CLOSE) + 1][-1]
         return range(start, self._length - max(shape), stride)[:count]
 
-    @lazy
+    @property
     def _memory(self) -> _Memory:
-        return _Memory()
+        return self._memories[self._order.pack_in_groups]
+
+    @lazy
+    def _memories(self) -> dict[bool, _Memory]:
+        """What was read ahead is of no use once the order stops packing in groups."""
+        return {True: _Memory(), False: _Memory()}

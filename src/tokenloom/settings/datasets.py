@@ -95,6 +95,9 @@ class Sampling:
         None, "Pad each packed document to a multiple of this, as context parallelism needs.", "N"
     )
     keep_untrained: bool = setting(False, "Keep a document that truncating leaves with no target, and do not drop it.")
+    pack_in_groups: bool = setting(
+        True, "Let best_fit pack a source of over 2^24 documents a group at a time. Version 0.2 packed it at once."
+    )
     allow: str | Sequence[str] | None = setting(
         None, 'Go on despite a hazard: "bad-answers" trains on answers whose label is false.', "NAME", repeatable=True
     )

@@ -95,6 +95,10 @@ class Shard(PicklesLightly, ABC):
     def _read_offsets(self, documents: Int64s) -> Int64s:
         """The first token of each document, for documents above 0 and below `num_documents`."""
 
+    def _read_offset_range(self, first: int, end: int) -> Int64s:
+        """`_read_offsets` of documents `[first, end)`, which a format may read in one piece."""
+        return self._read_offsets(np.arange(first, end))
+
     def _read_spans(self, name: str) -> tuple[Int64s, Int64s]:
         """Running span counts per document, and all `[begin, end)` pairs, each within its document."""
         raise KeyError(name)
@@ -107,7 +111,14 @@ class Shard(PicklesLightly, ABC):
 
     def offset_range(self, first: int, end: int) -> Int64s:
         """The bounds of documents `[first, end)`."""
-        return self._ascending(self.offsets(np.arange(first, end + 1)))
+        if self._small_index is not None:
+            return self._small_index[first : end + 1].copy()
+        offsets = np.full(end + 1 - first, self.num_tokens)
+        low, high = max(first, 1), min(end + 1, self.num_documents)
+        offsets[: low - first] = 0
+        if low < high:
+            offsets[low - first : high - first] = self._read_offset_range(low, high)
+        return self._ascending(self._inside(offsets))
 
     def document_at(self, positions: Int64s) -> Int64s:
         """The document that holds each token."""
@@ -126,8 +137,11 @@ class Shard(PicklesLightly, ABC):
         inner = (documents > 0) & (documents < self.num_documents)
         if inner.any():
             offsets[inner] = self._read_offsets(documents[inner])
-            if offsets.min() < 0 or offsets.max() > self.num_tokens:
-                raise damaged(self.path, "its index points outside its tokens")
+        return self._inside(offsets)
+
+    def _inside(self, offsets: Int64s) -> Int64s:
+        if offsets.min(initial=0) < 0 or offsets.max(initial=0) > self.num_tokens:
+            raise damaged(self.path, "its index points outside its tokens")
         return offsets
 
     def _ascending(self, offsets: Int64s) -> Int64s:
@@ -279,7 +293,7 @@ def sampled_checksum(array: StoredArray) -> str:
     """Of a few fixed blocks, for a file that is too large to read on opening and has no checksum of its own."""
     last = max(array.count - _FINGERPRINT_TOKENS, 0)
     starts = [last * block // (_FINGERPRINT_BLOCKS - 1) for block in range(_FINGERPRINT_BLOCKS)]
-    blocks = [array.slice(start, min(start + _FINGERPRINT_TOKENS, array.count)) for start in starts]
+    blocks = [array.read(start, min(start + _FINGERPRINT_TOKENS, array.count)) for start in starts]
     return xxhash.xxh3_64_hexdigest(np.concatenate(blocks).tobytes())
 
 

@@ -227,7 +227,7 @@ class StoredFile(PicklesLightly):
 
 @dataclass(eq=False)
 class StoredArray(PicklesLightly):
-    """`count` numbers at `offset` in a file. Whatever it returns is the caller's own copy."""
+    """`count` numbers at `offset` in a file. Nothing that it returns but `view` is a part of the map."""
 
     file: StoredFile
     offset: int
@@ -243,8 +243,12 @@ class StoredArray(PicklesLightly):
     def slice(self, begin: int, end: int) -> Array:
         if self.view is not None:
             return self.view[begin:end].copy()
+        return self.read(begin, end).copy()
+
+    def read(self, begin: int, end: int) -> Array:
+        """`slice` by a plain call, so that a pass over the file leaves none of it in this process. Read-only."""
         width = self.dtype.itemsize
-        return np.frombuffer(self.file.read(self.offset + begin * width, (end - begin) * width), self.dtype).copy()
+        return np.frombuffer(self.file.read(self.offset + begin * width, (end - begin) * width), self.dtype)
 
     def take(self, indices: Int64s) -> Array:
         if self.view is not None:

@@ -63,19 +63,15 @@ class Loader:
         checked_samples("Loader", samples)
         self._schedule = batch_schedule(global_batch_size)
         self._ranks = self._checked(find_ranks(rank, world_size))
-        self._order, self._length = order_of(samples), len(samples)
+        self._samples, self._evaluate, self._separate_documents = samples, evaluate, not loss_across_documents
+        self._take_order()
         first_size = self._schedule[0][1]
-        if evaluate and is_one_pass(samples):
-            self._order = self._order.for_evaluation()
-            self._length = self._order.one_pass
-        elif not evaluate and self._length < first_size:
+        if not evaluate and self._length < first_size:
             raise TokenloomError(
                 f"There are {self._length:,} samples, too few for one batch of {first_size:,}. "
                 "Pass `num_samples` to repeat the data, or `evaluate=True` to pad the batch."
             )
-        self._evaluate, self._separate_documents = evaluate, not loss_across_documents
         self._balance, self._prefetch = balance, check_integer("prefetch", prefetch, 0)
-        self._signature = OrderSignature(self._order, evaluate and ("all" if is_one_pass(samples) else "some"))
         self._running: weakref.ref[Generator[Batch, None, None]] | None = None
         self._start_over()
 
@@ -98,11 +94,12 @@ class Loader:
         """Pass over the next steps without reading them. Call it on every rank.
 
         Args:
-            steps: how many. They count as taken, and a running loop goes on after them.
+            steps: how many. They count as taken, but not as `seen`. A running loop goes on after them.
         """
         left = len(self) - self._step
         if check_integer("steps", steps, 0) > left:
             raise TokenloomError(f"Cannot skip {steps:,} steps: the run has {left:,} left. Raise `num_samples`.")
+        self._timeline = self._timeline.skipping(self._step, self._step + int(steps))
         self._step += int(steps)
         self._was_placed = True
 
@@ -120,6 +117,10 @@ class Loader:
         """
         saved, seq_len = State.from_dict(state), self._order.seq_len
         position = self._signature.position_of(saved)
+        if self._signature.needs_no_groups(saved):
+            self.close()
+            order_of(self._samples).stop_packing_in_groups()
+            self._take_order()
         if position > self._length:
             raise TokenloomError(f"The state is at sample {position:,} of {self._length:,}. Raise `num_samples`.")
         self.close()
@@ -142,6 +143,14 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": None, "_ranks": self._current_ranks()}
+
+    def _take_order(self) -> None:
+        self._order, self._length = order_of(self._samples), len(self._samples)
+        covers_all = is_one_pass(self._samples)
+        if self._evaluate and covers_all:
+            self._order = self._order.for_evaluation()
+            self._length = self._order.one_pass
+        self._signature = OrderSignature(self._order, self._evaluate and ("all" if covers_all else "some"))
 
     def _checked(self, ranks: Ranks | None) -> Ranks | None:
         for _, size in self._schedule:

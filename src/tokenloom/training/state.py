@@ -12,16 +12,17 @@ from tokenloom.arrays import digest
 from tokenloom.corpus.identity import stage_identity
 from tokenloom.errors import TokenloomError, check_version, warn
 from tokenloom.sampling.checks import packing_of
+from tokenloom.sampling.packed_in_groups import may_be_grouped
 from tokenloom.sampling.sample_order import Order
 from tokenloom.spelling import option
 from tokenloom.training.timeline import Leg, Timeline
 
 VERSION = 3
 
-# Arguments of `Dataset.samples`. The last three are stored as a list under "packing", so that a checkpoint that holds
+# Arguments of `Dataset.samples`. The last four are stored as a list under "packing", so that a checkpoint that holds
 # a state of version 2 has every key.
 _SETTINGS = ("seed", "seq_len", "max_seq_len", "shuffle", "overlong")
-_PACKING = ("packing", "pad_documents_to", "keep_untrained")
+_PACKING = ("packing", "pad_documents_to", "keep_untrained", "pack_in_groups")
 _DAMAGED = "The loader state is damaged. Pass what `Loader.state_dict()` returned."
 
 
@@ -74,6 +75,8 @@ class State:
             "legs": self.timeline.legs,
         }
         lists = {name: [list(record) for record in records] for name, records in tables.items()}
+        for first, end in self.timeline.skipped:
+            lists["legs"][self.timeline.number_of(first)] += [first, end]
         settings = {name: self.settings[name] for name in _SETTINGS}
         settings["packing"] = [self.settings[name] for name in _PACKING]
         return {"version": VERSION, **counts, **settings, "evaluate": self.evaluate, **lists}
@@ -85,7 +88,7 @@ class State:
         check_version("The loader state", saved["version"], VERSION)
         try:
             content = _from_version_1(saved) if saved["version"] == 1 else saved
-            packing = [content["packing"], None, True] if saved["version"] < 3 else content["packing"]
+            packing = [content["packing"], None, True, False] if saved["version"] < 3 else content["packing"]
             stages = content["stages"] if saved["version"] >= 3 else [[*row[:6], ""] for row in content["stages"]]
             state = State(
                 content["position"],
@@ -95,7 +98,7 @@ class State:
                 content["evaluate"],
                 _records(StageRecord, stages),
                 _records(ExclusionRecord, content["exclusions"]),
-                Timeline(_records(Leg, content["legs"])),
+                _timeline_of(content["legs"]),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise TokenloomError(_DAMAGED) from error
@@ -105,10 +108,14 @@ class State:
 
     def _makes_sense(self) -> bool:
         legs = self.timeline.legs
-        counts = [self.position, self.step, self.num_samples or 0, *(number for leg in legs for number in leg)]
+        skips = [step for stretch in self.timeline.skipped for step in stretch]
+        counts = [self.position, self.step, self.num_samples or 0, *(number for leg in legs for number in leg), *skips]
         sizes = [self.settings["seq_len"], _window(self.settings), *(min(leg.seq_len, leg.batch_size) for leg in legs)]
         are_whole = all(type(number) is int for number in counts + sizes)
-        return are_whole and min(counts) >= 0 and min(sizes) >= 1 and bool(self.stages) and legs == sorted(legs)
+        if not are_whole or min(counts) < 0 or min(sizes) < 1 or not self.stages:
+            return False
+        steps = [legs[0].first_step, *skips, self.step] if skips else []
+        return legs == sorted(legs) and steps == sorted(steps)
 
 
 def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,6 +126,13 @@ def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
 
     absent: dict[str, Any] = {"num_samples": None, "max_seq_len": None, "exclusions": [], "legs": []}
     return {**saved, **absent, "stages": [stage_of(old) for old in saved["stages"]]}
+
+
+def _timeline_of(rows: Any) -> Timeline:
+    """After a leg's own numbers come the first step and the end of each stretch of skipped steps that begins in it."""
+    size = len(Leg._fields)
+    steps = [step for row in rows for step in row[size:]]
+    return Timeline(_records(Leg, [row[:size] for row in rows]), list(zip(steps[::2], steps[1::2], strict=True)))
 
 
 def _records(kind: type[Record], rows: Any) -> list[Record]:
@@ -170,13 +184,18 @@ class OrderSignature:
         order, names = self._order, ["seed", "seq_len", "max_seq_len", "shuffle", "packing", "overlong"]
         if order.pad_documents_to:
             names.append("pad_documents_to")
-        if not order.keep_untrained and any(len(packed.untrained) for packed in order.layout.packed.values()):
+        if not order.keep_untrained and any(packed.num_untrained for packed in order.layout.packed.values()):
             names.append("keep_untrained")
+        if order.drawing.grouped:
+            names.append("pack_in_groups")
         settings = ", ".join(f"{name}={getattr(order, name)!r}" for name in names)
         return f"data={digest([[stage[:6] for stage in self._stages], self._exclusions])!r}, {settings}"
 
     def position_of(self, saved: State) -> int:
-        """The first of our samples of which the saved run has consumed nothing. Refuses the state of another run."""
+        """The first of our samples of which the saved run has consumed nothing. Refuses the state of another run.
+
+        That holds for the saved run's `pack_in_groups`, which `needs_no_groups` tells.
+        """
         stages, exclusions = self._entered(saved.tokens)
         changed = self._changed_settings(saved)
         changed_settings = [f"{name} was {then!r} and is now {now!r}" for name, (then, now) in changed.items()]
@@ -197,6 +216,18 @@ class OrderSignature:
         seq_len: int = self._settings["seq_len"]
         return -(-saved.tokens // seq_len)
 
+    def needs_no_groups(self, saved: State) -> bool:
+        """Whether the saved run has drawn on a source that it packed at once, and that ours packs in groups."""
+        return not saved.settings["pack_in_groups"] and any(
+            n in self._order.drawing.grouped for n in self._drawn(saved)
+        )
+
+    def _drawn(self, saved: State) -> list[int]:
+        """The sources of the stages that the saved run has entered."""
+        order = self._order
+        entered = [weights for start, weights in order.stages if start * order.window < max(saved.tokens, 1)]
+        return [number for number in range(len(order.sources)) if any(weights[number] for weights in entered)]
+
     def _entered(self, tokens: int) -> tuple[list[StageRecord], list[ExclusionRecord]]:
         stages = [stage for stage in self._stages if stage.first_token < max(tokens, 1)]
         return stages, [each for each in self._exclusions if each.first_token < tokens]
@@ -205,15 +236,16 @@ class OrderSignature:
         """Then and now, each setting whose change would have given the saved run other samples."""
         then, now = saved.settings | {"evaluate": saved.evaluate}, self._settings | {"evaluate": self._evaluate}
         order, free = self._order, {"seq_len", "max_seq_len"} if _window(then) == _window(now) else set()
-        entered = [weights for start, weights in order.stages if start * order.window < max(saved.tokens, 1)]
-        drawn = [number for number in range(len(order.sources)) if any(weights[number] for weights in entered)]
+        drawn = self._drawn(saved)
         if all(packing_of(order.sources[n], saved.settings["packing"]) == order.packings[n] for n in drawn):
             free.add("packing")
         packed = [order.layout.packed[number] for number in drawn if number in order.layout.packed]
         if not packed and "packing" in free:
             free.add("overlong")
-        if not any(len(each.untrained) for each in packed):
+        if then["keep_untrained"] == now["keep_untrained"] or not any(each.num_untrained for each in packed):
             free.add("keep_untrained")
+        if order.pack_in_groups or not any(may_be_grouped(order.sources[n], order.packings[n]) for n in drawn):
+            free.add("pack_in_groups")
         return {name: (then[name], now[name]) for name in now if name not in free and then[name] != now[name]}
 
 

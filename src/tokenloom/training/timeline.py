@@ -50,8 +50,15 @@ class Timeline:
     The first begins after step 0 if the run went on from a state that did not record its sizes.
     """
 
-    def __init__(self, legs: Sequence[Leg] = ()) -> None:
+    def __init__(self, legs: Sequence[Leg] = (), skipped: Sequence[tuple[int, int]] = ()) -> None:
         self.legs = list(legs)
+        self.skipped = list(skipped)  # the first step and the end of each stretch that was passed over, ascending
+
+    def skipping(self, first: int, end: int) -> "Timeline":
+        """The same, with steps `[first, end)` passed over. No later one may have been."""
+        if self.skipped and self.skipped[-1][1] == first:
+            return Timeline(self.legs, [*self.skipped[:-1], (self.skipped[-1][0], end)])
+        return Timeline(self.legs, [*self.skipped, (first, end)]) if first < end else self
 
     def going_on(self, step: int, position: int, seq_len: int, schedule: BatchSchedule) -> "Timeline":
         """The same steps before `step`, and from there steps of these sizes, beginning at sample `position`.
@@ -71,11 +78,11 @@ class Timeline:
             if end is not None:
                 steps = -(-(end - position * seq_len) // (size * seq_len))
                 step, position = step + steps, position + steps * size
-        return Timeline(legs)
+        return Timeline(legs, self.skipped)
 
     def leg_of(self, step: int) -> Leg:
         """The leg that holds a step, which must not come before the first."""
-        return self.legs[self._number_of(step)]
+        return self.legs[self.number_of(step)]
 
     def samples_of(self, step: int) -> range:
         return self.leg_of(step).samples_of(step)
@@ -84,7 +91,7 @@ class Timeline:
         """Share out ascending steps among the legs that hold any."""
         parts = []
         while steps:
-            number = self._number_of(steps.start)
+            number = self.number_of(steps.start)
             end = self.legs[number + 1].first_step if number + 1 < len(self.legs) else steps.stop
             count = len(range(steps.start, end, steps.step))
             parts.append((self.legs[number], steps[:count]))
@@ -101,5 +108,6 @@ class Timeline:
         whole, rest = divmod(tokens // leg.seq_len - leg.first_sample, leg.batch_size)
         return leg.first_step + (whole + 1 if rest and pad_last else whole)
 
-    def _number_of(self, step: int) -> int:
+    def number_of(self, step: int) -> int:
+        """The place in `legs` of the one that holds a step."""
         return bisect.bisect_right(self.legs, step, key=lambda leg: leg.first_step) - 1

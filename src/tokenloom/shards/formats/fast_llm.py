@@ -83,6 +83,9 @@ class FastLlmShard(Shard):
     def _read_offsets(self, documents: Int64s) -> Int64s:
         return self._offsets.take(documents)
 
+    def _read_offset_range(self, first: int, end: int) -> Int64s:
+        return self._offsets.read(first, end)
+
     def _read_spans(self, name: str) -> tuple[Int64s, Int64s]:
         at, count = self._ranges[name]
         counts = whole(self._header.array(at + 8 * count, INT32, self.num_documents + 1))

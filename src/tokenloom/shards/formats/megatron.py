@@ -121,6 +121,12 @@ class MegatronShard(Shard):
         offsets[real] = self._starts.take(sequences[real]) // self.tokens.dtype.itemsize
         return offsets
 
+    def _read_offset_range(self, first: int, end: int) -> Int64s:
+        if not self._one_sequence_each:
+            return super()._read_offset_range(first, end)
+        offsets: Int64s = self._starts.read(first, end) // self.tokens.dtype.itemsize
+        return offsets
+
     def check_index(self) -> None:
         lengths = whole(self._header.array(self._starts_at - 4 * self._sequences, INT32, self._sequences))
         if (offsets_of(lengths)[:-1] * self.tokens.dtype.itemsize != whole(self._starts)).any():
