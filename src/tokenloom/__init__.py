@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tokenloom.preparation.prepare import prepare
     from tokenloom.preparation.summary import Summary
     from tokenloom.prompting.prompts import Prompts, prompts
+    from tokenloom.rebuilding.rebuild import rebuild
     from tokenloom.sampling.provenance import Piece
     from tokenloom.sampling.samples import Samples
     from tokenloom.scanning.findings import Findings
@@ -71,6 +72,7 @@ _HOMES = {
     "plan": "blending.plan",
     "prepare": "preparation.prepare",
     "prompts": "prompting.prompts",
+    "rebuild": "rebuilding.rebuild",
     "report": "inspection.report",
     "score": "scoring.score",
     "select": "selecting.select",
@@ -107,6 +109,7 @@ __all__ = [
     "plan",
     "prepare",
     "prompts",
+    "rebuild",
     "report",
     "score",
     "select",

@@ -3,7 +3,7 @@
 import click
 
 from tokenloom import __version__
-from tokenloom.cli import blends, curation, info, prepare, texts
+from tokenloom.cli import blends, curation, info, prepare, rebuild, texts
 from tokenloom.cli.declare import Command
 from tokenloom.own_process import start_and_end_quickly
 
@@ -19,7 +19,7 @@ def app() -> None:
     """The data layer for language models: raw text to token shards, blends, batches and benchmark prompts."""
 
 
-for module in (prepare, blends, curation, info, texts):
+for module in (prepare, blends, curation, rebuild, info, texts):
     for each in vars(module).values():
         if isinstance(each, Command):
             app.add_command(each)

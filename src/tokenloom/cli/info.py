@@ -172,13 +172,15 @@ def report(**arguments: Any) -> None:
 
 @command("settings.tools:VerifySettings")
 def verify(**arguments: Any) -> None:
-    """Check every file against its checksum."""
+    """Check every file against its checksum, and say which step of a selection is stale."""
     counts = tl.verify(**arguments)
     say(f"Shards that match their checksums: {counts['shards_with_checksums']:,}")
     if others := counts["shards"] - counts["shards_with_checksums"]:
         say(f"Shards of other tools, which have no checksums, with a sound index: {others:,}")
     if "selections" in counts:
         say(f"Selections that match their checksums and their parents: {counts['selections']:,}")
+    if "missing_inputs" in counts:
+        say(f"Inputs of steps that are no longer there to check: {counts['missing_inputs']:,}")
 
 
 @command("settings.tools:ShowSettings", json=JSON)

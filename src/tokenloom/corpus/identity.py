@@ -77,6 +77,11 @@ def stage_identity(sources: Sequence[Source], weights: Sequence[Fraction]) -> st
     return digest([[_documents_of(source.stream), overrides_of(source), str(weight)] for source, weight in drawn])
 
 
+def shard_identity(shard: Shard) -> object:
+    """All that can change its documents, as plain JSON data."""
+    return [shard.fingerprint, _beyond_the_fingerprint(shard), _files_of(shard)]
+
+
 def overrides_of(source: Source) -> list[str]:
     """All that a config can set for one source: every field of it but those that say what and where it is."""
     fields = (each.name for each in dataclasses.fields(source))

@@ -15,6 +15,7 @@ from tokenloom.datasets.dataset import node_of
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.finding.search import HIT, Regex, Search, Wanted, first_per
 from tokenloom.scanning.findings import Findings, described, evidence_of, named
+from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.scan import Scan, Scanned
 from tokenloom.scanning.stored_tokens import batches_of, decoded_between, known_tokenizer
 from tokenloom.scanning.text_batches import TextBatch, rows_and_spans
@@ -52,8 +53,9 @@ def find(settings: FindSettings) -> Findings | None:
     search = Search(wanted, settings.ignore_case, decoder, _sample_of(node.stream))
     saved = state if state is None or isinstance(state, Mapping) else storage.read_bytes(storage.absolute(state))
     of_run = run and repr([described_run | {"state": saved}, settings.tokens])
-    question = [wanted, bool(settings.ignore_case), decoder and decoder.digest, of_run]
-    return scan.run("find", question, search, _Conclusion(node.stream, wanted, search, decoder, run), TextBatch.read)
+    sought = [repr(wanted), bool(settings.ignore_case), decoder and decoder.digest]
+    conclusion = _Conclusion(node.stream, wanted, search, decoder, run)
+    return scan.run("find", [*sought, of_run], Reusable(search, sought), conclusion, TextBatch.read)
 
 
 def _checked(phrases: Any, patterns: Any, ids: Any) -> list[Wanted]:

@@ -4,19 +4,20 @@ import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from tokenloom import storage
 from tokenloom.display import CONTROL, one_line, percent
 from tokenloom.errors import TokenloomError
-from tokenloom.loading.load import load_node
-from tokenloom.loading.selection_files import OWN_NAME
+from tokenloom.loading.load import folder_of, load_node
+from tokenloom.loading.selection_files import OWN_NAME, SelectionRecord
 from tokenloom.scanning.recording import dataset_input, identity_of_files, recorded_fields
 from tokenloom.settings import curation
+from tokenloom.settings.datasets import OpenSettings
 from tokenloom.settings.declare import about_of, flag_of
 from tokenloom.tree.node import Node
-from tokenloom.tree.steps import Step, StepInput, in_order_made, with_inputs
+from tokenloom.tree.steps import Step, StepInput, from_stored, in_order_made, with_inputs
 
 SETTINGS: dict[str, type] = {
     "select": curation.SelectSettings,
@@ -25,7 +26,6 @@ SETTINGS: dict[str, type] = {
     "leaks": curation.LeaksSettings,
     "score": curation.ScoreSettings,
 }
-MISSING = "is missing"
 _LONGEST_COMMENT = 500
 _SOUGHT = ("phrases", "ids", "regex")  # they are text of the documents that were found
 
@@ -157,15 +157,57 @@ def place_now(given: StepInput) -> str | None:
     return given.first_path if has_stayed else given.path
 
 
-def change_in(given: StepInput) -> str | None:
-    """How it differs from when it was read, as the rest of a sentence. None if it does not, or nothing can tell."""
+def recorded_result(path: Any) -> StepInput | None:
+    """That of a stored selection, which is not loaded for this. So it may be stale, or its data gone."""
+    folder = folder_of(path)
+    record = SelectionRecord.read(folder) if folder else None
+    if not (folder and record and record.step):
+        return None
+    return StepInput("dataset", storage.name(folder), folder, step=from_stored(record.step, folder))
+
+
+def opening_of(step: Step) -> dict[str, Any]:
+    """How it loaded its data."""
+    return {name: value for name, value in step.arguments.items() if hasattr(OpenSettings, name)}
+
+
+def loaded(path: Any, **opening: Any) -> Node | None:
+    try:
+        return load_node(path, **opening, mmap=False)
+    except TokenloomError:
+        return None
+
+
+class Change(NamedTuple):
+    how: str  # the rest of a sentence about the input
+    is_there: bool = True
+
+
+def change_in(given: StepInput, **opening: Any) -> Change | None:
+    """How it differs from when it was read. None if it does not, or if it has no path to look at."""
     if (path := place_now(given)) is None:
         return None
+    missing = Change("is missing", is_there=False)
     if given.kind == "file":
         now = identity_of_files(path)
-        return None if now == given.identity else "has other content" if now else MISSING
+        return None if now == given.identity else Change("has other content") if now else missing
     try:
-        changes = load_node(path, mmap=False).identity.changes_since(given.identity)
+        changes = load_node(path, **opening, mmap=False).identity.changes_since(given.identity)
     except TokenloomError as error:
-        return f"cannot be loaded ({error})" if storage.exists(path) else MISSING
-    return f"has other {changes[0]}" if changes else None
+        return Change(f"cannot be loaded ({error})", is_there=False) if storage.exists(path) else missing
+    return Change(f"has other {changes[0]}") if changes else None
+
+
+def changes_behind(results: Sequence[StepInput]) -> Iterator[tuple[str, Change]]:
+    """For each input of these steps that is not as it was: a sentence that names both, and the change."""
+    for result in results:
+        assert result.step
+        for name, given in result.step.inputs():
+            change = change_in(given, **(opening_of(result.step) if name == "data" else {}))
+            # A selection has its own copy of its parent's config, so the file may change.
+            if change and not (name == "data" and result.path and loaded(result.path)):
+                yield f"{name_of(result)} ({result.step.command}): {name_of(given)} {change.how}", change
+
+
+def name_of(given: StepInput) -> str:
+    return shown_path(given.path) if given.path else f'"{given.name}"'

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError, and_more
+from tokenloom.inspection.chain import changes_behind, recorded_result, results_behind
 from tokenloom.loading.load import folder_of, load_node
 from tokenloom.loading.selection_files import SelectionRecord, file_path
 from tokenloom.settings.declare import takes_arguments_of
@@ -14,6 +15,7 @@ from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, Description
 from tokenloom.tree.node import Node
 from tokenloom.tree.selected import parent_documents
+from tokenloom.tree.steps import StepInput, in_order_made
 
 _LISTED_FAULTS = 20
 _STEP_DOCUMENTS = 1 << 20
@@ -24,18 +26,26 @@ def verify(settings: VerifySettings) -> dict[str, int]:
     """Read everything, and raise an error that lists whatever is not as it was written.
 
     Of a prepared folder, every split is checked. Other tools' shards have no checksums, so only their indexes are.
-    Returns the counts "shards" and "shards_with_checksums", and "selections" if any are stored.
+    Returns the counts "shards" and "shards_with_checksums", and "selections" if any are stored. A step is stale if
+    what it read has changed. "missing_inputs" counts what steps read that is no longer there to check.
     """
     root = folder_of(settings.path)
     manifest = folder.read_manifest(root) if root else None
     faults: list[str] = []
     selections: dict[str, Node] = {}
+    results: list[StepInput] = []
     if manifest:
         checked = {name: _check(f"{root}/{name}", facts) for name, facts in manifest["files"].items()}
         faults += filter(None, checked.values())
         stems, others = [f"{root}/{name}" for name in manifest["shards"] if not checked[name + DESCRIPTION]], []
     else:
-        node = load_node(settings.path, dtype=settings.dtype)
+        try:
+            node = load_node(settings.path, dtype=settings.dtype)
+        except TokenloomError:
+            if recorded := recorded_result(settings.path):
+                _check_steps([each for each in in_order_made(recorded) if each.step])
+            raise
+        results = results_behind(node)
         shards, selections = node.shards, _stored_selections(node)
         stems = [shard.stem for shard in shards if shard.description]
         others = [shard for shard in shards if not shard.description]
@@ -53,7 +63,16 @@ def verify(settings: VerifySettings) -> dict[str, int]:
     faults = [fault for place, node in selections.items() for fault in _faults_of_selection(place, node)]
     _refuse(faults, "make the selection again, as with `tokenloom select --overwrite`")
     counts = {"shards": len(stems) + len(others), "shards_with_checksums": len(stems)}
-    return counts | {"selections": len(selections)} if selections else counts
+    more = {"selections": len(selections), "missing_inputs": _check_steps(results)}
+    return counts | {name: count for name, count in more.items() if count}
+
+
+def _check_steps(results: list[StepInput]) -> int:
+    """Returns how many inputs are gone. That is no fault, as a selection needs only its parent."""
+    changes = list(changes_behind(results))
+    if stale := [f"\n  {sentence} than when it was read" for sentence, change in changes if change.is_there]:
+        raise TokenloomError(f"Stale steps:{''.join(stale)}\nRestore what changed, or run `tokenloom rebuild`.")
+    return len(changes)
 
 
 def _refuse(faults: list[str], remedy: str) -> None:

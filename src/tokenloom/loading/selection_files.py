@@ -21,8 +21,9 @@ from tokenloom.tree.steps import from_stored
 VERSION = 2  # version 1 knows its parent only by fingerprints
 SELECTION = "tokenloom.selection.json"  # written last
 DOCUMENTS, TOKENS, EVIDENCE, MODEL = ".documents", ".tokens", ".parquet", ".model"
+STEPS = "steps"  # the folder in which `rebuild` puts the results along the way
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.
-OWN_NAME = re.compile(r"(?:selection|parent)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)")
+OWN_NAME = re.compile(r"(?:selection|parent|work)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)?")
 _REMEDY = "Copy it again, or make the selection again, overwriting it."
 
 
@@ -67,6 +68,11 @@ class SelectionRecord:
 
 def file_path(folder: str, generation: int, suffix: str) -> str:
     return f"{folder}/selection-{generation}{suffix}"
+
+
+def work_folder(folder: str, generation: int) -> str:
+    """Where a scan keeps what a later one can reuse."""
+    return f"{folder}/work-{generation}"
 
 
 def stored_model(folder: str) -> bytes | None:

@@ -28,14 +28,16 @@ from tokenloom.tree.node import Node
 from tokenloom.tree.steps import Step, StepInput
 
 _WHERE_TO_WRITE = ("out", "overwrite")
-_PARTS = ("documents", "sampling", "columns")  # of a dataset's identity
+_PARTS = ("documents", "sampling", "columns", "exclusions")  # of a dataset's identity
 _NOT_READ_AGAIN = ("hf://", "http://", "https://")  # it would be a second download
 
 
 def recorded_fields(settings_class: type) -> dict[str, dataclasses.Field[Any]]:
     """The settings that decide a result."""
     fields = (field for field in in_order(settings_class) if field.name not in _WHERE_TO_WRITE)
-    return {field.name: field for field in fields if not hasattr(RunSettings, field.name)}
+    return {
+        field.name: field for field in fields if about_of(field).is_recorded and not hasattr(RunSettings, field.name)
+    }
 
 
 def step_of(command: str, settings: Any, data: Node) -> Step:

@@ -12,7 +12,7 @@ import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,9 @@ from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
 from tokenloom.jobs.work import Mapper, Work, progress_bar
 from tokenloom.loading.load import load
 from tokenloom.scanning.findings import Findings
+from tokenloom.scanning.kept_work import KeptWork, Reusable
 from tokenloom.scanning.recording import step_of
+from tokenloom.scanning.rows import NumberedRows, Rows, joined
 from tokenloom.scanning.selection_job import Choose, SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.scanning.stages import Exchange, Exchanges, Stage, Step
 from tokenloom.scanning.stored_tokens import batches_of
@@ -38,11 +40,11 @@ from tokenloom.spelling import option
 from tokenloom.tree.evidence import ArrowSink
 
 UNIT_TOKENS = 1 << 27
+_CHECKED_FILES = 3  # of kept work, for a kernel that may have changed
 _DOCUMENT_COST = 512  # in tokens. It bounds the documents of a unit, and so the rows that it holds
 
-# A kernel is given what the reader returns, and must be able to be pickled. Its rows are a structured array whose field
-# "document" counts within the batch and ascends; or, where it has a row for each document, an Arrow table.
-Rows: TypeAlias = Array | pa.Table
+# A kernel is given what the reader returns, and must be able to be pickled. In an array, its documents count within
+# the batch; in a table, as in the dataset.
 Kernel = Callable[[Any], Rows]
 Reader = Callable[[Stream, Int64s], Any]
 _NPY_MAGIC = b"\x93NUMPY"
@@ -70,8 +72,7 @@ class Unit(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    first: int
-    end: int
+    documents: Int64s
     size: int
 
 
@@ -95,6 +96,7 @@ class _Work:
     read: Reader
     kernel: Kernel
     folder: "ScanFolder"
+    kept: KeptWork
     batch_tokens: int | None
 
     def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
@@ -105,17 +107,21 @@ class _Work:
         report(unit.size)
 
     def _scan(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> dict[str, int]:
-        offsets = self.stream.offsets(np.arange(unit.first, unit.end + 1))
+        documents = np.arange(unit.first, unit.end)
+        is_known, parts = self.kept.recall(documents)
+        unknown = documents[~is_known]
+        lengths = self.stream.lengths_of(unknown)
         batches = [
-            _Batch(unit.first + each.start, unit.first + each.stop, 2 * int(offsets[each.stop] - offsets[each.start]))
-            for each in batches_of(np.diff(offsets), self.batch_tokens)
+            _Batch(unknown[each], 2 * int(lengths[each].sum())) for each in batches_of(lengths, self.batch_tokens)
         ]
-        rows = []
         for batch, found in zip(batches, mapper(self._rows_of, iter(batches)), strict=True):
-            rows.append(found)
-            report(unit.size * (batch.end - unit.first) // (unit.end - unit.first))
+            parts.append(found)
+            report(unit.size * (int(batch.documents[-1]) + 1 - unit.first) // len(documents))
+        found = joined(parts)
+        parts.clear()
+        self.kept.keep(documents, found)
         with storage.NewFile(_path_of(self.folder.ledger, unit)) as file:
-            _write_rows(file, rows)
+            _write_rows(file, found.rows)
         return {file.path: file.size}
 
     def _run_step(self, unit: Unit) -> dict[str, int]:
@@ -128,32 +134,23 @@ class _Work:
             step.write(file)
         return {file.path: file.size}
 
-    def _rows_of(self, batch: _Batch) -> Rows:
-        rows = self.kernel(self.read(self.stream, np.arange(batch.first, batch.end)))
+    def _rows_of(self, batch: _Batch) -> NumberedRows:
+        rows = self.kernel(self.read(self.stream, batch.documents))
         if isinstance(rows, np.ndarray):
-            rows["document"] += batch.first
-        return rows
+            rows["document"] = batch.documents[rows["document"]]
+        return NumberedRows.among(rows, batch.documents)
 
 
 def _path_of(ledger: Ledger[Receipt], unit: Unit) -> str:
     return f"{ledger.folder}/{unit.key}-{unit.number}.rows"
 
 
-def joined_tables(tables: Sequence[pa.Table]) -> pa.Table:
-    """A column may be whole numbers, or all null, in one table and fractions in the next."""
-    try:
-        return pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise TokenloomError(f"The values of a column must be of one type: {error}.") from error
-
-
-def _write_rows(file: storage.NewFile, rows: list[Rows]) -> None:
-    if isinstance(rows[0], np.ndarray):
-        np.lib.format.write_array(file, np.concatenate(rows), allow_pickle=False)
+def _write_rows(file: storage.NewFile, rows: Rows) -> None:
+    if isinstance(rows, np.ndarray):
+        np.lib.format.write_array(file, rows, allow_pickle=False)
         return
-    table = joined_tables(rows).combine_chunks()
-    with pa.ipc.new_stream(ArrowSink(file), table.schema) as writer:
-        writer.write_table(table)
+    with pa.ipc.new_stream(ArrowSink(file), rows.schema) as writer:
+        writer.write_table(rows)
 
 
 @dataclass(frozen=True)
@@ -247,7 +244,7 @@ class Scan:
         self,
         name: str,
         question: object,
-        kernel: Kernel,
+        kernel: Kernel | Reusable,
         conclude: Callable[[Scanned], dict[str, Any]],
         read: Reader = Stream.take,
         stages: Sequence[Stage] = (),
@@ -256,6 +253,7 @@ class Scan:
 
         Args:
             name: of the command, and of a selection in memory.
+            kernel: if it is `Reusable`, its rows are kept with the result, and taken from an earlier one.
             question: all that decides the result but the data, as plain JSON data.
             conclude: adds the documents to the writer, and returns the report.
             read: gives the kernel its documents; by default their tokens alone.
@@ -267,7 +265,7 @@ class Scan:
         self,
         name: str,
         question: object,
-        start: Callable[[ScanFolder], Kernel],
+        start: Callable[[ScanFolder], Kernel | Reusable],
         conclude: Callable[[Scanned], dict[str, Any]],
         read: Reader,
         stages: Sequence[Stage] = (),
@@ -279,8 +277,11 @@ class Scan:
             units = units_of(node.stream, key, self.pace.unit_tokens)
             folder = ScanFolder(ledger, key, units, Exchanges(f"{ledger.folder}/{key}", stages))
 
-            def work() -> _Work:
-                return _Work(node.stream, read, start(folder), folder, self.pace.batch_tokens)
+            def work(keep_in: str) -> _Work:
+                kernel = start(folder)
+                kept = self._kept_work(name, kernel, units, keep_in)
+                bare = kernel.kernel if isinstance(kernel, Reusable) else kernel
+                return _Work(node.stream, read, bare, folder, kept, self.pace.batch_tokens)
 
             def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
                 report = conclude(Scanned(map(folder.rows_of, units), writer, scratch, folder.exchanges.pieces))
@@ -288,6 +289,19 @@ class Scan:
 
             found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.settings.overwrite)
         return None if found is None else Findings(found)
+
+    def _kept_work(self, name: str, kernel: Kernel | Reusable, units: list[Unit], keep_in: str) -> KeptWork:
+        if not isinstance(kernel, Reusable):
+            return KeptWork(self.stream, None, None, None)
+        key, into = [name, kernel.key], keep_in if self.out and self.settings.keep_work else None
+        earlier = None if self.settings.reuse is None else storage.absolute(self.settings.reuse)
+        kept = KeptWork(self.stream, key, earlier, into)
+        if kernel.still_gives:
+            recalled = (rows for unit in units for rows in kept.recall(np.arange(unit.first, unit.end))[1])
+            samples = itertools.islice((each for each in recalled if len(each.documents)), _CHECKED_FILES)
+            if not all(kernel.still_gives(each.documents, each.rows) for each in samples):
+                return KeptWork(self.stream, key, None, into)
+        return kept
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[int], None]]:
@@ -299,7 +313,7 @@ class Scan:
 
 class _ScanJob(SelectionJob[Unit]):
     def __init__(
-        self, scan: Scan, folder: ScanFolder, name: str, choose: Choose, start: Callable[[], Work[Unit]]
+        self, scan: Scan, folder: ScanFolder, name: str, choose: Choose, start: Callable[[str], Work[Unit]]
     ) -> None:
         node = node_of(scan.dataset)
         super().__init__(
@@ -311,7 +325,7 @@ class _ScanJob(SelectionJob[Unit]):
 
     def begin(self, missing: Sequence[Unit], done: list[Receipt]) -> None:
         super().begin(missing, done)
-        self._work = self._start()
+        self._work = self._start(self.work_folder)
 
     def wants_processes(self, size: int) -> bool:
         return self._in_processes

@@ -223,6 +223,12 @@ def ledger_for(out: str | None) -> Iterator[Ledger[Receipt]]:
         yield Ledger(folder, Receipt)
 
 
+def check_is_for_a_selection(out: str) -> None:
+    names = (name for name in storage.list_folder(out) if name not in (files.SELECTION, files.STEPS) and name[0] != ".")
+    if others := [name for name in names if not files.OWN_NAME.fullmatch(name)]:
+        raise TokenloomError(f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another `out`.")
+
+
 class SelectionJob(Job[U, Receipt, Dataset]):
     """A job whose result is a selection. It may have units, whose files are kept only until it has finished.
 
@@ -249,6 +255,10 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         self.ledger, self.units, self.plan = ledger, units, Plan(key, len(units), {}, step.command, files.SELECTION)
         self._generation = 1
 
+    @property
+    def work_folder(self) -> str:
+        return files.work_folder(self.ledger.out, self._generation)
+
     def work(self) -> Work[U]:
         assert self._work, "only a job with units is asked"
         return self._work
@@ -268,15 +278,10 @@ class SelectionJob(Job[U, Receipt, Dataset]):
 
     def check(self) -> None:
         out = self.ledger.out
-        names = storage.list_folder(out)
-        if others := [
-            name for name in names if not files.OWN_NAME.fullmatch(name) and name != files.SELECTION and name[0] != "."
-        ]:
-            raise TokenloomError(
-                f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another `out`."
-            )
+        check_is_for_a_selection(out)
         stored = (node.selection.folder for node in self._parent.selections() if node.selection)
-        if files.SELECTION in names and storage.file_id(out) in map(storage.file_id, filter(None, stored)):
+        is_taken = storage.exists(f"{out}/{files.SELECTION}")
+        if is_taken and storage.file_id(out) in map(storage.file_id, filter(None, stored)):
             raise TokenloomError(f"{out} is the selection that the new one would rest on. Pick another `out`.")
 
     def leftovers(self, names: Collection[str], earlier: Plan | None) -> list[Collection[str]]:
@@ -294,6 +299,8 @@ class SelectionJob(Job[U, Receipt, Dataset]):
             self.ledger.check_still_ours(self.plan)
             selection = writer.finish(notes)
         remove_all(f"{out}/{name}" for name in self._files_but_of(self._generation, storage.list_folder(out)))
+        work = self.work_folder
+        remove_all(f"{work}/{name}" for name in storage.list_folder(work) if storage.is_partial(name))  # left by a kill
         return selection
 
     def _recorded_generation(self) -> int:

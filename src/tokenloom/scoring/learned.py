@@ -41,6 +41,9 @@ class ModelScorer(Scorer):
         model = LinearModel.from_bytes("The model of the unfinished run", fitted)
         return functools.partial(_scores, model, list(self.columns), self._tokenizer.vocab_size, self._tokenizer.name)
 
+    def reuse_key(self, fitted: bytes) -> object:
+        return [xxhash.xxh3_64_hexdigest(fitted), self.columns]
+
     def conclude(self, fitted: bytes, writer: SelectionWriter) -> dict[str, Any]:
         writer.keep_model(fitted)
         return {"model": LinearModel.from_bytes("The model of the unfinished run", fitted).report}

@@ -18,7 +18,9 @@ from tokenloom.datasets.dataset import node_of
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.hazards import Allowed
 from tokenloom.scanning.findings import Findings
-from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, evenly_chosen, joined_tables, units_of
+from tokenloom.scanning.kept_work import Reusable
+from tokenloom.scanning.rows import joined_tables
+from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, evenly_chosen, units_of
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
 from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer
@@ -94,12 +96,20 @@ class _Scoring:
                 self._scorer.check_earlier(self._read(self._scan.stream, numbers), table.rows(numbers, names))
         return scored
 
-    def _start(self, folder: ScanFolder) -> Kernel:
+    def _start(self, folder: ScanFolder) -> Kernel | Reusable:
         self._folder, self._fitted = folder, folder.once(self._scorer.fit)
         for unit in folder.some_finished(_CHECKED_UNITS):
             numbers = self._first_batch(unit.first, unit.end)
             self._scorer.check_earlier(self._read(self._scan.stream, numbers), folder.rows_of(unit)[: len(numbers)])
-        return functools.partial(_checked_rows, self._scorer.kernel(self._fitted), self._taken)
+        kernel = functools.partial(_checked_rows, self._scorer.kernel(self._fitted), self._taken)
+        if (key := self._scorer.reuse_key(self._fitted)) is None:
+            return kernel
+        return Reusable(kernel, [key, self._tokenizer and self._tokenizer.digest], self._still_gives)
+
+    def _still_gives(self, numbers: Int64s, rows: pa.Table) -> bool:
+        _check_names(rows.column_names, self._taken)
+        first = next(batches_of(self._scan.stream.lengths_of(numbers), self._scan.pace.batch_tokens))
+        return self._scorer.still_gives(self._read(self._scan.stream, numbers[first]), rows)
 
     def _first_batch(self, first: int, end: int) -> Int64s:
         numbers = np.arange(first, end)

@@ -15,7 +15,7 @@ DEFAULT_NAME = "score"
 
 
 class DocumentsToScore(NamedTuple):
-    numbers: Int64s  # in the dataset; they are consecutive
+    numbers: Int64s  # in the dataset; they ascend
     documents: Documents  # without their markers, so one may be empty
 
 
@@ -38,6 +38,14 @@ class Scorer(ABC):
     def conclude(self, fitted: bytes, writer: SelectionWriter) -> dict[str, Any]:
         """What to add to the report, as plain JSON data."""
         return {}
+
+    def reuse_key(self, fitted: bytes) -> object:
+        """All that decides a document's values but the document, as plain JSON data. None if the other documents do."""
+        return None
+
+    def still_gives(self, batch: DocumentsToScore, rows: pa.Table) -> bool:
+        """For a scorer that its `reuse_key` does not pin down: whether it would give these kept rows again."""
+        return True
 
     def check_earlier(self, batch: DocumentsToScore, rows: pa.Table) -> None:  # noqa: B027
         """For a scorer that its `question` does not pin down: raise if it would not give these stored rows again."""

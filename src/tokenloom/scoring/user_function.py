@@ -14,12 +14,13 @@ import pyarrow as pa
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
 from tokenloom.corpus.stream import Stream
-from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.errors import TokenloomError, check_integer, warn
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.stored_values import common_type
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.scanning.findings import place_of
-from tokenloom.scanning.scan import Pace, joined_tables
+from tokenloom.scanning.rows import joined_tables
+from tokenloom.scanning.scan import Pace
 from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all
@@ -63,16 +64,30 @@ class UserFunction(Scorer, PicklesLightly):
     def kernel(self, fitted: bytes) -> ScoreKernel:
         return self._rows_of
 
+    def reuse_key(self, fitted: bytes) -> object:
+        return [self.question, self.decoder is None]
+
+    def still_gives(self, batch: DocumentsToScore, rows: pa.Table) -> bool:
+        if change := self._change_from(batch, rows):
+            warn(f"{change} So all documents are scored again.")
+        return not change
+
     def check_earlier(self, batch: DocumentsToScore, rows: pa.Table) -> None:
-        count = min(self.batch_size, len(rows))
+        if change := self._change_from(batch, rows):
+            remedy = "To score all documents again, pass `overwrite=True`, or pick another `out`."
+            self.allowed.check([Hazard("changed-function", f"{change} {remedy}")])
+
+    def _change_from(self, batch: DocumentsToScore, rows: pa.Table) -> str | None:
+        """The first value of one call that is not as stored, in a sentence."""
+        count = min(self.batch_size, len(batch.numbers))
         again = self._rows_of(DocumentsToScore(batch.numbers[:count], batch.documents.take(np.arange(count))))
         for number, then, now in zip(batch.numbers.tolist(), rows[:count].to_pylist(), again.to_pylist(), strict=False):
             if not _is_close(then, now):
-                cause = (
+                return (
                     f"The function now gives {now!r:.200} for document {number:,}, and the stored result has "
-                    f"{then!r:.200}. To score all documents again, pass `overwrite=True`, or pick another `out`."
+                    f"{then!r:.200}."
                 )
-                self.allowed.check([Hazard("changed-function", cause)])
+        return None
 
     @lazy
     def _built(self) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """The settings of the commands whose result is a selection."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,13 @@ class ScanSettings(OpenSettings, RunSettings):
     )
     overwrite: bool = setting(False, "Replace a selection that is in `out`.")
     tokenizer: TokenizerLike | None = field(default=None, metadata=DECODER)
+    reuse: PathLike | None = setting(
+        None,
+        "An earlier result of this command. Documents that it scanned are not scanned again.",
+        "DIR",
+        is_recorded=False,
+    )
+    keep_work: bool = setting(True, "Keep in `out` what a later run can reuse.", is_recorded=False)
 
 
 @declared
@@ -258,3 +265,21 @@ class ScoreSettings(ScanSettings, ExampleSettings, _Scored):
     allow: str | Sequence[str] | None = setting(
         None, '"changed-function" keeps stored values, though the function no longer gives them.', has_flag=False
     )
+
+
+@declared
+class RebuildSettings(RunSettings):
+    """Of `rebuild`."""
+
+    path: PathLike | LoadedDataset = field(kw_only=False, metadata=about("The selection to make again.", "DIR"))
+    out: PathLike = field(
+        kw_only=False, metadata=about("The folder for the new one. It also gets the results along the way.", "NEW")
+    )
+    on: Loadable | None = setting(None, "Take this dataset in place of the one that the steps start from.", "DATA")
+    dry_run: bool = setting(False, "Only print the plan.")
+    functions: Mapping[str, Callable[..., Any]] | None = setting(
+        None, "The functions that `score` was given, each by its own name or by that of its column.", has_flag=False
+    )
+    reuse: bool = setting(True, "Take over the work that the earlier steps did on the same shards.")
+    keep_work: bool = like(ScanSettings, "keep_work", help="Keep in `out` what a later rebuild can reuse.")
+    overwrite: bool = setting(False, "Run every step afresh, and replace what is in `out`.")

@@ -29,6 +29,7 @@ class About(NamedTuple):
     choices: Sequence[str] = ()
     in_python: str = ""  # what the docstring says after the help
     key_type: Any = None  # in a config, if that differs
+    is_recorded: bool = True  # False if it changes no document or column of a selection
     stays: bool = False  # it names data that `rebuild` reads as it is, and does not make again
     # The rest is for the command line.
     has_flag: bool = True

@@ -1,0 +1,1 @@
+"""`rebuild`: the recorded steps of a selection, run again."""

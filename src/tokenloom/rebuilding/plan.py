@@ -1,0 +1,229 @@
+"""What a rebuild will run, worked out from the record alone. All that would stop it is found here, before any work.
+
+The root is the dataset that the chain starts from. Every step is run again, those of side branches too, and each
+reads the new results of those before it. Benchmarks, joined files and models are read as they are.
+"""
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom import storage
+from tokenloom.datasets.dataset import Dataset
+from tokenloom.errors import TokenloomError
+from tokenloom.inspection.chain import (
+    SETTINGS,
+    change_in,
+    command_of,
+    loaded,
+    name_of,
+    opening_of,
+    place_now,
+    recorded_result,
+    shown_path,
+)
+from tokenloom.loading.load import load_node
+from tokenloom.loading.selection_files import MODEL, OWN_NAME, STEPS, SelectionRecord
+from tokenloom.scanning.recording import dataset_input, recorded_fields
+from tokenloom.settings.curation import RebuildSettings
+from tokenloom.tree.node import Node
+from tokenloom.tree.steps import Step, StepInput, in_order_made, with_inputs
+
+_LEARNING = ("like", "unlike", "text_field", "learn")  # a stored model takes their place
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    command: str
+    arguments: dict[str, Any]  # as its function takes them
+    out: str
+    earlier: str | None  # the folder of the result that it makes again
+    line: str  # the same, for a shell
+
+
+class RebuildPlan:
+    """Attributes:
+    steps: in the order in which they run.
+    changes: a sentence for each input that is not as it was, so that the result may differ.
+    """
+
+    def __init__(self, settings: RebuildSettings) -> None:
+        self._settings, self.out = settings, storage.absolute(settings.out)
+        last = _last_result(settings.path)
+        self._results = [each for each in in_order_made(last) if each.step]
+        self.root = last
+        while self.root.step:
+            self._first, self.root = self.root, self.root.step.arguments["data"]
+        self._check_out()
+        self._folders = _folders_for(self._results, self.out)
+        self._in_memory: dict[StepInput, Any] = {}  # what stands for an input that has no path
+        self._obstacles: list[str] = []
+        self.changes: list[str] = []
+        self.steps = list(map(self._planned, self._results))
+        if self._obstacles:
+            listed = "".join(f"\n  {each}" for each in dict.fromkeys(self._obstacles))
+            raise TokenloomError(f"{name_of(last)} cannot be rebuilt, and nothing was written:{listed}")
+        self.changes = list(dict.fromkeys(self.changes))
+
+    def _check_out(self) -> None:
+        on = self._settings.on
+        read = [each.path for each in self._results] + [None if on is None else dataset_input(self._load_on(), on).path]
+        for path in filter(None, read):
+            if _holds(path, self.out) or _holds(self.out, path):
+                raise TokenloomError(
+                    f"To write {self.out} would change {path}, which it is made from. Pick another `out`."
+                )
+
+    def _load_on(self) -> Node:
+        assert self._settings.on is not None and self._first.step
+        return load_node(self._settings.on, **opening_of(self._first.step))
+
+    def _planned(self, result: StepInput) -> PlannedStep:
+        step, out = result.step, self._folders[result.key]
+        assert step
+        if why := _why_unknown(step):
+            self._obstacles.append(f"{name_of(result)} {why}")
+            return PlannedStep(step.command, {}, out, None, "")
+        arguments = dict(step.arguments)
+        if step.model:
+            arguments = {name: value for name, value in arguments.items() if name not in (*_LEARNING, "model")}
+        arguments = with_inputs(arguments, lambda given: self._now(result, step, given))
+        if step.model:
+            arguments["model"] = self._model_of(result, step)
+        line = command_of(Step(step.command, arguments), shown_path(out), {})
+        values = with_inputs(arguments, lambda given: self._in_memory.get(given, shown_path(given.path or "")))
+        return PlannedStep(step.command, values, out, result.path, line)
+
+    def _now(self, result: StepInput, step: Step, given: StepInput) -> StepInput:
+        """What the step reads this time, in the place of `given`."""
+        if given.step:
+            return StepInput("dataset", given.name, self._folders[given.key])
+        if given.kind == "function":
+            return self._function_for(result, step, given)
+        is_data = given is step.arguments["data"]
+        opening = opening_of(step) if is_data else {}
+        if (on := self._settings.on) is not None:
+            if self._is_root(given):
+                return self._standing_for(load_node(on, **opening), on)
+            # The root's own validation split, as a benchmark.
+            split = step.arguments.get("against_split")
+            if split and given.path == self.root.path and (node := loaded(on, split=split)):
+                return self._standing_for(node, on)
+        change = change_in(given, **opening) if given.path else None
+        if is_data and on is None and (change or not given.path) and (kept := _kept_parent(result)):
+            return self._standing_for(kept, Dataset(kept))
+        if given.path is None:
+            self._obstacles.append(f"{name_of(result)} read {given.name}, which is not stored. {_BY_HAND}")
+        elif change and not change.is_there:
+            self._obstacles.append(f"{name_of(result)} read {name_of(given)}, which {change.how}. Restore it.")
+        else:
+            self.changes += [f"{name_of(given)} {change.how} than when it was read."] if change else []
+            if (on is not None and given.kind == "dataset" and step.command != "leaks") or is_data:
+                self._check_covers_new_data(result, given, opening)
+        return dataclasses.replace(given, path=place_now(given))
+
+    def _is_root(self, given: StepInput) -> bool:
+        is_at_its_place = given.path is not None and given.path == self.root.path
+        return given.kind == "dataset" and (is_at_its_place or given.identity == self.root.identity)
+
+    def _standing_for(self, node: Node, value: Any) -> StepInput:
+        standing = dataclasses.replace(dataset_input(node, value), step=None)
+        self._in_memory[standing] = value
+        return standing
+
+    def _check_covers_new_data(self, result: StepInput, given: StepInput, opening: dict[str, Any]) -> None:
+        """What was found in a dataset that holds the root and more would pass over the new documents in silence."""
+        assert self._first.step
+        old = (
+            self._settings.on is not None and self.root.path and loaded(self.root.path, **opening_of(self._first.step))
+        )
+        if not old or not given.path:
+            return
+        held = {shard.content_key for shard in load_node(given.path, **opening).shards}
+        has_all = [all(shard.content_key in held for shard in node.shards) for node in (old, self._load_on())]
+        if has_all == [True, False]:
+            self._obstacles.append(
+                f"{name_of(result)} read {name_of(given)}, which covers all of {name_of(self.root)} but not all "
+                "of `on`. Add the new data to it."
+            )
+
+    def _function_for(self, result: StepInput, step: Step, given: StepInput) -> StepInput:
+        """A record only names a function, and nothing is ever imported by that name."""
+        functions, column = self._settings.functions or {}, step.arguments.get("name", "score")
+        namesakes = sum(
+            each.key == given.key for other in self._results if other.step for _, each in other.step.inputs()
+        )
+        names = [given.name, column] if given.name.isidentifier() and namesakes == 1 else [column]
+        standing = dataclasses.replace(given)
+        if name := next((each for each in names if each in functions), None):
+            self._in_memory[standing] = functions[name]
+        else:
+            self._obstacles.append(
+                f"{name_of(result)} was scored by the Python function {given.name}. Call tl.rebuild with "
+                f"functions={{{names[0]!r}: ...}}."
+            )
+        return standing
+
+    def _model_of(self, result: StepInput, step: Step) -> StepInput:
+        """Each result keeps the model that it applied."""
+        applied = step.arguments.get("model")
+        for folder in filter(None, [result.path, applied and place_now(applied)]):
+            record = SelectionRecord.read(folder)
+            if record and record.files.get(MODEL, {}).get("xxh3") == step.model:
+                return StepInput("file", storage.name(folder), folder)
+        self._obstacles.append(f"{name_of(result)} no longer holds the model that it was scored by. Restore it.")
+        return result
+
+
+_BY_HAND = "Run that step and those after it by hand; `tokenloom info` prints them."
+
+
+def _last_result(path: Any) -> StepInput:
+    found = recorded_result(path) or dataset_input(load_node(path), path)
+    if found.step is None:
+        raise TokenloomError(
+            f"{name_of(found)} is no selection, so it has no steps. Pass a result of {', '.join(SETTINGS)}."
+        )
+    return found
+
+
+def _why_unknown(step: Step) -> str | None:
+    """Only what a result records can be set by a record: never where to write, or a cluster to join."""
+    if not step.is_recorded:
+        how = (
+            f"by an older `tokenloom {step.command}`, which recorded no step"
+            if step.command
+            else "from a list of numbers"
+        )
+        return f"was made {how}. {_BY_HAND}"
+    known = recorded_fields(SETTINGS[step.command]) if step.command in SETTINGS else {}
+    unknown = [name for name in step.arguments if name not in known]
+    return f"was made by {step.command} with {unknown[0]}, which this version lacks. Upgrade it." if unknown else None
+
+
+def _kept_parent(result: StepInput) -> Node | None:
+    """A selection has its own copy of its parent's config, whatever has become of the file."""
+    node = loaded(result.path) if result.path else None
+    parent = node and node.selection and node.selection.parent
+    is_same = parent and result.step and not parent.identity.changes_since(result.step.arguments["data"].identity)
+    return parent if is_same else None
+
+
+def _folders_for(results: list[StepInput], out: str) -> dict[str, str]:
+    """The last is `out` itself, and the others lie in it. They keep their names where they can."""
+    folders = {results[-1].key: out}
+    for number, result in enumerate(results[:-1], 1):
+        name = storage.name(result.path or "")
+        if not name or OWN_NAME.fullmatch(name) or re.fullmatch(r"\.+", name):
+            name = f"step-{number}"
+        while f"{out}/{STEPS}/{name}" in folders.values():
+            name += f"-{number}"
+        folders[result.key] = f"{out}/{STEPS}/{name}"
+    return folders
+
+
+def _holds(folder: str, path: str) -> bool:
+    outer, inner = (each if storage.is_url(each) else os.path.realpath(each) for each in (folder, path))
+    return f"{inner}/".startswith(f"{outer}/")

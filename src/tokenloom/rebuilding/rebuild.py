@@ -1,0 +1,91 @@
+"""`tl.rebuild`. Each step is a call of its own command, so it resumes and runs on any engine as that does."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenloom import storage
+from tokenloom.datasets.dataset import Dataset
+from tokenloom.deduplication.duplicates import duplicates
+from tokenloom.display import printable
+from tokenloom.errors import TokenloomError, warn
+from tokenloom.finding.find import find
+from tokenloom.inspection.chain import SETTINGS, loaded
+from tokenloom.jobs.engines import engine_for
+from tokenloom.leakage.leaks import leaks
+from tokenloom.loading.load import load, load_node
+from tokenloom.loading.selection_files import SELECTION
+from tokenloom.rebuilding.plan import PlannedStep, RebuildPlan
+from tokenloom.scanning.recording import recorded_fields, step_of
+from tokenloom.scanning.selection_job import check_is_for_a_selection
+from tokenloom.scoring.score import score
+from tokenloom.selecting.select import select
+from tokenloom.settings.curation import RebuildSettings
+from tokenloom.settings.declare import takes_arguments_of, values_of
+
+_COMMANDS: dict[str, Callable[..., Dataset | None]] = {
+    "select": select,
+    "find": find,
+    "duplicates": duplicates,
+    "leaks": leaks,
+    "score": score,
+}
+
+
+@takes_arguments_of(RebuildSettings)
+def rebuild(settings: RebuildSettings) -> Dataset | None:
+    """Run all steps that led to a selection again, on the same data or on other. Work on unchanged shards is reused.
+
+    The result is None for a dry run, and for a part that others have yet to follow.
+    """
+    plan = checked_plan(settings)
+    if settings.dry_run:
+        print(printable("\n".join([*(f"# {each}" for each in plan.changes), *(step.line for step in plan.steps)])))
+        return None
+    for change in plan.changes:
+        warn(change)
+    return [*results_of(plan, settings)][-1]
+
+
+def checked_plan(settings: RebuildSettings) -> RebuildPlan:
+    engine_for(settings)
+    plan = RebuildPlan(settings)
+    check_is_for_a_selection(plan.out)
+    is_finished = [storage.exists(f"{step.out}/{SELECTION}") for step in plan.steps]
+    if is_finished[-1] and not all(is_finished) and not settings.overwrite:
+        raise TokenloomError(f"{plan.out} holds a selection. Pick another `out`, or pass `overwrite=True`.")
+    return plan
+
+
+def results_of(plan: RebuildPlan, settings: RebuildSettings) -> Iterator[Dataset | None]:
+    """Run the steps, and give each one's result. It ends with None where other parts have yet to follow."""
+    for number, step in enumerate(plan.steps, 1):
+        try:
+            result = _run(step, settings)
+        except TokenloomError as error:
+            raise TokenloomError(f"Step {number} of {len(plan.steps)}, {step.command}: {error}") from error
+        yield result
+        if result is None:
+            return
+
+
+def _run(step: PlannedStep, settings: RebuildSettings) -> Dataset | None:
+    group = SETTINGS[step.command]
+    how = {name: value for name, value in values_of(group, settings).items() if name not in recorded_fields(group)}
+    if "reuse" in how:
+        how["reuse"] = step.earlier if settings.reuse and _holds_a_selection(step.earlier) else None
+    arguments = step.arguments | how | {"out": step.out}
+    # A scan knows its own finished result. `select` takes none for finished.
+    if step.command == "select" and not settings.overwrite and _is_made(group(**arguments)):
+        return load(step.out)
+    return _COMMANDS[step.command](**arguments)
+
+
+def _holds_a_selection(folder: str | None) -> bool:
+    return folder is not None and storage.exists(f"{folder}/{SELECTION}")
+
+
+def _is_made(settings: Any) -> bool:
+    stored = loaded(settings.out) if _holds_a_selection(settings.out) else None
+    if not (stored and stored.selection and stored.selection.step):
+        return False
+    return stored.selection.step.key == step_of("select", settings, load_node(settings.data, **settings.opening)).key

@@ -1,0 +1,141 @@
+"""A kernel's rows, kept with the result, so that a later scan need not read the same documents again.
+
+They are filed by shard and by a document's number there. So they hold for any dataset that has that shard, whichever
+of its documents that selects. Each unit writes one Parquet file for each of its shards. Nothing rests on these files:
+what is missing or damaged is worked out again.
+"""
+
+import base64
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from tokenloom import storage
+from tokenloom._version import __version__
+from tokenloom.arrays import Array, Bools, Int64s, digest, firsts_in, groups
+from tokenloom.arrow_buffers import as_arrow
+from tokenloom.corpus.identity import shard_identity
+from tokenloom.corpus.stream import Stream
+from tokenloom.errors import TokenloomError
+from tokenloom.loading.selection_files import SelectionRecord, work_folder
+from tokenloom.scanning.rows import NumberedRows, Rows
+from tokenloom.scanning.stored_tokens import recorded_markers
+
+_NAME = re.compile(r"(?P<key>\w{16})-(?P<first>\d+)-(?P<end>\d+)-(?P<checksum>\w{16})\.parquet")
+_NOTES = b"tokenloom"
+_MOST_MIXED_SHARDS = 16  # a unit that goes to and fro among more would need a file for every few documents
+
+
+@dataclass(frozen=True)
+class Reusable:
+    """A kernel whose rows for a document follow from that document and `key` alone, which is plain JSON data."""
+
+    kernel: Callable[[Any], Rows]
+    key: object
+    # For a kernel that `key` cannot pin down: whether it would give these documents these rows again.
+    still_gives: Callable[[Int64s, Rows], bool] | None = None
+
+
+class _File(NamedTuple):
+    path: str
+    first: int  # its documents lie in `[first, end)` of the shard
+    end: int
+    checksum: str
+
+
+class KeptWork:
+    """What a scan of `stream` takes from the `earlier` result, and keeps in the folder `into`."""
+
+    def __init__(self, stream: Stream, key: object, earlier: str | None, into: str | None) -> None:
+        self._stream, self._into = stream, into
+        # Kernels take the markers of any shard for markers in all.
+        self._key = digest([__version__, key, sorted(recorded_markers(stream.shards))])
+        self._earlier: dict[str, list[_File]] = defaultdict(list)
+        if earlier:
+            if (record := SelectionRecord.read(earlier)) is None:
+                raise TokenloomError(f"{earlier} holds no selection. `reuse` takes the folder of an earlier result.")
+            folder = work_folder(earlier, record.generation)
+            for name in filter(None, map(_NAME.fullmatch, storage.list_folder(folder))):
+                file = _File(f"{folder}/{name[0]}", int(name["first"]), int(name["end"]), name["checksum"])
+                self._earlier[name["key"]].append(file)
+
+    def recall(self, documents: Int64s) -> tuple[Bools, list[NumberedRows]]:
+        """Which of these ascending documents were scanned before, and their rows."""
+        is_known, found = np.zeros(len(documents), np.bool_), []
+        for key, at, numbers in self._by_shard(documents) if self._earlier else ():
+            for file in self._earlier.get(key, ()):
+                wanted = np.flatnonzero(~is_known[at] & (numbers >= file.first) & (numbers < file.end))
+                if len(wanted) and (content := _read(file)):
+                    stored, is_scanned = content
+                    wanted = wanted[is_scanned[numbers[wanted] - file.first]]
+                    is_known[at[wanted]] = True
+                    found.append(stored.of(numbers[wanted], documents[at[wanted]]))
+        return is_known, found
+
+    def keep(self, documents: Int64s, found: NumberedRows) -> None:
+        for key, at, numbers in self._by_shard(documents) if self._into else ():
+            numbers, firsts = np.unique(numbers, return_index=True)  # a selection may list one twice
+            first, end = numbers[0], numbers[-1] + 1
+            is_scanned = np.zeros(end - first, np.bool_)
+            is_scanned[numbers - first] = True
+            content = _as_parquet(found.of(documents[at[firsts]], numbers).rows, is_scanned)
+            name = f"{key}-{first}-{end}-{xxhash.xxh3_64_hexdigest(content)}.parquet"
+            storage.write_bytes(f"{self._into}/{name}", content)
+
+    def _by_shard(self, documents: Int64s) -> Iterator[tuple[str, Int64s, Int64s]]:
+        """Each shard's key, the places in `documents` of those that it holds, and their numbers in it."""
+        places, numbers = self._stream.locate(documents)
+        shards = list(groups(places))
+        if len(shards) <= _MOST_MIXED_SHARDS or np.count_nonzero(firsts_in(places)) <= 2 * len(shards):
+            for place, at in shards:
+                yield digest([self._key, shard_identity(self._stream.shards[place])]), at, numbers[at]
+
+
+def _as_parquet(rows: Rows, is_scanned: Bools) -> pa.Buffer:
+    """A document without rows was scanned too, so a bit for each says which were."""
+    notes: dict[str, Any] = {"scanned": base64.b64encode(np.packbits(is_scanned).data).decode()}
+    encodings = {}
+    if isinstance(rows, np.ndarray):
+        notes["fields"], columns = rows.dtype.descr, dict(_columns_of(rows))
+        # Signed fields are counts and places, whose differences are small. Unsigned ones are hashes.
+        encodings = {name: "DELTA_BINARY_PACKED" for name, values in columns.items() if values.dtype.kind == "i"}
+        rows = pa.table({name: as_arrow(values) for name, values in columns.items()})
+    content = pa.BufferOutputStream()
+    table = rows.replace_schema_metadata({_NOTES: json.dumps(notes)})
+    pq.write_table(table, content, compression="none", use_dictionary=False, column_encoding=encodings)
+    return content.getvalue()
+
+
+def _read(file: _File) -> tuple[NumberedRows, Bools] | None:
+    """Its rows, and which documents of its range were scanned."""
+    try:
+        content = storage.read_bytes(file.path)
+    except TokenloomError:  # it may be deleted at any time
+        return None
+    if xxhash.xxh3_64_hexdigest(content) != file.checksum:
+        return None
+    table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+    notes = json.loads(table.schema.metadata[_NOTES])
+    is_scanned = np.unpackbits(np.frombuffer(base64.b64decode(notes["scanned"]), np.uint8)).view(np.bool_)
+    rows = table.replace_schema_metadata(None)
+    if "fields" in notes:
+        rows = np.empty(len(table), list(map(tuple, notes["fields"])))
+        for name, values in _columns_of(rows):
+            values[:] = np.concatenate([values[:0], *map(np.from_dlpack, table[name].chunks)])
+    return NumberedRows.among(rows, file.first + np.flatnonzero(is_scanned)), is_scanned
+
+
+def _columns_of(rows: Array) -> Iterator[tuple[str, Array]]:
+    """Views of its fields, and of each place in those that are arrays."""
+    for name in rows.dtype.names or ():
+        values = rows[name].view(np.uint8) if rows[name].dtype == np.bool_ else rows[name]
+        for place in np.ndindex(values.shape[1:]):
+            yield "_".join([name, *map(str, place)]), values[:, *place]
