@@ -151,8 +151,9 @@ def test_a_full_disk_is_named_and_the_same_command_finishes(command, tmp_path):
 def test_a_second_writer_is_refused_at_any_moment(command, place, tmp_path, monkeypatch):
     out = str(tmp_path / "out") if place == "disk" else f"memory://{tmp_path.name}/out"
 
-    def files():
-        return {name: storage.read_bytes(f"{out}/{name}") for name in storage.list_folder(out) if name[0] != "."}
+    def files(folder=out):
+        listed = [each for each in storage.list_folder(folder).items() if each[0][0] != "."]
+        return {name: (files if is_folder else storage.read_bytes)(f"{folder}/{name}") for name, is_folder in listed}
 
     command(out, 0)
     expected, refusals, second = files(), [], threading.Lock()
