@@ -180,6 +180,15 @@ class StoredFile(PicklesLightly):
         pages = range(first, (offset + length - 1) // PAGE_BYTES + 1)
         return b"".join(map(self.page, pages))[skip : skip + length]
 
+    def read_each(self, offsets: list[int], lengths: list[int]) -> bytes:
+        """Several ranges, back to back. To open a local file costs several times as much as a short read."""
+        if len(offsets) > 1 and not is_url(self.path):
+            with files.naming_failures(self.path), open(self.path, "rb", buffering=0) as file:
+                data = b"".join(map(functools.partial(os.pread, file.fileno()), lengths, offsets))
+                if len(data) == sum(lengths) and self.edition in (None, edition_of(os.fstat(file.fileno()))):
+                    return data
+        return b"".join(map(self.read, offsets, lengths))  # which also deals with a file that has changed
+
     def page(self, number: int) -> bytes:
         offset = number * PAGE_BYTES
         length = min(PAGE_BYTES, self.size - offset)
