@@ -49,6 +49,8 @@ def cautions_of(shards: Sequence[Shard]) -> list[str]:
 
 
 def _whole_shards(stream: Stream) -> Iterator[Shard]:
+    if stream.is_edited:
+        raise TokenloomError(NEEDS_CONVERTING)
     for stretch in stream.stretches():
         shard = stretch.shard
         if not shard.suits_megatron or stretch.end_document - stretch.first_document != shard.num_documents:

@@ -26,7 +26,7 @@ class Converted(ABC):
     span_names: list[str]
 
     def __init__(self, node: Node) -> None:
-        self.node, self.name, shards = node, node.name, node.shards
+        self.node, self.name, shards = node, node.name, node.stream.run_shards
         common = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
         self.dtype = "uint16" if common == np.uint8 else common.name if common.itemsize <= 2 else "int32"
 
@@ -75,7 +75,7 @@ class AllDocuments(Converted):
         has_evidence = any(each.selection and each.selection.evidence for each in node.selections())
         old = digest([node.stream.fingerprint, list(map(_content_version, node.shards))])
         self.version_in_old_plans = None if has_evidence or included.stream is not node.stream else old
-        self.has_loss_mask = any(shard.has_loss_mask for shard in node.shards)
+        self.has_loss_mask = node.stream.has_loss_mask
         self.span_names = sorted({name for shard in node.shards for name in shard.span_names} - {MASKED})
 
     def offset(self, document: int) -> int:
@@ -108,9 +108,7 @@ class DrawnSamples(Converted):
             raise TokenloomError(f'"{node.name}" holds preference pairs, whose bounds rows lose. Leave `tokens` out.')
         self._order, self._width = order, order.seq_len + 1
         self.num_documents, self.span_names, mix = num_samples, [], order.mix
-        self.has_loss_mask = bool(
-            order.packing != "concat" or mix.exclusions or any(shard.has_loss_mask for shard in node.shards)
-        )
+        self.has_loss_mask = bool(order.packing != "concat" or mix.exclusions or node.stream.has_loss_mask)
         sources = [
             [each.name, each.stream.fingerprint, each.seed, each.first_shuffled_epoch, each.overlong]
             for each in mix.sources

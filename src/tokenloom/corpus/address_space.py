@@ -21,12 +21,12 @@ class AddressSpace(PicklesLightly):
     def __init__(self, streams: list[Stream]) -> None:
         self.stream = Stream.join(streams)
         self.first_documents = offsets_of([stream.num_documents for stream in streams])  # of each source
-        shards = self.stream.shards
+        shards = self.stream.run_shards
         dtype = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
         self.dtype = dtype if dtype.kind in "iu" else np.dtype(np.int64)
         self.masked_shards: Bools = np.array([shard.has_loss_mask for shard in shards])
         self.has_loss_mask = bool(self.masked_shards.any())
-        self.pair_shards: Bools = np.array([shard.holds_pairs for shard in shards])
+        self.pair_shards: Bools = np.array([shard.holds_pairs for shard in self.stream.shards])
         self.holds_pairs = bool(self.pair_shards.any())
         tokenizers = (shard.description.tokenizer for shard in shards if shard.description)
         self.pad_id: int = next((each["eos_id"] for each in tokenizers if each and each["eos_id"] is not None), 0)
@@ -38,7 +38,9 @@ class AddressSpace(PicklesLightly):
     def gather(self, runs: Runs) -> "Gather":
         """The same runs, each within one shard, and in the order of their shards."""
         runs, places = self.stream.in_shards(runs)
-        order = np.argsort(places.astype(np.min_scalar_type(len(self.stream.shards))), kind="stable")  # a radix sort
+        order = np.argsort(
+            places.astype(np.min_scalar_type(len(self.stream.run_shards))), kind="stable"
+        )  # a radix sort
         return Gather(self.stream, runs.pick(order), places[order])
 
 
@@ -48,7 +50,7 @@ class Gather:
 
     stream: Stream
     runs: Runs  # counted in the tokens of their shards
-    places: Int64s  # of those shards in the stream's, ascending
+    places: Int64s  # of those shards in the stream's `run_shards`, ascending
 
     def announce(self) -> None:
         """Say what is about to be read. A cold disk would otherwise read far ahead of each run, in vain."""
@@ -69,7 +71,7 @@ class Gather:
 
         def fill(run: list[int]) -> None:
             row, column, start, length, place = run
-            rows[row, column : column + length] = read(self.stream.shards[place], start, start + length)
+            rows[row, column : column + length] = read(self.stream.run_shards[place], start, start + length)
 
         overlapped(fill, np.stack([*self.runs.pick(which), self.places[which]], 1).tolist(), self.stream.is_remote)
 
@@ -106,4 +108,4 @@ class Gather:
         places = self.places[which]
         edges = np.flatnonzero(np.diff(places, prepend=-1, append=-1))
         stretches = zip(places[edges[:-1]].tolist(), itertools.pairwise(edges.tolist()), strict=True)
-        return [(self.stream.shards[place], low, high) for place, (low, high) in stretches]
+        return [(self.stream.run_shards[place], low, high) for place, (low, high) in stretches]

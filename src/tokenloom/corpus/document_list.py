@@ -12,9 +12,10 @@ import xxhash
 
 from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s, digest, offsets_of
+from tokenloom.corpus.edits import IN_SEAMS, Edits, interval_at
 from tokenloom.errors import TokenloomError
 from tokenloom.order.runs import Runs
-from tokenloom.shards.base import Shard, bisected
+from tokenloom.shards.base import Shard
 from tokenloom.storage.random_access import StoredArray
 
 
@@ -23,6 +24,9 @@ class _Indexed(Protocol):
 
     @property
     def num_documents(self) -> int: ...
+
+    @property
+    def num_tokens(self) -> int: ...
 
     def offsets(self, documents: Int64s) -> Int64s: ...
 
@@ -61,13 +65,16 @@ class ArrayInMemory:
 class DocumentList(Generic[Parent]):
     """Document k of the list is document `documents[k]` of the parent. A stored list is never read whole.
 
-    It answers as a shard's index does, so a stream can be made of either.
+    It answers as a shard's index does, so a stream can be made of either. With `edits`, those say what its tokens are,
+    and `documents[k]` is only what document k was made from: of several that were joined, the first.
     """
 
     parent: Parent
     documents: StoredArray | ArrayInMemory
     token_bounds: StoredArray | ArrayInMemory  # running token counts, from 0
     fingerprint: str
+    edits: Edits | None = None
+    first_token: int = 0  # among those of the `edits`
 
     @property
     def num_documents(self) -> int:
@@ -94,6 +101,15 @@ class DocumentList(Generic[Parent]):
             raise self.damaged("its token counts are not those of its parent's documents")
         return runs._replace(start=runs.start + at_begin), numbers
 
+    def edited_runs(self, runs: Runs) -> tuple[Runs, Int64s]:
+        """Runs of an edited list's tokens as runs of the parent's or of the seams, with the kind of each."""
+        assert self.edits is not None
+        runs, kinds = self.edits.resolved(runs._replace(start=runs.start + self.first_token))
+        limits = np.where(kinds & IN_SEAMS, self.edits.seams.num_tokens, self.parent.num_tokens)
+        if ((runs.start < 0) | (runs.start + runs.length > limits)).any():
+            raise self.edits.damaged("a run lies outside the tokens that it is taken from")
+        return runs, kinds
+
     def offsets(self, documents: Int64s) -> Int64s:
         """The first token of each document; `num_documents` stands for the end."""
         return self.token_bounds.take(documents.ravel()).reshape(documents.shape)
@@ -107,10 +123,7 @@ class DocumentList(Generic[Parent]):
 
     def document_at(self, positions: Int64s) -> Int64s:
         """The document that holds each token."""
-        bounds = self.token_bounds.view
-        if bounds is not None and bounds.flags.aligned:  # NumPy would copy all of a misaligned array
-            return np.clip(bounds.searchsorted(positions, "right") - 1, 0, self.num_documents - 1)
-        return bisected(self.offsets, self.num_documents, positions)
+        return interval_at(self.token_bounds, positions)
 
     def damaged(self, what: str) -> TokenloomError:
         where = self.documents.file.path if isinstance(self.documents, StoredArray) else "A selection in memory"

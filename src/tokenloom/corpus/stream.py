@@ -4,7 +4,10 @@ A stream is made of segments, and a segment is a range of the documents of a hol
 which in turn points into another stream. So slicing and joining work alike for both, and copy nothing.
 
 All that wants tokens asks `in_shards` for runs: stretches of one shard's tokens. Nothing beyond that method and its
-short cut for one document, `_runs_of`, assumes that a document is a single run.
+short cut for one document, `_runs_of`, assumes that a document is a single run: an edited one is several.
+
+All that wants to know where a document came from asks `locate`, which names one stored document, or `parts_of`, which
+names all that were joined into it.
 """
 
 import itertools
@@ -17,8 +20,9 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Bools, Int64s, digest, groups, numbers_in_blocks, offsets_of, true_spans
+from tokenloom.arrays import Array, Bools, Int64s, digest, distinct, groups, numbers_in_blocks, offsets_of, true_spans
 from tokenloom.corpus.document_list import ArrayInMemory, DocumentList, DocumentSet, ListFingerprint
+from tokenloom.corpus.edits import IN_SEAMS, UNTRAINED, Edits, untrained
 from tokenloom.corpus.read_runs import read_runs
 from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.lazy import PicklesLightly, lazy
@@ -49,6 +53,19 @@ class Segment(NamedTuple):
         return self.holder
 
 
+class Parts(NamedTuple):
+    """The stored documents that some documents were made from, in order. Unless it is joined, each has one."""
+
+    owner: Int64s  # the document's place among those that were asked for
+    begin: Int64s  # the part is `length` tokens of the document from here on
+    length: Int64s
+    place: Int64s  # these two are as `Stream.locate` gives them
+    number: Int64s
+
+    def pick(self, places: Array) -> "Parts":
+        return Parts(*(field[places] for field in self))
+
+
 class Stream(PicklesLightly):
     """Its documents and its tokens each count from 0."""
 
@@ -63,19 +80,29 @@ class Stream(PicklesLightly):
     def join(cls, streams: Iterable["Stream"]) -> "Stream":
         return cls([segment for stream in streams for segment in stream.segments])
 
-    def select(self, indices: npt.ArrayLike) -> "Stream":
-        """These documents, in this order and as often as they are listed. The list is kept in memory."""
+    def select(
+        self, indices: npt.ArrayLike, lengths: Int64s | None = None, edits: Edits | None = None, first_token: int = 0
+    ) -> "Stream":
+        """These documents, in this order and as often as they are listed. The list is kept in memory.
+
+        With `edits`, their tokens are those from its `first_token` on, and they have these `lengths`.
+        """
         documents = np.array(indices, np.int64)
         fingerprint = ListFingerprint(self.fingerprint)
         fingerprint.add(documents)
-        bounds = offsets_of(self.lengths_of(documents))
-        return self.listed(ArrayInMemory(documents), ArrayInMemory(bounds), fingerprint.value)
+        bounds = offsets_of(self.lengths_of(documents) if lengths is None else lengths)
+        return self.listed(ArrayInMemory(documents), ArrayInMemory(bounds), fingerprint.value, edits, first_token)
 
     def listed(
-        self, documents: StoredArray | ArrayInMemory, token_bounds: StoredArray | ArrayInMemory, fingerprint: str
+        self,
+        documents: StoredArray | ArrayInMemory,
+        token_bounds: StoredArray | ArrayInMemory,
+        fingerprint: str,
+        edits: Edits | None = None,
+        first_token: int = 0,
     ) -> "Stream":
         """A selection from its arrays: numbers of this stream's documents, and their running token counts from 0."""
-        holder = DocumentList(self, documents, token_bounds, fingerprint)
+        holder = DocumentList(self, documents, token_bounds, fingerprint, edits, first_token)
         num_tokens = int(holder.offsets(np.array([documents.count]))[0])
         return Stream([Segment(holder, 0, documents.count, 0, num_tokens, min(self._labels, default=""))])
 
@@ -124,8 +151,34 @@ class Stream(PicklesLightly):
         return list(dict.fromkeys(itertools.chain.from_iterable(each)))
 
     @lazy
+    def run_shards(self) -> list[Shard]:
+        """All that its runs may lie in: its `shards`, in their places, and then the seams and the masked tokens."""
+        return list(dict.fromkeys(itertools.chain(self.shards, *map(_run_shards_of, self._lists))))
+
+    @lazy
+    def edits(self) -> list[Edits]:
+        """Those of each selection that its documents come through, where it has any."""
+        found = (edits for each in self._lists for edits in [each.edits, *each.parent.edits])
+        return list(dict.fromkeys(filter(None, found)))
+
+    @property
+    def is_edited(self) -> bool:
+        """If not, each of its documents is just what a shard holds."""
+        return bool(self.edits)
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether any of its documents may be several that were joined."""
+        return any(each.has_parts for each in self.edits)
+
+    @property
+    def has_loss_mask(self) -> bool:
+        """A shard's own, or one that an edit made."""
+        return any(shard.has_loss_mask for shard in self.run_shards)
+
+    @lazy
     def is_remote(self) -> bool:
-        return any(storage.is_url(shard.path) for shard in self.shards)
+        return any(storage.is_url(shard.path) for shard in self.run_shards)
 
     @lazy
     def fingerprint(self) -> str:
@@ -139,13 +192,17 @@ class Stream(PicklesLightly):
         """Equal for streams of the same documents of the same data, in the same order."""
 
         def of(holder: Holder) -> object:
-            return holder.content_key if isinstance(holder, Shard) else (holder.fingerprint, holder.parent.content_key)
+            if isinstance(holder, Shard):
+                return holder.content_key
+            return holder.fingerprint, holder.parent.content_key, holder.edits and holder.edits.checksum
 
         overlapped(lambda shard: shard.content_key, self.shards, self.is_remote)  # each remembers its own
-        return tuple((of(each.holder), each.first_document, each.end_document) for each in self.segments)
+        return tuple(
+            (of(each.holder), each.first_document, each.end_document, each.end_token) for each in self.segments
+        )
 
     def locate(self, documents: Int64s) -> tuple[Int64s, Int64s]:
-        """For each document, its shard's place in `shards`, and its number in that shard."""
+        """For each document, its shard's place in `shards`, and its number there. Of a joined one, its first part's."""
         segments = self._segments_of(documents)
         places, numbers = self.shard_places[segments], documents + self._document_shifts[segments]
         listed = np.flatnonzero(places < 0)
@@ -153,11 +210,44 @@ class Stream(PicklesLightly):
             holder, chosen = self.segments[segment].holder, listed[at]
             assert isinstance(holder, DocumentList)
             in_parent, numbers[chosen] = holder.parent.locate(holder.in_parent(numbers[chosen]))
-            places[chosen] = self._places_of_parents[holder.parent][in_parent]
+            places[chosen] = self._places_of_lists[holder][in_parent]
         return places, numbers
 
+    def parts_of(self, documents: Int64s) -> Parts:
+        """Like `locate`, with every part of a joined document."""
+        segments, found = self._segments_of(documents), []
+        is_whole = np.ones(len(documents), np.bool_)
+        for segment, at in groups(segments) if self.has_parts else []:
+            holder = self._holders[segment]
+            if isinstance(holder, DocumentList) and (
+                parts := _parts_in(holder, documents[at] + self._document_shifts[segment])
+            ):
+                found.append(parts._replace(owner=at[parts.owner], place=self._places_of_lists[holder][parts.place]))
+                is_whole[at] = False
+        whole = np.flatnonzero(is_whole)
+        found.append(
+            Parts(whole, np.zeros_like(whole), self.lengths_of(documents[whole]), *self.locate(documents[whole]))
+        )
+        parts = Parts(*map(np.concatenate, zip(*found, strict=True)))
+        return parts.pick(np.lexsort((parts.begin, parts.owner))) if len(found) > 1 else parts
+
+    def by_part(self, runs: Runs, documents: Int64s) -> tuple[Runs, Int64s, Parts]:
+        """Runs that each lie within one of these documents, cut where its parts meet; and their documents and parts."""
+        documents = distinct(documents)
+        parts = self.parts_of(documents)
+        runs, at = runs.cut_at(self.offsets(documents)[parts.owner] + parts.begin)
+        return runs, documents[parts.owner[at]], parts.pick(at)
+
+    def addresses(self, places: Int64s, numbers: Int64s) -> Int64s:
+        """One number for each stored document: it counts through those of all `shards`."""
+        return self._first_addresses[places] + numbers
+
+    def at_addresses(self, addresses: Int64s) -> tuple[Int64s, Int64s]:
+        places = self._first_addresses[:-1].searchsorted(addresses, "right") - 1
+        return places, addresses - self._first_addresses[places]
+
     def in_shards(self, runs: Runs, documents: Int64s | None = None) -> tuple[Runs, Int64s]:
-        """Runs of this stream's tokens as runs of its shards' tokens, in any order, and each one's place in `shards`.
+        """Runs of this stream's tokens as runs of shards' tokens, in any order, each with its place in `run_shards`.
 
         A caller who knows that each run lies within one document spares a search by naming those `documents`.
         """
@@ -170,9 +260,12 @@ class Stream(PicklesLightly):
         def through_list(group: tuple[int, Int64s]) -> tuple[Runs, Int64s]:
             holder, chosen = self.segments[group[0]].holder, listed[group[1]]
             assert isinstance(holder, DocumentList)
-            in_list = None if documents is None else documents[chosen] + self._document_shifts[group[0]]
-            found, in_parent = holder.parent.in_shards(*holder.runs_in_parent(runs.pick(chosen), in_list))
-            return found, self._places_of_parents[holder.parent][in_parent]
+            if holder.edits:
+                found, in_holder = _through_edits(holder, runs.pick(chosen))
+            else:
+                in_list = None if documents is None else documents[chosen] + self._document_shifts[group[0]]
+                found, in_holder = holder.parent.in_shards(*holder.runs_in_parent(runs.pick(chosen), in_list))
+            return found, self._places_of_lists[holder][in_holder]
 
         parts = [(runs.pick(plain), places[plain]), *overlapped(through_list, groups(segments[listed]), self.is_remote)]
         return Runs.join([found for found, _ in parts]), np.concatenate([places for _, places in parts])
@@ -194,15 +287,26 @@ class Stream(PicklesLightly):
         """By name, its `[begin, end)` pairs. A loss mask counts as spans, however it is stored."""
         shard, number = self.find(document)
         spans = {name: shard.spans(name, number) for name in shard.span_names}
-        if shard.has_loss_mask and MASKED not in spans:
-            spans[MASKED] = true_spans(~self.loss_mask_of(document))
+        if self.is_edited or (shard.has_loss_mask and MASKED not in spans):
+            masked = true_spans(~self.loss_mask_of(document))
+            spans |= {MASKED: masked} if shard.has_loss_mask or len(masked) else {}
         return spans
 
     def _runs_of(self, document: int) -> list[tuple[Shard, int, int]]:
         """What `in_shards` gives for one whole document, in order: each run's shard, and its tokens there."""
+        if self.is_edited:
+            documents = np.array([document])
+            runs, places = self.in_shards(self.runs_of(documents), documents)
+            found = np.stack([places, runs.start, runs.start + runs.length], 1)[np.argsort(runs.column)]
+            return [(self.run_shards[place], begin, end) for place, begin, end in found.tolist()]
         shard, number = self.find(document)
         begin, end = shard.offset_range(number, number + 1).tolist()
         return [(shard, begin, end)]
+
+    def runs_of(self, documents: Int64s) -> Runs:
+        """Each document as one run of the stream's tokens, in a row of its own."""
+        begins, ends = self.offsets(np.stack([documents, documents + 1]))
+        return Runs(np.arange(len(documents)), np.zeros_like(begins), begins, ends - begins)
 
     def labels_of(self, documents: Int64s) -> list[str]:
         """For each document, the name of the innermost named dataset round it, or ""."""
@@ -286,7 +390,7 @@ class Stream(PicklesLightly):
         With no `documents`, a part may run over several, and none may be empty.
         """
         wanted = Runs(np.arange(len(begins)), np.zeros_like(begins), begins, ends - begins)
-        found = read_runs(self.shards, *self.in_shards(wanted, documents), is_remote=self.is_remote, masks=masks)
+        found = read_runs(self.run_shards, *self.in_shards(wanted, documents), is_remote=self.is_remote, masks=masks)
         return replace(found, offsets=offsets_of(wanted.length))
 
     def _named_spans(self, documents: Int64s) -> dict[str, list[Int64s]]:
@@ -302,7 +406,7 @@ class Stream(PicklesLightly):
         return spans
 
     def stretches(self) -> Iterator[Segment]:
-        """The same documents as segments of shards alone. For a selection this walks its list."""
+        """The same documents as segments of shards alone. For a selection this walks its list, less its edits."""
         for segment in self.segments:
             if isinstance(segment.holder, Shard):
                 yield segment
@@ -316,13 +420,25 @@ class Stream(PicklesLightly):
                     yield Segment(shard, first, end, first_token, end_token, segment.label)
 
     def matches(self, other: "Stream") -> Callable[[Int64s], Bools]:
-        """A test of whether documents of this stream are also in `other`, which may share any of its shards."""
+        """A test of whether documents of this stream are also in `other`, however either has edited them.
+
+        A joined document is, if any of its parts is.
+        """
+        shared = self.shared_with(other)
+
+        def any_part(documents: Int64s) -> Bools:
+            parts = self.parts_of(documents)
+            return np.bincount(parts.owner[shared.holds(parts.place, parts.number)], minlength=len(documents)) > 0
+
+        return any_part if self.has_parts else lambda documents: shared.holds(*self.locate(documents))
+
+    def shared_with(self, other: "Stream") -> DocumentSet:
+        """The documents of our shards that `other` holds. It may share any of those shards."""
         theirs = DocumentSet(other.shards)
-        for places, numbers in other._located_blocks():
-            theirs.add(places, numbers)
+        for block in numbers_in_blocks(other.num_documents, _BLOCK_DOCUMENTS):
+            theirs.add(*(other.parts_of(block)[-2:] if other.has_parts else other.locate(block)))
         overlapped(lambda shard: shard.content_key, [*self.shards, *other.shards], self.is_remote or other.is_remote)
-        shared = theirs.within(self.shards)
-        return lambda documents: shared.holds(*self.locate(documents))
+        return theirs.within(self.shards)
 
     @lazy
     def shard_places(self) -> Int64s:
@@ -344,13 +460,20 @@ class Stream(PicklesLightly):
 
     @lazy
     def _place_of(self) -> dict[Shard, int]:
-        return {shard: place for place, shard in enumerate(self.shards)}
+        return {shard: place for place, shard in enumerate(self.run_shards)}
 
     @lazy
-    def _places_of_parents(self) -> dict["Stream", Int64s]:
-        """For the parent of each list, the place in our `shards` of each of its own."""
-        parents = {holder.parent for holder in self._holders if isinstance(holder, DocumentList)}
-        return {parent: np.array([self._place_of[shard] for shard in parent.shards], np.int64) for parent in parents}
+    def _lists(self) -> "list[DocumentList[Stream]]":
+        return [holder for holder in dict.fromkeys(self._holders) if isinstance(holder, DocumentList)]
+
+    @lazy
+    def _places_of_lists(self) -> "dict[DocumentList[Stream], Int64s]":
+        """For each list, the place in our `run_shards` of each of its own."""
+        return {each: np.array([self._place_of[one] for one in _run_shards_of(each)], np.int64) for each in self._lists}
+
+    @lazy
+    def _first_addresses(self) -> Int64s:
+        return offsets_of([shard.num_documents for shard in self.shards])
 
     @lazy
     def _labels(self) -> set[str]:
@@ -379,6 +502,38 @@ class Stream(PicklesLightly):
 
     def _located_blocks(self) -> Iterator[tuple[Int64s, Int64s]]:
         return map(self.locate, numbers_in_blocks(self.num_documents, _BLOCK_DOCUMENTS))
+
+
+def _run_shards_of(holder: DocumentList[Stream]) -> list[Shard]:
+    """Its parent's; then its seams; and then, if it masks anything, all of those again as taking no loss."""
+    if holder.edits is None:
+        return holder.parent.run_shards
+    shards = [*holder.parent.run_shards, holder.edits.seams]
+    return [*shards, *map(untrained, shards)] if holder.edits.has_masks else shards
+
+
+def _through_edits(holder: DocumentList[Stream], runs: Runs) -> tuple[Runs, Int64s]:
+    """`in_shards` for an edited list, with places in `_run_shards_of` it."""
+    runs, kinds = holder.edited_runs(runs)
+    seams, found, places = len(holder.parent.run_shards), [], [kinds[:0]]
+    for kind, at in groups(kinds.astype(np.uint8)):
+        some, theirs = (
+            (runs.pick(at), np.full(len(at), seams)) if kind & IN_SEAMS else holder.parent.in_shards(runs.pick(at))
+        )
+        found.append(some)
+        places.append(theirs + (seams + 1) * (kind & UNTRAINED))
+    return Runs.join(found), np.concatenate(places)
+
+
+def _parts_in(holder: DocumentList[Stream], documents: Int64s) -> Parts | None:
+    """`parts_of` for a list. None if none of its documents is joined."""
+    if holder.edits is None or not holder.edits.has_parts:
+        return holder.parent.parts_of(holder.in_parent(documents)) if holder.parent.has_parts else None
+    begins, ends = holder.offsets(np.stack([documents, documents + 1])) + holder.first_token
+    parts, addresses = holder.edits.parts.cut(
+        Runs(np.arange(len(begins)), np.zeros_like(begins), begins, ends - begins)
+    )
+    return Parts(parts.row, parts.column, parts.length, *holder.parent.at_addresses(addresses))
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,12 @@ from tokenloom.shards.origins import origins_of
 class Piece:
     """The part of a sample that comes from one document. Made by `Samples.locate`.
 
+    Of documents that `select` has joined into one, each gives its own pieces.
+
     Attributes:
         dataset: the name of the innermost named dataset round the document.
         shard, document: the path of its shard, and its number within that shard.
-        begin, end: the piece is tokens `[begin, end)` of the document.
+        begin, end: the piece is tokens `[begin, end)` of the document `index`, as the dataset has it.
         position: where the piece starts in the sample.
         source, row: the input file, and the line or row in it from 1. None for other tools' shards.
         index: the document's number in the dataset that was sampled, from 0.
@@ -59,10 +61,11 @@ class Provenance:
 
     def pieces_of(self, rows: Rows) -> list[list[Piece]]:
         """The pieces of each row, in order."""
-        stream, (runs, documents) = self._space.stream, rows.pieces
+        stream = self._space.stream
+        runs, documents, parts = stream.by_part(*rows.pieces)
         sources = np.searchsorted(self._space.first_documents, documents, "right") - 1
         in_source, begins = documents - self._space.first_documents[sources], runs.start - stream.offsets(documents)
-        table = np.stack([runs.row, runs.column, begins, runs.length, sources, in_source, *stream.locate(documents)], 1)
+        table = np.stack([runs.row, runs.column, begins, runs.length, sources, in_source, parts.place, parts.number], 1)
         pieces: list[list[Piece]] = [[] for _ in rows.sources]
         for numbers, label in zip(table.tolist(), stream.labels_of(documents), strict=True):
             row, column, begin, length, source_number, number_in_source, place, document = numbers

@@ -45,14 +45,12 @@ def _lasting_name(node: Node) -> Name:
 
 def trained_tokens(stream: Stream, documents: Int64s) -> Int64s:
     """For each document, the tokens that its loss mask leaves in. Only masks are read."""
-    if not any(shard.has_loss_mask for shard in stream.shards):
+    if not stream.has_loss_mask:
         return stream.lengths_of(documents)
-    begins, ends = stream.offsets(np.stack([documents, documents + 1]))
-    wanted = Runs(np.arange(len(documents)), np.zeros_like(begins), begins, ends - begins)
-    runs, places = stream.in_shards(wanted, documents)
+    runs, places = stream.in_shards(stream.runs_of(documents), documents)
     trained = np.zeros(len(documents), np.int64)
     for place, at in groups(places):
-        _add_trained(trained, stream.shards[place], runs.pick(at[runs.length[at] > 0]))
+        _add_trained(trained, stream.run_shards[place], runs.pick(at[runs.length[at] > 0]))
     return trained
 
 
