@@ -165,6 +165,10 @@ class DuplicatesSettings(ScanSettings):
         "SQL",
         if_repeated="Join values with commas: the later ones break ties.",
     )
+    passages: bool = setting(
+        False, "Find runs of whole lines that occurred earlier, in any document, as spans that `select` can cut."
+    )
+    min_tokens: int = setting(50, "The length of the shortest run of lines that counts as a passage.", "N")
 
 
 @declared
