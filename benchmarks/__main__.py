@@ -12,7 +12,7 @@ from benchmarks import corpus, report
 from benchmarks.harness import ROOT, Bench
 
 SUITES = [
-    *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "scoring", "learning"),
+    *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "scoring", "learning", "rebuilding"),
     *("blending", "loading", "reading", "packing", "chunking", "characters", "prompting", "scaling"),
 ]
 

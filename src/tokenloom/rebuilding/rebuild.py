@@ -49,6 +49,8 @@ def rebuild(settings: RebuildSettings) -> Dataset | None:
 def checked_plan(settings: RebuildSettings) -> RebuildPlan:
     engine_for(settings)
     plan = RebuildPlan(settings)
+    if (entry := storage.stat(plan.out)) and not entry.is_folder:
+        raise TokenloomError(f"{plan.out} is a file. `out` must be a folder.")
     check_is_for_a_selection(plan.out)
     is_finished = [storage.exists(f"{step.out}/{SELECTION}") for step in plan.steps]
     if is_finished[-1] and not all(is_finished) and not settings.overwrite:

@@ -2,7 +2,7 @@
 
 They are filed by shard and by a document's number there. So they hold for any dataset that has that shard, whichever
 of its documents that selects. Each unit writes one Parquet file for each of its shards. Nothing rests on these files:
-what is missing or damaged is worked out again.
+what is missing or damaged is worked out again, and so is a document that was edited.
 """
 
 import base64
@@ -92,11 +92,27 @@ class KeptWork:
 
     def _by_shard(self, documents: Int64s) -> Iterator[tuple[str, Int64s, Int64s]]:
         """Each shard's key, the places in `documents` of those that it holds, and their numbers in it."""
-        places, numbers = self._stream.locate(documents)
-        shards = list(groups(places))
+        unedited = np.flatnonzero(_is_as_stored(self._stream, documents))
+        places, numbers = self._stream.locate(documents[unedited])
+        shards = groups(places)
         if len(shards) <= _MOST_MIXED_SHARDS or np.count_nonzero(firsts_in(places)) <= 2 * len(shards):
             for place, at in shards:
-                yield digest([self._key, shard_identity(self._stream.shards[place])]), at, numbers[at]
+                yield digest([self._key, shard_identity(self._stream.shards[place])]), unedited[at], numbers[at]
+
+
+def _is_as_stored(stream: Stream, documents: Int64s) -> Bools:
+    """Which documents are just what their shard holds. The others have been cut, masked or joined."""
+    if not stream.is_edited:
+        return np.ones(len(documents), np.bool_)
+    places, numbers = stream.locate(documents)
+    begins, ends = np.empty((2, len(documents)), np.int64)
+    for place, at in groups(places):
+        begins[at], ends[at] = stream.shards[place].offsets(np.stack([numbers[at], numbers[at] + 1]))
+    whole = stream.runs_of(documents)
+    runs, run_places = stream.in_shards(whole, documents)
+    is_same: Bools = whole.length == ends - begins
+    is_same[runs.row[(run_places != places[runs.row]) | (runs.start - runs.column != begins[runs.row])]] = False
+    return is_same
 
 
 def _as_parquet(rows: Rows, is_scanned: Bools) -> pa.Buffer:
