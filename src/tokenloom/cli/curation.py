@@ -217,7 +217,8 @@ def _print_next_step(arguments: dict[str, Any]) -> None:
     else:
         say(f"\nThey are the selection {out}. To subtract them:")
     out = out or "found"
-    opening = [word for name in ("split", "dtype") if arguments[name] for word in (f"--{name}", arguments[name])]
+    given = [name for name in ("split", "dtype") if arguments[name] not in (None, "all")]  # select keeps all splits
+    opening = [word for name in given for word in (f"--{name}", arguments[name])]
     say(
         "  "
         + shlex.join(["tokenloom", "select", data, *opening, "--without", out, "--out", f"{out.rstrip('/')}-removed"])

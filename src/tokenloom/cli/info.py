@@ -130,6 +130,22 @@ def show_selection(facts: dict[str, Any]) -> None:
             for each in facts["sources"]
         ]
         table(["source", "documents", "tokens", "of its tokens"], rows)
+    show_held_out(facts.get("splits", {}))
+
+
+def show_held_out(splits: dict[str, dict[str, Any]]) -> None:
+    if kept := {name: each for name, each in splits.items() if "missing" not in each}:
+        say()
+        rows = [
+            [name, each["documents"], each["tokens"], percent(each["tokens"] / max(each["parent_tokens"], 1))]
+            for name, each in kept.items()
+        ]
+        table(["held out", "documents", "tokens", "of its tokens"], rows)
+    for name, each in splits.items():
+        if "missing" in each:
+            say(f'It has no split "{name}": {each["missing"]}')
+        elif each["unreached"]:
+            say(f'The split "{name}" was not searched for {", ".join(each["unreached"])}. A search takes --split all.')
 
 
 def _signed(change: int) -> str:

@@ -18,7 +18,8 @@ from tokenloom.inputs.blocks import ArrowColumn, Block, Column, ValueColumn
 from tokenloom.inputs.file_search import FoundInputs
 from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.jobs.job import OtherPlan, run_job
-from tokenloom.loading.load import Loadable, folder_of, load_node
+from tokenloom.loading.held_out import held_out_of, refuse_all_splits
+from tokenloom.loading.load import folder_of, load_node
 from tokenloom.preparation.kept_columns import kept_field
 from tokenloom.preparation.planning import Preparation
 from tokenloom.preparation.prepare import PrepareJob, run_preparation
@@ -49,6 +50,7 @@ def convert(settings: ConvertSettings) -> Summary:
     format, split = settings.format, settings.split
     check_choice("format", format, [*WRITTEN_FORMATS, *EXPORTS])
     node, out = load_node(settings.path, **settings.opening), storage.absolute(settings.out)
+    refuse_all_splits(split, node)
     if any(storage.parent(shard.path) == out for shard in node.shards):
         raise TokenloomError(f"{out} holds the shards being converted. Pick another `out`.")
     content = _content(node, settings)
@@ -57,7 +59,8 @@ def convert(settings: ConvertSettings) -> Summary:
     recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
     written_split = split or (recorded.pop() if len(recorded) == 1 else "train")
     if split is None:
-        _warn_of_other_splits(settings.path, written_split, can_share=format in EXPORTS)
+        others = list(held_out_of(settings.path, node, None, settings.dtype).splits) if folder_of(settings.path) else []
+        _warn_of_other_splits(others, written_split, can_share=format in EXPORTS)
     try:
         return _write(content, out, written_split, settings)
     except OtherPlan as error:
@@ -127,9 +130,8 @@ def _lost_weights(node: Node, can_draw: bool) -> Iterator[Hazard]:
                 return
 
 
-def _warn_of_other_splits(path: Loadable, written: str, can_share: bool) -> None:
-    manifest = folder.read_manifest(named) if (named := folder_of(path)) else None
-    if others := [name for name in (manifest or {}).get("splits", {}) if name != written]:
+def _warn_of_other_splits(others: list[str], written: str, can_share: bool) -> None:
+    if others:
         another_folder = "" if can_share else " and another `out`"
         warn(
             f'Only the split "{written}" is converted, and not {", ".join(others)}. '

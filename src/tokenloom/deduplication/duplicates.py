@@ -25,6 +25,7 @@ from tokenloom.deduplication.signatures import MANY, PROMPT, ROLES_ON, VERSION, 
 from tokenloom.deduplication.word_hashes import IdsAsWords, WordHasher
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, import_extra
+from tokenloom.loading.held_out import held_out_documents
 from tokenloom.queries.expression import Expression
 from tokenloom.queries.sql import ArrowRows, connect, store
 from tokenloom.scanning.findings import Findings, check_share, described, evidence_of
@@ -36,6 +37,7 @@ from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.storage.files import naming_failures
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tree.exclusions import excluded_documents
+from tokenloom.tree.names import is_all_splits
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
@@ -97,7 +99,7 @@ def duplicates(settings: DuplicatesSettings) -> Findings | None:
     scan = Scan.of(settings)
     stream, decoder = scan.stream, known_tokenizer(node_of(scan.dataset), settings.tokenizer)
     _check_has(on, stream)
-    rules = _CopyRules(node_of(scan.dataset), settings.key, settings.best)
+    rules = _CopyRules(node_of(scan.dataset), settings.key, settings.best, settings.split)
     rules.check()
     if rules.key is not None:
         conclude = functools.partial(_conclude_by_key, scan, rules, decoder)
@@ -120,9 +122,9 @@ class _CopyRules:
     Each is SQL or None, and may be several values with commas between them.
     """
 
-    def __init__(self, node: Node, key: str | None, best: str | None) -> None:
+    def __init__(self, node: Node, key: str | None, best: str | None, split: str | None) -> None:
         self.key, self.best, self.table, self._count = key, best, DocumentTable(node), node.num_documents
-        self._node = node
+        self._node, self._spares_held_out = node, is_all_splits(split)
 
     def check(self) -> None:
         """So that a slip is reported before the scan, which may take hours."""
@@ -143,13 +145,16 @@ class _CopyRules:
 
     def create_ranked(self, sql: Any, table: str, source: str) -> None:
         """`source` with a "rank" for each document. Of copies, the one with the lowest stays."""
-        if not self._node.exclusions:
+        if not self._node.exclusions and not self._spares_held_out:
             self._create_ranked_by_best(sql, table, source)
             return
-        # If an excluded document stayed, its page would be lost. So those come after all others.
         self._create_ranked_by_best(sql, "by_best", source)
+        # If an excluded document stayed, its page would be lost. So those come after all others.
         store(sql, "shut_out", [evidence_of({"document": np.flatnonzero(excluded_documents(self._node))})])
-        rank = f"rank + CASE WHEN document IN (FROM shut_out) THEN {self._count} ELSE 0 END"
+        rank = f"rank + CASE WHEN document IN (FROM shut_out) THEN {2 * self._count} ELSE 0 END"
+        if self._spares_held_out:
+            store(sql, "held_out", (evidence_of({"document": each}) for each in held_out_documents(self._node)))
+            rank += f" + CASE WHEN document IN (FROM held_out) THEN 0 ELSE {self._count} END"
         sql.execute(f"CREATE TEMP VIEW {table} AS SELECT * REPLACE ({rank} AS rank) FROM by_best")
 
     def _create_ranked_by_best(self, sql: Any, table: str, source: str) -> None:

@@ -44,6 +44,8 @@ def _outermost_selections(node: Node) -> list[Node]:
 
 def chain_of(node: Node, with_phrases: bool = True) -> list[dict[str, Any]]:
     """For each step, its command, and the size of its result beside that of its data."""
+    if any("split" in each.entry for each in _outermost_selections(node)):  # the sizes on record are those of training
+        return []
     results = results_behind(node)
     places, chain = places_of(results), []
     for result in results:

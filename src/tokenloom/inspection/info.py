@@ -77,6 +77,8 @@ def selection_facts(node: Node) -> dict[str, Any] | None:
     ]
     facts = {**node.selection.notes, "tool": node.selection.command, "parent": parent.name}
     facts |= {**_beside(node, parent), "sources": sources}
+    if node.selection.splits:
+        facts["splits"] = node.selection.splits
     return facts | {"excluded": _excluded(node)} if node.exclusions else facts
 
 

@@ -25,7 +25,8 @@ _STEP_DOCUMENTS = 1 << 20
 def verify(settings: VerifySettings) -> dict[str, int]:
     """Read everything, and raise an error that lists whatever is not as it was written.
 
-    Of a prepared folder, every split is checked. Other tools' shards have no checksums, so only their indexes are.
+    Of a prepared folder or a selection, every split is checked. Other tools' shards have no checksums, so only their
+    indexes are.
     Returns the counts "shards" and "shards_with_checksums", and "selections" if any are stored. A step is stale if
     what it read has changed. "missing_inputs" counts what steps read that is no longer there to check.
     """
@@ -46,7 +47,14 @@ def verify(settings: VerifySettings) -> dict[str, int]:
                 _check_steps([each for each in in_order_made(recorded) if each.step])
             raise
         results = results_behind(node)
-        shards, selections = node.shards, _stored_selections(node)
+        kept = (
+            [name for name, facts in node.selection.splits.items() if "folder" in facts]
+            if root and node.selection
+            else []
+        )
+        nodes = [node, *(load_node(settings.path, split=name, dtype=settings.dtype) for name in kept)]
+        shards = [shard for each in nodes for shard in each.shards]
+        selections = {place: found for each in nodes for place, found in _stored_selections(each).items()}
         stems = [shard.stem for shard in shards if shard.description]
         others = [shard for shard in shards if not shard.description]
     for stem in stems:

@@ -17,10 +17,10 @@ from tokenloom.loading.opened import Opened
 from tokenloom.loading.place import Place, placing_errors
 from tokenloom.loading.prepared_folder import configs_of_other_folder
 from tokenloom.loading.recognize import refuse_raw_text
-from tokenloom.loading.selection_files import SELECTION, SelectionRecord, open_selection
+from tokenloom.loading.selection_files import SELECTION, SelectionRecord, open_selection, split_records
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import shard_at
-from tokenloom.tree.names import FAST_LLM_CONFIG, Name, pick_split, refuse_split
+from tokenloom.tree.names import FAST_LLM_CONFIG, Name, is_all_splits, is_training, pick_split, refuse_split
 from tokenloom.tree.node import Location, Node
 
 if TYPE_CHECKING:
@@ -65,14 +65,24 @@ class Builder:
         if manifest := self._manifests.of(path):
             configs = {split: f"{split}.yaml" for split in manifest["splits"]}
         elif storage.exists(f"{path}/{SELECTION}"):
-            return self.from_path(f"{path}/{SELECTION}", place)
+            configs = {} if is_training(place.split) else split_records(path, str(place.split))
+            if not configs:
+                return self.from_path(f"{path}/{SELECTION}", place)
         else:
             configs = configs_of_other_folder(path)
+        if is_all_splits(place.split) and not any(map(is_all_splits, configs)):
+            return self._all_splits(path, list(configs), place)
         try:
             split = pick_split(list(configs), place.split)
         except TokenloomError as error:
             raise TokenloomError(f"{path}: {error}") from None
         return self.from_path(f"{path}/{configs[split]}", place.with_split(None))
+
+    def _all_splits(self, path: str, splits: list[str], place: Place) -> Node:
+        """The training split comes last, since of copies the first stays."""
+        members = [{"type": "file", "path": path, "split": split} for split in sorted(splits, key=is_training)]
+        whole = self.entries.from_entry({"type": "blended", "datasets": members}, place.with_split(None))
+        return whole.named(Name(storage.name(path), path))
 
     def _from_file(self, path: str, place: Place) -> Node:
         refuse_raw_text(path)

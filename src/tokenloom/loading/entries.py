@@ -21,7 +21,16 @@ from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import shard_at
 from tokenloom.shards.synthetic import RandomShard
 from tokenloom.storage import overlapped
-from tokenloom.tree.names import Name, is_training, narrowed_split, pick_split, refuse_split, weights_in_order
+from tokenloom.tree.names import (
+    Name,
+    is_all_splits,
+    is_training,
+    narrowed_split,
+    pick_split,
+    refuse_split,
+    splits_in,
+    weights_in_order,
+)
 from tokenloom.tree.node import Location, Node, blend, overriding
 
 _TEXT_PATHS = ("source", "tokenizer", "chat_template")  # each may also be something else, such as a hub name
@@ -128,6 +137,8 @@ class Entries:
 
     def _slice(self, config: models.Slice, place: Place) -> Node:
         whole = _one_stream(self.build(config.dataset, place.at("dataset")))
+        if is_all_splits(place.split) and len(splits_in(whole.shards)) > 1:
+            raise TokenloomError('`split="all"` cannot pass through a slice. Name the prepared folder itself.')
         first, end = round(config.begin * whole.num_documents), round(config.end * whole.num_documents)
         if first >= end:
             raise TokenloomError(

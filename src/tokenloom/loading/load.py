@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.datasets.dataset import Dataset, node_of
-from tokenloom.errors import check_choice
+from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.loading.builder import Builder
 from tokenloom.loading.place import Place
 from tokenloom.quantities import parse_size
@@ -15,7 +15,7 @@ from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import DTYPES, shard_at
 from tokenloom.storage.random_access import Access, PageCache
-from tokenloom.tree.names import refuse_split
+from tokenloom.tree.names import is_all_splits, refuse_split, splits_in
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import check_one_tokenizer
 
@@ -33,11 +33,13 @@ def load(settings: LoadSettings) -> Dataset:
     place = Place(os.getcwd(), split=None if split is None else str(split))
     if isinstance(path, Dataset):
         refuse_split(path.name, split, node_of(path).shards)
+        _check_has_all(node_of(path), place.split)
         return path
     if isinstance(path, str | os.PathLike) and not _is_data_path(path):
         node = builder.from_path(storage.absolute(path), place)
     else:
         node = builder.entries.from_python(path, place)
+    _check_has_all(node, place.split)
     check_one_tokenizer(node.shards)
     builder.opened.check_exclusions(node)
     return Dataset(node)
@@ -53,6 +55,12 @@ def folder_of(path: Loadable) -> str | None:
     if isinstance(path, str | os.PathLike) and storage.is_folder(storage.absolute(path)):
         return storage.absolute(path)
     return None
+
+
+def _check_has_all(node: Node, split: str | None) -> None:
+    """A search of one split would pass for a comparison between several."""
+    if is_all_splits(split) and len(splits := splits_in(node.shards)) < 2 and splits != {"all"}:
+        raise TokenloomError(f'"{node.name}" has only one split, so `split="all"` has nothing to join. Leave it out.')
 
 
 def _is_data_path(path: storage.PathLike) -> bool:

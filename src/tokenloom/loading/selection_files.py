@@ -13,7 +13,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.shards.base import INT64
 from tokenloom.storage.random_access import Access, StoredArray, StoredFile
 from tokenloom.tree.evidence import StoredEvidence
-from tokenloom.tree.names import Name
+from tokenloom.tree.names import Name, canonical_split
 from tokenloom.tree.node import Location, Node, Selection
 from tokenloom.tree.selected import selected_node
 from tokenloom.tree.steps import from_stored
@@ -23,7 +23,9 @@ SELECTION = "tokenloom.selection.json"  # written last
 DOCUMENTS, TOKENS, EVIDENCE, MODEL = ".documents", ".tokens", ".parquet", ".model"
 STEPS = "steps"  # the folder in which `rebuild` puts the results along the way
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.
-OWN_NAME = re.compile(r"(?:selection|parent|work)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)?")
+OWN_NAME = re.compile(
+    r"(?:selection|split|parent|work)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)?"
+)
 _REMEDY = "Copy it again, or make the selection again, overwriting it."
 
 
@@ -48,6 +50,9 @@ class SelectionRecord:
     parent_identity: dict[str, str] = field(default_factory=dict)  # the parts of it that the selection rests on
     evidence_checksum: str = ""  # that which its evidence had in memory, where that stands for the file's
     step: dict[str, Any] | None = None  # that made it, with all that led to it
+    # Each held-out split is a selection in a "folder" inside this one, and has its sizes here. Or it is "missing".
+    splits: dict[str, dict[str, Any]] = field(default_factory=dict)
+    split: str | None = None  # its name, if this is such a split
 
     def write(self, folder: str) -> None:
         content = {"version": VERSION, **asdict(self)}
@@ -73,6 +78,17 @@ def file_path(folder: str, generation: int, suffix: str) -> str:
 def work_folder(folder: str, generation: int) -> str:
     """Where a scan keeps what a later one can reuse."""
     return f"{folder}/work-{generation}"
+
+
+def split_records(folder: str, wanted: str) -> dict[str, str]:
+    """By split, the record's path within the folder. Nothing if the selection has no held-out split on record."""
+    record = SelectionRecord.read(folder)
+    splits = record.splits if record else {}
+    for name, facts in splits.items():
+        if "missing" in facts and canonical_split(name) == canonical_split(wanted):
+            raise TokenloomError(f'The selection {folder} was made without the split "{name}": {facts["missing"]}')
+    kept = {name: f"{facts['folder']}/{SELECTION}" for name, facts in splits.items() if "folder" in facts}
+    return {"train": SELECTION, **kept} if kept else {}
 
 
 def stored_model(folder: str) -> bytes | None:
@@ -107,9 +123,10 @@ def open_selection(folder: str, record: SelectionRecord, parent: Node, access: A
         checksum = record.evidence_checksum or record.files[EVIDENCE]["xxh3"]
         evidence = StoredEvidence(file_path(folder, record.generation, EVIDENCE), checksum)
     step = from_stored(record.step, folder) if record.step else None
-    selection = Selection(parent, lists, evidence, record.notes, folder, step=step)
-    node = selected_node(selection, streams, Name(storage.name(folder), folder))
-    node.entry = {"type": "file", "path": Location(folder)}
+    selection = Selection(parent, lists, evidence, record.notes, folder, step=step, splits=record.splits)
+    named = storage.parent(folder) if record.split else folder
+    node = selected_node(selection, streams, Name(storage.name(named), named))
+    node.entry = {"type": "file", "path": Location(named)} | ({"split": record.split} if record.split else {})
     return node
 
 

@@ -2,8 +2,8 @@
 
 import re
 import uuid
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,7 @@ class Expression:
     """The one way to evaluate a user's SQL, over the columns of `table` and of `joined`.
 
     `name` is the option that gave the `text`. `result` is boolean or float64, or None for whatever type it has.
+    Expressions that share `rankings` take each percentile among the documents of the first table that had it.
     """
 
     def __init__(
@@ -44,12 +45,14 @@ class Expression:
         text: str,
         result: pa.DataType | None = None,
         joined: "JoinedColumns | None" = None,
+        rankings: "Rankings | None" = None,
     ) -> None:
+        self._rankings = {} if rankings is None else rankings
         self._connection, self._table, self._joined = connection, table, joined
         self._name, self._option, self._text, self._result = name, option(name), text, result
         self._duckdb = import_extra("duckdb", "curate")
-        self._own_columns = _mentioned(text, table.names)
-        self._joined_columns = _mentioned(text, joined.names) if joined else []
+        self._own_columns = mentioned_columns(text, table.names)
+        self._joined_columns = mentioned_columns(text, joined.names) if joined else []
         if joined:
             joined.refuse_ambiguous(self._own_columns)
             self._own_columns = [name for name in self._own_columns if not spelled_as([name], joined.names)]
@@ -95,7 +98,10 @@ class Expression:
             raise _unparsable(self._connection, f"{self._option} {self._text}: {error}.", used) from None
 
     def _percentiles_of(self, arguments: list[str]) -> "_Percentiles":
-        parts = [Expression(self._connection, self._table, self._name, each, None, self._joined) for each in arguments]
+        parts = [
+            Expression(self._connection, self._table, self._name, each, None, self._joined, self._rankings)
+            for each in arguments
+        ]
         kind = parts[0].type
         if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind)):  # as text, 10 would rank below 9
             advice = ""
@@ -109,7 +115,12 @@ class Expression:
             raise TokenloomError(
                 f"{self._option}: percentile ranks numbers or times, but {arguments[0]} is {kind}.{advice}"
             )
-        return _Percentiles(self._connection, self._table, [part.evaluate for part in parts])
+        among = self._rankings.get(tuple(arguments))
+        if among and among.table is self._table:
+            return among
+        own = _Percentiles(self._connection, self._table, [part.evaluate for part in parts], among)
+        self._rankings.setdefault(tuple(arguments), own)
+        return own
 
     def _rows(self, documents: Int64s) -> pa.Table:
         own = self._table.rows(documents, list(dict.fromkeys(["document", *self._own_columns])))
@@ -164,19 +175,21 @@ class SortKey(NamedTuple):
         return values.indices if pa.types.is_dictionary(values.type) else values
 
 
-def sort_keys(connection: Any, table: DocumentTable, text: str, joined: "JoinedColumns | None") -> list[SortKey]:
+def sort_keys(
+    connection: Any, table: DocumentTable, text: str, joined: "JoinedColumns | None", rankings: "Rankings"
+) -> list[SortKey]:
     """`text` is what follows ORDER BY in SQL."""
     given, columns = f"{option('order_by')} {text}", [*table.names, *(joined.names if joined else [])]
     try:
         parts = split_order(connection, text)
     except Unparsable as error:
-        raise _unparsable(connection, f"{given}: {error}.", _mentioned(text, columns)) from None
+        raise _unparsable(connection, f"{given}: {error}.", mentioned_columns(text, columns)) from None
     except RecursionError:
         raise TokenloomError("`order_by`: it is nested too deeply. Put long lists in a file for `join`.") from None
     keys = []
     for key, direction in parts:
-        keys.append(SortKey(Expression(connection, table, "order_by", key, None, joined), direction))
-        if not _mentioned(key, columns):
+        keys.append(SortKey(Expression(connection, table, "order_by", key, None, joined, rankings), direction))
+        if not mentioned_columns(key, columns):
             raise TokenloomError(f"{given}: {key} names no column, so it would sort nothing. Write as in: score desc")
     return keys
 
@@ -193,7 +206,7 @@ def _without_texts(sql: str) -> str:
     return _QUOTED.sub(lambda found: " " if found["text"] else found[0], sql)
 
 
-def _mentioned(text: str, columns: Sequence[str]) -> list[str]:
+def mentioned_columns(text: str, columns: Sequence[str]) -> list[str]:
     """The columns that an expression may use, and seldom one more. Only those are read."""
     code = _without_texts(text).replace('""', '"')
     if re.search(r"\bcolumns\s*\(", code, re.IGNORECASE):
@@ -208,10 +221,19 @@ class _Percentiles:
 
     `arguments` give the value for some documents, and then whatever makes up the group. All documents are ranked at
     first use, in the database, which spills to disk what outgrows its memory.
+
+    With `among`, only the tokens of that other table count. So a held-out split gets the thresholds of training.
     """
 
-    def __init__(self, connection: Any, table: DocumentTable, arguments: Sequence[Callable[[Int64s], pa.Array]]):
-        self._connection, self._table, self._arguments = connection, table, arguments
+    def __init__(
+        self,
+        connection: Any,
+        table: DocumentTable,
+        arguments: Sequence[Callable[[Int64s], pa.Array]],
+        among: Self | None,
+    ) -> None:
+        self._connection, self.table, self._arguments, self._among = connection, table, arguments, among
+        self._groups = [f"group_{number}" for number in range(1, len(arguments))]
 
     def of(self, documents: Int64s) -> pa.ChunkedArray:
         """For ascending documents."""
@@ -223,23 +245,33 @@ class _Percentiles:
     def _ranked(self) -> str:
         """The name of a table with a row for each document, in order."""
         values, shares, ranked = (f"{name}_{uuid.uuid4().hex}" for name in ("values", "shares", "ranked"))
-        groups = [f"group_{number}" for number in range(1, len(self._arguments))]
-
-        def with_arguments(block: pa.Table) -> pa.Table:
-            found = [argument(as_numbers(block["document"])) for argument in self._arguments]
-            return pa.Table.from_arrays([*block.columns, *found], ["document", "tokens", "x", *groups])
-
-        store(self._connection, values, map(with_arguments, self._table.blocks(["document", "num_tokens"])))
+        store(self._connection, values, self._values())
+        rows = values
+        if self._among:
+            store(self._connection, f"other_{values}", self._among._values())
+            rows = (
+                f"(SELECT * REPLACE (0 AS tokens) FROM {values} "
+                f"UNION ALL SELECT * REPLACE (-1 AS document) FROM other_{values})"
+            )
         # From the highest value down, a running sum takes in a document's ties. What it has not reached is lower.
         # Nulls come last, and count for nothing.
-        group = f"PARTITION BY {', '.join(groups)}" if groups else ""
+        group = f"PARTITION BY {', '.join(self._groups)}" if self._groups else ""
         counted = "sum(CASE WHEN x IS NULL THEN 0 ELSE tokens END)"
         self._connection.execute(
             f"CREATE TABLE {shares} AS "
             "SELECT document, CASE WHEN x IS NOT NULL AND whole > 0 THEN (whole - not_lower) / whole END AS share "
             f"FROM (SELECT document, x, {counted} OVER ({group}) AS whole, "
-            f"{counted} OVER ({group} ORDER BY x DESC NULLS LAST) AS not_lower FROM {values}); DROP TABLE {values}"
+            f"{counted} OVER ({group} ORDER BY x DESC NULLS LAST) AS not_lower FROM {rows}) "
+            f"WHERE document >= 0; DROP TABLE {values}; DROP TABLE IF EXISTS other_{values}"
         )
         # Sorted in a query of its own: in one, the two sorts would compete for memory.
         self._connection.execute(f"CREATE TABLE {ranked} AS FROM {shares} ORDER BY document; DROP TABLE {shares}")
         return ranked
+
+    def _values(self) -> Iterator[pa.Table]:
+        for block in self.table.blocks(["document", "num_tokens"]):
+            found = [argument(as_numbers(block["document"])) for argument in self._arguments]
+            yield pa.Table.from_arrays([*block.columns, *found], ["document", "tokens", "x", *self._groups])
+
+
+Rankings = dict[tuple[str, ...], _Percentiles]  # by their arguments

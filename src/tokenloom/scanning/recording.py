@@ -64,7 +64,7 @@ def dataset_input(node: Node, given: Any = None) -> StepInput:
     """`given` is what it was loaded from."""
     step, path = step_behind(node), None
     if step and node.selection:
-        path = node.selection.folder
+        path = node.selection.folder and node.entry.get("path")  # that of the whole selection, for a held-out split
     elif isinstance(given, str | os.PathLike) and _names_something(storage.absolute(given)):
         path = storage.absolute(given)
     elif node.entry.keys() <= {"type", "path", "split"} and not node.exclusions:

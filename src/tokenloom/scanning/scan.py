@@ -222,6 +222,7 @@ class Scan:
     settings: ScanSettings
     pace: Pace = Pace()
     parts_run_together: bool = False
+    held_out: Sequence[Stream] = ()  # read after the dataset, and numbered on from it
 
     @classmethod
     def of(cls, settings: ScanSettings) -> Self:
@@ -232,9 +233,10 @@ class Scan:
             raise TokenloomError(f"{given} needs a folder that every worker can write to. Pass `out`.")
         return cls(dataset, None if out is None else storage.absolute(out), settings)
 
-    @property
+    @functools.cached_property
     def stream(self) -> Stream:
-        return node_of(self.dataset).stream
+        own = node_of(self.dataset).stream
+        return Stream.join([own, *self.held_out]) if self.held_out else own
 
     @property
     def num_units(self) -> int:
@@ -274,14 +276,14 @@ class Scan:
         node = node_of(self.dataset)
         key, searched = plan_key(node, name, question), {"documents": node.num_documents, "tokens": node.num_tokens}
         with ledger_for(self.out) as ledger:
-            units = units_of(node.stream, key, self.pace.unit_tokens)
+            units = units_of(self.stream, key, self.pace.unit_tokens)
             folder = ScanFolder(ledger, key, units, Exchanges(f"{ledger.folder}/{key}", stages))
 
             def work(keep_in: str) -> _Work:
                 kernel = start(folder)
                 kept = self._kept_work(name, kernel, units, keep_in)
                 bare = kernel.kernel if isinstance(kernel, Reusable) else kernel
-                return _Work(node.stream, read, bare, folder, kept, self.pace.batch_tokens)
+                return _Work(self.stream, read, bare, folder, kept, self.pace.batch_tokens)
 
             def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
                 report = conclude(Scanned(map(folder.rows_of, units), writer, scratch, folder.exchanges.pieces))

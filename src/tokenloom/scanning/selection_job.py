@@ -64,6 +64,23 @@ class SelectionWriter:
         self._step = self._step and dataclasses.replace(self._step, model=xxhash.xxh3_64_hexdigest(model))
         self._into.keep_model(model)
 
+    def add_split(self, name: str, parent: Node, choose: Callable[["SelectionWriter"], dict[str, Any]]) -> None:
+        """Store a held-out split with it. `choose` adds documents of `parent` to a writer, and returns the notes."""
+        assert isinstance(self._into, _IntoFolder)
+        folder = self._into.folder_for_split()
+        with SelectionWriter(parent, self._step, folder, None, 1) as writer:
+            assert isinstance(writer._into, _IntoFolder)
+            writer._into.split = name
+            chosen = writer.finish(notes := choose(writer))
+        sizes = {"documents": chosen.num_documents, "tokens": chosen.num_tokens}
+        sizes |= {"parent_documents": parent.num_documents, "parent_tokens": parent.num_tokens}
+        self._into.splits[name] = {"folder": storage.name(folder), **sizes, "unreached": notes.get("unreached", [])}
+
+    def leave_out_splits(self, reasons: dict[str, str]) -> None:
+        """Whoever asks for one of them is told its reason."""
+        if isinstance(self._into, _IntoFolder):
+            self._into.splits |= {name: {"missing": reason} for name, reason in reasons.items()}
+
     def finish(self, notes: dict[str, Any] | None = None) -> Dataset:
         """`notes` is plain JSON data that is kept with the selection, such as a summary."""
         with self:
@@ -112,6 +129,13 @@ class _IntoFolder:
         self._evidence: EvidenceWriter | None = None
         self._stored_parents: dict[object, str] = {}
         self.stored_steps: dict[Step | None, str] = {}  # the folders of those parents, and of their own
+        self.splits: dict[str, dict[str, Any]] = {}
+        self.split: str | None = None
+        self._split_folders: list[str] = []
+
+    def folder_for_split(self) -> str:
+        self._split_folders.append(f"{self._out}/split-{self._generation}-{len(self._split_folders)}")
+        return self._split_folders[-1]
 
     def add(self, documents: Int64s, evidence: pa.Table | None) -> None:
         for place, chosen in self._sorter.deal(documents):
@@ -151,8 +175,11 @@ class _IntoFolder:
             parent_identity=self._parent.identity.parts(self.rests_on),
             evidence_checksum=self._evidence_checksum,
             step=step and as_stored(step, self._out, self.stored_steps),
+            splits=self.splits,
+            split=self.split,
         )
         record.write(self._out)
+        self._split_folders = []
         self._files, self._stored_parents, self._evidence = {}, {}, None  # from here on there is nothing to discard
         return files.open_selection(self._out, record, self._parent, self._parent.shards[0].tokens.file.access)
 
@@ -162,7 +189,9 @@ class _IntoFolder:
         for file in self._files.values():
             file.discard()
         with contextlib.suppress(TokenloomError):  # the error that led here is the one to report
-            remove_all([*(file.path for file in self._files.values()), *self._stored_parents.values()])
+            remove_all(
+                [*(file.path for file in self._files.values()), *self._stored_parents.values(), *self._split_folders]
+            )
 
     def _file(self, suffix: str) -> storage.NewFile:
         if suffix not in self._files:

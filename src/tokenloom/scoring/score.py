@@ -11,16 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Int64s
+from tokenloom.arrays import Int64s, offsets_of
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import bare_documents
 from tokenloom.datasets.dataset import node_of
 from tokenloom.errors import TokenloomError, check_choice
 from tokenloom.hazards import Allowed
+from tokenloom.loading.held_out import HeldOut, held_out_of, refuse_all_splits
 from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.rows import joined_tables
 from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, evenly_chosen, units_of
+from tokenloom.scanning.selection_job import SelectionWriter
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
 from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer
@@ -39,6 +41,7 @@ _CHECKED_UNITS = 3  # of those that are done, so many have their first batch sco
 def score(settings: ScoreSettings) -> Findings | None:
     """Give every document new columns, to select by. It copies no tokens, and keeps the columns that are there.
 
+    With `out` and no `split`, held-out splits are scored too, by what was learned or counted in the training split.
     The result is None for a part that others have yet to follow.
     """
     function, name = settings.function, settings.name
@@ -54,6 +57,9 @@ def score(settings: ScoreSettings) -> Findings | None:
         )
     scan = Scan.of(settings)
     node = node_of(scan.dataset)
+    refuse_all_splits(settings.split, node)
+    held_out = held_out_of(settings.data, node, settings.split, settings.dtype) if scan.out else HeldOut()
+    scan = dataclasses.replace(scan, held_out=[part.stream for part in held_out.splits.values()])
     known = known_tokenizer(node, settings.tokenizer)
     scorer: Scorer
     if settings.stats:
@@ -62,10 +68,11 @@ def score(settings: ScoreSettings) -> Findings | None:
         scorer = model_scorer(node, known or node.tokenizer, settings)
     else:
         decoder = (known or node.tokenizer) if settings.takes == "texts" else None
-        scorer = UserFunction(function, node.stream, decoder, name, settings.batch_size, Allowed(settings.allow))
+        scorer = UserFunction(function, scan.stream, decoder, name, settings.batch_size, Allowed(settings.allow))
         if settings.workers is None and settings.engine == "local":  # a model uses all cores, or the one GPU
             settings = dataclasses.replace(settings, workers=1)
-    return _Scoring(dataclasses.replace(scan, settings=settings, pace=scorer.pace), scorer, known, _way(settings)).run()
+    scan = dataclasses.replace(scan, settings=settings, pace=scorer.pace)
+    return _Scoring(scan, held_out, scorer, known, _way(settings)).run()
 
 
 def _way(settings: ScoreSettings) -> str:
@@ -78,7 +85,8 @@ def _way(settings: ScoreSettings) -> str:
 
 
 class _Scoring:
-    def __init__(self, scan: Scan, scorer: Scorer, tokenizer: Tokenizer | None, way: str) -> None:
+    def __init__(self, scan: Scan, held_out: HeldOut, scorer: Scorer, tokenizer: Tokenizer | None, way: str) -> None:
+        self._held_out = held_out
         self._scan, self._scorer, self._tokenizer, self._way = scan, scorer, tokenizer, way
         self._taken = [*BUILT_IN_COLUMNS, *DocumentTable(node_of(scan.dataset)).names]
         self._read = functools.partial(_batch, tokenizer)
@@ -88,10 +96,13 @@ class _Scoring:
     def run(self) -> Findings | None:
         _check_names(self._scorer.columns, self._taken)
         question = [self._scorer.question, self._tokenizer and self._tokenizer.digest]
+        question += [[name, part.identity.key] for name, part in self._held_out.splits.items()]
         scored = self._scan.run_started("score", question, self._start, self._conclude, self._read)
         if scored and not self._folder:
             table, names = DocumentTable(node_of(scored)), [each["name"] for each in scored.report["columns"]]
-            for unit in evenly_chosen(units_of(self._scan.stream, "", self._scan.pace.unit_tokens), _CHECKED_UNITS):
+            for unit in evenly_chosen(
+                units_of(node_of(scored).stream, "", self._scan.pace.unit_tokens), _CHECKED_UNITS
+            ):
                 numbers = self._first_batch(unit.first, unit.end)
                 self._scorer.check_earlier(self._read(self._scan.stream, numbers), table.rows(numbers, names))
         return scored
@@ -119,18 +130,30 @@ class _Scoring:
         assert self._folder
         # Only all units together tell a column's type, so they are read twice.
         no_rows = _no_rows(map(self._folder.rows_of, self._folder.units), self._scorer.columns)
+        parts = [node_of(self._scan.dataset), *self._held_out.splits.values()]
+        bounds = offsets_of([part.num_documents for part in parts]).tolist()
+        for name, first, end in zip(self._held_out.splits, bounds[1:], bounds[2:], strict=False):
+            scanned.writer.add_split(
+                name, self._held_out.splits[name], functools.partial(self._write, no_rows, first, end)
+            )
+        scanned.writer.leave_out_splits(self._held_out.missing)
+        report: dict[str, Any] = self._write(no_rows, 0, bounds[1], scanned.writer)["report"]
+        return report | self._scorer.conclude(self._fitted, scanned.writer)
+
+    def _write(self, no_rows: pa.Table, first: int, end: int, writer: SelectionWriter) -> dict[str, Any]:
+        """Documents `[first, end)` of the scan, which are one split. Returns the notes on them."""
+        assert self._folder
         summaries = [_Summary(field, field.name == self._scorer.column_of_classes) for field in no_rows.schema]
-        first = 0
-        scanned.writer.add([], no_rows)
-        for rows in scanned.rows:
-            rows = joined_tables([no_rows, rows])
-            rows = pa.Table.from_arrays(list(map(nan_as_null, rows.columns)), rows.column_names)
-            scanned.writer.add(np.arange(first, first + len(rows)), rows)
-            first += len(rows)
-            for summary, values in zip(summaries, rows.columns, strict=True):
-                summary.add(values)
-        columns = [each.report() for each in summaries]
-        return {"scorer": self._way, "columns": columns, **self._scorer.conclude(self._fitted, scanned.writer)}
+        writer.add([], no_rows)
+        for unit in self._folder.units:
+            low, high = max(first, unit.first), min(end, unit.end)
+            if low < high:
+                rows = joined_tables([no_rows, self._folder.rows_of(unit)[low - unit.first : high - unit.first]])
+                rows = pa.Table.from_arrays(list(map(nan_as_null, rows.columns)), rows.column_names)
+                writer.add(np.arange(low, high) - first, rows)
+                for summary, values in zip(summaries, rows.columns, strict=True):
+                    summary.add(values)
+        return {"report": {"scorer": self._way, "columns": [each.report() for each in summaries]}}
 
 
 def _batch(tokenizer: Tokenizer | None, stream: Stream, numbers: Int64s) -> DocumentsToScore:

@@ -1,6 +1,7 @@
 """`tl.select`: one pass over the table of documents, a block at a time. No token is read."""
 
 import contextlib
+import functools
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -16,11 +17,12 @@ from tokenloom.arrow_buffers import as_flags
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.errors import TokenloomError, check_integer, warn
 from tokenloom.jobs.job import run_job
+from tokenloom.loading.held_out import HeldOut, held_out_of, refuse_all_splits, same_split_of
 from tokenloom.loading.load import load, load_node
 from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.quantities import parse_count
 from tokenloom.queries import sql
-from tokenloom.queries.expression import Expression, sort_keys
+from tokenloom.queries.expression import Expression, Rankings, mentioned_columns, sort_keys
 from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledger_for, plan_key
 from tokenloom.selecting.clusters import (
@@ -55,7 +57,7 @@ def select(settings: SelectSettings) -> Dataset:
 
     The steps are `where`, `without`, `repeat`, `tokens` and `order_by`, in this order. A weighted blend keeps its
     weights. Where `without` is a result of `duplicates`, the column `copies` counts each document and the copies that
-    it had.
+    it had. With `out` and no `split`, the held-out splits take the same steps, but for `repeat` and `tokens`.
     """
     where, repeat, without, join, on = settings.where, settings.repeat, settings.without, settings.join, settings.on
     if join is None and on is not None:
@@ -71,28 +73,50 @@ def select(settings: SelectSettings) -> Dataset:
     keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
     step = step_of("select", settings, node)
     tally = _Tally(node)
+    refuse_all_splits(settings.split, node)
+    held_out = held_out_of(settings.data, node, settings.split, settings.dtype, mmap=False) if out else HeldOut()
+    uses_sql = any(text is not None for text in (where, repeat, settings.order_by))
+    rankings: Rankings = {}
+
+    def take_steps(steps: _Steps, split: str | None, scratch: str, writer: SelectionWriter) -> dict[str, Any]:
+        """`repeat` and `tokens` say how much to train on, so they pass over a held-out `split`."""
+        subtracted = [same_split_of(*each, split) for each in zip(listed, others, strict=True)] if split else others
+        steps.count_copies(subtracted, scratch)
+        blocks = steps.all_documents(seed)
+        if where is not None:
+            blocks = steps.where(blocks, str(where))
+        blocks = steps.noting_copies(blocks)
+        for other in subtracted:
+            if not split or steps.is_reached_by(other):
+                blocks = steps.without(blocks, other)
+        if repeat is not None and not split:
+            blocks = steps.repeat(blocks, str(repeat))
+        if budget is not None and not split:
+            blocks = steps.subset(blocks, budget)
+        steps.write(blocks, writer, may_repeat=repeat is not None, order_by=settings.order_by)
+        if steps.has_read_origins:
+            writer.rests_on_origins()
+        # No key: that would take the selection for finished, whatever has become of the joined files.
+        return steps.tally.summary() | steps.notes()
+
+    def choose_held_out(split: str, scratch: str, writer: SelectionWriter) -> dict[str, Any]:
+        _refuse_numbers([str(where or ""), *(key.partition("=")[0] for key in keys)])
+        part = held_out.splits[split]
+        with contextlib.ExitStack() as stack:
+            steps = _Steps(part, _Tally(part), stack, uses_sql, rankings, join, keys)
+            return take_steps(steps, split, tempfile.mkdtemp(dir=scratch), writer)
 
     def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
         with contextlib.ExitStack() as stack:
-            uses_sql = any(text is not None for text in (where, repeat, settings.order_by))
-            steps = _Steps(node, tally, stack, uses_sql, join=join, keys=keys)
-            steps.count_copies(others, scratch)
-            blocks = steps.all_documents(seed)
-            if where is not None:
-                blocks = steps.where(blocks, str(where))
-            blocks = steps.noting_copies(blocks)
-            for other in others:
-                blocks = steps.without(blocks, other)
-            if repeat is not None:
-                blocks = steps.repeat(blocks, str(repeat))
-            if budget is not None:
-                blocks = steps.subset(blocks, budget)
-            steps.write(blocks, writer, may_repeat=repeat is not None, order_by=settings.order_by)
-            notes = steps.notes()
-            if steps.has_read_origins:
-                writer.rests_on_origins()
-        # No key: that would take the selection for finished, whatever has become of the joined files.
-        return tally.summary() | notes
+            notes = take_steps(_Steps(node, tally, stack, uses_sql, rankings, join, keys), None, scratch, writer)
+            missing = dict(held_out.missing)
+            for split, part in held_out.splits.items():
+                try:
+                    writer.add_split(split, part, functools.partial(choose_held_out, split, scratch))
+                except TokenloomError as error:  # such as a column that only the training split has
+                    missing[split] = str(error)
+            writer.leave_out_splits(missing)
+        return notes
 
     folder = None if out is None else storage.absolute(out)
     key = plan_key(node, "select", step.key)
@@ -102,6 +126,13 @@ def select(settings: SelectSettings) -> Dataset:
     tally.warn_of_surprises(budget)
     tally.warn_of_percents(str(where or ""))
     return selection if out is None or isinstance(settings.data, Dataset) else load(out)
+
+
+def _refuse_numbers(texts: list[str]) -> None:
+    if columns := mentioned_columns(" ".join(texts), ["document", "parent_document"]):
+        raise TokenloomError(
+            f"its documents were chosen by the column {columns[0]}, which each split counts by itself."
+        )
 
 
 @dataclass
@@ -180,11 +211,13 @@ class _Steps:
         tally: _Tally,
         stack: contextlib.ExitStack,
         uses_sql: bool,
+        rankings: Rankings,
         join: storage.PathLike | None,
         keys: list[str],
     ) -> None:
         self._node, self._stack, self.table = node, stack, DocumentTable(node)
-        self.tally = tally
+        self.tally, self._rankings = tally, rankings
+        self._unreached: list[str] = []
         needs_sql = uses_sql or join is not None
         self._connection: Any = stack.enter_context(sql.connect(memory_limit=_SQL_MEMORY)) if needs_sql else None
         self._joined = None
@@ -224,6 +257,7 @@ class _Steps:
             "unmatched_documents": self._joined and self._joined.unmatched,
             "lost_pages": self._clusters and self._clusters.count_lost(),
             "dropped_with_copies": (self._dropped_pages and self._dropped_pages.count()) or None,
+            "unreached": self._unreached or None,
             KEPT_BEST: self._kept_best,
             COUNTS_COPIES: isinstance(self.table, TableWithCopies) or None,
         }
@@ -251,6 +285,14 @@ class _Steps:
             return false.apply(null.apply(block, is_known), is_true[is_known])
 
         return _stepped(step, blocks)
+
+    def is_reached_by(self, other: Node) -> bool:
+        """Whether it was found in data that has any of our shards. If not, the notes say so."""
+        is_reached = not {shard.content_key for shard in other.shards}.isdisjoint(
+            shard.content_key for shard in self._node.shards
+        )
+        self._unreached += [] if is_reached else [other.name]
+        return is_reached
 
     def without(self, blocks: Iterable[Chosen], other: Node) -> Iterator[Chosen]:
         if fault := why_not_subtractable(other, self._node):
@@ -293,7 +335,11 @@ class _Steps:
                 columns[COPIES] = self.table.rows(documents, ["document", COPIES])[COPIES]
             writer.add(documents, pa.table(columns) if columns else None)
 
-        keys = [] if order_by is None else sort_keys(self._connection, self.table, str(order_by), self._joined)
+        keys = (
+            []
+            if order_by is None
+            else sort_keys(self._connection, self.table, str(order_by), self._joined, self._rankings)
+        )
         add(np.zeros(0, np.int64))  # so that an empty selection has its columns too
         blocks = map(self.tally.keep, blocks)
         if may_repeat or keys:
@@ -309,7 +355,7 @@ class _Steps:
         return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
 
     def _expression(self, name: str, text: str, result: pa.DataType) -> Expression:
-        return Expression(self._connection, self.table, name, text, result, self._joined)
+        return Expression(self._connection, self.table, name, text, result, self._joined, self._rankings)
 
 
 def _stepped(step: Callable[[Chosen], Chosen], blocks: Iterable[Chosen]) -> Iterator[Chosen]:

@@ -46,7 +46,9 @@ def _batch_size(typed: str) -> BatchSize:
 class OpenSettings:
     """How the tokens are opened."""
 
-    split: str | None = setting(None, "Which split of a folder.  [default: train]", "NAME")
+    split: str | None = setting(
+        None, 'Which split of a folder or a selection. A search also takes "all".  [default: train]', "NAME"
+    )
     dtype: str | None = setting(None, "The token width of files that do not record it, such as uint16.", "TYPE")
 
     @property

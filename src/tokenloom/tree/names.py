@@ -109,6 +109,15 @@ def is_training(split: str | None) -> bool:
     return split is None or canonical_split(split) == "train"
 
 
+def is_all_splits(split: str | None) -> bool:
+    return split is not None and canonical_split(str(split)) == "all"
+
+
+def splits_in(shards: Iterable[Shard]) -> set[str]:
+    """Those that they record."""
+    return {canonical_split(shard.description.split) for shard in shards if shard.description}
+
+
 def pick_split(splits: list[str], wanted: str | None) -> str:
     wanted = wanted or "train"
     for split in [*filter(wanted.__eq__, splits), *splits]:
@@ -119,7 +128,7 @@ def pick_split(splits: list[str], wanted: str | None) -> str:
 
 def refuse_split(name: str, split: str | None, shards: Sequence[Shard] = ()) -> None:
     """Serving it anyway would pass training data off as held out. `shards` may all record that they are that split."""
-    if split is None or is_training(split):
+    if split is None or is_training(split) or is_all_splits(split):
         return
     recorded = {shard.description and canonical_split(shard.description.split) for shard in shards}
     if recorded != {canonical_split(split)}:
@@ -128,7 +137,7 @@ def refuse_split(name: str, split: str | None, shards: Sequence[Shard] = ()) -> 
 
 def narrowed_split(own: str | None, wanted: str | None) -> str | None:
     """The split to open for an entry that may name its `own`. Any may be trained on, but none passes for another."""
-    if own and wanted and not is_training(wanted) and canonical_split(own) != canonical_split(wanted):
+    if own and wanted and not is_training(wanted) and canonical_split(wanted) not in (canonical_split(own), "all"):
         raise TokenloomError(
             f'this entry is fixed to the split "{own}", so "{wanted}" cannot be picked from it. '
             'Remove its "split" key, and it follows the one that is asked for.'

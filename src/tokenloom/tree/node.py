@@ -51,6 +51,7 @@ class Selection:
     folder: str | None = None  # where it is stored
     model: bytes | None = None  # that gave its scores. A stored selection leaves it in its file
     step: Step | None = None  # that made it. A list of numbers has none
+    splits: dict[str, dict[str, Any]] = field(default_factory=dict)  # held-out ones, as its record lists them
 
     @property
     def command(self) -> str:

@@ -1,0 +1,72 @@
+"""The splits that stand beside a dataset's training split. What is made of the one is made of the others too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokenloom import storage
+from tokenloom.arrays import Int64s, numbers_in_blocks
+from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.errors import TokenloomError
+from tokenloom.loading.load import Loadable, load_node
+from tokenloom.shards.folder import read_manifest
+from tokenloom.tree.names import is_all_splits, is_training, splits_in
+from tokenloom.tree.node import Node
+
+_BLOCK_DOCUMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    splits: dict[str, Node] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)  # those that cannot be had, with the reason
+
+
+def held_out_of(data: Loadable, node: Node, split: str | None, dtype: str | None, mmap: bool = True) -> HeldOut:
+    """`node` is what `data` was loaded as. There are none if a `split` was picked, or if it is held out itself."""
+    found, source = HeldOut(), _with_its_splits(data)
+    if split is not None or source is None or not all(map(is_training, splits_in(node.shards))):
+        return found
+    folders = dict.fromkeys(storage.parent(shard.stem) for shard in node.shards if shard.description)
+    # A blend has only such splits as all its members have, so the first folder names them all.
+    manifest = next(filter(None, map(read_manifest, folders)), {"splits": ()})
+    for name in (name for name in manifest["splits"] if not is_training(name)):
+        try:
+            found.splits[name] = load_node(source, split=name, dtype=dtype, mmap=mmap)
+        except TokenloomError as error:
+            found.missing[name] = str(error)
+    return found
+
+
+def same_split_of(data: Loadable, node: Node, split: str) -> Node:
+    """For what is subtracted from, or applied to, a held-out split: its own split of that name, or else all of it."""
+    source = _with_its_splits(data)
+    if source is None:
+        return node
+    try:
+        return load_node(source, split=split, mmap=False)
+    except TokenloomError:
+        return node
+
+
+def held_out_documents(node: Node) -> Iterator[Int64s]:
+    """Of a dataset of all splits, a block at a time."""
+    splits = (shard.description and shard.description.split for shard in node.shards)
+    is_held_out = np.array([not is_training(split) for split in splits])
+    for block in numbers_in_blocks(node.num_documents, _BLOCK_DOCUMENTS):
+        yield block[is_held_out[node.stream.locate(block)[0]]]
+
+
+def refuse_all_splits(split: str | None, node: Node) -> None:
+    if is_all_splits(split) and len(splits_in(node.shards)) > 1:
+        raise TokenloomError('`split="all"` would mix held-out documents with the others. It is for searches only.')
+
+
+def _with_its_splits(data: Loadable) -> Loadable | None:
+    """A `Dataset` is one split. But a stored selection, as a command returns it, stands for its folder."""
+    if not isinstance(data, Dataset):
+        return data
+    node = node_of(data)
+    is_as_stored = node.selection and node.selection.splits and node.exclusions == node.selection.parent.exclusions
+    return node.selection.folder if node.selection and is_as_stored else None
