@@ -93,8 +93,8 @@ def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
     return benchmarks
 
 
-def speller_of(node: Node, tokenizer: Tokenizer, symbols: bool = False) -> Speller:
-    return Speller(tokenizer, recorded_markers(node.shards), symbols=symbols)
+def speller_of(node: Node, tokenizer: Tokenizer, symbols: bool = False, spaces: bool = True) -> Speller:
+    return Speller(tokenizer, recorded_markers(node.shards), symbols, spaces)
 
 
 def _sources(against: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """`tl.leaks`: the documents that hold a benchmark's items."""
 
-import bisect
 import functools
 import itertools
 from collections.abc import Sequence
@@ -18,15 +17,16 @@ from tokenloom.leakage.item_runs import ItemRuns, Items, Rules
 from tokenloom.leakage.overlap import OVERLAP, OverlapFinder
 from tokenloom.scanning.findings import Findings, check_share, described, evidence_of, named
 from tokenloom.scanning.scan import Scan, Scanned
-from tokenloom.scanning.stored_tokens import decoded_between, known_tokenizer
+from tokenloom.scanning.stored_tokens import known_tokenizer
+from tokenloom.scanning.text_batches import TextBatch, rows_and_spans
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.settings.curation import LeaksSettings
 from tokenloom.settings.declare import takes_arguments_of, values_of
+from tokenloom.spans import SPANS, Spans
 from tokenloom.tokenization.base import Tokenizer
 
 _EXAMPLES_PER_BENCHMARK = 2
 _SHOWN_CHARACTERS = 500
-_REACH_TOKENS = 512  # an example is placed on the assumption that a run is no longer
 
 
 @takes_arguments_of(LeaksSettings)
@@ -34,8 +34,8 @@ def leaks(settings: LeaksSettings) -> Findings | None:
     """Select the documents that hold a benchmark's items, whatever their case, punctuation, spacing and tokens.
 
     The evidence is the `benchmark` and the `item` (from 0) that a document holds most of, and that `overlap`:
-    the largest share of any one of its fields.
-    The result is None for a part that others have yet to follow.
+    the largest share of any one of its fields. The `spans` are its matches with all items that it holds, in characters
+    of `texts()`. The result is None for a part that others have yet to follow.
     """
     words, min_words = check_integer("words", settings.words, 1), check_integer("min_words", settings.min_words, 1)
     rules = Rules(
@@ -62,11 +62,10 @@ def leaks(settings: LeaksSettings) -> Findings | None:
                 "its splits, pass `against_split`. For copies within it, use `tokenloom duplicates`."
             )
     runs = _runs_of(benchmarks, rules)
-    symbol_speller = speller_of(node, decoder, symbols=True) if len(runs.of_symbols.texts) else None
-    finder = OverlapFinder(runs, rules.threshold, speller_of(node, decoder), symbol_speller)
+    finder = OverlapFinder(runs, rules.threshold, decoder, functools.partial(speller_of, node, decoder))
     question = [rules, decoder.digest, [[benchmark.name, _digest(benchmark.items)] for benchmark in benchmarks]]
     conclude = functools.partial(_conclude, node.stream, decoder, benchmarks, runs, finder)
-    return scan.run("leaks", question, finder, conclude)
+    return scan.run("leaks", question, finder, conclude, TextBatch.read)
 
 
 def _runs_of(benchmarks: list[Benchmark], rules: Rules) -> ItemRuns:
@@ -108,7 +107,8 @@ def _conclude(
     is_leaked, documents = np.zeros(bounds[-1], np.bool_), np.zeros(len(names), np.int64)
     examples: list[list[dict[str, Any]]] = [[] for _ in names]
     # The first rows are none, so that an empty selection has the columns too.
-    for rows in itertools.chain([np.zeros(0, OVERLAP)], scanned.rows):
+    found = (rows_and_spans(table, OVERLAP) for table in scanned.rows)
+    for rows, spans in itertools.chain([(np.zeros(0, OVERLAP), Spans.none(0))], found):
         is_leaked[rows["item"]] = True
         numbers = bounds.searchsorted(rows["item"], "right") - 1
         is_new = firsts_in(rows["document"], numbers)
@@ -122,7 +122,8 @@ def _conclude(
                 shown.append(example | {"item": described_item | {"text": text[:_SHOWN_CHARACTERS]}})
         best = np.lexsort((-rows["overlap"], rows["document"]))[firsts_in(rows["document"])]
         items = {"benchmark": named(names, numbers[best]), "item": rows["item"][best] - bounds[numbers[best]]}
-        scanned.writer.add(rows["document"][best], evidence_of(items | {"overlap": rows["overlap"][best]}))
+        evidence = items | {"overlap": rows["overlap"][best], SPANS: spans.to_arrow()}
+        scanned.writer.add(rows["document"][best], evidence_of(evidence))
 
     summaries = []
     for name, first, end, count in zip(names, bounds.tolist(), bounds[1:].tolist(), documents.tolist(), strict=False):
@@ -133,18 +134,9 @@ def _conclude(
 
 
 def _example(stream: Stream, tokenizer: Tokenizer, finder: OverlapFinder, row: Array) -> dict[str, Any]:
-    """The document from about where its first match with the item begins, which is found by halving."""
-    document, item = int(row["document"]), int(row["item"])
-    tokens = stream.take(np.array([document]))[0]
-    low, end = 0, len(tokens)
-    while end - low > 1:
-        middle = (low + end) // 2
-        if finder.holds_run_of(tokens[max(low - _REACH_TOKENS, 0) : middle], item):
-            end = middle
-        else:
-            low = middle
-    starts = range(max(end - _REACH_TOKENS, 0), end)
-    past = bisect.bisect_left(starts, True, key=lambda start: not finder.holds_run_of(tokens[start:end], item))
-    begin = starts.start + max(past - 1, 0)
-    text = decoded_between(tokenizer, tokens, begin, begin + _SHOWN_CHARACTERS)[:_SHOWN_CHARACTERS]
+    """The document from where its first match with the item begins."""
+    document = int(row["document"])
+    batch = TextBatch.read(stream, np.array([document]))
+    begin = int(finder.spans_of(batch, np.zeros(1, np.int64), np.array([row["item"]])).begins[0])
+    text = batch.characters(tokenizer, begin, begin + _SHOWN_CHARACTERS)
     return described(stream, document) | {"overlap": float(row["overlap"]), "text": text}

@@ -2,30 +2,47 @@
 
 One pass over a document's words serves every kind of text. It finds the runs of words, the places where short texts
 may be, and the letters of the runs of symbols. Only a document with such letters is spelled again, with its symbols.
+A document that holds enough of an item is gone through once more, for the places of its matches.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from tokenloom.arrays import Array, Int64s, distinct, firsts_in
+from tokenloom.arrays import Array, Int64s, distinct, firsts_in, is_among, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.leakage.item_runs import ItemRuns, Runs, ShortTexts
+from tokenloom.leakage.suspects import Suspects
 from tokenloom.leakage.word_runs import RunIndex
+from tokenloom.scanning.text_batches import TextBatch, with_spans
 from tokenloom.scanning.words import Speller, Words
+from tokenloom.spans import Spans
+from tokenloom.tokenization.base import Tokenizer
 
 OVERLAP = np.dtype([("document", "<i8"), ("item", "<i8"), ("overlap", "<f8")])
 _TELLING_LETTERS = 4  # a run of symbols with fewer may be in any document
 
 
 class _Hits(NamedTuple):
-    """Entries of an index that were found in one piece of text."""
+    """Entries of an index that were found in one piece of text, and the range of the letters of `words` that each is."""
 
     words: Words
     documents: Int64s
     entries: Int64s
     starts: Int64s
+    ends: Int64s
+    origins: Int64s  # where each one's document begins among those letters; below 0 if in an earlier piece
+
+
+class _Near(NamedTuple):
+    """Short texts of an item that stand together in a document."""
+
+    document: int
+    item: int
+    overlap: float
+    letters: list[tuple[int, int]]  # of the document
 
 
 class _Search:
@@ -33,26 +50,38 @@ class _Search:
 
     def __init__(self, runs: Runs, speller: Speller, more: Array | None = None, context: int = 0) -> None:
         """Each hit is seen at least once with `context` letters on either side."""
-        self.runs, self._speller, self._context = runs, speller, context
-        spans = np.stack([runs.words.bounds[runs.firsts], runs.words.bounds[runs.ends]])
-        starts, ends = spans if more is None else np.concatenate([spans, more], axis=1)
-        self.index = RunIndex(runs.words.letters, starts, ends - starts)
+        self.runs, self.speller, self._context = runs, speller, context
+        self.index = RunIndex(runs.words.letters, *_letters_of(runs, more))
 
     def hits_in(self, documents: Documents) -> Iterator[_Hits]:
-        ended, carried = 0, np.zeros(0, np.uint8)
-        for piece in self._speller.pieces(documents):
+        ended, origin, carried = 0, 0, np.zeros(0, np.uint8)
+        for piece in self.speller.pieces(documents):
             words = Words.of(np.concatenate([carried, piece]))
-            for within, entries, starts in self.index.found_in(words):
-                yield _Hits(words, ended + within, entries, starts)
-            ended, carried = ended + len(words.document_ends), words.last(self.index.longest + 2 * self._context)
+            origins = np.append(origin, words.document_ends)
+            for within, entries, starts, ends in self.index.found_in(words):
+                yield _Hits(words, ended + within, entries, starts, ends, origins[within])
+            ended += len(words.document_ends)
+            carried, first = words.last(self.index.longest + 2 * self._context)
+            origin = int(origins[-1]) - first
 
-    def runs_in(self, documents: Documents, hits: Iterator[_Hits] | None = None) -> tuple[Int64s, Int64s]:
+    def runs_in(self, hits: Iterator[_Hits]) -> tuple[Int64s, Int64s]:
         """Each document with each run that it has, once, sorted by both."""
         size = len(self.index) + 1  # a pair is one number, so that it sorts quickly
-        found = [distinct(each.documents * size + each.entries) for each in hits or self.hits_in(documents)]
+        found = [distinct(each.documents * size + each.entries) for each in hits]
         document, entries = np.divmod(distinct(np.concatenate([np.zeros(0, np.int64), *found])), size)
         places, runs = self.index.runs_of(entries)
         return np.divmod(np.sort(document[places] * size + runs), size)
+
+    def letters_of(self, hits: _Hits, item_of_text: Int64s, wanted: Int64s) -> Array:
+        """The documents, starts and ends of those hits that are runs of a `wanted` document and item."""
+        size = len(self.index) + 1
+        pairs, pair_of_hit = np.unique(hits.documents * size + hits.entries, return_inverse=True)
+        places, runs = self.index.runs_of(pairs % size)
+        places, runs = places[runs < len(self.runs.texts)], runs[runs < len(self.runs.texts)]
+        is_wanted = np.zeros(len(pairs), np.bool_)
+        is_wanted[places[is_among(_pairs(pairs[places] // size, item_of_text[self.runs.texts[runs]]), wanted)]] = True
+        chosen: Array = np.stack([hits.documents, hits.starts - hits.origins, hits.ends - hits.origins])
+        return chosen[:, is_wanted[pair_of_hit]]
 
     def overlaps(self, document: Int64s, runs: Int64s, item_of_text: Int64s) -> Array:
         """A row for each document and text, from what `runs_in` gave."""
@@ -67,76 +96,142 @@ class _Search:
         return rows
 
 
-class OverlapFinder:
-    """Gives a row for each document and item whose overlap reaches the threshold."""
+def _letters_of(runs: Runs, more: Array | None) -> tuple[Array, Array]:
+    """The first letter and the length of each run, and then of `more`."""
+    bounds, more = runs.words.bounds.astype(np.int32), np.zeros((2, 0), np.int32) if more is None else more
+    starts = np.concatenate([bounds[runs.firsts], more[0]], dtype=np.int32)
+    return starts, np.concatenate([bounds[runs.ends], more[1]], dtype=np.int32) - starts
 
-    def __init__(self, items: ItemRuns, threshold: float, speller: Speller, symbol_speller: Speller | None) -> None:
-        """`symbol_speller` is needed if there are runs of symbols."""
-        self._threshold, self._item_of_text = threshold, items.item_of_text
+
+def _pairs(documents: Array, items: Array) -> Int64s:
+    """A number for each document of a batch and item, which sorts as they do."""
+    return documents.astype(np.int64) << 32 | items
+
+
+class OverlapFinder:
+    """Gives a row for each document and item whose overlap reaches the threshold, and the spans of their matches."""
+
+    def __init__(self, items: ItemRuns, threshold: float, decoder: Tokenizer, speller: Callable[..., Speller]) -> None:
+        """`speller` makes one for the data, given the `Speller`'s options."""
+        self._threshold, self._item_of_text, self._decoder = threshold, items.item_of_text, decoder
         anchors = np.array([each.anchor for each in items.short_texts], np.int64).reshape(-1, 2).T
         clues = np.stack(items.letters_of_symbols)
         self._has_clues = bool((clues[1] - clues[0] >= _TELLING_LETTERS).all())
         more = np.concatenate([anchors, clues], axis=1) if self._has_clues else anchors
         context = max((each.reach for each in items.short_texts), default=0)
-        self._words = _Search(items.of_words, speller, more, context)
-        self._symbols = _Search(items.of_symbols, symbol_speller) if symbol_speller else None
+        self._words = _Search(items.of_words, speller(), more, context)
+        letters, index = items.of_words.words.letters, self._words.index
+        self._suspects = Suspects(index, letters, *_letters_of(items.of_words, more), speller(spaces=False))
+        self._symbols = _Search(items.of_symbols, speller(symbols=True)) if len(items.of_symbols.texts) else None
 
-        first_anchor = len(items.of_words.texts)
-        self._first_clue = first_anchor + len(items.short_texts)
-        anchored_items = np.array([each.item for each in items.short_texts], np.int64)
-        self._item_of_run = np.append(items.item_of_text[items.of_words.texts], anchored_items)
+        self._first_clue = len(items.of_words.texts) + len(items.short_texts)
         self._anchored: dict[int, list[ShortTexts]] = {}  # by the anchor's entry
-        entries = self._words.index.entries_of(np.arange(first_anchor, self._first_clue))
+        entries = index.entries_at(letters, anchors[0], anchors[1] - anchors[0])
         for entry, texts in zip(entries.tolist(), items.short_texts, strict=True):
             self._anchored.setdefault(entry, []).append(texts)
-        self._is_anchor = np.zeros(len(self._words.index), np.bool_)
+        self._is_anchor = np.zeros(len(index), np.bool_)
         self._is_anchor[entries] = True
 
-    def __call__(self, documents: Documents) -> Array:
+    def __call__(self, batch: TextBatch) -> pa.Table:
+        rows = self._overlaps(batch.documents)
+        found = distinct(rows["document"])
+        spans = Spans.none(0)
+        if len(found):
+            spans = self.spans_of(batch.take(found), found.searchsorted(rows["document"]), rows["item"])
+        rows["document"] = batch.numbers[rows["document"]]
+        return with_spans(rows, spans)
+
+    def _overlaps(self, documents: Documents) -> Array:
         near: dict[tuple[int, int], float] = {}
-        hits = (self._note_short_texts(each, near) for each in self._words.hits_in(documents))
-        document, runs = self._words.runs_in(documents, hits)
-        found = [self._words.overlaps(document, runs, self._item_of_text)]
-        found.append(np.array([(*pair, overlap) for pair, overlap in near.items()], OVERLAP))
-        suspects = distinct(document[runs >= self._first_clue]) if self._has_clues else np.arange(len(documents))
+
+        def noting_short_texts(hits: _Hits) -> _Hits:
+            for document, item, overlap, _ in self._short_texts_at(hits):
+                near[document, item] = max(overlap, near.get((document, item), 0))
+            return hits
+
+        suspects = self._suspects.among(documents)
+        place, runs = self._words.runs_in(map(noting_short_texts, self._words.hits_in(documents.take(suspects))))
+        found = [self._words.overlaps(suspects[place], runs, self._item_of_text)]
+        found.append(np.array([(suspects[place], item, overlap) for (place, item), overlap in near.items()], OVERLAP))
+        suspects = suspects[distinct(place[runs >= self._first_clue])] if self._has_clues else np.arange(len(documents))
         if self._symbols and len(suspects):
-            place, runs = self._symbols.runs_in(documents.take(suspects) if self._has_clues else documents)
+            place, runs = self._symbols.runs_in(self._symbols.hits_in(documents.take(suspects)))
             found.append(self._symbols.overlaps(suspects[place], runs, self._item_of_text))
         rows = np.concatenate(found)
         rows = rows[rows["overlap"] >= self._threshold]
         rows = rows[np.lexsort((-rows["overlap"], rows["item"], rows["document"]))]
         return rows[firsts_in(rows["document"], rows["item"])]
 
-    def holds_run_of(self, tokens: Array, item: int) -> bool:
-        documents = Documents(tokens, np.array([0, len(tokens)]))
-        _, runs = self._words.runs_in(documents)
-        if item in self._item_of_run[runs[runs < self._first_clue]]:
-            return True
-        symbols = self._symbols
-        return symbols is not None and item in self._item_of_text[symbols.runs.texts[symbols.runs_in(documents)[1]]]
+    def spans_of(self, batch: TextBatch, documents: Int64s, items: Int64s) -> Spans:
+        """Where documents of the batch match these items. Both ascend."""
+        wanted, count, placed = _pairs(documents, items), len(batch.numbers), []
+        listed = set(zip(documents.tolist(), items.tolist(), strict=True))
+        for search in filter(None, (self._words, self._symbols)):
+            found = [np.zeros((3, 0), np.int64)]
+            for hits in search.hits_in(batch.documents):
+                found.append(search.letters_of(hits, self._item_of_text, wanted))
+                for document, item, overlap, letters in self._short_texts_at(hits) if search is self._words else ():
+                    if overlap >= self._threshold and (document, item) in listed:
+                        found.append(np.array([(document, *each) for each in letters]).T)
+            rows, starts, ends = np.concatenate(found, axis=1)
+            if len(rows):
+                spans = _in_characters(
+                    Spans.of(rows, starts, ends, count).merged(), batch, self._decoder, search.speller
+                )
+                placed.append(np.stack([spans.rows, spans.begins, spans.ends]))
+        rows, begins, ends = np.concatenate(placed, axis=1)
+        return Spans.of(rows, begins, ends, count).merged()
 
-    def _note_short_texts(self, hits: _Hits, overlaps: dict[tuple[int, int], float]) -> _Hits:
+    def _short_texts_at(self, hits: _Hits) -> Iterator[_Near]:
         chosen = self._is_anchor[hits.entries]
-        columns = (column[chosen].tolist() for column in (hits.documents, hits.entries, hits.starts))
-        for document, entry, start in zip(*columns, strict=True):
-            for texts in self._anchored[entry]:
-                if (overlap := _share_near(texts, hits.words, start)) > overlaps.get((document, texts.item), 0):
-                    overlaps[document, texts.item] = overlap
-        return hits
+        columns = (column[chosen].tolist() for column in (hits.documents, hits.entries, hits.starts, hits.origins))
+        for document, entry, start, origin in zip(*columns, strict=True):
+            for short in self._anchored[entry]:
+                found = _texts_near(short, hits.words, start)
+                if (words := sum(count for _, _, count in found)) >= short.least_words:
+                    letters = [(begin - origin, end - origin) for begin, end, _ in found]
+                    yield _Near(document, short.item, words / sum(count for _, count in short.texts), letters)
 
 
-def _share_near(short: ShortTexts, words: Words, start: int) -> float:
-    """Of the words of the texts, those in texts that are near the anchor, which is at the letter `start`."""
+def _texts_near(short: ShortTexts, words: Words, start: int) -> list[tuple[int, int, int]]:
+    """The texts that are near the anchor, which is at the letter `start`: their letters, and their numbers of words."""
     low, high = max(start - short.reach, 0), start + short.reach
     document = int(words.document_ends.searchsorted(start, "right"))
     low = max([low, *words.document_ends[:document][-1:].tolist()])
     high = min([high, *words.document_ends[document:][:1].tolist()])
     letters = words.letters[low:high].tobytes()
     first, end = words.bounds.searchsorted([low, high + 1])
-    bounds = set((words.bounds[first:end] - low).tolist())
-    found = sum(
-        count
-        for text, count in short.texts
-        if text in letters and any(at + len(text) in bounds and letters.startswith(text, at) for at in bounds)
-    )
-    return found / sum(count for _, count in short.texts) if found >= short.least_words else 0
+    bounds, found = set((words.bounds[first:end] - low).tolist()), []
+    for text, count in short.texts:
+        places = (
+            [at for at in bounds if at + len(text) in bounds and letters.startswith(text, at)]
+            if text in letters
+            else []
+        )
+        if places:
+            nearest = low + min(places, key=lambda at: (abs(low + at - start), at))
+            found.append((nearest, nearest + len(text), count))
+    return found
+
+
+def _in_characters(letters: Spans, batch: TextBatch, decoder: Tokenizer, speller: Speller) -> Spans:
+    """From the first character that gave any of the letters to the last, with the accents on that."""
+    begins, ends, before = np.zeros_like(letters.begins), np.zeros_like(letters.ends), 0
+    for excerpt in batch.excerpts(decoder):
+        sizes, is_accent = speller.letters_of(excerpt.text)
+        totals, bounds = offsets_of(sizes), offsets_of(excerpt.text.lengths)
+        lows, highs = bounds[letters.rows], bounds[letters.rows + 1]
+        own = range(1) if excerpt.own is None else excerpt.own_characters()
+        origins = totals[lows + own.start] - before  # of the documents, among the letters of `totals`
+        firsts = totals.searchsorted(letters.begins + origins, "right") - 1
+        lasts = totals.searchsorted(letters.ends + origins).clip(max=len(sizes))
+        others = np.append(np.flatnonzero(~is_accent), len(sizes))
+        # Each part of a long document places all that is still to come, and a later one corrects that.
+        for placed, found, is_open in (
+            (begins, firsts, letters.begins >= before),
+            (ends, others[others.searchsorted(lasts)], letters.ends > before),
+        ):
+            placed[is_open] = (found.clip(lows, highs) - lows + excerpt.first_character)[is_open]
+        if excerpt.own is not None:
+            before += int(totals[own.stop] - totals[own.start])
+    return Spans(begins, ends, letters.offsets)

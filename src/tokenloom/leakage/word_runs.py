@@ -5,19 +5,22 @@ the text, the next 8 letters are looked up in a table of how runs begin; for the
 Only what passes all of those is hashed at the lengths of the runs that begin so.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, distinct, firsts_in, offsets_of, ranges
+from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of, ranges
 from tokenloom.scanning.words import Words
 
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
-_WIDEST = 32
-_SLOTS_PER_RUN = 16
+_TWO_BITS = np.array([1 << one | 1 << other for one in range(32) for other in range(32)], np.uint32)
+_WIDTHS = (1, 2, 4, 8, 16, 32)
+_BITS_PER_HASH = 16
 _TRIED_AT_ONCE = 1 << 18
+AT_ONCE = 1 << 16  # work on all runs is done in blocks, whose arrays stay in the processor's cache
 
 
 def _eights(letters: Array) -> Array:
@@ -25,14 +28,26 @@ def _eights(letters: Array) -> Array:
     return np.ndarray(len(letters) - 7, "<u8", letters, strides=(1,))
 
 
-def hashes_of_ranges(letters: Array, starts: Int64s, lengths: Int64s) -> Array:
+def in_blocks(function: Callable[..., Array], *columns: Array) -> Array:
+    """Hashes by `function(*columns)`, without its temporary arrays at full size."""
+    hashes = np.empty(len(columns[0]), np.uint64)
+    for first in range(0, len(hashes), AT_ONCE):
+        hashes[first : first + AT_ONCE] = function(*(column[first : first + AT_ONCE] for column in columns))
+    return hashes
+
+
+def hashes_of_ranges(letters: Array, starts: Array, lengths: Array) -> Array:
     """A 64-bit hash of each range of letters."""
+    return in_blocks(functools.partial(_hashes_of_ranges, letters), starts, lengths)
+
+
+def _hashes_of_ranges(letters: Array, starts: Array, lengths: Array) -> Array:
     eights, hashes = _eights(letters), np.zeros(len(starts), np.uint64)
     going, left, mixed = np.arange(len(starts)), lengths, hashes
     while len(going):
-        mixed = (mixed ^ (eights[starts] & _LOW_BYTES.take(left, mode="clip"))) * _MULTIPLIER
+        mixed = (mixed ^ (eights[starts] & _LOW_BYTES.take(left, mode="clip"))) * MULTIPLIER
         mixed ^= mixed >> np.uint64(32)
-        mixed *= _MULTIPLIER
+        mixed *= MULTIPLIER
         mixed ^= mixed >> np.uint64(29)
         starts, left = starts + 8, left - 8
         if left.min() <= 0:
@@ -42,7 +57,7 @@ def hashes_of_ranges(letters: Array, starts: Int64s, lengths: Int64s) -> Array:
     return hashes
 
 
-def _extended(hashes: Array, letters: Array, starts: Int64s, done: int, width: int) -> Array:
+def _extended(letters: Array, done: int, width: int, hashes: Array, starts: Array) -> Array:
     """From quick hashes of `done` letters at each start, those of `width` letters. Use their high bits."""
     for place in range(done, width, 8):
         eight = _eights(letters[place:])[starts]
@@ -50,87 +65,103 @@ def _extended(hashes: Array, letters: Array, starts: Int64s, done: int, width: i
             eight &= _LOW_BYTES[width - place]
         if place:
             eight ^= hashes ^ (hashes >> np.uint64(32))
-        eight *= _MULTIPLIER
+        eight *= MULTIPLIER
         hashes = eight
     return hashes
 
 
-class _Sieve:
-    """A set of hashes that answers quickly, and now and then wrongly says yes."""
+class Sieve:
+    """A set of about `count` hashes that answers quickly, and now and then wrongly says yes.
 
-    def __init__(self, hashes: Array) -> None:
-        bits = (_SLOTS_PER_RUN * len(hashes) + 1024).bit_length() - 1
-        self._shift, slots = np.uint64(64 - bits), np.zeros(1 << bits, np.bool_)
-        slots[(hashes >> self._shift).view(np.int64)] = True
-        self._bits = np.packbits(slots, bitorder="little")  # so that it stays in the processor's cache
+    A hash's high bits choose a word, and two of its bits, so an answer costs one access to memory.
+    """
+
+    def __init__(self, count: int) -> None:
+        bits = (_BITS_PER_HASH * int(count) // 32 + 32).bit_length() - 1
+        self._shift, self._words = np.uint64(64 - 10 - bits), np.zeros(1 << bits, np.uint32)
+
+    def add(self, hashes: Array) -> Self:
+        for first in range(0, len(hashes), AT_ONCE):
+            places, masks = self._slots(hashes[first : first + AT_ONCE])
+            while len(places):  # of those that share a word, only the last is written
+                self._words[places] |= masks
+                is_lost = self._words.take(places) & masks != masks
+                places, masks = places[is_lost], masks[is_lost]
+        return self
 
     def passing(self, hashes: Array) -> Int64s:
+        places, masks = self._slots(hashes)
+        return np.flatnonzero(self._words.take(places) & masks == masks)
+
+    def _slots(self, hashes: Array) -> tuple[Int64s, Array]:
         slots = (hashes >> self._shift).view(np.int64)
-        bits = self._bits.take(slots >> 3) >> (slots.astype(np.uint8) & 7)
-        return np.flatnonzero((bits & 1).view(np.bool_))
+        return slots >> 10, _TWO_BITS.take(slots & 1023)
 
 
 class _Level(NamedTuple):
     """What is known from the first `width` letters of runs."""
 
     width: int
-    any_run: _Sieve  # of all runs that are at least so long
-    own_run: _Sieve  # of those that the next level is too wide for, whose
-    beginnings: Array  # distinct hashes, ascending,
-    lengths: Int64s  # and the length of a run that begins so
+    any_run: Sieve  # of all runs that are at least so long
+    own_run: Sieve  # of those that the next level is too wide for, whose
+    beginnings: Array  # ascending hashes,
+    lengths: Array  # and the length of a run that begins so
+
+
+def _level_of(width: int, any_run: Sieve, beginnings: Array, lengths: Array) -> _Level:
+    """`beginnings` and `lengths` are those of its own runs."""
+    order = np.argsort(beginnings)
+    beginnings, lengths = beginnings[order], lengths[order]
+    # Few runs begin alike, so only those are sorted by their lengths too, to drop the pairs that come again.
+    is_first = firsts_in(beginnings)
+    alike = np.flatnonzero(~is_first | ~np.roll(is_first, -1))
+    lengths[alike] = lengths[alike][np.lexsort((lengths[alike], beginnings[alike]))]
+    is_kept = firsts_in(beginnings, lengths)
+    del order
+    beginnings, lengths = beginnings[is_kept], lengths[is_kept]
+    own_run = Sieve(len(beginnings)).add(beginnings * MULTIPLIER)  # mixed again, so that the two err independently
+    return _Level(width, any_run, own_run, beginnings, lengths)
 
 
 class RunIndex:
     """Of runs that are given as ranges of letters, and numbered in that order. Equal runs are one entry."""
 
-    def __init__(self, letters: Array, starts: Int64s, lengths: Int64s) -> None:
-        hashes = hashes_of_ranges(letters, starts, lengths)
-        self._runs = np.argsort(hashes)
-        self._entry_bounds = np.append(np.flatnonzero(firsts_in(hashes[self._runs])), len(hashes))
-        firsts = np.sort(self._runs[self._entry_bounds[:-1]])
-        self._hashes = np.sort(hashes[firsts])
+    def __init__(self, letters: Array, starts: Array, lengths: Array) -> None:
         self.longest = int(lengths.max(initial=0))
-        starts, lengths = starts[firsts], lengths[firsts]
-        widths = np.minimum(1 << np.log2(lengths).astype(np.int64), _WIDEST)
-        self._levels = []
-        beginnings, done = np.zeros(len(starts), np.uint64), 0
-        # Eight letters are read in one step, so that level is worth having even where all runs are longer.
-        for width in distinct(np.append(widths, np.minimum(widths, 8))).tolist():
-            is_long = widths >= width
-            starts, lengths, widths = starts[is_long], lengths[is_long], widths[is_long]
-            beginnings, done = _extended(beginnings[is_long], letters, starts, done, width), width
-            own, own_lengths = beginnings[widths == width], lengths[widths == width]
-            order = np.argsort(own)
-            # Sorted by beginning first, the lengths of one beginning are few, and one more sort finds the distinct.
-            groups = np.cumsum(firsts_in(own[order])) - 1
-            kept, kept_lengths = np.divmod(distinct(groups * (self.longest + 1) + own_lengths[order]), self.longest + 1)
-            sieves = _Sieve(beginnings), _Sieve(own * _MULTIPLIER)  # mixed again, so that they err independently
-            self._levels.append(_Level(width, *sieves, distinct(own)[kept], kept_lengths))
+        self._levels = list(_levels_of(letters, starts, lengths))
+        self._hashes = hashes_of_ranges(letters, starts, lengths)
+        self._runs = np.argsort(self._hashes).astype(np.int32)  # an entry is the place of its first run among these
+        self._hashes.sort()
 
     def __len__(self) -> int:
         return len(self._runs)
 
-    def entries_of(self, runs: Int64s) -> Int64s:
-        places = np.empty_like(self._runs)
-        places[self._runs] = np.arange(len(self))
-        return self._entry_bounds.searchsorted(places[runs], "right") - 1
-
     def runs_of(self, entries: Int64s) -> tuple[Int64s, Int64s]:
         """Each run of these entries, after its entry's place among them."""
-        firsts = self._entry_bounds[entries]
-        counts = self._entry_bounds[entries + 1] - firsts
-        return np.repeat(np.arange(len(entries)), counts), self._runs[ranges(firsts, counts)]
+        counts = self._hashes.searchsorted(self._hashes[entries], "right") - entries
+        return np.repeat(np.arange(len(entries)), counts), self._runs[ranges(entries, counts)].astype(np.int64)
 
-    def found_in(self, words: Words) -> Iterator[tuple[Int64s, Int64s, Int64s]]:
-        """Runs that are whole words of one document: that document within `words`, the entry, the first letter."""
-        starts, hashes, done = words.bounds, np.zeros(0, np.uint64), 0
+    def found_in(self, words: Words) -> Iterator[tuple[Int64s, Int64s, Int64s, Int64s]]:
+        """Runs that are whole words of one document: that document within `words`, the entry, and their letters."""
+        for starts, lengths in self.candidates(words.letters, words.bounds):
+            ends = starts + lengths
+            documents = words.document_ends.searchsorted(starts, "right")
+            is_whole = words.bounds.take(words.bounds.searchsorted(ends), mode="clip") == ends
+            whole = np.flatnonzero(is_whole & (words.document_ends.searchsorted(ends) == documents))
+            entries = self.entries_at(words.letters, starts[whole], lengths[whole])
+            found = whole[entries >= 0]
+            yield documents[found], entries[entries >= 0], starts[found], ends[found]
+
+    def candidates(self, letters: Array, starts: Int64s) -> Iterator[tuple[Int64s, Int64s]]:
+        """Those of the `starts` at which the letters begin as some run does, with the length of each such run."""
+        hashes, done = np.zeros(0, np.uint64), 0
         for level in self._levels:
-            hashes, done = _extended(hashes, words.letters, starts, done, level.width), level.width
+            hashes, done = _extended(letters, done, level.width, hashes, starts), level.width
             passing = level.any_run.passing(hashes)
             starts, hashes = starts.take(passing), hashes.take(passing)
             if not len(level.beginnings):
                 continue
-            own = level.own_run.passing(hashes * _MULTIPLIER)
+            own = level.own_run.passing(hashes * MULTIPLIER)
             firsts = level.beginnings.searchsorted(hashes[own])
             is_known = level.beginnings.take(firsts, mode="clip") == hashes[own]
             own, firsts = own[is_known], firsts[is_known]
@@ -139,15 +170,22 @@ class RunIndex:
             counts = level.beginnings.searchsorted(hashes[own], "right") - firsts
             cuts = np.flatnonzero(np.diff(offsets_of(counts)[:-1] // _TRIED_AT_ONCE)) + 1
             for part in np.split(np.arange(len(own)), cuts):
-                lengths = level.lengths[ranges(firsts[part], counts[part])]
-                yield self._confirmed(words, np.repeat(starts[own[part]], counts[part]), lengths)
+                yield np.repeat(starts[own[part]], counts[part]), level.lengths[ranges(firsts[part], counts[part])]
 
-    def _confirmed(self, words: Words, starts: Int64s, lengths: Int64s) -> tuple[Int64s, Int64s, Int64s]:
-        ends = starts + lengths
-        documents = words.document_ends.searchsorted(starts, "right")
-        is_whole = words.bounds.take(words.bounds.searchsorted(ends), mode="clip") == ends
-        is_whole &= words.document_ends.searchsorted(ends) == documents
-        hashes = hashes_of_ranges(words.letters, starts[is_whole], lengths[is_whole])
-        entries = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
-        is_known = self._hashes[entries] == hashes
-        return documents[is_whole][is_known], entries[is_known], starts[is_whole][is_known]
+    def entries_at(self, letters: Array, starts: Array, lengths: Array) -> Int64s:
+        """The entry that each range of letters is, or -1."""
+        hashes = hashes_of_ranges(letters, starts, lengths)
+        entries = self._hashes.searchsorted(hashes)
+        return np.where(self._hashes.take(entries, mode="clip") == hashes, entries, -1)
+
+
+def _levels_of(letters: Array, starts: Array, lengths: Array) -> Iterator[_Level]:
+    beginnings, done = np.zeros(len(starts), np.uint64), 0
+    for width in _WIDTHS:
+        if not (is_long := lengths >= width).all():
+            starts, lengths, beginnings = starts[is_long], lengths[is_long], beginnings[is_long]
+        is_own = (lengths < 2 * width) | (width == _WIDTHS[-1])
+        # Eight letters are read in one step, so that level is worth having even where all runs are longer.
+        if is_own.any() or (width == 8 and len(starts)):
+            beginnings, done = in_blocks(functools.partial(_extended, letters, done, width), beginnings, starts), width
+            yield _level_of(width, Sieve(len(starts)).add(beginnings), beginnings[is_own], lengths[is_own])

@@ -17,17 +17,19 @@ from typing import Self
 import numpy as np
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of, ranges, text_buffers
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, ranges, text_buffers
 from tokenloom.arrow_buffers import strings_of, take_runs
 from tokenloom.documents import Documents
 from tokenloom.scanning.stored_tokens import looked_up
+from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
+from tokenloom.tokenization.text_map import TextMap
 
 PADDING = 40  # zeros after the last letter, so that the letters from any word on can be read several at a time
 
 _PIECE_TOKENS = 1 << 19
-_SPACE, _DOCUMENT_END = b" \n"  # the only bytes of plain text that are not part of a word
+_SPACE, DOCUMENT_END = b" \n"  # the only bytes of plain text that are not part of a word
 _OPERATORS = "()[]{}<>+-*/=^|&~#@"
 # Thai and Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Han with kana and bopomofo, Yi, and Han's later blocks.
 _UNSPACED = re.compile(
@@ -51,33 +53,37 @@ class Words:
         letters = np.concatenate([plain.compress(is_letter), np.zeros(PADDING, np.uint8)])
         gaps = np.flatnonzero(~is_letter)
         places = gaps - np.arange(len(gaps))  # among the letters
-        return cls(letters, places.compress(firsts_in(places)), places[plain.take(gaps) == _DOCUMENT_END])
+        return cls(letters, places.compress(firsts_in(places)), places[plain.take(gaps) == DOCUMENT_END])
 
-    def last(self, count: int) -> Array:
-        """The plain text of the last `count` letters, without the ends of documents before the last one."""
+    def last(self, count: int) -> tuple[Array, int]:
+        """The plain text of the last `count` letters, as far as they follow the last document's end; and the first."""
         size = len(self.letters) - PADDING
         first = max(size - count, int(self.document_ends[-1]) if len(self.document_ends) else 0)
         spaces = self.bounds[self.bounds.searchsorted(first) :] - first
-        return np.insert(self.letters[first:size], spaces, _SPACE)
+        return np.insert(self.letters[first:size], spaces, _SPACE), first
 
 
 class Speller:
     """Makes plain text of one tokenizer's tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[int] = (), symbols: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, markers: Iterable[int] = (), symbols: bool = False, spaces: bool = True
+    ) -> None:
         """`markers` are ids that stand for no word, as the tokenizer's special tokens do.
 
-        With `symbols`, each bracket, operator and pictograph is a word.
+        With `symbols`, each bracket, operator and pictograph is a word. Without `spaces`, only letters are written.
         """
-        self._name, self._folding = tokenizer.name, Folding(_symbol_as_word if symbols else _as_space)
+        self._name, self._folding = tokenizer.name, Folding(_symbol_as_word if symbols else _as_space, spaces)
         tokens = self._folding.of_ascii_in(tokenizer)
-        for marker in {*markers, *tokenizer.special_tokens.values()}:
-            tokens[marker] = b" "
+        self._markers, self._spaces = sorted({*markers, *tokenizer.special_tokens.values()}), spaces
+        for marker in self._markers:
+            tokens[marker] = b" " if spaces else b""
         self._end_id = len(tokens)
         tokens.append(b"\n")
         # Half of the tokens of code are blank. They are skipped, and the next is spelled with a space before it.
         data, offsets = text_buffers(pc.replace_substring_regex(strings_of(tokens).view("large_binary"), "  +", " "))
         is_blank = (np.diff(offsets) == 1) & (data[offsets[:-1]] == _SPACE)
+        self._is_spelled = ~is_blank & (np.diff(offsets) > 0)
         self._steps_to_spaced = (is_blank * len(tokens)).astype(np.int32)
         self._data = np.concatenate([data, np.insert(data, offsets[:-1], _SPACE)])
         self._offsets = np.append(offsets[:-1], len(data) + offsets + np.arange(len(offsets)))
@@ -89,34 +95,48 @@ class Speller:
             tokens = documents.tokens[first : first + _PIECE_TOKENS]
             check_ids(tokens, self._end_id, self._name)
             inside = ends[ends.searchsorted(first) : ends.searchsorted(first + _PIECE_TOKENS)] - first
-            text = np.concatenate([held, self._spelled(tokens.astype(np.int32), inside)])
+            text = np.concatenate([held, self._spelled(tokens, inside)])
             tail = text[-3:].tobytes()
             whole = len(text) - len(tail) + codecs.utf_8_decode(tail, "ignore", False)[1]
             held = text[whole:]
             yield self._folding.beyond_ascii(text[:whole])
 
-    def _spelled(self, ids: Array, ends: Int64s) -> Array:
-        steps = looked_up(self._steps_to_spaced, ids)
-        is_spelled = steps == 0
-        is_spelled[-1:] = True  # it has no next token in this piece
-        ids[1:] += steps[:-1]
+    def letters_of(self, text: TextMap) -> tuple[Array, Bools]:
+        """How many of the letters that `pieces` gives come from each character of the texts; and which are accents."""
+        codes = np.frombuffer(text.data.tobytes().decode().encode("utf-32-le"), np.uint32).copy()
+        markers = np.flatnonzero(np.isin(text.documents.tokens, self._markers))
+        if len(markers):
+            marked = text.tokens_to_characters(Spans.within(text.documents.offsets, markers, 1))
+            marked = marked.moved(offsets_of(text.lengths))
+            codes[ranges(marked.begins, marked.ends - marked.begins)] = _SPACE
+        return self._folding.letters_of(codes)
+
+    def _spelled(self, tokens: Array, ends: Int64s) -> Array:
+        if self._spaces:
+            steps = looked_up(self._steps_to_spaced, tokens)
+            is_spelled = steps == 0
+            is_spelled[-1:] = True  # it has no next token in this piece
+            tokens = tokens.astype(np.int32)
+            tokens[1:] += steps[:-1]
+        else:
+            is_spelled = looked_up(self._is_spelled, tokens)
         places = np.flatnonzero(is_spelled)
-        ids = np.insert(ids.take(places), places.searchsorted(ends), self._end_id)
+        ids = np.insert(tokens.take(places).astype(np.int32, copy=False), places.searchsorted(ends), self._end_id)
         return take_runs(self._data, self._offsets, ids)
 
 
 class Folding:
     """Makes text plain. `of_symbol` gives the plain text of a character that is no letter, digit or accent."""
 
-    def __init__(self, of_symbol: Callable[[str], str]) -> None:
-        self._of_symbol, self._lock = of_symbol, threading.Lock()
+    def __init__(self, of_symbol: Callable[[str], str], spaces: bool = True) -> None:
+        self._of_symbol, self._spaces, self._lock = of_symbol, spaces, threading.Lock()
         # Each character is worked out when it is first met. ASCII is plain by then, and stays as it is.
         self._data, self._offsets = np.arange(128, dtype=np.uint8), np.arange(129)
         self._places = np.full(sys.maxunicode + 1, -1, np.int32)
         self._places[:128] = np.arange(128)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Callable[[str], str]]]:
-        return type(self), (self._of_symbol,)
+    def __reduce__(self) -> tuple[type[Self], tuple[Callable[[str], str], bool]]:
+        return type(self), (self._of_symbol, self._spaces)
 
     def of_ascii_in(self, tokenizer: Tokenizer) -> list[bytes]:
         """Each token, with its ASCII made plain and its other bytes as they are."""
@@ -141,6 +161,15 @@ class Folding:
         stretch_ends = offsets[np.append(np.flatnonzero(codes[:-1] < 128) + 1, len(codes))]
         return spliced(text, begins, ends, folded, stretch_ends[: len(begins)])
 
+    def letters_of(self, codes: Array) -> tuple[Array, Bools]:
+        """For each of these characters the size of its plain text without spaces, and whether it has no text at all."""
+        present = np.flatnonzero(np.bincount(codes))
+        texts = [self._fold(chr(code)) for code in present.tolist()]
+        sizes, is_dropped = np.zeros(sys.maxunicode + 1, np.int8), np.zeros(sys.maxunicode + 1, np.bool_)
+        sizes[present] = [len(text.replace(b" ", b"")) for text in texts]
+        is_dropped[present] = [not text for text in texts]
+        return sizes.take(codes), is_dropped.take(codes)
+
     def _texts_of(self, codes: Array) -> tuple[Array, Int64s]:
         """The plain texts of these characters back to back, and their offsets."""
         with self._lock:
@@ -155,10 +184,12 @@ class Folding:
 
     def _fold(self, character: str) -> bytes:
         if not character.isalnum() and not _is_mark(character):
-            return self._of_symbol(character).encode()
-        parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
-        letters = "".join(part if part.isalnum() else " " for part in parts if not _is_mark(part))
-        return _UNSPACED.sub(lambda found: f" {found[0]} ", letters).encode()
+            plain = self._of_symbol(character)
+        else:
+            parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+            letters = "".join(part if part.isalnum() else " " for part in parts if not _is_mark(part))
+            plain = _UNSPACED.sub(lambda found: f" {found[0]} ", letters)
+        return (plain if self._spaces else plain.replace(" ", "")).encode()
 
 
 def spliced(values: Array, begins: Int64s, ends: Int64s, new: Array, new_ends: Int64s) -> Array:
