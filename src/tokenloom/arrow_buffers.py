@@ -51,7 +51,9 @@ def between(before: Sequence[int], values: Array, offsets: Int64s, after: Sequen
 def take_runs(values: Array, offsets: Int64s, indices: Int64s) -> Array:
     """The runs of `values` at these indices, back to back, again with one copy per run."""
     runs = strings_over(np.ascontiguousarray(values), offsets * values.itemsize)
-    return text_buffers(runs.take(as_arrow(indices)))[0].view(values.dtype)
+    _, bounds, data = runs.take(as_arrow(indices)).buffers()
+    size = np.frombuffer(bounds, np.int64)[len(indices)] if len(indices) else 0
+    return np.frombuffer(data or b"", np.uint8)[:size].view(values.dtype)
 
 
 def is_valid(texts: pa.Array) -> bool:

@@ -26,7 +26,7 @@ _TELLING_LETTERS = 4  # a run of symbols with fewer may be in any document
 
 
 class _Hits(NamedTuple):
-    """Entries of an index that were found in one piece of text, and the range of the letters of `words` that each is."""
+    """Entries of an index that were found in one piece of text, each as a range of the letters of `words`."""
 
     words: Words
     documents: Int64s

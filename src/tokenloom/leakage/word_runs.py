@@ -11,14 +11,16 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of, ranges
+from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of, ranges, scramble
 from tokenloom.scanning.words import Words
 
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
-_TWO_BITS = np.array([1 << one | 1 << other for one in range(32) for other in range(32)], np.uint32)
+_FOUR_BITS = scramble(np.arange(4096, dtype=np.uint64)).reshape(4, -1) % np.uint64(32)
+_MASKS = np.bitwise_or.reduce(np.uint64(1) << _FOUR_BITS).astype(np.uint32)
 _WIDTHS = (1, 2, 4, 8, 16, 32)
-_BITS_PER_HASH = 16
+_BITS_PER_HASH = 8  # at least
+_CACHED_WORDS = 1 << 15  # up to this size a sieve is as quick as a smaller one
 _TRIED_AT_ONCE = 1 << 18
 AT_ONCE = 1 << 16  # work on all runs is done in blocks, whose arrays stay in the processor's cache
 
@@ -73,11 +75,11 @@ def _extended(letters: Array, done: int, width: int, hashes: Array, starts: Arra
 class Sieve:
     """A set of about `count` hashes that answers quickly, and now and then wrongly says yes.
 
-    A hash's high bits choose a word, and two of its bits, so an answer costs one access to memory.
+    A hash's high bits choose a word, and about four of its bits, so an answer costs one access to memory.
     """
 
     def __init__(self, count: int) -> None:
-        bits = (_BITS_PER_HASH * int(count) // 32 + 32).bit_length() - 1
+        bits = max(_BITS_PER_HASH * int(count) // 32, min(4 * int(count), _CACHED_WORDS), 1).bit_length()
         self._shift, self._words = np.uint64(64 - 10 - bits), np.zeros(1 << bits, np.uint32)
 
     def add(self, hashes: Array) -> Self:
@@ -95,7 +97,7 @@ class Sieve:
 
     def _slots(self, hashes: Array) -> tuple[Int64s, Array]:
         slots = (hashes >> self._shift).view(np.int64)
-        return slots >> 10, _TWO_BITS.take(slots & 1023)
+        return slots >> 10, _MASKS.take(slots & 1023)
 
 
 class _Level(NamedTuple):
