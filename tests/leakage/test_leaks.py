@@ -6,6 +6,7 @@ import random
 import re
 import unicodedata
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,8 +17,8 @@ from hypothesis import strategies as st
 
 import tokenloom as tl
 from tokenloom.documents import Documents
-from tokenloom.leakage import benchmarks
-from tokenloom.scanning import words
+from tokenloom.leakage import benchmarks, suspects, word_runs
+from tokenloom.scanning import text_batches, words
 
 CHINESE = "天地玄黄宇宙洪荒日月盈昃辰宿列张寒来暑往秋收冬藏闰余成岁律吕调阳"
 
@@ -293,3 +294,43 @@ def test_an_answer_that_several_items_share_makes_no_leak_alone(tmp_path, questi
     data = prepared(tmp_path / "data", [f"{sentence(rng, 30)} {text} {sentence(rng, 30)}" for text in held])
     found = tl.leaks(data, against=write_jsonl(tmp_path / "b.jsonl", items), fields="question,answer")
     assert evidence_of(found).keys() == {1, 2}
+
+
+@pytest.mark.parametrize("name", [GPT2, "llama2"])
+def test_spans_are_the_text_that_matches_an_item_which_leaked(name, tmp_path, monkeypatch):
+    rng = random.Random(0)
+    prose, other, partly = (sentence(rng, count) for count in (20, 15, 60))
+    items = [{"q": f"{prose} café"}, {"q": other}, {"q": partly}, {"q": CHINESE}, {"q": "(1 + 2) * (3 - 4) / (5 + 6)"}]
+    items.append({"q": QUESTION, "choices": CHOICES})
+    copies = [f"{prose.upper()}, CAFE\u0301", other.replace(" ", ",\n"), CHINESE, "(1+2)*(3-4)/(5+6)", other]
+    text = f"ﬁ😀ß {' '.join(partly.split()[:14])} … " + " — naïve 漢 — ".join(copies) + f"! {lettered('ABCD')} é"
+    data = tl.load(prepared(tmp_path / "data", ["Nothing.", text, f"é {other}"], tokenizer=tokenizer_of(name)))
+    expected = [*copies, QUESTION.rstrip("?"), *CHOICES]
+
+    def marked(dataset):
+        found = tl.leaks(dataset, items, fields="q,choices")
+        rows = zip(found.texts(range(found.num_documents)), found.table()["spans"].to_pylist(), strict=True)
+        return [[text[begin:end] for begin, end in spans] for text, spans in rows]
+
+    assert marked(data) == [expected, [other]]
+    monkeypatch.setattr(text_batches, "EXCERPT_TOKENS", 11)
+    monkeypatch.setattr(words, "_PIECE_TOKENS", 29)
+    assert marked(data.select([1])) == [expected]
+
+
+@given(st.data())
+def test_the_first_look_passes_just_the_documents_that_have_the_letters_of_a_run(draws):
+    rng = random.Random(draws.draw(st.integers(0, 999)))
+    runs = ["".join(rng.choices("abcdж", k=rng.randrange(4, 45))) for _ in range(4)]
+    texts = [" " * rng.randrange(2) + "x" * rng.randrange(9) + rng.choice(runs)[rng.randrange(2) :] for _ in range(9)]
+    lengths = np.array([len(run.encode()) for run in runs])
+    letters = np.frombuffer("".join(runs).encode() + bytes(words.PADDING), np.uint8)
+    given_runs = letters, np.cumsum(lengths) - lengths, lengths
+    speller = words.Speller(tokenizer_of("bytes"), spaces=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(words, "_PIECE_TOKENS", draws.draw(st.sampled_from([23, 1000])))
+        patch.setattr(suspects, "AT_ONCE", 2)
+        patch.setattr(suspects, "_MOST_PASSING", 1)
+        look = suspects.Suspects(word_runs.RunIndex(*given_runs), *given_runs, speller)
+        found = look.among(Documents.from_lists([list(" ".join(text).encode()) for text in texts]))
+    assert found.tolist() == [number for number, text in enumerate(texts) if any(run in text for run in runs)]

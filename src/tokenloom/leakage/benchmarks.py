@@ -164,7 +164,8 @@ def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark
     def describe(item: int) -> tuple[str, str]:
         return place_of(stream, item), tokenizer.decode(stream.take(np.array([item]))[0][:1000])
 
-    return Benchmark((_name_of(source) or node.name) + (f" ({split})" if split else ""), items, describe, node)
+    name = storage.without_credentials(_name_of(source) or node.name)
+    return Benchmark(name + (f" ({split})" if split else ""), items, describe, node)
 
 
 def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields: set[str]) -> Benchmark:
@@ -183,9 +184,11 @@ def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields:
 
     def describe(item: int) -> tuple[str, str]:
         input, row, texts = records[item]
-        return f"{input.name}, {input.row_word} {row}", "\n".join(each.text for each in texts)
+        return f"{storage.without_credentials(input.name)}, {input.row_word} {row}", "\n".join(
+            each.text for each in texts
+        )
 
-    return Benchmark(name, items, describe)
+    return Benchmark(storage.without_credentials(name), items, describe)
 
 
 def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[_Text]]]:

@@ -16,6 +16,7 @@ from tokenloom.leakage.benchmarks import Benchmark, Reading, read_benchmarks, sp
 from tokenloom.leakage.item_runs import ItemRuns, Items, Rules
 from tokenloom.leakage.overlap import OVERLAP, OverlapFinder
 from tokenloom.scanning.findings import Findings, check_share, described, evidence_of, named
+from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.scan import Scan, Scanned
 from tokenloom.scanning.stored_tokens import known_tokenizer
 from tokenloom.scanning.text_batches import TextBatch, rows_and_spans
@@ -63,9 +64,11 @@ def leaks(settings: LeaksSettings) -> Findings | None:
             )
     runs = _runs_of(benchmarks, rules)
     finder = OverlapFinder(runs, rules.threshold, decoder, functools.partial(speller_of, node, decoder))
-    question = [rules, decoder.digest, [[benchmark.name, _digest(benchmark.items)] for benchmark in benchmarks]]
+    sought = [rules, decoder.digest, [_digest(benchmark.items) for benchmark in benchmarks]]
     conclude = functools.partial(_conclude, node.stream, decoder, benchmarks, runs, finder)
-    return scan.run("leaks", question, finder, conclude, TextBatch.read)
+    return scan.run(
+        "leaks", [*sought, [each.name for each in benchmarks]], Reusable(finder, sought), conclude, TextBatch.read
+    )
 
 
 def _runs_of(benchmarks: list[Benchmark], rules: Rules) -> ItemRuns:
@@ -137,6 +140,6 @@ def _example(stream: Stream, tokenizer: Tokenizer, finder: OverlapFinder, row: A
     """The document from where its first match with the item begins."""
     document = int(row["document"])
     batch = TextBatch.read(stream, np.array([document]))
-    begin = int(finder.spans_of(batch, np.zeros(1, np.int64), np.array([row["item"]])).begins[0])
+    begin = min(finder.spans_of(batch, np.zeros(1, np.int64), np.array([row["item"]])).begins.tolist(), default=0)
     text = batch.characters(tokenizer, begin, begin + _SHOWN_CHARACTERS)
     return described(stream, document) | {"overlap": float(row["overlap"]), "text": text}
