@@ -24,7 +24,10 @@ os.environ |= {
 }
 
 
-def pytest_configure():
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="tokenloom-cache-")  # for what is loaded outside any one test
+    config.add_cleanup(cache.cleanup)
+    os.environ["TOKENLOOM_CACHE"] = cache.name
     gc.set_threshold(100_000)  # as a command sets it, and before the trainers' millions of objects are imported
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import tokenizers  # noqa: F401  (0.23 must be loaded first, to keep its name)
 
-from tokenloom.tokenization import reference
+from tokenloom.tokenization import library, reference
 from tokenloom.tokenization.fast_path import guards
 
 
@@ -31,8 +31,9 @@ def _load(folder):
 
 @pytest.fixture(autouse=True, scope="session")
 def _on_version_1():
-    library = _load(os.environ["TOKENIZERS_1"])
+    module = _load(os.environ["TOKENIZERS_1"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "library", lambda: library)
+        patch.setattr(library, "installed", lambda: module)
         patch.setattr(guards, "_BYTES_WORTH_STARTING", 0)  # or no test would reach the fast path
+        patch.setattr(reference, "_CHARACTERS_WORTH_COMPILING", 0)
         yield

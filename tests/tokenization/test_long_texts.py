@@ -4,7 +4,7 @@ import pytest
 from families import BERT, GPT2, PROSE, SMOLLM, T5, random_texts, reference_ids, tokenizer_of
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from tokenloom.tokenization import long_texts, reference
+from tokenloom.tokenization import library, long_texts, reference
 from tokenloom.tokenization.tokenizer_files import from_definition
 
 
@@ -22,7 +22,7 @@ def longest_seen(monkeypatch):
 def test_a_long_text_in_pieces_equals_the_whole(name, longest_seen):
     text = PROSE + "".join(random_texts(1500)) + PROSE
     assert tokenizer_of(name).encode_exactly([text], False).tokens.tolist() == reference_ids(name, [text])[0]
-    assert reference.is_version_1() or 0 < longest_seen() < len(text) / 3
+    assert library.is_version_1() or 0 < longest_seen() < len(text) / 3
 
 
 def _fixed_length(splitter):

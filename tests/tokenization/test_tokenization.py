@@ -28,7 +28,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import tokenloom as tl
 from tokenloom.arrow_buffers import strings_of
-from tokenloom.tokenization import code_points, reference
+from tokenloom.tokenization import code_points, library
 from tokenloom.tokenization.base import Frame
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.fast_path import engine
@@ -91,6 +91,22 @@ def test_sentencepiece_tokens_that_a_word_boundary_would_cut(name, left, right, 
     assert bool(encoder._plan.respelled) == respelled
 
 
+def test_digits_are_split_off_after_any_white_space():
+    encoder = encoder_for(tokenizer_of(SMOLLM))
+    pieces = [*"0179 \n\t\r\x0b\x85\xa0\u3000a'.é", "  ", "'s"]
+    texts = [text for text in random_texts(4000, pieces=pieces) if set(text) <= set("".join(pieces))]
+    assert encode(encoder, texts) == reference_ids(SMOLLM, texts) and not encoder.encode(strings_of(texts)).counts
+    marked = [f"a{chr(point)}  1" for point in range(32)]
+    assert encode(encoder, marked) == reference_ids(SMOLLM, marked)
+
+
+def test_a_vocabulary_that_joins_the_digits_which_it_splits_off_goes_to_the_reference():
+    odd = Tokenizer.from_str(tokenizer_of(GPT2).definition)
+    odd.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+    encoder = encoder_for(from_definition("odd", odd.to_str()))
+    assert encode(encoder, ["in 1999"]) == [odd.encode("in 1999").ids] and "joins some" in encoder.description
+
+
 def _add(*tokens):
     return lambda tokenizer: tokenizer.add_tokens(list(tokens))
 
@@ -126,9 +142,9 @@ def test_odd_pipelines_keep_the_reference_ids(kind):
     odd = Tokenizer.from_str(odd.to_str())  # as users get it; in 0.22 one that was just edited can differ
     odd.no_truncation()
     odd.no_padding()
-    assert bool(tokenizer.recorded_library) == (reference.is_version_1() and kind in ("single_word", "rstrip"))
+    assert bool(tokenizer.recorded_library) == (library.is_version_1() and kind in ("single_word", "rstrip"))
     if tokenizer.recorded_library:
-        odd = reference.library().Tokenizer.from_str(odd.to_str()).compile()
+        odd = library.installed().Tokenizer.from_str(odd.to_str()).compile()
     assert encode(encoder, texts) == [each.ids for each in odd.encode_batch(texts)]
 
 

@@ -11,9 +11,11 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 import tokenloom as tl
 from tokenloom.arrow_buffers import strings_of
+from tokenloom.tokenization import library
 from tokenloom.tokenization.as_transformers import CLASS_OF_MODEL, Departures, rebuilt_by_transformers
 from tokenloom.tokenization.encoders import encoder_for
-from tokenloom.tokenization.tokenizer_files import load_tokenizer, loading_early
+from tokenloom.tokenization.sources import loading_early
+from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
 SPECIAL = {"special": True, "normalized": False}
@@ -110,13 +112,16 @@ def test_a_damaged_file_is_a_clear_error(tmp_path, file, content):
         tl.prepare(["a\n"], out=tmp_path / "out", tokenizer=folder_of(folder, **{file: content}), eos=False)
 
 
-def test_a_tokenizer_loaded_early_is_served_once(tmp_path):
-    name = str(folder_of(tmp_path))
+def test_a_tokenizer_loaded_early_is_read_and_compiled_once(tmp_path, monkeypatch):
+    name, compiled, compile = str(folder_of(tmp_path)), [], library._compile
+    expected = encode(encoder_for(tokenizer_of("qwen2")), TEXTS)
+    monkeypatch.setattr(library, "_compile", lambda text: compiled.append(text) or compile(text))
     with loading_early(name):
-        early = load_tokenizer(name)
-        assert load_tokenizer(name) is early
-        assert encode(encoder_for(early), TEXTS) == encode(encoder_for(tokenizer_of("qwen2")), TEXTS)
-    assert load_tokenizer(name) is not early
+        (tmp_path / "tokenizer.json").unlink()
+        assert encode(encoder_for(load_tokenizer(name)), TEXTS[:1]) == expected[:1]
+    assert len(set(compiled)) == len(compiled) >= library.is_version_1()
+    with pytest.raises(tl.TokenloomError, match=r"no tokenizer\.json"):
+        load_tokenizer(name)
 
 
 ONE = {"unk_token": "<s>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}

@@ -7,12 +7,25 @@ import sys
 import unicodedata
 
 import pytest
-from families import BERT, GPT2, HARD_TEXT, PROSE, SMOLLM, T5, encode, random_texts, reference_of, tokenizer_of
+from families import (
+    BERT,
+    GPT2,
+    HARD_TEXT,
+    PROSE,
+    SMOLLM,
+    T5,
+    encode,
+    random_texts,
+    reference_ids,
+    reference_of,
+    tokenizer_of,
+)
 from helpers import documents_of
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import tokenloom as tl
-from tokenloom.tokenization import code_points, reference, version_differences
+from tokenloom.tokenization import code_points, library, version_differences
+from tokenloom.tokenization.ascii_texts import AsciiNormalizer
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.fast_path import guards
 from tokenloom.tokenization.tokenizer_files import from_definition
@@ -78,7 +91,7 @@ def test_characters_that_the_versions_class_differently_keep_the_old_ids(kind):
     assert differing(oracle, texts) == []
     pipeline = from_definition(kind, oracle.to_str()).pipeline
     assert version_differences.why_versions_may_differ(pipeline) is None
-    spelled_out = Tokenizer.from_str(json.dumps(version_differences.with_old_tables(pipeline)))
+    spelled_out = Tokenizer.from_str(json.dumps(version_differences.with_old_tables(json.loads(oracle.to_str()))))
     joined = ["".join(texts[::9]), RECENT, PROSE[:500]]
     assert ids_of(spelled_out, joined) == ids_of(oracle, joined)
 
@@ -86,7 +99,7 @@ def test_characters_that_the_versions_class_differently_keep_the_old_ids(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*STEPS, BERT, T5])
 def test_every_code_point_keeps_the_old_ids(kind):
-    if not reference.is_version_1():
+    if not library.is_version_1():
         pytest.skip("it compares tokenizers 1.0 with 0.23")
     oracle = with_step(STEPS[kind]) if kind in STEPS else reference_of(kind, True)
     # A listed character sends its whole text the careful way, which would hide the others there.
@@ -155,8 +168,8 @@ def test_a_folder_never_mixes_the_versions_where_they_may_differ(tmp_path, monke
     assert reason in version_differences.why_versions_may_differ(from_definition("odd", odd.to_str()).pipeline)
     for name, tokenizer in [("odd", odd), ("usual", reference_of("mistral"))]:
         tl.prepare(["the text\n"], out=tmp_path / name, tokenizer=tokenizer, eos=False)
-    other = not reference.is_version_1()
-    monkeypatch.setattr(reference, "is_version_1", lambda: other)
+    other = not library.is_version_1()
+    monkeypatch.setattr(library, "is_version_1", lambda: other)
     assert tl.prepare(["the text\n"], out=tmp_path / "usual", tokenizer=reference_of("mistral"), eos=False).finished
     with pytest.raises(tl.TokenloomError, match=r"tokenizers_library.*never mixed"):
         tl.prepare(["the text\n"], out=tmp_path / "odd", tokenizer=odd, eos=False)
@@ -167,8 +180,8 @@ def test_a_byte_that_falls_back_is_never_dropped(lacking):
     tokens = [*sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {lacking}), *(f"<0x{n:02X}>" for n in range(256))]
     oracle = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [], byte_fallback=True))
     oracle.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    assert version_differences.loses_text_in_version_1(json.loads(oracle.to_str())) == (lacking == "z")
-    if reference.is_version_1() and lacking == "z":
+    assert version_differences.loses_text_in_version_1(from_definition("", oracle.to_str()).parsed) == (lacking == "z")
+    if library.is_version_1() and lacking == "z":
         with pytest.raises(tl.TokenloomError, match=r"byte_fallback.*tokenizers<1"):
             differing(oracle, ["a maze"])
     else:
@@ -182,16 +195,33 @@ def test_the_usual_pipelines_are_the_same_on_both():
 
 @pytest.fixture
 def version_1():
-    if not reference.is_version_1():
+    if not library.is_version_1():
         pytest.skip("it needs tokenizers 1.0")
-    return reference.library()
+    return library.installed()
 
 
 def test_gigatoken_starts_once_there_is_enough_text(version_1, monkeypatch):
     monkeypatch.setattr(guards, "_BYTES_WORTH_STARTING", 3 * len(PROSE) // 2)
     encoder, expected = encoder_for(tokenizer_of("qwen2")), ids_of(reference_of("qwen2"), [PROSE])
-    for library in ("tokenizers", "gigatoken"):
-        assert encode(encoder, [PROSE]) == expected and encoder.description.startswith(library)
+    for name in ("tokenizers", "gigatoken"):
+        assert encode(encoder, [PROSE]) == expected and encoder.description.startswith(name)
+
+
+@pytest.mark.parametrize("name", [BERT, T5])
+def test_ascii_texts_are_normalized_by_a_table(version_1, name):
+    tokenizer = tokenizer_of(name)
+    table = AsciiNormalizer.of(tokenizer.parsed)
+    assert table.normalized("A\x01\tb") == ("a b" if name == BERT else "A b")
+    texts = random_texts(1500, pieces=[*map(chr, range(128)), "\r\n", "  ", "The", "[SEP]", "</s>"])
+    assert tokenizer.encode_exactly(texts, False).tokens.tolist() == [
+        each for ids in reference_ids(name, texts) for each in ids
+    ]
+
+
+def test_an_added_token_sees_the_text_before_any_table(version_1):
+    oracle = Tokenizer.from_str(tokenizer_of(BERT).definition)
+    oracle.add_tokens([AddedToken("BigWord", normalized=False)])
+    assert differing(oracle, ["a BigWord bigword"]) == []
 
 
 @pytest.mark.parametrize("name", ["llama3", "llama2", BERT])
@@ -208,7 +238,7 @@ def test_what_the_installed_version_cannot_load_names_the_one_that_can():
     falcon.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(False), pre_tokenizers.Digits()])
     falcon.decoder = decoders.ByteLevel()
     saved_by_1 = json.dumps(json.loads(falcon.to_str()) | {"version": "2.0"})
-    definition, remedy = (falcon.to_str(), "tokenizers<1") if reference.is_version_1() else (saved_by_1, "==1.0")
+    definition, remedy = (falcon.to_str(), "tokenizers<1") if library.is_version_1() else (saved_by_1, "==1.0")
     with pytest.raises(tl.TokenloomError, match=remedy):
         encode(encoder_for(from_definition("falcon", definition)), ["a"])
 

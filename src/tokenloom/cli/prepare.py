@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @command("settings:Settings", json=JSON)
 def prepare(json: bool, **arguments: Any) -> None:
     """Tokenize raw text into shards. Run it again to go on after a crash."""
-    from tokenloom.tokenization.tokenizer_files import loading_early
+    from tokenloom.tokenization.sources import loading_early
 
     reuse_large_buffers()
     with loading_early(arguments["tokenizer"]):

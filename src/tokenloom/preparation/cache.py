@@ -24,6 +24,7 @@ from tokenloom.settings import InputLike, Settings
 from tokenloom.settings.datasets import CacheSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards import folder
+from tokenloom.tokenization import derived
 
 _ENTRY = re.compile("[0-9a-f]{16}")
 
@@ -61,6 +62,8 @@ def prepare_cached(given: InputLike, asked: TextSettings) -> str:
 def cache(settings: CacheSettings) -> list[dict[str, Any]]:
     """The entries of the cache, as plain data."""
     root, entries = storage.cache_folder(), []
+    if settings.clear:
+        shutil.rmtree(derived.folder(), ignore_errors=True)
     for name in filter(_ENTRY.fullmatch, storage.list_folder(root)):
         path = f"{root}/{name}"
         if not storage.exists(f"{path}/{WORK}"):

@@ -15,6 +15,8 @@ from tokenloom.arrays import Array, digest, offsets_of, text_buffers
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.spelling import option
+from tokenloom.tokenization.definition import BYTES_DEFINITION
+from tokenloom.tokenization.folder import Background
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
 
@@ -49,16 +51,6 @@ class Frame(NamedTuple):
 
 
 NO_FRAME = Frame()
-
-
-@dataclass(frozen=True)
-class Background:
-    """What a tokenizer's files say beside its config. None of it decides an id, so it does not enter the digest."""
-
-    model_eos_ids: tuple[int, ...] = ()  # from the model's config.json
-    declared_tokens: tuple[dict[str, Any], ...] = ()  # added tokens with their rules, as transformers would add them
-    named_tokens: tuple[dict[str, Any], ...] = ()  # special tokens that it would add if they were missing
-    former_configs: tuple[dict[str, Any], ...] = ()  # what version 0.1 may have made of the same files
 
 
 def longest_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -109,9 +101,6 @@ class Tokenizer(ABC):
 
         return frozenset(map(self._digest_with, filter(has_our_markers, self.background.former_configs)))
 
-    def start_building(self) -> None:  # noqa: B027
-        """Gets ready to encode on another thread, where a library can do that without the GIL."""
-
     @property
     def recorded_library(self) -> dict[str, str]:
         """What a folder's plan must record, if the ids may depend on the installed version of a library."""
@@ -133,7 +122,9 @@ class Tokenizer(ABC):
 
     def extends(self, fingerprint: str, vocab_size: int) -> bool:
         """Whether it is the tokenizer that shards record so, or only appends tokens to that one."""
-        return vocab_size <= self.vocab_size and self._fingerprint_below(vocab_size) == fingerprint
+        if vocab_size == self.vocab_size:
+            return self.fingerprint == fingerprint
+        return vocab_size < self.vocab_size and self._fingerprint_below(vocab_size) == fingerprint
 
     @property
     @abstractmethod
@@ -206,7 +197,7 @@ class Tokenizer(ABC):
 class ByteTokenizer(Tokenizer, Encoder):
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document. It needs no download."""
 
-    DEFINITION = '{"type": "bytes", "version": 1}\n'
+    DEFINITION = BYTES_DEFINITION
     description = "built in"
     vocab_size = 257
 

@@ -5,14 +5,19 @@ The library is not asked, because version 1.0 answers in another format, and fin
 
 import json
 import re
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import xxhash
+
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import collector_paused
+from tokenloom.tokenization import derived
 
 Json = dict[str, Any]
 
+BYTES_DEFINITION = '{"type": "bytes", "version": 1}\n'
 PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _STAGES = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
 _MODEL = re.compile(r'"model"\s*:\s*(?=\{)')
@@ -30,33 +35,63 @@ _MOVED_BACK = {point: byte for byte, point in _MOVED.items()}
 
 
 class Definition:
-    """`pipeline` is the file's content, with the model's type named and the added tokens numbered."""
+    """`pipeline` is the file's content, with the model's type named and the added tokens numbered.
+
+    Its model has only the settings. Parsing the vocabulary and the merges is slow, so that waits for the first use of
+    `model`, which most jobs never make once the rest is in the cache.
+    """
 
     def __init__(self, name: str, text: str) -> None:
+        self._text, self._hash = text, xxhash.xxh3_128_hexdigest(text.encode())
         try:
-            with collector_paused():
-                rest, model, self._model_text = _cut_out_model(text)
-            model["type"] = model.get("type") or _type_of(model)
-            vocab = model["vocab"]
-            self.vocab: dict[str, int] = (
-                vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
-            )
-            self.pipeline: Json = _STAGES | rest | {"model": model}
-            self.pipeline["added_tokens"] = self.numbered(rest.get("added_tokens") or [])
-            self._check()
+            outline = self.remembered(["outline"], self._outline)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise not_a_tokenizer(name, reason) from error
+        self.pipeline: Json = outline["pipeline"]
+        self.vocab_size: int = outline["vocab_size"]
+        self._model_place = slice(*outline["model_place"])
 
-    def _check(self) -> None:
+    def remembered(self, question: list[object], work_out: Callable[[], Any]) -> Any:
+        """Plain data that follows from this definition and the `question` alone."""
+        return derived.remembered([self._hash, *question], work_out)
+
+    def _outline(self) -> Json:
         """Touches all that is read later without the library's help, so that a fault shows here."""
+        with collector_paused():
+            rest, model, place = _cut_out_model(self._text)
+        self.model = model | {"type": model.get("type") or _type_of(model)}
         if not set(map(type, self.vocab.values())) <= {int}:
             raise TypeError("its ids are not all whole numbers")
-        if self.pipeline["model"]["type"] == "BPE" and not isinstance(self.pipeline["model"]["merges"], list):
+        if self.model["type"] == "BPE" and not isinstance(model["merges"], list):
             raise TypeError("its merges are not a list")
+        settings = {key: value for key, value in self.model.items() if key not in ("vocab", "merges")}
+        added = self.numbered(rest.get("added_tokens") or [])
+        pipeline = _STAGES | rest | {"model": settings, "added_tokens": added}
         for stage in _STAGES:
-            steps_of(self.pipeline, stage)
-        markers_of(self.pipeline)
+            steps_of(pipeline, stage)
+        markers_of(pipeline)
+        highest = max([-1, *self.vocab.values(), *(token["id"] for token in added)])
+        return {"pipeline": pipeline, "vocab_size": highest + 1, "model_place": place}
+
+    @cached_property
+    def model(self) -> Json:
+        """With its vocabulary and its merges."""
+        with collector_paused():
+            parsed: Json = json.loads(self._text[self._model_place])
+        return parsed | self.pipeline["model"]
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        vocab = self.model["vocab"]
+        return vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
+
+    @property
+    def repeatable(self) -> Json:
+        """The pipeline as the reference runs it: it neither truncates, pads nor drops merges."""
+        model = self.pipeline["model"]
+        model = model | {"dropout": None} if model.get("dropout") else model
+        return self.pipeline | {"truncation": None, "padding": None, "model": model}
 
     @property
     def is_format_2(self) -> bool:
@@ -65,7 +100,7 @@ class Definition:
 
     def numbered(self, added_tokens: list[Json]) -> list[Json]:
         """The library ignores the ids in the file: a token keeps the one it has, or else takes the next."""
-        next_id = len(self.pipeline["model"]["vocab"])
+        next_id = len(self.model["vocab"])
         found: dict[str, Json] = {}
         for token in added_tokens:
             if not (text := token["content"]):
@@ -78,7 +113,7 @@ class Definition:
     @cached_property
     def merges(self) -> list[tuple[str, str]]:
         """As pairs, by rank. One that is listed twice has its last rank."""
-        listed = self.pipeline["model"]["merges"]
+        listed = self.model["merges"]
         if listed and isinstance(listed[0], str):
             listed = [line.split(" ") for line in listed if not line.startswith("#version")]
         return list(reversed(dict.fromkeys(map(tuple, reversed(listed)))))
@@ -86,8 +121,7 @@ class Definition:
     @cached_property
     def plain_model(self) -> Json:
         """A BPE model with no dropout and each merge once. Nearly always that is the file's own."""
-        model: Json = self.pipeline["model"]
-        listed = model["merges"]
+        model, listed = self.model, self.model["merges"]
         is_text = bool(listed) and isinstance(listed[0], str)
         is_plain = len(set(listed if is_text else map(tuple, listed))) == len(listed)
         if is_plain and not model.get("dropout") and not (is_text and listed[0].startswith("#version")):
@@ -97,7 +131,12 @@ class Definition:
     def text_of(self, pipeline: Json) -> str:
         """A changed `pipeline` as JSON. Writing the model is slow, so an unchanged one is copied from the file."""
         model = pipeline["model"]
-        model_text = self._model_text if model is self.pipeline["model"] else json.dumps(model)
+        is_whole = "vocab" in model  # or else it has only the settings
+        is_unchanged = model is self.model if is_whole else model == self.pipeline["model"]
+        if is_unchanged:
+            model_text = self._text[self._model_place]
+        else:
+            model_text = json.dumps(model if is_whole else self.model | model)
         rest = json.dumps({key: value for key, value in pipeline.items() if key != "model"})
         return f'{rest[:-1]}, "model": {model_text}}}'
 
@@ -115,13 +154,13 @@ def added_texts(text: str) -> set[str]:
         return set()
 
 
-def _cut_out_model(text: str) -> tuple[Json, Json, str]:
-    """All but the model, the model, and the model's text."""
+def _cut_out_model(text: str) -> tuple[Json, Json, tuple[int, int]]:
+    """All but the model, the model, and where the model's text begins and ends."""
     for found in _MODEL.finditer(text):
         model, end = json.JSONDecoder().raw_decode(text, found.end())
         rest: Any = json.loads(f"{text[: found.end()]}0{text[end:]}")
         if rest.get("model") == 0:  # and not some inner key of that name
-            return rest, model, text[found.end() : end]
+            return rest, model, (found.end(), end)
     json.loads(text)
     raise KeyError("model")
 

@@ -3,11 +3,11 @@
 import itertools
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
-from tokenloom.tokenization.base import Background
 from tokenloom.tokenization.definition import PLAIN_TOKEN, Json
 
 DEFINITION = "tokenizer.json"
@@ -23,6 +23,16 @@ PATTERNS = (*FILES, f"{_MORE_TEMPLATES}/*.jinja")
 
 _KEPT_SETTINGS = ("chat_template", "tokenizer_class", "add_prefix_space", "legacy")  # the last three: what servers run
 _NAMED = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+
+
+@dataclass(frozen=True)
+class Background:
+    """What a tokenizer's files say beside its config. None of it decides an id, so it does not enter the digest."""
+
+    model_eos_ids: tuple[int, ...] = ()  # from the model's config.json
+    declared_tokens: tuple[dict[str, Any], ...] = ()  # added tokens with their rules, as transformers would add them
+    named_tokens: tuple[dict[str, Any], ...] = ()  # special tokens that it would add if they were missing
+    former_configs: tuple[dict[str, Any], ...] = ()  # what version 0.1 may have made of the same files
 
 
 def files_in(folder: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ import numpy as np
 from tokenloom.arrays import Array, digest
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
-from tokenloom.tokenization import reference
+from tokenloom.tokenization import library, reference
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.definition import Definition, Json, from_byte_level, markers_of, steps_of
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
@@ -33,7 +33,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def pipeline(self) -> Json:
-        """The content of its tokenizer.json. Read its stages with `steps_of`."""
+        """The content of its tokenizer.json. Read its stages with `steps_of`. Its model has only the settings."""
         return self.parsed.pipeline
 
     def with_pipeline(self, pipeline: Json) -> "HuggingFaceTokenizer":
@@ -44,13 +44,9 @@ class HuggingFaceTokenizer(Tokenizer):
     def _reference(self) -> reference.Reference:
         return reference.reference_for(self.name, self.parsed)
 
-    def start_building(self) -> None:
-        if reference.is_version_1():
-            self._reference.start_building()
-
     @property
     def recorded_library(self) -> dict[str, str]:
-        if reference.is_version_1() and not self.parsed.is_format_2 and why_versions_may_differ(self.pipeline):
+        if library.is_version_1() and not self.parsed.is_format_2 and why_versions_may_differ(self.pipeline):
             return {"tokenizers_library": "1.0"}
         return {}
 
@@ -61,7 +57,7 @@ class HuggingFaceTokenizer(Tokenizer):
     @cached_property
     def ids_by_token(self) -> dict[str, int]:
         """The whole vocabulary, as the definition spells it, with the added tokens."""
-        return self.parsed.vocab | {token["content"]: token["id"] for token in self.pipeline["added_tokens"]}
+        return self.parsed.vocab | self._added_ids
 
     def _fingerprint_below(self, vocab_size: int) -> str:
         ids = self.ids_by_token
@@ -70,13 +66,20 @@ class HuggingFaceTokenizer(Tokenizer):
         return digest([sorted(ids, key=ids.__getitem__)[:count], numbers[:count]])
 
     @cached_property
+    def fingerprint(self) -> str:
+        return str(self.parsed.remembered(["fingerprint"], lambda: self._fingerprint_below(self.vocab_size)))
+
+    @property
     def vocab_size(self) -> int:
-        return max(self.ids_by_token.values(), default=-1) + 1
+        return self.parsed.vocab_size
 
     @cached_property
     def token_bytes(self) -> TokenBytes:
-        by_id, decoding = _decode_each(self.pipeline, self.ids_by_token)
-        return TokenBytes.of(by_id, self.vocab_size, decoding)
+        def work_out() -> list[str]:
+            by_id, decoding = _decode_each(self.parsed, self.ids_by_token)
+            return TokenBytes.of(by_id, self.vocab_size, decoding).as_plain_data()
+
+        return TokenBytes.from_plain_data(self.parsed.remembered(["token bytes"], work_out))
 
     @cached_property
     def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -85,11 +88,17 @@ class HuggingFaceTokenizer(Tokenizer):
             before = [bos]
         return tuple(before), tuple(after)
 
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        """Markers are nearly always among them, and are then found without the vocabulary."""
+        return {token["content"]: token["id"] for token in self.pipeline["added_tokens"]}
+
     def token_id(self, token: str) -> int | None:
-        return self.ids_by_token.get(token)
+        return self._added_ids[token] if token in self._added_ids else self.parsed.vocab.get(token)
 
     def token_text(self, number: int) -> str:
-        return next((token for token, each in self.ids_by_token.items() if each == number), "")
+        ids = self._added_ids if number in self._added_ids.values() else self.parsed.vocab
+        return next((token for token, each in ids.items() if each == number), "")
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         return self._reference.decode(np.asarray(ids).tolist())
@@ -104,14 +113,14 @@ class HuggingFaceTokenizer(Tokenizer):
             raise TokenloomError(f"{self.name} cannot encode the text: {error}. Check `tokenizer`.") from error
 
 
-def _decode_each(pipeline: Json, vocabulary: dict[str, int]) -> tuple[dict[int, bytes], Decoding]:
+def _decode_each(parsed: Definition, vocabulary: dict[str, int]) -> tuple[dict[int, bytes], Decoding]:
     """The bytes of each id in mid-text, and how far decoding is the same as joining them.
 
     The library cannot say: it only gives text, never parts of a character.
     """
-    steps = steps_of(pipeline, "decoder")
+    pipeline, steps = parsed.pipeline, steps_of(parsed.pipeline, "decoder")
     if any(step["type"] == "ByteLevel" for step in steps or steps_of(pipeline, "pre_tokenizer")):
-        return _of_byte_level(pipeline, vocabulary, is_only_step=len(steps) == 1)
+        return _of_byte_level(parsed, vocabulary, is_only_step=len(steps) == 1)
     if not steps:  # the library then puts a space between tokens
         spaced = {number: b" " + token.encode() for token, number in vocabulary.items()}
         return spaced, Decoding.JOINED_BUT_FOR_LEADING_SPACES
@@ -124,10 +133,12 @@ def _decode_each(pipeline: Json, vocabulary: dict[str, int]) -> tuple[dict[int, 
     return dict(zip(vocabulary.values(), tokens, strict=True)), max(decodings, key=list(Decoding).index)
 
 
-def _of_byte_level(pipeline: Json, vocabulary: dict[str, int], is_only_step: bool) -> tuple[dict[int, bytes], Decoding]:
+def _of_byte_level(
+    parsed: Definition, vocabulary: dict[str, int], is_only_step: bool
+) -> tuple[dict[int, bytes], Decoding]:
     decoded = {number: from_byte_level(token) for token, number in vocabulary.items()}
     # An added "é" is matched as that text, though the decoder takes it for the byte E9.
-    size = len(pipeline["model"]["vocab"])
+    size, pipeline = len(parsed.model["vocab"]), parsed.pipeline
     added = {token["id"]: token["content"].encode() for token in pipeline["added_tokens"] if token["id"] >= size}
     is_joined = is_only_step and added.items() <= decoded.items()
     return decoded | added, Decoding.JOINED if is_joined else Decoding.OTHER

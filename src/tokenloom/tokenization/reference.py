@@ -1,14 +1,12 @@
-"""Hugging Face `tokenizers`, which defines the right ids. Nothing else imports it.
+"""Hugging Face `tokenizers`, which defines the right ids, behind one interface.
 
 Versions 0.23 and 1.0 have different engines and interfaces. Where their ids differ, those of 0.23 are the right ones.
 """
 
-import contextlib
 import functools
-import os
 import threading
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,41 +14,26 @@ from tokenloom.arrays import offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.lazy import lazy
-from tokenloom.tokenization import long_texts, version_differences
+from tokenloom.tokenization import library, long_texts, version_differences
+from tokenloom.tokenization.ascii_texts import AsciiNormalizer
 from tokenloom.tokenization.code_points import Screen
 from tokenloom.tokenization.definition import Definition, Json, not_a_tokenizer
 
-
-def library() -> Any:
-    import tokenizers
-
-    return tokenizers
-
-
-def is_version_1() -> bool:
-    return not library().__version__.startswith("0.")
+# A second pipeline takes as long to compile as the first, which pays only on about so much text.
+_CHARACTERS_WORTH_COMPILING = 16 << 20
+_Variant = Literal["whole", "with old tables", "after the ASCII table"]
 
 
 class Reference(ABC):
     """It neither truncates, pads nor drops merges, and may be called from any thread. It is built on first use."""
 
-    def __init__(self, library: Any, name: str, definition: Definition) -> None:
-        self._library, self._name, self._definition = library, name, definition
+    def __init__(self, name: str, definition: Definition) -> None:
+        self._library, self._name, self._definition = library.installed(), name, definition
         self._building = threading.Lock()
-        self._built: dict[bool, Any] = {}  # the library's objects, by the one setting in which they differ
-        self._pipeline: Json = definition.pipeline | {"truncation": None, "padding": None}
-        if self._pipeline["model"].get("dropout"):
+        self._built: dict[Any, Any] = {}  # the library's objects, by the one setting in which they differ
+        self._pipeline = definition.repeatable
+        if definition.pipeline["model"].get("dropout"):
             warn(f"{name}: BPE dropout is switched off, so that the same text always gives the same ids.")
-            self._pipeline["model"] = self._pipeline["model"] | {"dropout": None}
-
-    def start_building(self) -> None:
-        def build() -> None:
-            with contextlib.suppress(TokenloomError):  # the first real call raises it again
-                self.decode([])
-
-        thread = threading.Thread(target=build, name="tokenloom-tokenizer")
-        os.register_at_fork(before=thread.join)  # or a child would find the lock held for good
-        thread.start()
 
     @abstractmethod
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
@@ -109,17 +92,37 @@ def _ids(backend: Any, texts: list[str]) -> list[list[int]]:
 class _Version1(Reference):
     """tokenizers 1.0. It needs little memory for a long text, so nothing is cut."""
 
+    _characters_seen = 0
+
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
         options = {"add_special_tokens": False, "encode_special_tokens": not parse_special_tokens}
-        encodings = self._compiled(with_old_tables=False).encode_batch(texts, **options)
-        for index in self._needing_old_tables(texts):
-            encodings[index] = self._compiled(with_old_tables=True).encode(texts[index], **options)
+        encodings: list[Any] = [None] * len(texts)
+        for variant, own in self._by_variant(texts, parse_special_tokens).items():
+            encoded = self._compiled(variant).encode_batch(list(own.values()), **options)
+            for index, encoding in zip(own, encoded, strict=True):
+                encodings[index] = encoding
         ids = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings if len(encoding)]
         tokens = np.concatenate([np.zeros(0, np.uint32), *ids], dtype=np.uint32, casting="unsafe")
         return Documents(tokens, offsets_of(list(map(len, encodings))))
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._compiled(with_old_tables=False).decode(ids, skip_special_tokens=False))
+        return str(self._compiled("whole").decode(ids, skip_special_tokens=False))
+
+    def _by_variant(self, texts: list[str], parse_special_tokens: bool) -> dict[_Variant, dict[int, str]]:
+        """What each variant of the pipeline is to encode, by the text's index."""
+        usual = dict(enumerate(texts))
+        variants: dict[_Variant, dict[int, str]] = {"whole": usual}
+        if indices := self._needing_old_tables(texts):
+            variants["with old tables"] = {index: usual.pop(index) for index in indices}
+        self._characters_seen += sum(map(len, texts))
+        if self._characters_seen > _CHARACTERS_WORTH_COMPILING and not parse_special_tokens and self._ascii:
+            indices = [index for index, text in usual.items() if self._ascii.takes(text)]
+            variants["after the ASCII table"] = {index: self._ascii.normalized(usual.pop(index)) for index in indices}
+        return variants
+
+    @lazy
+    def _ascii(self) -> AsciiNormalizer | None:
+        return AsciiNormalizer.of(self._definition)
 
     def _needing_old_tables(self, texts: list[str]) -> list[int]:
         if not self._screen:
@@ -135,25 +138,28 @@ class _Version1(Reference):
         ranges = [] if self._definition.is_format_2 else version_differences.changed_characters(self._pipeline)
         return Screen([], ranges) if ranges else None
 
-    def _compiled(self, with_old_tables: bool) -> Any:
+    def _compiled(self, variant: _Variant) -> Any:
         with self._building:
-            if with_old_tables not in self._built:
-                if not self._definition.is_format_2 and version_differences.loses_text_in_version_1(self._pipeline):
+            if variant not in self._built:
+                if not self._definition.is_format_2 and version_differences.loses_text_in_version_1(self._definition):
                     raise TokenloomError(
                         f"{self._name}: tokenizers {self._library.__version__} ignores its byte_fallback, and would "
                         'lose the bytes that its vocabulary lacks. Run pip install "tokenizers<1".'
                     )
-                pipeline = version_differences.with_old_tables(self._pipeline) if with_old_tables else self._pipeline
                 try:
-                    specification = self._library.Tokenizer.from_str(self._definition.text_of(pipeline))
-                    self._built[with_old_tables] = specification.compile()
+                    self._built[variant] = library.compiled(self._definition.text_of(self._pipeline_of(variant)))
                 except ValueError as error:
                     raise TokenloomError(
                         f"{self._name}: tokenizers {self._library.__version__} does not load it ({error}). Check "
                         '`tokenizer`, or pip install "tokenizers<1", which runs more kinds of pipeline.'
                     ) from error
-        return self._built[with_old_tables]
+        return self._built[variant]
+
+    def _pipeline_of(self, variant: _Variant) -> Json:
+        if variant == "after the ASCII table" and self._ascii:
+            return self._ascii.rest
+        return version_differences.with_old_tables(self._pipeline) if variant == "with old tables" else self._pipeline
 
 
 def reference_for(name: str, definition: Definition) -> Reference:
-    return (_Version1 if is_version_1() else _Version0)(library(), name, definition)
+    return (_Version1 if library.is_version_1() else _Version0)(name, definition)

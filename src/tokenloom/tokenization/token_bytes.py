@@ -1,5 +1,6 @@
 """The bytes that each id stands for, so that tokens can be measured, searched and placed without decoding them."""
 
+import base64
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -35,6 +36,15 @@ class TokenBytes:
     def of(cls, by_id: Mapping[int, bytes], vocab_size: int, decoding: Decoding) -> Self:
         tokens = [by_id.get(number, b"") for number in range(vocab_size)]
         return cls(np.frombuffer(b"".join(tokens), np.uint8), offsets_of(list(map(len, tokens))), decoding)
+
+    def as_plain_data(self) -> list[str]:
+        arrays = self.data, self.lengths.astype("<u4")
+        return [*(base64.b64encode(each.tobytes()).decode() for each in arrays), self.decoding.name]
+
+    @classmethod
+    def from_plain_data(cls, plain: list[str]) -> Self:
+        data, lengths = map(base64.b64decode, plain[:2])
+        return cls(np.frombuffer(data, np.uint8), offsets_of(np.frombuffer(lengths, "<u4")), Decoding[plain[2]])
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

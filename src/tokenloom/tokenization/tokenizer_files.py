@@ -1,51 +1,16 @@
-"""Find a tokenizer's files, given a hub name, a folder, a file or `bytes`.
+"""A tokenizer from whatever a user may give for one."""
 
-`huggingface_hub` fetches and caches those on the hub. There, a file counts as absent only if the repository's list of
-files lacks it. Neither a failed request nor a gap in the cache says so, and a missed file can mean another EOS or
-another template.
-
-Importing the hub's client takes longer than tokenizing a small input. So a note in our own cache says where the client
-put a whole set of files, and serves until one of them is gone or the client has fetched another commit.
-"""
-
-import contextlib
-import fnmatch
 import os
-import re
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tokenloom import storage
-from tokenloom.arrays import digest
 from tokenloom.errors import TokenloomError
 from tokenloom.settings.tokens import TokenizerLike as TokenizerLike
-from tokenloom.tokenization.base import Background, ByteTokenizer, Tokenizer
-from tokenloom.tokenization.definition import added_texts
-from tokenloom.tokenization.folder import DEFINITION, FILES, PATTERNS, CompanionFiles, as_setting, files_in
+from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
+from tokenloom.tokenization.folder import Background, as_setting
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-from tokenloom.tokenization.vocabulary.stored import IdTable, from_json, is_pickle, is_vocabulary_json, read_vocabulary
-
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>\w[\w./-]*))?")
-_MAX_FILE_BYTES = 512 << 20
-_NOTE_VERSION = 1
-_HOW_TO_WRITE_ONE = "transformers can write one: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
-
-_loaded_early: dict[str, Tokenizer] = {}
-
-
-@contextlib.contextmanager
-def loading_early(name: str | None) -> Iterator[None]:
-    """Within it, `load_tokenizer(name)` gives a tokenizer that has been building since it was entered.
-
-    A command enters it before it imports Arrow, so that the two take place side by side.
-    """
-    if name is not None:
-        _loaded_early[name] = tokenizer = load_tokenizer(name)
-        tokenizer.start_building()
-    try:
-        yield
-    finally:
-        _loaded_early.clear()
+from tokenloom.tokenization.sources import read_source
+from tokenloom.tokenization.sources import read_tokenizer_file as read_tokenizer_file
+from tokenloom.tokenization.vocabulary.stored import IdTable, from_json, is_vocabulary_json, read_vocabulary
 
 
 def load_tokenizer(given: TokenizerLike) -> Tokenizer:
@@ -53,24 +18,12 @@ def load_tokenizer(given: TokenizerLike) -> Tokenizer:
         return given
     if not isinstance(given, str | os.PathLike):
         return _from_object(given)
-    name = os.fspath(given)
-    if name in _loaded_early:
-        return _loaded_early[name]
-    if name == "bytes":
-        return from_definition(name, ByteTokenizer.DEFINITION)
-    path = storage.absolute(name)
-    entry = storage.stat(path)
-    hub_name = _HUB_NAME.fullmatch(name)
-    if entry and not entry.is_folder:
-        if is_pickle(path):
-            return _of_characters(path, read_vocabulary(path))
-        beside = files_in(storage.parent(path)) if storage.name(path).lower() == DEFINITION else {}
-        return _from_files(path, beside | {DEFINITION: path})
-    if entry and (DEFINITION in (files := files_in(path)) or not hub_name):
-        return _from_files(path, files)
-    if not hub_name or name.lower().endswith(".json"):
-        raise TokenloomError(f"{path}: no such tokenizer. Give a hub name, a folder, a tokenizer.json or bytes.")
-    return _from_files(name, _files_on_hub(hub_name["repo"], hub_name["revision"] or "main"))
+    source = read_source(os.fspath(given))
+    if source.definition is None:
+        return _of_characters(source.name, read_vocabulary(source.name))
+    if source.background is None:
+        return from_definition(source.name, source.definition)
+    return HuggingFaceTokenizer(source.name, source.definition, source.config, source.background)
 
 
 def from_definition(name: str, definition: str, config: dict[str, Any] | None = None) -> Tokenizer:
@@ -105,125 +58,3 @@ def _from_object(given: Any) -> Tokenizer:
         config["chat_template"] = as_setting(templates)
     name = getattr(given, "name_or_path", "") or "<tokenizer>"
     return HuggingFaceTokenizer(name, backend.to_str(), config, background)
-
-
-def read_tokenizer_file(path: storage.PathLike) -> str:
-    """The text of a tokenizer.json, of a config beside it, or of a chat template."""
-    remedy = "Give a tokenizer.json, the folder that holds it, or a template saved as UTF-8."
-    return storage.read_text(storage.absolute(path), _MAX_FILE_BYTES, remedy)
-
-
-def _from_files(name: str, files: dict[str, str]) -> Tokenizer:
-    if DEFINITION not in files:
-        raise TokenloomError(f"{name}: there is no tokenizer.json. {_HOW_TO_WRITE_ONE}")
-    tokenizer = from_definition(name, read_tokenizer_file(files[DEFINITION]))
-    if not isinstance(tokenizer, HuggingFaceTokenizer):
-        return tokenizer
-    beside = {file: (path, read_tokenizer_file(path)) for file, path in files.items() if file != DEFINITION}
-    folder = CompanionFiles(beside)
-    definition, background = tokenizer.definition, folder.background()
-    present = added_texts(definition)
-    if missing := [token for token in background.declared_tokens if token["content"] not in present]:
-        added = tokenizer.parsed.numbered(tokenizer.pipeline["added_tokens"] + missing)
-        definition = tokenizer.parsed.text_of(tokenizer.pipeline | {"added_tokens": added})
-    return HuggingFaceTokenizer(name, definition, folder.config(), background)
-
-
-def _files_on_hub(repo: str, revision: str) -> dict[str, str]:
-    """As `files_in`. A commit that is in the cache is kept to, so that a repeated run does not change."""
-    from huggingface_hub import constants
-
-    key = digest([os.fspath(constants.HF_HUB_CACHE), repo, revision])
-    note = f"{storage.cache_folder()}/tokenizers/{key}.json"
-    with contextlib.suppress(TokenloomError, KeyError):
-        noted = storage.read_json(note, _NOTE_VERSION)
-        if noted["state"] == _state_of(noted["folder"]):
-            return files_in(noted["folder"])
-    folder, is_whole = _snapshot(repo, revision)
-    if is_whole:
-        with contextlib.suppress(TokenloomError):  # our cache may be read-only
-            storage.write_json(note, {"version": _NOTE_VERSION, "folder": folder, "state": _state_of(folder)})
-    return files_in(folder)
-
-
-def _state_of(folder: str) -> list[list[str]]:
-    """Its files, and the other commits beside it."""
-    files = [name for name, path in files_in(folder).items() if os.path.exists(path)]
-    return [files, list(storage.list_folder(storage.parent(folder)))]
-
-
-def _snapshot(repo: str, revision: str) -> tuple[str, bool]:
-    """The folder in the hub's cache, and whether it is known to hold all that the repository has for us."""
-    import huggingface_hub as hub
-
-    try:
-        cached = hub.try_to_load_from_cache(repo, DEFINITION, revision=revision)
-        folder = os.path.dirname(cached) if isinstance(cached, str) else None
-        commit = os.path.basename(folder) if folder else revision
-        wanted = _listed_in_cache(repo, commit) if folder else None
-        if wanted is None:
-            try:
-                wanted = _wanted(hub.list_repo_files(repo, revision=commit))
-            except Exception as error:  # the client has a type for each way of being offline
-                if not folder:
-                    raise
-                _check_cache_is_whole(repo, folder, error)
-                return folder, False
-        if not folder or _missing(folder, wanted):
-            folder = _download(repo, commit, wanted)
-        if missing := _missing(folder, wanted):  # the client falls back on its cache when the hub fails
-            raise OSError(f"{missing[0]} did not arrive.")
-    except TokenloomError:
-        raise
-    except Exception as error:
-        raise TokenloomError(
-            f'Cannot fetch the tokenizer "{repo}": {_first_line(error)} Check the name, the network and '
-            "`hf auth login`, try again later, or give a folder."
-        ) from error
-    return folder, True
-
-
-def _wanted(names: Iterable[str]) -> list[str]:
-    return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in PATTERNS)]
-
-
-def _missing(folder: str, wanted: list[str]) -> list[str]:
-    return [name for name in wanted if not os.path.exists(f"{folder}/{name}")]
-
-
-def _listed_in_cache(repo: str, commit: str) -> list[str] | None:
-    import huggingface_hub as hub
-
-    with contextlib.suppress(Exception):  # the list is not cached, or the client is too old to keep lists
-        return _wanted(file.path for file in hub.get_cached_repo_tree(repo, revision=commit))
-    return None
-
-
-def _check_cache_is_whole(repo: str, folder: str, error: Exception) -> None:
-    """Without the list, the cache must hold each file or a record that the repository has none."""
-    import huggingface_hub as hub
-
-    commit = os.path.basename(folder)
-    if unknown := [name for name in FILES if hub.try_to_load_from_cache(repo, name, revision=commit) is None]:
-        raise TokenloomError(
-            f'Cannot fetch the tokenizer "{repo}": {_first_line(error)} The cache does not say whether it also has '
-            f"{', '.join(unknown)}, which could change its markers or its template. Run once with the network, try "
-            f"again later, or take the cached files as they are by giving {folder} as the tokenizer."
-        ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0]
-
-
-def _download(repo: str, revision: str, wanted: list[str]) -> str:
-    import huggingface_hub as hub
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Silent(tqdm):
-        def __init__(self, *arguments: object, **options: object) -> None:
-            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-    if DEFINITION not in wanted:
-        raise OSError(f"It has no tokenizer.json. {_HOW_TO_WRITE_ONE}")
-    return str(hub.snapshot_download(repo, revision=revision, allow_patterns=wanted, tqdm_class=Silent))

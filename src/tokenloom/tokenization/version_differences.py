@@ -6,7 +6,7 @@ pipeline with the old tables spelled out. What remains are odd pipelines, for wh
 
 from tokenloom.tokenization import code_points, split_patterns
 from tokenloom.tokenization.code_points import Ranges, character_class
-from tokenloom.tokenization.definition import Json, as_byte_level, steps_of
+from tokenloom.tokenization.definition import Definition, Json, as_byte_level, steps_of
 
 _CHANGED_BY_STEP = {
     **dict.fromkeys(("NFC", "NFD", "NFKC", "NFKD"), code_points.NORMALIZED_SINCE_1),
@@ -42,14 +42,14 @@ def why_versions_may_differ(pipeline: Json) -> str | None:
     return None
 
 
-def loses_text_in_version_1(pipeline: Json) -> bool:
+def loses_text_in_version_1(definition: Definition) -> bool:
     """After `ByteLevel` it does not fall back on `<0x..>` tokens, and so drops a byte that the vocabulary lacks."""
-    model = pipeline["model"]
-    if not model.get("byte_fallback") or model.get("type", "BPE") != "BPE":
+    pipeline, model = definition.pipeline, definition.pipeline["model"]
+    if not model.get("byte_fallback") or model["type"] != "BPE":
         return False
     steps = steps_of(pipeline, "normalizer") + steps_of(pipeline, "pre_tokenizer")
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
-    return is_byte_level and any(byte not in model["vocab"] for byte in as_byte_level(_BYTES_OF_UTF8))
+    return is_byte_level and any(byte not in definition.vocab for byte in as_byte_level(_BYTES_OF_UTF8))
 
 
 def changed_characters(pipeline: Json) -> Ranges:

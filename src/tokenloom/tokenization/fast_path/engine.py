@@ -17,6 +17,7 @@ from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_arrow, holds, strings_of, strings_over
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Frame
+from tokenloom.tokenization.fast_path import digits
 from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, FastPlan, Unsupported
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
@@ -76,7 +77,7 @@ class FastEncoder:
         self._count, self._text_bytes = 1, 0
         self._lock = threading.Lock()
         self._dtype = np.min_scalar_type(plan.separator_id)
-        known: dict[int, list[int]] = {**(plan.respelled.expansions if plan.respelled else {}), plan.separator_id: []}
+        known = dict(plan.respelled.expansions if plan.respelled else []) | {plan.separator_id: []}
         ours = range(plan.vocab_size, plan.separator_id + 1)
         self._is_unknown = np.array([number not in known for number in ours])
         expansions = [np.array(known.get(number, []), self._dtype).tobytes() for number in ours]
@@ -131,6 +132,8 @@ class FastEncoder:
             spaced = holds(texts, self._plan.needs_space) & ~(follows_token & self._plan.only_first_needs_space)
             before = strings_over(b" " * len(texts), offsets_of(spaced))
         joined = text_buffers(pc.binary_join_element_wise(before, texts, after, nothing))[0]
+        if self._plan.marks_digits:
+            digits.mark(joined)
         data: bytes = pa.BufferReader(joined).read()  # gigatoken takes only bytes, and this copy releases the GIL
         for old, new in self._plan.replaced.items():
             data = data.replace(old.encode(), new.encode())

@@ -15,7 +15,7 @@ from tokenloom.arrow_buffers import as_arrow, holds, strings_of
 from tokenloom.documents import Documents
 from tokenloom.errors import warn
 from tokenloom.lazy import collector_paused
-from tokenloom.tokenization import reference
+from tokenloom.tokenization import library
 from tokenloom.tokenization.base import NO_FRAME, AuditMismatch, Encoded, Encoder, Frame
 from tokenloom.tokenization.code_points import Screen, any_of
 from tokenloom.tokenization.fast_path.engine import FastEncoder
@@ -31,6 +31,7 @@ _PROBES = [
     "It's the CAT'S toy; we'Ll see, they'RE 'quoted', don’t. camelCaseHTTPServer a/b//c\n/d",
     " one  two   three\t\tfour \n five\n\n\n  six\r\n\r\n seven \u00a0\u2003\u3000 \x0b\x0c\x85 end   ",
     "1 12 123 1234 1234567 3.14159 x1y22  333\n4444 1,000,000",
+    "  0  1  2  3  4\n\n5\n\n6 \t7\u00a0\u00a08 \u30009",
     "x² ½ ٣٤٥٦ ４２ Ⅷ",
     "def f(x):\n        return {'k': [x**2]}  # !!!???...\n\n\t\t}\n" + " " * 70 + "=" * 70 + "\n \n",
     "naïve Straße İstanbul 'ſ ǅ ﬁn e\u0301a\u0323\u0308 \u212b \u1112\u1161\u11ab \u0301",
@@ -62,7 +63,7 @@ class GuardedEncoder(Encoder):
             self._give_up(str(reason))
             return
         self._give_up("gigatoken is not worth starting for so little text")
-        self._bytes_until_start = _BYTES_WORTH_STARTING if reference.is_version_1() else 0
+        self._bytes_until_start = _BYTES_WORTH_STARTING if library.is_version_1() else 0
         self._start_if_due(0)
 
     def _start_if_due(self, text_bytes: int) -> None:

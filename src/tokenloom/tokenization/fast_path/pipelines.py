@@ -5,19 +5,20 @@ allowed and not of what is known to fail.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of
 from tokenloom.arrow_buffers import holds, strings_of
 from tokenloom.documents import Documents
-from tokenloom.tokenization import code_points
+from tokenloom.tokenization import code_points, library
 from tokenloom.tokenization.base import longest_of
 from tokenloom.tokenization.code_points import any_of
 from tokenloom.tokenization.definition import BYTE_LEVEL_ALPHABET, PLAIN_TOKEN, Json, stage_of, steps_of
-from tokenloom.tokenization.fast_path import sentencepiece
+from tokenloom.tokenization.fast_path import digits, sentencepiece
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.split_patterns import SPLIT_PATTERNS
 
@@ -120,6 +121,7 @@ class FastPlan:
     vocab_size: int = 0  # or that comes out with an id from here up that has no expansion
     separator_id: int = 0
     replaced: dict[str, str] = field(default_factory=dict)  # in the text, before gigatoken sees it
+    marks_digits: bool = False
     respelled: sentencepiece.Respelled | None = None
     needs_space: str = ""  # a text whose start matches this gets a space before it
     only_first_needs_space: bool = False  # and none comes after an added token
@@ -138,7 +140,17 @@ def check_model(tokenizer: HuggingFaceTokenizer) -> None:
 
 
 def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
-    plan = _plan(tokenizer, parse_special_tokens)
+    def work_out() -> Json:
+        try:
+            return asdict(_plan(tokenizer, parse_special_tokens))
+        except Unsupported as reason:
+            return {"unsupported": str(reason)}
+
+    versions = [library.installed().__version__, pa.__version__]  # a model is respelled with the help of both
+    stored = tokenizer.parsed.remembered(["fast path", parse_special_tokens, versions], work_out)
+    if "unsupported" in stored:
+        raise Unsupported(stored["unsupported"])
+    plan = FastPlan(**stored | {"respelled": stored["respelled"] and sentencepiece.Respelled(**stored["respelled"])})
     can_leave_space_out = plan.respelled or not plan.only_first_needs_space
     if parse_special_tokens and can_leave_space_out:
         plan.cutter = TokenCutter.of(tokenizer.pipeline["added_tokens"], plan.literals)
@@ -163,36 +175,39 @@ def _plan(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPl
         if plan.family == "Gemma":
             given["pre_tokenizer"] = None  # it cuts at spaces, and the normalizer has left none
         elif respelled := sentencepiece.respell(tokenizer):
-            return _respelled(tokenizer, respelled, splitters)
+            return _respelled(tokenizer, *respelled, splitters)
     else:
         plan = _byte_level(normalizers, splitters)
         given["model"] = _with_every_byte(model, tokenizer.vocab_size)
     given["added_tokens"] = _plain_added_tokens(pipeline["added_tokens"], normalizers, parse_special_tokens, plan)
+    next_id = tokenizer.vocab_size + len(given["model"]["vocab"]) - len(model["vocab"])
     if splitters[:1] == [_DIGITS]:
         given["pre_tokenizer"] = splitters[1]
-        given["added_tokens"] = _with_digits(given["added_tokens"], given["model"]["vocab"], plan)
+        given["added_tokens"] = _with_digits(given["added_tokens"], model["vocab"], next_id, plan)
+        next_id += 1
     if _prefixes_first_only(splitters):
         plan.only_first_needs_space = True
         # After a separator comes a first word. After any other added token none does, so those go to the reference.
         plan.literals += [token["content"] for token in given["added_tokens"]]
         given |= {"added_tokens": [], "pre_tokenizer": splitters[0] | {"prepend_scheme": "always"}}
     given["added_tokens"] = _with_space_pairs(given["added_tokens"], plan)
-    stand_ins = len(given["model"]["vocab"]) - len(model["vocab"])
-    return _completed(plan, given, tokenizer, tokenizer.vocab_size + stand_ins)
+    return _completed(plan, given, tokenizer, next_id)
 
 
 def _prefixes_first_only(splitters: list[Json]) -> bool:
     return any(step.get("prepend_scheme") == "first" for step in splitters)
 
 
-def _respelled(tokenizer: HuggingFaceTokenizer, respelled: sentencepiece.Respelled, splitters: list[Json]) -> FastPlan:
+def _respelled(
+    tokenizer: HuggingFaceTokenizer, model: Json, respelled: sentencepiece.Respelled, splitters: list[Json]
+) -> FastPlan:
     taken = [(ord(each), ord(each)) for each in (sentencepiece.SPACE, *sentencepiece.REPLACED.values())]
     plan = FastPlan("Llama 2", literals=respelled.literals, ranges=code_points.CLASSED_DIFFERENTLY + taken)
     plan.replaced, plan.respelled = sentencepiece.REPLACED, respelled
     plan.needs_space = "^[^ ]" if splitters else "(?s)^."
     plan.only_first_needs_space = _prefixes_first_only(splitters)
     splitter = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-    given = {"pre_tokenizer": splitter, "added_tokens": [], "model": respelled.model}
+    given = {"pre_tokenizer": splitter, "added_tokens": [], "model": model}
     return _completed(plan, given, tokenizer, respelled.end)
 
 
@@ -294,8 +309,10 @@ def _with_space_pairs(added: list[Json], plan: FastPlan) -> list[Json]:
     return [token | {"content": token["content"].replace("  ", SPACE_PAIR)} for token in added]
 
 
-def _with_digits(added: list[Json], vocab: dict[str, int], plan: FastPlan) -> list[Json]:
-    """As added tokens, 0 to 9 cut the text exactly where `Digits` would, once no other added token holds a digit."""
-    plan.literals += [token["content"] for token in added if any(map(str.isdigit, token["content"]))]
-    digits = [{"id": vocab[digit], "content": digit} | PLAIN_TOKEN for digit in "0123456789"]
-    return [token for token in added if token["content"] not in plan.literals] + digits
+def _with_digits(added: list[Json], vocab: dict[str, int], stand_in: int, plan: FastPlan) -> list[Json]:
+    if not digits.are_never_joined(vocab):
+        raise Unsupported("it splits off digits, but its vocabulary joins some")
+    plan.marks_digits = True
+    texts = (token["content"] for token in added)
+    plan.literals += [text for text in texts if any(each.isdigit() or each in digits.MARKS for each in text)]
+    return [token for token in added if token["content"] not in plan.literals] + digits.added_tokens(vocab, stand_in)

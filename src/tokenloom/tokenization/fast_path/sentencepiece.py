@@ -31,9 +31,8 @@ _MOST_CUT_TOKENS = 200
 
 @dataclass
 class Respelled:
-    model: dict[str, Any]
     literals: list[str]  # a text that holds one is not for this model
-    expansions: dict[int, list[int]]  # the real ids for a stand-in
+    expansions: list[tuple[int, list[int]]]  # each stand-in, and its real ids
     runs: list[int]  # the id of 0, 1, 2, ... spaces
     end: int  # the highest id plus one
 
@@ -48,8 +47,8 @@ class Respelled:
         ids[before[joined]], ids[before[joined] + 1] = longer[joined], self.runs[0]
 
 
-def respell(tokenizer: HuggingFaceTokenizer) -> Respelled | None:
-    """None if the vocabulary is not of the usual kind."""
+def respell(tokenizer: HuggingFaceTokenizer) -> tuple[dict[str, Any], Respelled] | None:
+    """The byte-level model, and how to use it. None if the vocabulary is not of the usual kind."""
     vocab, merges = tokenizer.parsed.vocab, tokenizer.parsed.merges
     of_words = [pair for pair in merges if (pair[0] + pair[1]).strip(SPACE)]
     characters = [token for token in vocab if len(token) == 1]
@@ -93,7 +92,8 @@ def respell(tokenizer: HuggingFaceTokenizer) -> Respelled | None:
         *([spelling[left], spelling[right]] for left, right in of_words if left in spelling and right in spelling),
         *([space * length, space] for length in reversed(range(1, _LONGEST_RUN))),
     ]
-    return Respelled({"type": "BPE", "vocab": ids, "merges": respelled}, added + cut, expansions, runs, next(stand_ins))
+    model = {"type": "BPE", "vocab": ids, "merges": respelled}
+    return model, Respelled(added + cut, list(expansions.items()), runs, next(stand_ins))
 
 
 def _runs_of_spaces(tokenizer: HuggingFaceTokenizer, merges: list[tuple[str, str]]) -> list[list[int]]:
