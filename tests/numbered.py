@@ -1,11 +1,13 @@
 """Datasets whose tokens say where they are from: token 1000 * d + k is token k of document d - 1. Padding is 0."""
 
 import random
+from unittest import mock
 
 import numpy as np
 from helpers import prepared
 
 import tokenloom as tl
+from tokenloom.order import grouping
 
 
 def numbered(folder, lengths, first=0, **options):
@@ -39,3 +41,8 @@ def rebuilt(dataset, samples, index):
         tokens = dataset.document(piece.index)[piece.begin : piece.end]
         row[piece.position : piece.position + len(tokens)] = tokens
     return row.tolist()
+
+
+def small_groups():
+    """Within this, best fit packs a source of over 64 documents in groups of 32."""
+    return mock.patch.multiple(grouping, MOST_DOCUMENTS_AT_ONCE=64, STRETCH_DOCUMENTS=4, GROUP_STRETCHES=8)

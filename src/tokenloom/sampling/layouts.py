@@ -40,7 +40,7 @@ class Layout(PicklesLightly, ABC):
 
     @abstractmethod
     def inputs(self, source: int, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
-        """Like `runs`, but less each row's last target, cut at documents, and with the source's document for each.
+        """The inputs of rows as runs that each count from the start of one of the source's documents; and those.
 
         Where an epoch is concatenated, the row after its last stands for its tail: the tokens that are no input.
         """
@@ -115,14 +115,16 @@ class Concat(Layout):
 
 
 def _by_document(stream: Stream, runs: Runs) -> tuple[Runs, Int64s]:
-    """Runs cut at the bounds of documents. Where they lie close together, no document is searched for."""
+    """Runs of a stream as `inputs` gives them. Where they lie close together, no document is searched for."""
     if not len(runs.start):
         return runs, runs.start
     first, last = stream.document_at(np.array([runs.start.min(), (runs.start + runs.length).max() - 1])).tolist()
     if last - first > _DOCUMENTS_PER_SEARCH * len(runs.start):
-        return runs.cut(stream.document_at, stream.offsets)
-    runs, documents = runs.cut_at(stream.offset_range(first, last + 1))
-    return runs, first + documents
+        runs, documents = runs.cut(stream.document_at, stream.offsets)
+        return runs._replace(start=runs.start - stream.offsets(documents)), documents
+    bounds = stream.offset_range(first, last + 1)
+    runs, documents = runs.cut_at(bounds)
+    return runs._replace(start=runs.start - bounds[documents]), first + documents
 
 
 class ShuffledConcat(Concat):
@@ -217,7 +219,7 @@ class WholeDocuments(Layout):
     def inputs(self, source: int, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
         if source not in self._rules:
             return self._others.inputs(source, epochs, rows)
-        runs, documents = self._packed[source].pieces(epochs, rows)
+        runs, documents = self._packed[source].pieces(epochs, rows, within_documents=True)
         return runs._replace(length=np.minimum(runs.length, self._seq_len)), documents
 
     def kept_lengths(self, source: int, first: int, end: int) -> Int64s:

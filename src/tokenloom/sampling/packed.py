@@ -144,8 +144,11 @@ class Packed:
         self.waste = kept.waste(self._whole_rows + len(self._row_bounds) - 1, seq_len)
         self.num_untrained = kept.num_untrained
 
-    def pieces(self, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
-        """The runs of these rows, which are numbered by their place in `rows`, and the document of each."""
+    def pieces(self, epochs: Epochs, rows: Int64s, within_documents: bool = False) -> tuple[Runs, Int64s]:
+        """The runs of these rows, which are numbered by their place in `rows`, and the document of each.
+
+        They count the stream's tokens, or with `within_documents`, those of their documents.
+        """
         is_whole, numbers = self._numbers_of(rows)
         whole, packed = np.flatnonzero(is_whole), np.flatnonzero(~is_whole)
         long_documents = _interval_of(self._whole_bounds, numbers[whole])
@@ -161,6 +164,8 @@ class Packed:
             documents = self._traded(documents, rests, epochs.pick(runs.row))
             runs = Runs(runs.row, runs.column, *self._rest_tokens(documents))
         runs, documents = Runs.join([whole_runs, runs]), np.append(long_documents, documents)
+        if within_documents:
+            runs = runs._replace(start=runs.start - self._stream.offsets(documents))
         return self._with_halves_apart(runs, documents) if self._has_padded_halves else (runs, documents)
 
     def places(self, epochs: Epochs, documents: Int64s, begins: Int64s, ends: Int64s) -> Places:

@@ -31,11 +31,8 @@ class _Group:
         self.documents = ranges(firsts, ends - firsts)
         ours = offsets_of(np.concatenate([each[1:] - each[:-1] for each in bounds]))
         self.stream = source.listed(ArrayInMemory(self.documents), ArrayInMemory(ours), fingerprint="")
-        self._shifts = np.array([each[0] for each in bounds]) - ours[:-1][:: grouping.STRETCH_DOCUMENTS]
-
-    def in_source(self, runs: Runs, documents: Int64s) -> tuple[Runs, Int64s]:
-        shifts = self._shifts[documents // grouping.STRETCH_DOCUMENTS]
-        return runs._replace(start=runs.start + shifts), self.documents[documents]
+        # For each stretch, what turns the place of a token here into its place in the source.
+        self.shifts = np.array([each[0] for each in bounds]) - ours[:-1][:: grouping.STRETCH_DOCUMENTS]
 
 
 class PackedInGroups(PicklesLightly):
@@ -60,13 +57,14 @@ class PackedInGroups(PicklesLightly):
             return 0
         return sum(self._count(number)[1] for number in range(self.groups.count))
 
-    def pieces(self, epochs: Epochs, rows: Int64s) -> tuple[Runs, Int64s]:
+    def pieces(self, epochs: Epochs, rows: Int64s, within_documents: bool = False) -> tuple[Runs, Int64s]:
         parts, documents = [], [np.zeros(0, np.int64)]
         for number, places in groups(rows // GROUP_ROWS):
             group, packing = self._packed(number)
-            runs, theirs = group.in_source(*packing.pieces(epochs.pick(places), rows[places] % GROUP_ROWS))
-            parts.append(runs._replace(row=places[runs.row]))
-            documents.append(theirs)
+            runs, theirs = packing.pieces(epochs.pick(places), rows[places] % GROUP_ROWS, within_documents)
+            shifts = 0 if within_documents else group.shifts[theirs // grouping.STRETCH_DOCUMENTS]
+            parts.append(runs._replace(row=places[runs.row], start=runs.start + shifts))
+            documents.append(group.documents[theirs])
         return Runs.join(parts), np.concatenate(documents)
 
     def places(self, epochs: Epochs, documents: Int64s, begins: Int64s, ends: Int64s) -> Places:

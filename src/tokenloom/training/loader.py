@@ -20,7 +20,7 @@ from tokenloom.sampling.samples import Samples, is_one_pass, order_of
 from tokenloom.training.batch import Batch
 from tokenloom.training.ranks import ALONE, Ranks, alone, find_ranks
 from tokenloom.training.sample_reader import checked_samples, row_fields
-from tokenloom.training.state import OrderSignature, State
+from tokenloom.training.state import Late, OrderSignature, State
 from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 
 # Steps are planned and read in groups, so that NumPy's cost per call is shared by many rows.
@@ -107,7 +107,7 @@ class Loader:
         """Small, plain JSON, and the same on every rank. It counts the batches yielded, not those read ahead."""
         position = min(self._timeline.samples_of(self._step).start, self._length)
         num_samples = None if self._length == MAX_SAMPLES else self._length
-        return self._signature.state(position, self._step, num_samples, self._timeline).as_dict()
+        return self._signature.state(position, self._step, num_samples, self._timeline, self._late).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where another loader of the same run stood.
@@ -128,7 +128,7 @@ class Loader:
         if not past.legs and self._planned.samples_of(saved.step).start == saved.position:
             past = self._planned  # the state records no sizes, but ours lead to where it stands
         self._timeline = past.going_on(saved.step, position, seq_len, self._schedule)
-        self._step, self._was_placed = saved.step, True
+        self._step, self._was_placed, self._late = saved.step, True, self._signature.late_after(saved)
 
     def close(self) -> None:
         """Stop reading ahead. Dropping the iterator does the same."""
@@ -168,6 +168,7 @@ class Loader:
 
     def _start_over(self) -> None:
         self._timeline, self._step = self._planned, 0
+        self._late: Late = {}
         self._was_placed = False  # by a state or by `skip`, with no batch yielded since
 
     def _begin_pass(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s
+from tokenloom.corpus.stream import Mix
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.interleaving import MAX_SAMPLES
@@ -84,9 +85,7 @@ class TrainingRun:
             sampling = self._sampling
             if seq_len != self._seq_len:
                 sampling = dataclasses.replace(sampling, max_seq_len=sampling.max_seq_len or self._seq_len)
-            if sampling.shuffle == "documents":  # the same samples, and a run may have had either
-                sampling = dataclasses.replace(sampling, shuffle="equal_lengths")
-            self._orders[seq_len] = Order(node_of(self._dataset).mix(), seq_len, sampling)
+            self._orders[seq_len] = _order(node_of(self._dataset).mix(), seq_len, sampling)
         return self._orders[seq_len]
 
 
@@ -103,22 +102,45 @@ def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | No
         schedule = batch_schedule(1 if batch_size is None else batch_size)
         timeline = Timeline().going_on(0, 0, check_integer("seq_len", settings.seq_len, 1), schedule)
         return TrainingRun(dataset, settings.seq_len, Sampling(**values_of(Sampling, settings)), timeline, length, None)
-    saved = _read_state(settings.state)
-    if saved.evaluate:
-        raise TokenloomError("This is the state of an evaluation loader. Pass that of the training loader.")
+    saved = training_state(settings.state)
     recorded = {name: value for name, value in saved.settings.items() if value is not None}
     for name, value in {**changed_values(Sampling, settings), "seq_len": settings.seq_len}.items():
         if name != "allow" and value not in (None, recorded.get(name)):
             raise TokenloomError(f"{option(name)} is {recorded.get(name)!r} in the state, not {value!r}. Leave it out.")
-    seq_len, timeline = recorded.pop("seq_len"), saved.timeline
+    seq_len, timeline = recorded["seq_len"], saved.timeline
     if length is None and saved.num_samples:
         length = saved.num_samples * seq_len
     if not timeline.legs:
         timeline = _unrecorded_timeline(saved, batch_size)
     elif batch_size is not None:
         timeline = timeline.going_on(saved.step, saved.position, seq_len, batch_schedule(batch_size))
-    sampling = Sampling(**recorded, allow="bad-answers")  # the run has been, and is only looked at
-    return TrainingRun(dataset, seq_len, sampling, timeline, length, saved)
+    return TrainingRun(dataset, seq_len, _sampling_of(saved), timeline, length, saved)
+
+
+def order_behind(saved: State, mix: Mix) -> Order:
+    """That of the run which saved the state, if it drew on this mix. The state of another run is refused."""
+    order = _order(mix, saved.settings["seq_len"], _sampling_of(saved))
+    OrderSignature(order, evaluate=False).position_of(saved)
+    return order
+
+
+def training_state(state: StateLike) -> State:
+    """From a file or a dict."""
+    saved = _read_state(state)
+    if saved.evaluate:
+        raise TokenloomError("This is the state of an evaluation loader. Pass that of the training loader.")
+    return saved
+
+
+def _sampling_of(saved: State) -> Sampling:
+    recorded = {name: value for name, value in saved.settings.items() if value is not None and name != "seq_len"}
+    return Sampling(**recorded, allow="bad-answers")  # the run has been, and is only looked at
+
+
+def _order(mix: Mix, seq_len: int, sampling: Sampling) -> Order:
+    if sampling.shuffle == "documents":  # the same samples, and a run may have had either
+        sampling = dataclasses.replace(sampling, shuffle="equal_lengths")
+    return Order(mix, seq_len, sampling)
 
 
 def _read_state(state: StateLike) -> State:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.arrays import digest
 from tokenloom.corpus.identity import stage_identity
+from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError, check_version, warn
 from tokenloom.sampling.checks import packing_of
 from tokenloom.sampling.packed_in_groups import may_be_grouped
@@ -24,6 +25,21 @@ VERSION = 3
 _SETTINGS = ("seed", "seq_len", "max_seq_len", "shuffle", "overlong")
 _PACKING = ("packing", "pad_documents_to", "keep_untrained", "pack_in_groups")
 _DAMAGED = "The loader state is damaged. Pass what `Loader.state_dict()` returned."
+
+
+class AnotherRun(TokenloomError):
+    """The state does not fit the data or the settings."""
+
+    differences: list[str]
+
+
+def _refusal(differences: list[str], advice: str) -> AnotherRun:
+    error = AnotherRun(
+        f"The loader state is from another run: {'; '.join(differences)}. Restore those settings, or start without "
+        f"the state.{advice}"
+    )
+    error.differences = differences
+    return error
 
 
 class StageRecord(NamedTuple):
@@ -45,7 +61,13 @@ class ExclusionRecord(NamedTuple):
     documents: int
     fingerprint: str
 
+    @classmethod
+    def of(cls, first_token: int, stream: Stream) -> "ExclusionRecord":
+        return cls(first_token, stream.num_documents, stream.fingerprint)
 
+
+# Exclusions that were added when their first token had passed, and the token from which each has held.
+Late = dict[ExclusionRecord, int]
 Record = TypeVar("Record", StageRecord, ExclusionRecord, Leg)
 
 
@@ -61,11 +83,30 @@ class State:
     stages: list[StageRecord]  # those entered; the others have decided no sample, so they may still change
     exclusions: list[ExclusionRecord]  # likewise
     timeline: Timeline
+    late: Late
+
+    @property
+    def records_skips(self) -> bool:
+        """As from version 3, like the identity of a stage."""
+        return bool(self.stages[0].identity)
 
     @property
     def tokens(self) -> int:
         tokens: int = self.position * self.settings["seq_len"]
         return tokens
+
+    def trained_before(self, token: int) -> list[range]:
+        """The stretches of the run's tokens that were in its steps so far, in samples that start before this token."""
+        timeline = self.timeline
+        # Steps that the state has no sizes of began at the start, and left nothing out.
+        first = timeline.legs[0] if timeline.legs else Leg(self.step, self.position, self.settings["seq_len"], 1)
+        taken = [(range(first.first_sample), first.seq_len)]
+        edges = [first.first_step, *(step for stretch in timeline.skipped for step in stretch), self.step]
+        for stretch in map(range, edges[::2], edges[1::2]):
+            for leg, steps in timeline.steps_by_leg(stretch):
+                taken.append((range(leg.samples_of(steps[0]).start, leg.samples_of(steps[-1]).stop), leg.seq_len))
+        tokens = (range(each.start * size, min(each.stop, -(-token // size)) * size) for each, size in taken)
+        return list(filter(None, tokens))
 
     def as_dict(self) -> dict[str, Any]:
         counts = {"position": self.position, "step": self.step, "num_samples": self.num_samples}
@@ -75,6 +116,8 @@ class State:
             "legs": self.timeline.legs,
         }
         lists = {name: [list(record) for record in records] for name, records in tables.items()}
+        for row, exclusion in zip(lists["exclusions"], self.exclusions, strict=True):
+            row += [self.late[exclusion]] if exclusion in self.late else []
         for first, end in self.timeline.skipped:
             lists["legs"][self.timeline.number_of(first)] += [first, end]
         settings = {name: self.settings[name] for name in _SETTINGS}
@@ -97,8 +140,9 @@ class State:
                 {name: content[name] for name in _SETTINGS} | dict(zip(_PACKING, packing, strict=True)),
                 content["evaluate"],
                 _records(StageRecord, stages),
-                _records(ExclusionRecord, content["exclusions"]),
+                _records(ExclusionRecord, [row[:3] for row in content["exclusions"]]),
                 _timeline_of(content["legs"]),
+                {ExclusionRecord(*row[:3]): token for row in content["exclusions"] for token in row[3:]},
             )
         except (KeyError, TypeError, ValueError) as error:
             raise TokenloomError(_DAMAGED) from error
@@ -109,7 +153,8 @@ class State:
     def _makes_sense(self) -> bool:
         legs = self.timeline.legs
         skips = [step for stretch in self.timeline.skipped for step in stretch]
-        counts = [self.position, self.step, self.num_samples or 0, *(number for leg in legs for number in leg), *skips]
+        counts = [self.position, self.step, self.num_samples or 0, *(number for leg in legs for number in leg)]
+        counts += [*skips, *self.late.values()]
         sizes = [self.settings["seq_len"], _window(self.settings), *(min(leg.seq_len, leg.batch_size) for leg in legs)]
         are_whole = all(type(number) is int for number in counts + sizes)
         if not are_whole or min(counts) < 0 or min(sizes) < 1 or not self.stages:
@@ -170,13 +215,16 @@ class OrderSignature:
                 identity=stage_identity(order.sources, weights),
             )
             self._stages.append(stage)
-        self._exclusions = sorted(
-            ExclusionRecord(start, stream.num_documents, stream.fingerprint) for start, stream in order.exclusions
-        )
+        self._exclusions = sorted(ExclusionRecord.of(*each) for each in order.exclusions)
 
-    def state(self, position: int, step: int, num_samples: int | None, timeline: Timeline) -> State:
+    def state(self, position: int, step: int, num_samples: int | None, timeline: Timeline, late: Late) -> State:
         stages, exclusions = self._entered(position * self._settings["seq_len"])
-        return State(position, step, num_samples, self._settings, self._evaluate, stages, exclusions, timeline)
+        return State(position, step, num_samples, self._settings, self._evaluate, stages, exclusions, timeline, late)
+
+    def late_after(self, saved: State) -> Late:
+        """For the states of a run that goes on from this one."""
+        added = [each for each in self._entered(saved.tokens)[1] if each not in saved.exclusions]
+        return saved.late | dict.fromkeys(added, saved.tokens)
 
     def describe(self) -> str:
         """One line that is equal for runs of the same samples."""
@@ -247,13 +295,6 @@ class OrderSignature:
         if order.pack_in_groups or not any(may_be_grouped(order.sources[n], order.packings[n]) for n in drawn):
             free.add("pack_in_groups")
         return {name: (then[name], now[name]) for name in now if name not in free and then[name] != now[name]}
-
-
-def _refusal(differences: list[str], advice: str) -> TokenloomError:
-    return TokenloomError(
-        f"The loader state is from another run: {'; '.join(differences)}. Restore those settings, or start without "
-        f"the state.{advice}"
-    )
 
 
 def _advice_on_length(saved: State) -> str:

@@ -67,11 +67,13 @@ class DocumentTable:
     def __init__(self, node: Node) -> None:
         self._node, self.num_documents = node, node.num_documents
         self.has_read_origins = False
+        self.added: dict[str, Callable[[Int64s], Array]] = {}  # numbers that a caller works out; they hide stored ones
         self._read_kept = functools.lru_cache(maxsize=2)(read_columns)  # one shard often fills several blocks
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*_BUILT_IN, *filter(self._is_built_in, _REPLACEABLE), *self._types]))
+        stored = [name for name in self._types if name.lower() not in self.added]
+        return list(dict.fromkeys([*_BUILT_IN, *filter(self._is_built_in, _REPLACEABLE), *stored, *self.added]))
 
     @property
     def stored_names(self) -> list[str]:
@@ -129,9 +131,11 @@ class DocumentTable:
         return name in _BUILT_IN or (name in _REPLACEABLE and not spelled_as([name], list(self._types)))
 
     def _is_computed(self, name: str) -> bool:
-        return name in ("document", "num_tokens", *COMPUTED) and self._is_built_in(name)
+        return name in self.added or (name in ("document", "num_tokens", *COMPUTED) and self._is_built_in(name))
 
     def _computed(self, name: str, documents: Int64s) -> pa.Array:
+        if name in self.added:
+            return as_arrow(self.added[name](documents))
         if name == "member":
             members, places = members_of(self._node, documents)
             return _texts(members).take(as_arrow(places))
@@ -140,6 +144,8 @@ class DocumentTable:
         return as_arrow(self._node.stream.lengths_of(documents) if name == "num_tokens" else documents)
 
     def _type_of(self, name: str) -> pa.DataType:
+        if name in self.added:
+            return self._computed(name, np.zeros(0, np.int64)).type
         if self._is_built_in(name):
             return (_BUILT_IN | _REPLACEABLE)[name]
         if not (spelled := spelled_as([name], list(self._types))):

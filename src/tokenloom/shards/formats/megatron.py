@@ -122,9 +122,13 @@ class MegatronShard(Shard):
         return offsets
 
     def _read_offset_range(self, first: int, end: int) -> Int64s:
+        low, high = first, end - 1
         if not self._one_sequence_each:
-            return super()._read_offset_range(first, end)
-        offsets: Int64s = self._starts.read(first, end) // self.tokens.dtype.itemsize
+            sequences = self._bounds.read(first, end)
+            low, high = int(sequences[0]), int(sequences[-1])
+            if not 0 <= low <= high < self._sequences or (sequences[1:] - sequences[:-1] != 1).any():
+                return super()._read_offset_range(first, end)  # documents of several sequences, or of none
+        offsets: Int64s = self._starts.read(low, high + 1) // self.tokens.dtype.itemsize
         return offsets
 
     def check_index(self) -> None:

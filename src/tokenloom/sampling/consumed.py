@@ -1,0 +1,123 @@
+"""Which tokens of which documents are the inputs of a part of a run, by arithmetic on its order.
+
+An epoch has the same tokens as any other, but for the tail that fills no row. So whole epochs cost one pass over the
+documents together, and then a tail each. An epoch that was drawn in part costs the rows that were drawn, or those that
+were not if they are fewer.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom.arrays import Int64s, ranges
+from tokenloom.order.runs import Runs
+from tokenloom.sampling.sample_order import Order
+
+_DOCUMENTS_AT_ONCE = 1 << 18
+_ROWS_AT_ONCE = 1 << 14
+_TOKENS_AT_ONCE = 1 << 25
+_SORTED_ROWS = 1 << 24  # rows that are looked up in their order find their documents close together
+
+
+class Consumed(NamedTuple):
+    """Tokens `[begin, begin + length)` of each of these documents of a source were inputs `times` more often."""
+
+    documents: Int64s
+    begins: Int64s
+    lengths: Int64s
+    times: int  # negative where an earlier term has counted too many
+
+    def pick(self, places: Int64s) -> "Consumed":
+        return Consumed(self.documents[places], self.begins[places], self.lengths[places], self.times)
+
+
+def consumed(order: Order, source: int, stretches: list[range]) -> Iterator[Consumed]:
+    """What ascending stretches of the run's tokens take from a source, as terms of a sum. It ignores exclusions."""
+    draws = []
+    for tokens in stretches:
+        first, end = -(-tokens.start // order.window), tokens.stop // order.window
+        if first < end:
+            draws.append(range(*(int(order.schedule.counts(window)[source]) for window in (first, end))))
+        for window in {tokens.start // order.window, end}:
+            low, high = (np.clip(each - window * order.window, 0, order.window) for each in (tokens.start, tokens.stop))
+            if 0 < high - low < order.window:
+                yield from _part_of_a_window(order, source, window, low, high)
+    if draws := list(filter(None, draws)):
+        yield from _of_draws(order, source, draws)
+
+
+def _part_of_a_window(order: Order, source: int, window: int, low: int, high: int) -> Iterator[Consumed]:
+    epochs, rows = order.drawing.at(np.array([window]))
+    if epochs.source[0] == source:
+        runs, documents = order.layout.inputs(source, epochs, rows)
+        # Each run gets a row of its own, which then tells its document.
+        runs = runs._replace(row=np.arange(len(documents))).cropped(np.full(len(documents), low), high - low)
+        yield _term(runs, documents[runs.row], 1)
+
+
+def _of_draws(order: Order, source: int, draws: list[range]) -> Iterator[Consumed]:
+    # Of a first epoch that is less than half drawn, it does not matter how long it is.
+    size = int(order.drawing.rows_per_epoch(np.array([source]), beyond=2 * draws[-1].stop)[0])
+    whole, turns_by_epoch = _by_epoch(draws, size)
+    for epoch, turns in turns_by_epoch.items():
+        if 2 * sum(map(len, turns)) <= size:
+            yield from _of_turns(order, source, epoch, turns, 1)
+        else:
+            whole.append(range(epoch, epoch + 1))
+            edges = [0, *(edge for each in turns for edge in (each.start, each.stop)), size]
+            yield from _of_turns(order, source, epoch, list(map(range, edges[::2], edges[1::2])), -1)
+    if count := sum(map(len, whole)):
+        yield from _of_whole_epochs(order, source, count)
+        if order.packings[source] == "concat":
+            for numbers in _in_blocks(whole, _rows_at_once(order)):
+                epochs = order.drawing.epochs(np.full_like(numbers, source), numbers)
+                yield _term(*order.layout.inputs(source, epochs, np.full_like(numbers, size)), -1)
+
+
+def _by_epoch(draws: list[range], size: int) -> tuple[list[range], dict[int, list[range]]]:
+    """The epochs that lie within one of the stretches of draws, and the turns that were drawn of any other."""
+    whole, turns = [], defaultdict(list)
+    for each in draws:
+        whole.append(range(-(-each.start // size), each.stop // size))
+        for epoch in {each.start // size, (each.stop - 1) // size}:
+            if epoch not in whole[-1]:
+                turns[epoch].append(range(max(each.start - epoch * size, 0), min(each.stop - epoch * size, size)))
+    return whole, turns
+
+
+def _of_whole_epochs(order: Order, source: int, count: int) -> Iterator[Consumed]:
+    num_documents = order.sources[source].stream.num_documents
+    for first in range(0, num_documents, _DOCUMENTS_AT_ONCE):
+        end = min(first + _DOCUMENTS_AT_ONCE, num_documents)
+        lengths = order.layout.kept_lengths(source, first, end)
+        yield Consumed(np.arange(first, end), np.zeros_like(lengths), lengths, count)
+
+
+def _of_turns(order: Order, source: int, epoch: int, turns: list[range], times: int) -> Iterator[Consumed]:
+    step, the_epoch = _rows_at_once(order), order.drawing.epochs(np.array([source]), np.array([epoch]))
+    for rows in _in_blocks(turns, _SORTED_ROWS):
+        blocks = np.split(rows, range(step, len(rows), step))  # views, so that the turns become rows in place
+        for block in blocks:
+            block[:] = order.drawing.rows_at(the_epoch.pick(np.zeros_like(block)), block)
+        rows.sort()
+        for block in blocks:
+            yield _term(*order.layout.inputs(source, the_epoch.pick(np.zeros_like(block)), block), times)
+
+
+def _in_blocks(stretches: list[range], size: int) -> Iterator[Int64s]:
+    """Their numbers, `size` at a time."""
+    starts, lengths = np.array([(each.start, len(each)) for each in stretches]).T
+    ends = np.cumsum(lengths)
+    for first in range(0, int(ends[-1]), size):
+        low, high = (np.clip(each - (ends - lengths), 0, lengths) for each in (first, first + size))
+        yield ranges(starts + low, high - low)
+
+
+def _rows_at_once(order: Order) -> int:
+    return min(_ROWS_AT_ONCE, _TOKENS_AT_ONCE // order.window + 1)
+
+
+def _term(runs: Runs, documents: Int64s, times: int) -> Consumed:
+    return Consumed(documents, runs.start, runs.length, times)

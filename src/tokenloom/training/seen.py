@@ -1,0 +1,63 @@
+"""How many times a run has trained on each document so far. No token is read."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenloom.arrays import Array, Int64s, groups
+from tokenloom.corpus.document_list import stand_ins
+from tokenloom.corpus.stream import Stream
+from tokenloom.sampling.consumed import Consumed, consumed
+from tokenloom.sampling.sample_order import Order
+from tokenloom.training.state import ExclusionRecord, State
+
+
+class Seen:
+    """Of the run that has this order and saved this state.
+
+    Counts go by the documents of the run's shards, at 8 bytes each. So copies add up, whichever source they were in.
+    """
+
+    def __init__(self, order: Order, saved: State) -> None:
+        self._shards = order.space.stream.shards
+        self._originals = Stream.join(map(Stream.of, self._shards))
+        self._firsts = dict(zip(self._shards, self._originals.document_bounds.tolist(), strict=False))
+        self._tokens = np.zeros(self._originals.num_documents)  # how many of each one's have been inputs
+        exclusions = []
+        for start, excluded in order.exclusions:
+            if (record := ExclusionRecord.of(start, excluded)) in saved.exclusions:  # or else it has not held yet
+                exclusions.append((saved.late.get(record, start), excluded))
+        for source in range(len(order.sources)):
+            self._count(order, source, saved, exclusions)
+
+    def in_stream(self, stream: Stream) -> Callable[[Int64s], Array]:
+        """What gives the count for documents of a stream, which may share any of the run's shards."""
+        firsts = [self._originals.document_bounds[each].tolist() for each in stand_ins(stream.shards, self._shards)]
+
+        def times_seen(documents: Int64s) -> Array:
+            places, numbers = stream.locate(documents)
+            tokens = np.zeros(len(documents))
+            for place, at in groups(places):
+                for first in firsts[place]:
+                    tokens[at] += self._tokens[first + numbers[at]]
+            met = np.flatnonzero(tokens)
+            tokens[met] /= stream.lengths_of(documents[met])
+            return tokens
+
+        return times_seen
+
+    def _count(self, order: Order, source: int, saved: State, exclusions: list[tuple[int, Stream]]) -> None:
+        """Each document is counted up to the first exclusion that has it, or else up to the state."""
+        stream = order.sources[source].stream
+        tests = [(at, stream.matches(each)) for at, each in exclusions if any(stand_ins(stream.shards, each.shards))]
+        for end in {saved.tokens, *(start for start, _ in tests)}:
+            for term in consumed(order, source, saved.trained_before(end)):
+                ends = np.full(len(term.documents), saved.tokens)
+                for start, is_shut_out in tests:
+                    ends[is_shut_out(term.documents) & (ends > start)] = start
+                self._add(stream, term.pick(np.flatnonzero(ends == end)) if tests else term)
+
+    def _add(self, stream: Stream, term: Consumed) -> None:
+        places, numbers = stream.locate(term.documents)
+        firsts = np.array([self._firsts[shard] for shard in stream.shards])
+        np.add.at(self._tokens, firsts[places] + numbers, term.lengths * float(term.times))
