@@ -93,6 +93,13 @@ class Documents:
         spans = {name: [pairs + len(before) for pairs in each] for name, each in self.spans.items()}
         return Documents(tokens, offsets, mask, spans)
 
+    def trimmed(self, before: Int64s, after: Int64s) -> "Documents":
+        """Without so many tokens at the start of each and at its end, and without their named spans."""
+        from tokenloom.arrow_buffers import trimmed_runs  # as in `take`
+
+        mask = None if self.loss_mask is None else trimmed_runs(self.loss_mask, self.offsets, before, after)[0]
+        return Documents(*trimmed_runs(self.tokens, self.offsets, before, after), mask)
+
     def _stretch(self, first: int, end: int) -> "Documents":
         """Documents `[first, end)`, without a copy of their tokens."""
         offsets = self.offsets[first : end + 1]

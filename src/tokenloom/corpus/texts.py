@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Bools, Int64s, groups, offsets_of
-from tokenloom.arrow_buffers import trimmed_runs
 from tokenloom.corpus.stream import Stream
 from tokenloom.documents import Documents
 from tokenloom.shards.base import Shard
@@ -26,17 +25,23 @@ def texts_of(stream: Stream, numbers: Int64s, tokenizer: Tokenizer) -> Iterator[
 def bare_documents(stream: Stream, numbers: Int64s, tokenizer: Tokenizer | None) -> Documents:
     """The tokens of these documents, without their markers. There must be at least one."""
     documents = stream.take(numbers)
-    before, after = marker_counts(stream, numbers, documents, tokenizer)
-    return Documents(*trimmed_runs(documents.tokens, documents.offsets, before, after))
+    return documents.trimmed(*marker_counts(stream, numbers, documents, tokenizer))
 
 
 def marker_counts(
     stream: Stream, numbers: Int64s, documents: Documents, tokenizer: Tokenizer | None
 ) -> tuple[Int64s, Int64s]:
     """How many tokens at the start of each document are markers, and how many at its end."""
-    before, after = np.zeros((2, len(numbers)), np.int64)
-    for place, at in groups(stream.locate(numbers)[0]):
-        opening, closing = (markers_of(stream.shards[place], kind, tokenizer) for kind in ("bos", "eos"))
+    return marker_counts_in(stream.shards, stream.locate(numbers)[0], documents, tokenizer)
+
+
+def marker_counts_in(
+    shards: list[Shard], places: Int64s, documents: Documents, tokenizer: Tokenizer | None
+) -> tuple[Int64s, Int64s]:
+    """The same, for documents that come from the shards at these places."""
+    before, after = np.zeros((2, len(documents)), np.int64)
+    for place, at in groups(places):
+        opening, closing = (markers_of(shards[place], kind, tokenizer) for kind in ("bos", "eos"))
         begins, ends = documents.offsets[at], documents.offsets[at + 1]
         # Where one token serves as both, a document of that token alone has only its end.
         after[at] = len(closing) * _holds(documents, closing, ends - len(closing), ends - begins)

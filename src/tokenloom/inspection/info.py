@@ -153,7 +153,7 @@ def _draw(node: Node, by: str | Sequence[str], path: str) -> None:
 def _trained_tokens(node: Node) -> int:
     stream = node.stream
     excluded = sum(int(trained_tokens(stream, block).sum()) for block in _excluded_blocks(node))
-    if not any(shard.has_loss_mask for shard in stream.shards):
+    if not stream.has_loss_mask:
         return stream.num_tokens - excluded
     blocks = numbers_in_blocks(stream.num_documents, _STEP_DOCUMENTS)
     return sum(int(trained_tokens(stream, block).sum()) for block in blocks) - excluded

@@ -99,7 +99,7 @@ def _faults_of_selection(place: str, node: Node) -> list[str]:
     record, selection = SelectionRecord.read(place), node.selection
     assert record and selection
     checked = (_check(file_path(place, record.generation, suffix), facts) for suffix, facts in record.files.items())
-    if faults := list(filter(None, checked)):
+    if (faults := list(filter(None, checked))) or selection.edits:
         return faults
     # The fingerprint of another tool's shard does not cover its index.
     for first in range(0, node.num_documents, _STEP_DOCUMENTS):

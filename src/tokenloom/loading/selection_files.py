@@ -9,6 +9,7 @@ import xxhash
 from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.corpus.document_list import ArrayInMemory
+from tokenloom.corpus.edits import Edits
 from tokenloom.errors import TokenloomError
 from tokenloom.shards.base import INT64
 from tokenloom.storage.random_access import Access, StoredArray, StoredFile
@@ -20,11 +21,11 @@ from tokenloom.tree.steps import from_stored
 
 VERSION = 2  # version 1 knows its parent only by fingerprints
 SELECTION = "tokenloom.selection.json"  # written last
-DOCUMENTS, TOKENS, EVIDENCE, MODEL = ".documents", ".tokens", ".parquet", ".model"
+DOCUMENTS, TOKENS, EDITS, EVIDENCE, MODEL = ".documents", ".tokens", ".edits", ".parquet", ".model"
 STEPS = "steps"  # the folder in which `rebuild` puts the results along the way
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.
 OWN_NAME = re.compile(
-    r"(?:selection|split|parent|work)-(?P<generation>\d+)(\.documents|\.tokens|\.parquet|\.model|-\d+)?"
+    r"(?:selection|split|parent|work)-(?P<generation>\d+)(\.documents|\.tokens|\.edits|\.parquet|\.model|-\d+)?"
 )
 _REMEDY = "Copy it again, or make the selection again, overwriting it."
 
@@ -112,18 +113,19 @@ def open_selection(folder: str, record: SelectionRecord, parent: Node, access: A
         raise _stale(folder, parent, f"its {changes[0]} differ")
     documents, tokens = (_open(folder, record, suffix, access) for suffix in (DOCUMENTS, TOKENS))
     lists: list[StoredArray | ArrayInMemory] = []
-    streams, before = [], 0
+    edits = Edits(_open(folder, record, EDITS, access), record.files[EDITS]["xxh3"]) if EDITS in record.files else None
+    streams, before, tokens_before = [], 0, 0
     for place, (source, chosen) in enumerate(zip(sources, record.sources, strict=True)):
         lists.append(StoredArray(documents, INT64.itemsize * before, INT64, chosen.documents))
         bounds = StoredArray(tokens, INT64.itemsize * (before + place), INT64, chosen.documents + 1)
-        streams.append(source.stream.listed(lists[-1], bounds, chosen.fingerprint))
-        before += chosen.documents
+        streams.append(source.stream.listed(lists[-1], bounds, chosen.fingerprint, edits, tokens_before))
+        before, tokens_before = before + chosen.documents, tokens_before + streams[-1].num_tokens
     evidence = None
     if EVIDENCE in record.files:
         checksum = record.evidence_checksum or record.files[EVIDENCE]["xxh3"]
         evidence = StoredEvidence(file_path(folder, record.generation, EVIDENCE), checksum)
     step = from_stored(record.step, folder) if record.step else None
-    selection = Selection(parent, lists, evidence, record.notes, folder, step=step, splits=record.splits)
+    selection = Selection(parent, lists, evidence, record.notes, folder, step=step, splits=record.splits, edits=edits)
     named = storage.parent(folder) if record.split else folder
     node = selected_node(selection, streams, Name(storage.name(named), named))
     node.entry = {"type": "file", "path": Location(named)} | ({"split": record.split} if record.split else {})

@@ -16,6 +16,7 @@ from tokenloom import storage
 from tokenloom._version import __version__
 from tokenloom.arrays import Int64s, digest, offsets_of
 from tokenloom.corpus.document_list import ListFingerprint
+from tokenloom.corpus.edits import Edits
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.errors import TokenloomError
 from tokenloom.jobs.job import Job, U, remove_all
@@ -53,11 +54,18 @@ class SelectionWriter:
         if isinstance(self._into, _IntoFolder):
             self._into.rests_on.append("origins")
 
-    def add(self, documents: npt.ArrayLike, evidence: pa.Table | None = None) -> None:
-        """`evidence` has a row for each document. Pass it, with the same columns, to every call or to none."""
+    def add(self, documents: npt.ArrayLike, evidence: pa.Table | None = None, lengths: Int64s | None = None) -> None:
+        """`evidence` has a row for each document. Pass it, with the same columns, to every call or to none.
+
+        `lengths` are those after the edits, if there are any.
+        """
         numbers = checked_indices(documents, self._parent.num_documents, "documents")
         assert evidence is None or len(evidence) == len(numbers)
-        self._into.add(numbers, evidence)
+        self._into.add(numbers, evidence, self._parent.stream.lengths_of(numbers) if lengths is None else lengths)
+
+    def keep_edits(self, edits: Edits) -> None:
+        """What the tokens of all the documents are."""
+        self._into.keep_edits(edits)
 
     def keep_model(self, model: bytes) -> None:
         """The one that gave the documents their scores."""
@@ -97,24 +105,28 @@ class SelectionWriter:
 class _IntoMemory:
     def __init__(self, parent: Node, name: str | None) -> None:
         self._parent, self._name = parent, name
-        self._documents = [np.zeros(0, np.int64)]
+        self._documents, self._lengths = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        self._edits: Edits | None = None
         self._evidence: list[pa.Table] = []
         self._model: bytes | None = None
 
-    def add(self, documents: Int64s, evidence: pa.Table | None) -> None:
+    def add(self, documents: Int64s, evidence: pa.Table | None, lengths: Int64s) -> None:
         self._documents.append(documents)
+        self._lengths.append(lengths)
         if evidence is not None:
             self._evidence.append(evidence.cast(self._evidence[0].schema) if self._evidence else evidence)
 
     def keep_model(self, model: bytes) -> None:
         self._model = model
 
+    def keep_edits(self, edits: Edits) -> None:
+        self._edits = edits.in_memory()
+
     def finish(self, notes: dict[str, Any], step: Step | None) -> Node:
         evidence = EvidenceInMemory(pa.concat_tables(self._evidence).combine_chunks()) if self._evidence else None
-        documents = np.concatenate(self._documents)
-        return selected_in_memory(
-            self._parent, documents, self._name, evidence=evidence, notes=notes, model=self._model, step=step
-        )
+        documents, lengths = np.concatenate(self._documents), np.concatenate(self._lengths)
+        known = {"evidence": evidence, "notes": notes, "model": self._model, "step": step, "edits": self._edits}
+        return selected_in_memory(self._parent, documents, self._name, lengths, **known)
 
 
 class _IntoFolder:
@@ -137,10 +149,10 @@ class _IntoFolder:
         self._split_folders.append(f"{self._out}/split-{self._generation}-{len(self._split_folders)}")
         return self._split_folders[-1]
 
-    def add(self, documents: Int64s, evidence: pa.Table | None) -> None:
+    def add(self, documents: Int64s, evidence: pa.Table | None, lengths: Int64s) -> None:
         for place, chosen in self._sorter.deal(documents):
             self._begin_sources(place + 1)
-            bounds = self._tokens + offsets_of(self._sorter.sources[place].stream.lengths_of(chosen))[1:]
+            bounds, lengths = self._tokens + offsets_of(lengths[: len(chosen)])[1:], lengths[len(chosen) :]
             self._file(files.DOCUMENTS).write(chosen.astype(INT64, copy=False).data)
             self._file(files.TOKENS).write(bounds.astype(INT64, copy=False).data)
             self._fingerprints[place].add(chosen)
@@ -152,6 +164,9 @@ class _IntoFolder:
 
     def keep_model(self, model: bytes) -> None:
         self._file(files.MODEL).write(model)
+
+    def keep_edits(self, edits: Edits) -> None:
+        edits.write_to(self._file(files.EDITS))
 
     def finish(self, notes: dict[str, Any], step: Step | None) -> Node:
         self._begin_sources(len(self._counts))
@@ -230,7 +245,9 @@ class _IntoFolder:
                 for first in range(0, node.num_documents or 1, _BLOCK_DOCUMENTS):
                     block = np.arange(first, min(first + _BLOCK_DOCUMENTS, node.num_documents))
                     rows = evidence and evidence.take(block, evidence.schema.names)
-                    stored.add(parent_documents(selection, block), rows)
+                    stored.add(parent_documents(selection, block), rows, node.stream.lengths_of(block))
+                if selection.edits:
+                    stored.keep_edits(selection.edits)
                 if selection.model:
                     stored.keep_model(selection.model)
                 stored.finish(selection.notes, selection.step)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenloom.arrays import Int64s
 from tokenloom.corpus.document_list import ArrayInMemory
+from tokenloom.corpus.edits import Edits
 from tokenloom.corpus.identity import Identity, overrides_of
 from tokenloom.corpus.stream import Mix, Source, Stream
 from tokenloom.errors import TokenloomError
@@ -50,6 +51,7 @@ class Selection:
     notes: dict[str, Any] = field(default_factory=dict)  # plain data from whatever made it
     folder: str | None = None  # where it is stored
     model: bytes | None = None  # that gave its scores. A stored selection leaves it in its file
+    edits: Edits | None = None  # what its documents are made of, if they are not just the parent's
     step: Step | None = None  # that made it. A list of numbers has none
     splits: dict[str, dict[str, Any]] = field(default_factory=dict)  # held-out ones, as its record lists them
 

@@ -52,13 +52,18 @@ def selected_node(selection: Selection, streams: list[Stream], name: Name) -> No
     return dataclasses.replace(top, selection=selection, exclusions=selection.parent.exclusions)
 
 
-def selected_in_memory(parent: Node, documents: Int64s, name: str | None = None, **known: Any) -> Node:
-    """`known` holds its `evidence` and `notes`, if it has any."""
+def selected_in_memory(
+    parent: Node, documents: Int64s, name: str | None = None, lengths: Int64s | None = None, **known: Any
+) -> Node:
+    """`known` holds its `evidence`, `notes` and `edits`, if it has any. `lengths` are those after the edits."""
     sorter = SourceSorter(parent)
     dealt = dict(sorter.deal(documents))
     lists = [dealt.get(place, documents[:0]) for place in range(len(sorter.sources))]
-    streams = [source.stream.select(chosen) for source, chosen in zip(sorter.sources, lists, strict=True)]
-    selection = Selection(parent, list(map(ArrayInMemory, lists)), **known)
+    selection, streams, before, tokens = Selection(parent, list(map(ArrayInMemory, lists)), **known), [], 0, 0
+    for source, chosen in zip(sorter.sources, lists, strict=True):
+        own = None if lengths is None else lengths[before : before + len(chosen)]
+        streams.append(source.stream.select(chosen, own, selection.edits, tokens))
+        before, tokens = before + len(chosen), tokens + streams[-1].num_tokens
     naming = Name(name, name) if name else parent.naming.with_suffix(" (selection)")
     return selected_node(selection, streams, naming)
 
