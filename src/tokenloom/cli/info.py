@@ -12,7 +12,7 @@ from tokenloom.display import label_of, percent
 from tokenloom.errors import and_more
 
 _BAR_WIDTH = 40
-_LISTED_RANGES = 50
+_LISTED_RANGES, _LISTED_SPANS = 50, 8
 
 _TOKEN_BOUND = "│"
 
@@ -217,6 +217,8 @@ def show(json: bool, path: str, **arguments: Any) -> None:
         say(
             "Green text is trained on; dim text is not." if sys.stdout.isatty() else "⟦Text in brackets⟧ is trained on."
         )
+    if any("spans" in part for row in rows for piece in row["pieces"] for part in piece["text"]):
+        say("⟪Text in double angles⟫ is in a span.")
     for row in rows:
         if row["sample"] is not None:
             say(f"━━ step {arguments['step']:,}, row {row['row']:,}: sample {row['sample']:,}", "bold")
@@ -232,11 +234,28 @@ def _print_piece(piece: dict[str, Any], masked: bool) -> None:
     place = f"{shard} document {piece['document']:,}, tokens {piece['begin']:,}-{piece['end']:,}"
     say(f"── document {piece['index']:,} ({piece['dataset']}: {place}){origin}", "cyan")
     for name, value in piece["columns"].items():
-        say(f"   {name}: {dumps(value, ensure_ascii=False)}", "cyan")
+        if name == "spans" and isinstance(value, list):
+            say(
+                f"   spans: {dumps(value[:_LISTED_SPANS], ensure_ascii=False)}{and_more(_LISTED_SPANS, len(value))}",
+                "cyan",
+            )
+        else:
+            say(f"   {name}: {dumps(value, ensure_ascii=False)}", "cyan")
     for part in piece["text"]:
-        text = "".join(token + _TOKEN_BOUND for token in part["tokens"]) if "tokens" in part else part["text"]
-        if masked and part["trained"] and not sys.stdout.isatty():
-            text = f"⟦{text}⟧"
-        style = "green" if part["trained"] else "dim"
-        say(text, style if masked else "", end="")
+        _print_stretch(part, masked)
     say()
+
+
+def _print_stretch(part: dict[str, Any], masked: bool) -> None:
+    text, spans = part["text"], part.get("spans", [])
+    if "tokens" in part:
+        text, spans = [token + _TOKEN_BOUND for token in part["tokens"]], part.get("token_spans", [])
+    style = ("green" if part["trained"] else "dim") if masked else ""
+    opening, closing = "⟦⟧" if masked and part["trained"] and not sys.stdout.isatty() else ("", "")
+    say(opening, end="")
+    for number, (begin, end) in enumerate(itertools.pairwise([0, *itertools.chain(*spans), len(text)])):
+        if number % 2:
+            say(f"⟪{''.join(text[begin:end])}⟫", f"{style} reverse", end="")
+        else:
+            say("".join(text[begin:end]), style, end="")
+    say(closing, end="")

@@ -10,7 +10,7 @@ from tokenloom.arrays import Array, Int64s, distinct, firsts_in
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.finding.phrases import Phrases, as_stored
-from tokenloom.scanning.findings import place_of
+from tokenloom.sampling.provenance import place_of
 from tokenloom.scanning.stored_tokens import BATCH_TOKENS
 from tokenloom.scanning.text_batches import Excerpt, TextBatch, with_spans
 from tokenloom.spans import Spans

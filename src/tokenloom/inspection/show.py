@@ -10,6 +10,7 @@ import numpy as np
 from tokenloom.arrays import Array, Bools, offsets_of
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError, warn
+from tokenloom.inspection.marks import Marks
 from tokenloom.loading.load import load
 from tokenloom.sampling.checks import MAX_TOKENS_AT_ONCE, checked_length, packing_of
 from tokenloom.sampling.provenance import Piece
@@ -20,6 +21,7 @@ from tokenloom.settings.tools import ShowSettings
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 from tokenloom.training.run import run_of
+from tokenloom.tree.table import DocumentTable
 
 _CONTEXT = 4  # tokens decoded before a stretch, since a decoder drops a space that starts its text
 
@@ -28,14 +30,14 @@ _CONTEXT = 4  # tokens decoded before a stretch, since a decoder drops a space t
 def show(settings: ShowSettings) -> list[dict[str, Any]]:
     """The rows of a step, as plain JSON data: each one's sample, and its `Samples.locate` pieces.
 
-    A piece also has "text": its stretches, each with "text" and "trained". A dataset that is too small for one row is
-    shown whole, as one row that is no sample.
+    A piece also has "text": its stretches, each with "text" and "trained". Where the dataset's `spans` reach into a
+    stretch, it has them as "spans" in its own characters, and as "token_spans". A dataset that is too small for one row
+    is shown whole, as one row that is no sample.
     """
     dataset = load(settings.path, **settings.opening)
     state, seq_len, tokenizer = settings.state, settings.seq_len, settings.tokenizer
-    speller = _Speller(
-        node_of(dataset).tokenizer if tokenizer is None else load_tokenizer(tokenizer), settings.mark_tokens
-    )
+    decoder = node_of(dataset).tokenizer if tokenizer is None else load_tokenizer(tokenizer)
+    speller = _Speller(decoder, settings.mark_tokens, Marks(node_of(dataset), decoder))
     if settings.document is not None:
         if state is not None or settings.step:
             raise TokenloomError("Pass either `document` or a step. `tokenloom find --state` gives a text's steps.")
@@ -50,27 +52,29 @@ def show(settings: ShowSettings) -> list[dict[str, Any]]:
 class _Speller:
     """Turns a piece's ids into text."""
 
-    def __init__(self, tokenizer: Tokenizer, mark_tokens: bool) -> None:
-        self._tokenizer, self._mark_tokens = tokenizer, mark_tokens
+    def __init__(self, tokenizer: Tokenizer, mark_tokens: bool, marks: Marks) -> None:
+        self._tokenizer, self._mark_tokens, self._marks = tokenizer, mark_tokens, marks
 
     def described(self, piece: Piece, ids: Array, trained: Bools) -> dict[str, Any]:
         changes = (np.flatnonzero(np.diff(trained)) + 1).tolist()
         bounds = itertools.pairwise([0, *changes, len(ids)] if len(ids) else [])
-        stretches = [self._stretch(ids, begin, end) | {"trained": bool(trained[begin])} for begin, end in bounds]
+        stretches = [self._stretch(piece, ids, begin, end) | {"trained": bool(trained[begin])} for begin, end in bounds]
         # Columns may hold dates, bytes and NaN, which JSON lacks.
         columns = json.loads(json.dumps(piece.columns, default=str), parse_constant=str)
         return asdict(piece) | {"columns": columns, "text": stretches}
 
-    def _stretch(self, ids: Array, begin: int, end: int) -> dict[str, Any]:
+    def _stretch(self, piece: Piece, ids: Array, begin: int, end: int) -> dict[str, Any]:
         context, decode = max(begin - _CONTEXT, 0), self._tokenizer.decode
         before, text = decode(ids[context:begin]), decode(ids[context:end])
         text = text[len(before) :] if text.startswith(before) else decode(ids[begin:end])
+        marks = self._marks.in_text(piece.index, piece.begin + context, ids[context:end], begin - context, len(text))
         if not self._mark_tokens:
-            return {"text": text}
+            return {"text": text, **marks}
         own, spellings = ids[begin:end].tolist(), self._tokenizer.token_bytes
         if max(own) >= len(spellings):
             raise TokenloomError(f"{self._tokenizer.name} has no id {max(own)}. Pass the data's own `tokenizer`.")
-        return {"text": text, "ids": own, "tokens": [spellings[each].decode(errors="backslashreplace") for each in own]}
+        tokens = [spellings[each].decode(errors="backslashreplace") for each in own]
+        return {"text": text, "ids": own, "tokens": tokens, **marks}
 
 
 def _rows_of_step(order: Order, samples: range, speller: _Speller) -> list[dict[str, Any]]:
@@ -91,8 +95,6 @@ def _rows_of_step(order: Order, samples: range, speller: _Speller) -> list[dict[
 
 
 def _row_of_documents(dataset: Dataset, numbers: list[int], speller: _Speller) -> dict[str, Any]:
-    from tokenloom.tree.table import DocumentTable  # it loads Arrow
-
     documents, node = checked_indices(numbers, dataset.num_documents, "documents"), node_of(dataset)
     table = DocumentTable(node)
     records = table.rows(documents).to_pylist()

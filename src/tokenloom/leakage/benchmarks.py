@@ -26,7 +26,7 @@ from tokenloom.inputs.resolve import as_paths_or_records, resolve_inputs
 from tokenloom.leakage.item_runs import Items
 from tokenloom.loading.load import load
 from tokenloom.loading.recognize import is_tokenized
-from tokenloom.scanning.findings import place_of
+from tokenloom.sampling.provenance import place_of
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer, recorded_markers
 from tokenloom.scanning.words import Speller, Words
 from tokenloom.settings import HubSettings, ReadSettings

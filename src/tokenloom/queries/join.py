@@ -11,7 +11,9 @@ import pyarrow as pa
 from tokenloom import storage
 from tokenloom.arrays import Int64s, groups
 from tokenloom.arrow_buffers import as_arrow
+from tokenloom.corpus.given_spans import given_spans
 from tokenloom.corpus.stream import Stream
+from tokenloom.corpus.texts import texts_of
 from tokenloom.errors import TokenloomError, and_more, import_extra, warn
 from tokenloom.hazards import HAZARDS
 from tokenloom.inputs.base import numbered_blocks
@@ -21,12 +23,17 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.preparation.recorded_inputs import recorded_inputs
 from tokenloom.queries.join_files import TableFiles, as_key, read_tables
 from tokenloom.queries.sql import identifier, reason_of, rows_of, store
+from tokenloom.sampling.provenance import place_of
 from tokenloom.settings import ReadSettings
 from tokenloom.shards.columns import BUILT_IN_COLUMNS, spelled_as
 from tokenloom.shards.description import DESCRIPTION, ORIGINS, Description, Origins
 from tokenloom.shards.folder import read_manifest
 from tokenloom.shards.origins import origins_of
+from tokenloom.spans import SPANS
 from tokenloom.spelling import option
+from tokenloom.tokenization.text_map import Texts
+from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
 from tokenloom.tree.table import BLOCK_DOCUMENTS, COMPUTED, DocumentTable
 
 _BY_KEY_INSTEAD = (
@@ -140,13 +147,13 @@ class JoinedColumns:
     """The columns of the files, for each document of `table`. Where no row has a document's key, they are null.
 
     Each of `on` is a key's name, or the dataset's and the files' as in "id=doc_id". Without any, the files have a row
-    for each record of the input that `stream` was prepared from.
+    for each record of the input that `node` was prepared from. Their `spans` take the place of any that it has.
     """
 
     def __init__(
-        self, connection: Any, path: storage.PathLike, on: Sequence[str], table: DocumentTable, stream: Stream
+        self, connection: Any, path: storage.PathLike, on: Sequence[str], table: DocumentTable, node: Node
     ) -> None:
-        self._connection, self._table = connection, table
+        self._connection, self._table, stream = connection, table, node.stream
         pairs = [_names_in(key, table) for key in on]
         keys, their_keys = [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
         if len(set(map(str.lower, their_keys))) < len(their_keys):
@@ -154,6 +161,7 @@ class JoinedColumns:
         with read_tables(path, pa.schema(zip(their_keys, table.schema_of(keys).types, strict=True))) as files:
             self._name = files.name
             ours = [name for name in table.names if name not in COMPUTED or name in table.stored_names]
+            ours = [name for name in ours if name.lower() != SPANS]
             taken = {name.lower() for name in (*ours, *BUILT_IN_COLUMNS)}
             self.names = [name for name in files.names if name.lower() not in taken]
             self._clashing = list(spelled_as(ours, files.names))
@@ -165,6 +173,8 @@ class JoinedColumns:
                 self._match_by_keys(files, keys, their_keys, stream.num_documents)
             else:
                 self._match_by_lines(files, _InputRecords(stream), stream.num_documents)
+        if spelled := spelled_as([SPANS], self.names):
+            self._settle_spans(spelled[SPANS], node)
         if files.unread:
             unread = f"{files.unread[0]}{and_more(1, len(files.unread))} is not joined, as its suffix names no format"
             if self.unmatched:
@@ -196,6 +206,25 @@ class JoinedColumns:
             store(self._connection, name, blocks)
         except (duckdb.DataError, duckdb.NotSupportedError, duckdb.ProgrammingError) as error:
             raise TokenloomError(f"{self._name} cannot be joined: {reason_of(error)}. Leave that column out.") from None
+
+    def _settle_spans(self, name: str, node: Node) -> None:
+        def settled(documents: Int64s) -> pa.Table:
+            def describe(row: int) -> str:
+                return f"{self._name}, for document {documents[row]:,} ({place_of(node.stream, int(documents[row]))})"
+
+            rows = self.rows(documents)
+            spans = given_spans(rows[name], describe)
+            lengths, marked = np.full(len(documents), np.iinfo(np.int64).max), np.flatnonzero(spans.counts)
+            if len(marked) and tokenizers_of(node.shards):  # or else there is no text to measure
+                texts = texts_of(node.stream, documents[marked], node.tokenizer)
+                lengths[marked] = np.concatenate([Texts(each).lengths for each in texts])
+            spans.check_within(lengths, describe)
+            rows = rows.set_column(rows.column_names.index(name), SPANS, spans.merged().to_arrow())
+            return rows.add_column(0, "document", as_arrow(documents))
+
+        self._store("settled", map(settled, _all(node.num_documents)))
+        self._connection.execute(f"DROP TABLE {TABLE}; ALTER TABLE settled RENAME TO {TABLE}")
+        self.names = [SPANS if each == name else each for each in self.names]
 
     def _match_by_keys(self, files: TableFiles, ours: list[str], theirs: list[str], count: int) -> None:
         self._store("scores", files.blocks(self.names))

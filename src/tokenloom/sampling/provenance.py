@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom import storage
 from tokenloom.corpus.address_space import AddressSpace
-from tokenloom.corpus.stream import Source
+from tokenloom.corpus.stream import Source, Stream
 from tokenloom.sampling.rows import Rows
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import has_columns, read_columns
@@ -50,6 +51,15 @@ _SHARDS_WITH_COLUMNS_HELD = 8
 def origin_of(shard: Shard, document: int) -> Origin | None:
     origins = origins_of(shard)
     return origins[document] if origins else None
+
+
+def place_of(stream: Stream, document: int) -> str:
+    """The file and row that a document came from; or its shard, where that is not recorded."""
+    shard, number = stream.find(document)
+    origin = origin_of(shard, number)
+    if origin is None:
+        return f"{storage.name(shard.path)}, document {number:,}"
+    return origin.file if origin.row is None else f"{origin.file}, {origin.row_word} {origin.row}"
 
 
 class Provenance:

@@ -31,6 +31,7 @@ from tokenloom.scoring.user_function import UserFunction
 from tokenloom.settings.curation import ScoreSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.columns import BUILT_IN_COLUMNS
+from tokenloom.spans import SPANS
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tree.table import DocumentTable, nan_as_null
 
@@ -88,7 +89,11 @@ class _Scoring:
     def __init__(self, scan: Scan, held_out: HeldOut, scorer: Scorer, tokenizer: Tokenizer | None, way: str) -> None:
         self._held_out = held_out
         self._scan, self._scorer, self._tokenizer, self._way = scan, scorer, tokenizer, way
-        self._taken = [*BUILT_IN_COLUMNS, *DocumentTable(node_of(scan.dataset)).names]
+        # New spans take the place of earlier ones, as those of a search do.
+        self._taken = [
+            *BUILT_IN_COLUMNS,
+            *(name for name in DocumentTable(node_of(scan.dataset)).names if name != SPANS),
+        ]
         self._read = functools.partial(_batch, tokenizer)
         self._folder: ScanFolder | None = None  # set once there proves to be work to do
         self._fitted = b""

@@ -13,15 +13,17 @@ import pyarrow as pa
 
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
+from tokenloom.corpus.given_spans import given_spans
 from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError, check_integer, warn
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.inputs.stored_values import common_type
 from tokenloom.lazy import PicklesLightly, lazy
-from tokenloom.scanning.findings import place_of
+from tokenloom.sampling.provenance import place_of
 from tokenloom.scanning.rows import joined_tables
 from tokenloom.scanning.scan import Pace
 from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer, column_name
+from tokenloom.spans import SPANS
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all
 
@@ -121,22 +123,36 @@ class UserFunction(Scorer, PicklesLightly):
         elif len({key.lower() for key in result}) < len(result):
             raise self._fault(numbers, f"returned the keys {list(result)!r:.80}, but SQL does not tell cases apart")
         else:
-            result = {column_name(self.name, key): values for key, values in result.items()}
+            result = {SPANS if key == SPANS else column_name(self.name, key): values for key, values in result.items()}
         if self._types and result.keys() != self._types.keys():
             raise self._fault(numbers, f"returned the columns {list(result)}, and {list(self._types)} before")
-        columns = {name: self._column(name, values, numbers) for name, values in result.items()}
+        columns = {name: self._column(name, values, inputs, numbers) for name, values in result.items()}
         self._types = {name: self._widened(name, values.type, numbers) for name, values in columns.items()}
         return columns
 
-    def _column(self, name: str, values: Any, numbers: Int64s) -> pa.Array:
+    def _column(self, name: str, values: Any, inputs: list[Any], numbers: Int64s) -> pa.Array:
         if isinstance(values, str | bytes | set | Mapping) or not hasattr(values, "__len__") or _is_scalar(values):
             raise self._fault(numbers, f'returned {values!r:.60} as "{name}", and not a value for each of them')
         if len(values) != len(numbers):
             raise self._fault(numbers, f'returned {len(values):,} values of "{name}" for {len(numbers):,} documents')
+        if name == SPANS:
+            return self._spans(values, inputs, numbers)
         try:
             return _as_column(values)
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
             raise self._fault(numbers, f'returned values of "{name}" that do not fit a column ({error})') from error
+
+    def _spans(self, values: Any, texts: list[str], numbers: Int64s) -> pa.Array:
+        def describe(row: int) -> str:
+            return f"The function's spans for document {numbers[row]:,} ({place_of(self.stream, int(numbers[row]))})"
+
+        if not self.decoder:
+            raise TokenloomError(
+                f'The column "{SPANS}" counts characters of the texts. Pass `takes="texts"`, or another name.'
+            )
+        spans = given_spans(values, describe)
+        spans.check_within(np.array(list(map(len, texts))), describe)
+        return spans.merged().to_arrow()
 
     def _widened(self, name: str, kind: pa.DataType, numbers: Int64s) -> pa.DataType:
         earlier = self._types.get(name, kind)

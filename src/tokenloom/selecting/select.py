@@ -224,7 +224,7 @@ class _Steps:
         if join is not None:
             from tokenloom.queries.join import JoinedColumns  # it loads the readers of all inputs
 
-            self._joined = JoinedColumns(self._connection, join, keys, self.table, node.stream)
+            self._joined = JoinedColumns(self._connection, join, keys, self.table, node)
         self._join_has_read_origins = self.table.has_read_origins
         self._clusters: Clusters | None = None
         self._kept_best: str | None = None
