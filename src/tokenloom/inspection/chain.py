@@ -50,9 +50,8 @@ def chain_of(node: Node, with_phrases: bool = True) -> list[dict[str, Any]]:
     places, chain = places_of(results), []
     for result in results:
         assert result.step
-        data = result.step.arguments["data"]
         sizes = {"documents": result.documents, "tokens": result.tokens}
-        sizes |= {"parent_documents": data.documents, "parent_tokens": data.tokens}
+        sizes |= {"parent_documents": result.step.documents, "parent_tokens": result.step.tokens}
         step = result.step
         if not with_phrases:
             hidden = {name: ["…"] for name in _SOUGHT if name in step.arguments}
@@ -205,7 +204,7 @@ def changes_behind(results: Sequence[StepInput]) -> Iterator[tuple[str, Change]]
     for result in results:
         assert result.step
         for name, given in result.step.inputs():
-            change = change_in(given, **(opening_of(result.step) if name == "data" else {}))
+            change = change_in(given, **(opening_of(result.step) if name == "data" and not given.step else {}))
             # A selection has its own copy of its parent's config, so the file may change.
             if change and not (name == "data" and result.path and loaded(result.path)):
                 yield f"{name_of(result)} ({result.step.command}): {name_of(given)} {change.how}", change

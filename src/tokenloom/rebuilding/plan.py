@@ -120,7 +120,7 @@ class RebuildPlan:
             self._obstacles.append(f"{name_of(result)} read {name_of(given)}, which {change.how}. Restore it.")
         else:
             self.changes += [f"{name_of(given)} {change.how} than when it was read."] if change else []
-            if (on is not None and given.kind == "dataset" and step.command != "leaks") or is_data:
+            if on is not None and (is_data or (given.kind == "dataset" and step.command == "select")):
                 self._check_covers_new_data(result, given, opening)
         return dataclasses.replace(given, path=place_now(given))
 
@@ -136,9 +136,7 @@ class RebuildPlan:
     def _check_covers_new_data(self, result: StepInput, given: StepInput, opening: dict[str, Any]) -> None:
         """What was found in a dataset that holds the root and more would pass over the new documents in silence."""
         assert self._first.step
-        old = (
-            self._settings.on is not None and self.root.path and loaded(self.root.path, **opening_of(self._first.step))
-        )
+        old = self.root.path and loaded(self.root.path, **opening_of(self._first.step))
         if not old or not given.path:
             return
         held = {shard.content_key for shard in load_node(given.path, **opening).shards}

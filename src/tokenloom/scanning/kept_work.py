@@ -42,6 +42,8 @@ class Reusable:
     key: object
     # For a kernel that `key` cannot pin down: whether it would give these documents these rows again.
     still_gives: Callable[[Int64s, Rows], bool] | None = None
+    # If some column depends on the other documents too: from what the reader returns and the kept rows, the new rows.
+    update: Callable[[Any, Rows], Rows] | None = None
 
 
 class _File(NamedTuple):

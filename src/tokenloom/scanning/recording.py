@@ -17,8 +17,8 @@ from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.jobs.ledger import MANIFEST
-from tokenloom.loading.load import load_node
-from tokenloom.loading.selection_files import SELECTION
+from tokenloom.loading.load import folder_of, load_node
+from tokenloom.loading.selection_files import SELECTION, SelectionRecord
 from tokenloom.settings.datasets import LoadedDataset
 from tokenloom.settings.declare import about_of, in_order
 from tokenloom.settings.output import RunSettings
@@ -42,14 +42,19 @@ def recorded_fields(settings_class: type) -> dict[str, dataclasses.Field[Any]]:
 
 def step_of(command: str, settings: Any, data: Node) -> Step:
     """`data` is what `settings.data` was loaded as."""
-    arguments: dict[str, Any] = {"data": dataset_input(data, settings.data)}
+    given, split = settings.data, settings.split
+    if isinstance(given, Dataset) and not is_training(data.entry.get("split")):
+        given, split = data.entry["path"], data.entry["split"]
+    # A selection is one result, whichever of its splits is read.
+    is_part_of_a_result = not is_training(split) and (folder := folder_of(given)) and SelectionRecord.read(folder)
+    arguments: dict[str, Any] = {"data": _following(given) if is_part_of_a_result else dataset_input(data, given)}
     for name, field in recorded_fields(type(settings)).items():
         value = getattr(settings, name)
         if name != "data" and value is not None and (recorded := _recorded(field, value)) != _plain(field.default):
             arguments[name] = recorded
-    if isinstance(settings.data, Dataset) and not is_training(split := data.entry.get("split")):
+    if split is not None:
         arguments["split"] = split
-    return Step(command, arguments)
+    return Step(command, arguments, data.num_documents, data.num_tokens)
 
 
 def step_behind(node: Node) -> Step | None:
@@ -57,7 +62,12 @@ def step_behind(node: Node) -> Step | None:
     selection = node.selection
     if selection is None or node.exclusions != selection.parent.exclusions:
         return None
-    return selection.step or Step(selection.command, {"data": dataset_input(selection.parent)}, is_recorded=False)
+    if selection.step:
+        return selection.step
+    parent = selection.parent
+    return Step(
+        selection.command, {"data": dataset_input(parent)}, parent.num_documents, parent.num_tokens, is_recorded=False
+    )
 
 
 def dataset_input(node: Node, given: Any = None) -> StepInput:

@@ -74,6 +74,7 @@ class Unit(NamedTuple):
 class _Batch(NamedTuple):
     documents: Int64s
     size: int
+    kept: Rows | None = None  # their rows, if those need only an update
 
 
 def units_of(stream: Stream, key: str, tokens: int | None = None) -> list[Unit]:
@@ -95,6 +96,7 @@ class _Work:
     stream: Stream
     read: Reader
     kernel: Kernel
+    update: Callable[[Any, Rows], Rows] | None
     folder: "ScanFolder"
     kept: KeptWork
     batch_tokens: int | None
@@ -109,20 +111,26 @@ class _Work:
     def _scan(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> dict[str, int]:
         documents = np.arange(unit.first, unit.end)
         is_known, parts = self.kept.recall(documents)
-        unknown = documents[~is_known]
-        lengths = self.stream.lengths_of(unknown)
-        batches = [
-            _Batch(unknown[each], 2 * int(lengths[each].sum())) for each in batches_of(lengths, self.batch_tokens)
-        ]
-        for batch, found in zip(batches, mapper(self._rows_of, iter(batches)), strict=True):
+        batches = self._batches_of(documents[~is_known])
+        if self.update and parts:
+            kept, parts = joined(parts), []
+            known = self._batches_of(documents[is_known])
+            batches += [each._replace(kept=kept.of(each.documents, each.documents).rows) for each in known]
+        for number, found in enumerate(mapper(self._rows_of, iter(batches)), 1):
             parts.append(found)
-            report(unit.size * (int(batch.documents[-1]) + 1 - unit.first) // len(documents))
+            report(unit.size * number // len(batches))
         found = joined(parts)
         parts.clear()
         self.kept.keep(documents, found)
         with storage.NewFile(_path_of(self.folder.ledger, unit)) as file:
             _write_rows(file, found.rows)
         return {file.path: file.size}
+
+    def _batches_of(self, documents: Int64s) -> list[_Batch]:
+        lengths = self.stream.lengths_of(documents)
+        return [
+            _Batch(documents[each], 2 * int(lengths[each].sum())) for each in batches_of(lengths, self.batch_tokens)
+        ]
 
     def _run_step(self, unit: Unit) -> dict[str, int]:
         folder, exchanges = self.folder, self.folder.exchanges
@@ -135,7 +143,8 @@ class _Work:
         return {file.path: file.size}
 
     def _rows_of(self, batch: _Batch) -> NumberedRows:
-        rows = self.kernel(self.read(self.stream, batch.documents))
+        read = self.read(self.stream, batch.documents)
+        rows = self.update(read, batch.kept) if self.update and batch.kept is not None else self.kernel(read)
         if isinstance(rows, np.ndarray):
             rows["document"] = batch.documents[rows["document"]]
         return NumberedRows.among(rows, batch.documents)
@@ -282,8 +291,8 @@ class Scan:
             def work(keep_in: str) -> _Work:
                 kernel = start(folder)
                 kept = self._kept_work(name, kernel, units, keep_in)
-                bare = kernel.kernel if isinstance(kernel, Reusable) else kernel
-                return _Work(self.stream, read, bare, folder, kept, self.pace.batch_tokens)
+                bare, update = (kernel.kernel, kernel.update) if isinstance(kernel, Reusable) else (kernel, None)
+                return _Work(self.stream, read, bare, update, folder, kept, self.pace.batch_tokens)
 
             def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
                 report = conclude(Scanned(map(folder.rows_of, units), writer, scratch, folder.exchanges.pieces))

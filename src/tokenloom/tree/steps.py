@@ -17,6 +17,8 @@ from tokenloom.lazy import lazy
 class Step:
     command: str  # empty for a list of numbers
     arguments: dict[str, Any]  # those that are not at their default: JSON values, with a `StepInput` for what was read
+    documents: int = 0  # of its data, as it loaded that
+    tokens: int = 0
     is_recorded: bool = True  # if not, it has only the argument "data"
     model: str = ""  # the checksum of the one that gave its scores
 
@@ -90,11 +92,11 @@ def as_stored(step: Step, folder: str, stored_since: Mapping[Step | None, str]) 
 
     def stored_step(step: Step) -> dict[str, Any]:
         arguments = {name: stored_value(value) for name, value in step.arguments.items()}
-        return {"command": step.command, "arguments": arguments, "is_recorded": step.is_recorded, "model": step.model}
+        return _values_of(step) | {"arguments": arguments}
 
     def stored_input(given: StepInput) -> dict[str, Any]:
         path = given.path or stored_since.get(given.step)
-        content = {each.name: getattr(given, each.name) for each in fields(given)}
+        content = _values_of(given)
         content |= {"path": path and storage.relative(path, folder), "step": given.step and stored_step(given.step)}
         return {name: value for name, value in content.items() if value is not None}
 
@@ -113,9 +115,13 @@ def from_stored(content: dict[str, Any], folder: str) -> Step:
 
     def step_of(stored: dict[str, Any]) -> Step:
         arguments = {name: value_of(value) for name, value in stored["arguments"].items()}
-        return Step(stored["command"], arguments, stored["is_recorded"], stored["model"])
+        return Step(**stored | {"arguments": arguments})
 
     for each in content["inputs"]:
         path, step = each.get("path"), each.get("step")
         inputs.append(StepInput(**each | {"path": path and storage.join(folder, path), "step": step and step_of(step)}))
-    return step_of(content)
+    return step_of({name: value for name, value in content.items() if name != "inputs"})
+
+
+def _values_of(record: Step | StepInput) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in fields(record)}
