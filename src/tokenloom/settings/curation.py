@@ -165,6 +165,12 @@ class DuplicatesSettings(ScanSettings):
         "SQL",
         if_repeated="Join values with commas: the later ones break ties.",
     )
+    together: bool = setting(
+        False,
+        "With `part`: all parts run at the same time, so they wait for one another and share every stage. Otherwise "
+        "the last part to end the first stage runs the others alone.",
+        is_recorded=False,
+    )
     passages: bool = setting(
         False, "Find runs of whole lines that occurred earlier, in any document, as spans that `select` can cut."
     )
