@@ -21,6 +21,7 @@ from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import node_of
 from tokenloom.deduplication.minhash import NO_BAND
 from tokenloom.deduplication.near_copies import NEAR_COPY, NearCopies, are_of_one_record
+from tokenloom.deduplication.passages import find_passages
 from tokenloom.deduplication.signatures import MANY, PROMPT, ROLES_ON, VERSION, Compared, Signer, has_prompts
 from tokenloom.deduplication.word_hashes import IdsAsWords, WordHasher
 from tokenloom.documents import Documents
@@ -85,8 +86,13 @@ def duplicates(settings: DuplicatesSettings) -> Findings | None:
 
     The first stays, or the `best`, but never one that a stage excludes in place of one that none does. The evidence is
     `duplicate_of`, its number in `data`, and without `key` their `similarity`.
+    With `passages`, it selects the documents that repeat earlier lines, and the evidence is their `spans`.
     The result is None for a part that others have yet to follow.
     """
+    if settings.passages:
+        return find_passages(Scan.of(settings), settings)
+    if settings.min_tokens != DuplicatesSettings.min_tokens:
+        raise TokenloomError("`min_tokens` is the length of a passage. Pass `passages=True`, or leave it out.")
     on, exact = settings.on, settings.exact
     if exact and settings.threshold != DuplicatesSettings.threshold:
         raise TokenloomError("`exact` compares tokens, and has no use for a `threshold`. Pass one of them.")

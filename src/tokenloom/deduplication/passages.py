@@ -1,0 +1,225 @@
+"""`duplicates` with `passages`: the spans of whole lines whose text is there earlier.
+
+The scan hashes each line (`line_hashes.py`), and four stages follow:
+
+1. Windows of lines (`line_windows.py`) are dealt to partitions by their hash.
+2. In a partition, each window is paired with the first of its hash, its source, and sent back to its document.
+3. Windows that go on from one another, here and in the source, are joined. No hash is trusted: both texts are read and
+   compared. The spans that remain are tallied by their text.
+4. The tallies are added up, for the summary.
+
+A source always ends before its copy begins. So the first of equal lines is in no span, and cutting them all loses none.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenloom import storage
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, scramble
+from tokenloom.corpus.stream import Stream
+from tokenloom.datasets.dataset import node_of
+from tokenloom.deduplication.joined_windows import COPY, verified_passages
+from tokenloom.deduplication.line_hashes import LineHasher
+from tokenloom.deduplication.line_windows import WINDOW, windows_of
+from tokenloom.deduplication.places import BYTE_BITS, Places, read_unmarked
+from tokenloom.errors import TokenloomError, check_integer
+from tokenloom.scanning.findings import Findings, described
+from tokenloom.scanning.kept_work import Reusable
+from tokenloom.scanning.scan import Pace, Scan, Scanned
+from tokenloom.scanning.stages import Exchange, Stage, Step, partition_of, partitions_for
+from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
+from tokenloom.settings.curation import DuplicatesSettings
+from tokenloom.spans import SPANS, Spans
+from tokenloom.spelling import option
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tree.exclusions import excluded_documents
+from tokenloom.tree.node import Node
+
+VERSION = 1
+
+_PACE = Pace(unit_tokens=1 << 24, batch_tokens=1 << 19)
+_TOKENS_PER_WINDOW = 10  # in code; prose has fewer windows
+_BLOCK_ROWS = 1 << 19
+_LISTED, _SHOWN_TOKENS = 5, 100
+
+_SPAN = np.dtype([(name, "<i8") for name in ("document", "begin", "end", "tokens")])  # its bounds are in characters
+_TALLY = np.dtype([("hash", "<u8"), *((name, "<i8") for name in ("tokens", "copies", "source", "begin", "end"))])
+
+
+def find_passages(scan: Scan, settings: DuplicatesSettings) -> Findings | None:
+    for name in ("on", "exact", "threshold", "key", "best"):
+        if getattr(settings, name) != getattr(DuplicatesSettings, name):
+            raise TokenloomError(f"{option(name)} is for whole documents, not for `passages`. Run them apart.")
+    min_tokens, node = check_integer("min_tokens", settings.min_tokens, minimum=1), node_of(scan.dataset)
+    tokenizer = known_tokenizer(node, settings.tokenizer) or node.tokenizer
+    hasher = LineHasher(tokenizer)
+    _check_has_passages(node, tokenizer, hasher)
+    scan = dataclasses.replace(scan, pace=_PACE)
+    search, key = _Search(node, tokenizer, min_tokens, scan.num_units), ["passages", VERSION, tokenizer.digest]
+    read = functools.partial(read_unmarked, tokenizer)
+    return scan.run("duplicates", [*key, min_tokens], Reusable(hasher, key), search.conclude, read, search.stages)
+
+
+def _check_has_passages(node: Node, tokenizer: Tokenizer, hasher: LineHasher) -> None:
+    remedy = "Leave `passages` out to find whole documents."
+    if not hasher.knows_line_ends:
+        raise TokenloomError(f"`passages` are whole lines, but {tokenizer.name} keeps no line ends. {remedy}")
+    if any(shard.holds_pairs or shard.holds_prompts for shard in node.shards):
+        raise TokenloomError(f'"{node.name}" holds preference pairs or prompts, which have no `passages`. {remedy}')
+
+
+class _Search:
+    """The stages of one search, and its conclusion."""
+
+    def __init__(self, node: Node, tokenizer: Tokenizer, min_tokens: int, units: int) -> None:
+        self._stream, self._places, self._files = node.stream, Places(node.stream, tokenizer), file_numbers(node.stream)
+        self._excluded_bits = np.packbits(excluded_documents(node), bitorder="little") if node.exclusions else None
+        partitions = partitions_for(node.num_tokens // _TOKENS_PER_WINDOW * WINDOW.itemsize)
+        self._min_tokens, self._units = min_tokens, units
+        self._windows = Exchange("windows", WINDOW, partitions)
+        self._copies = Exchange("copies", COPY, units)
+        self._spans = Exchange("spans", _SPAN, 1)
+        self._tallies = Exchange("tallies", _TALLY, partitions // 8 + 1)
+        self._costliest = Exchange("costliest", _TALLY, 1)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [
+            Stage(self._units, self._deal, [self._windows]),
+            Stage(self._windows.partitions, self._pair, [self._copies]),
+            Stage(self._units, self._compare, [self._spans, self._tallies]),
+            Stage(self._tallies.partitions, self._add_up, [self._costliest]),
+        ]
+
+    def _deal(self, step: Step) -> None:
+        for windows in windows_of(step.rows(), step.documents.start, self._min_tokens):
+            step.send(self._windows, windows, partition_of(windows["hash"], self._windows.partitions))
+
+    def _pair(self, step: Step) -> None:
+        windows = step.read(self._windows)
+        shared = _sharing_a_hash(windows["hash"])
+        is_first, documents = firsts_in(windows["hash"][shared]), windows["document"][shared]
+        numbers = np.arange(len(shared))
+        # If the copy that stays were an excluded one, the passage would be lost.
+        candidates = np.where(self._is_excluded(documents), len(shared), numbers)
+        sources = np.minimum.reduceat(candidates, np.flatnonzero(is_first))[np.cumsum(is_first) - 1]
+        later = np.flatnonzero(sources < numbers)
+        for first in range(0, len(later), _BLOCK_ROWS):
+            block = later[first : first + _BLOCK_ROWS]
+            ours, theirs = windows.take(shared[block]), windows.take(shared[sources[block]])
+            copies = _rows(COPY, *(each[name] for each in (ours, theirs) for name in ("document", "begin", "end")))
+            step.send(self._copies, copies, step.unit_of(copies["document"]))
+
+    def _is_excluded(self, documents: Int64s) -> Bools:
+        if self._excluded_bits is None:
+            return np.zeros(len(documents), np.bool_)
+        is_excluded: Bools = self._excluded_bits[documents // 8] >> documents % 8 & 1 == 1
+        return is_excluded
+
+    def _compare(self, step: Step) -> None:
+        copies = step.read(self._copies)
+        offsets = self._stream.offsets(np.arange(step.documents.start, step.documents.stop + 1))
+        rows = copies["document"] - step.documents.start
+        # No window lies inside another but at its edge, so the sum of its bounds puts it in order.
+        order = np.argsort((offsets - offsets[0] << BYTE_BITS + 1)[rows] + copies["begin"] + copies["end"])
+        counts = np.bincount(rows, minlength=len(step.documents))
+        bounds = offsets_of(counts)
+        for batch in batches_of(np.where(counts > 0, np.diff(offsets), 0)):
+            windows = copies.take(order[bounds[batch.start] : bounds[batch.stop]])
+            passages, lacks_end = verified_passages(self._places, windows, self._are_inward(windows))
+            if len(passages):
+                self._send_spans(step, passages, lacks_end)
+
+    def _are_inward(self, windows: Array) -> Bools:
+        """Spans are cut from a stored document wherever it is listed, so a second listing is no copy of the first."""
+        firsts = np.flatnonzero(firsts_in(windows["document"], windows["source"]))
+        are_one = are_one_stored(self._stream, self._files, windows["document"][firsts], windows["source"][firsts])
+        return np.repeat(are_one, np.diff(firsts, append=len(windows)))
+
+    def _send_spans(self, step: Step, passages: Array, lacks_end: Bools) -> None:
+        """Where passages overlap, the span of the later one begins at the end of the other."""
+        documents = passages["document"]
+        bounds = self._places.characters_before(np.tile(documents, 2), np.append(passages["begin"], passages["end"]))
+        begins, ends = bounds[: len(passages)], bounds[len(passages) :] - lacks_end
+
+        def past_the_last(begins: Int64s, ends: Int64s) -> Int64s:
+            return np.where(firsts_in(documents), begins, np.maximum(begins, np.roll(ends, 1)))
+
+        tokens = (passages["end"] >> BYTE_BITS) - (past_the_last(passages["begin"], passages["end"]) >> BYTE_BITS)
+        spans = _rows(_SPAN, documents, past_the_last(begins, ends), ends, tokens)
+        step.send(self._spans, spans[spans["begin"] < spans["end"]])
+
+        # The same text has the same source, so that stands for it.
+        source = [passages[name] for name in ("source", "source_begin", "source_end")]
+        hashes = functools.reduce(lambda so_far, part: scramble(so_far + part.view(np.uint64)), source, np.uint64(0))
+        tallies = _added(_rows(_TALLY, hashes, tokens, 1, *source))
+        step.send(self._tallies, tallies, partition_of(tallies["hash"], self._tallies.partitions))
+
+    def _add_up(self, step: Step) -> None:
+        step.send(self._costliest, _costliest(_added(step.read(self._tallies))))
+
+    def conclude(self, scanned: Scanned) -> dict[str, Any]:
+        count = tokens = 0
+        for spans in itertools.chain([np.zeros(0, _SPAN)], scanned.pieces(self._spans)):
+            firsts = np.flatnonzero(firsts_in(spans["document"]))
+            column = Spans(spans["begin"], spans["end"], np.append(firsts, len(spans))).to_arrow()
+            scanned.writer.add(spans["document"][firsts], pa.table({SPANS: column}))
+            count, tokens = count + len(spans), tokens + int(spans["tokens"].sum())
+        listed = [self._described(each) for each in _costliest(np.concatenate(list(scanned.pieces(self._costliest))))]
+        return {"min_tokens": self._min_tokens, "spans": count, "repeated_tokens": tokens, "passages": listed}
+
+    def _described(self, tally: np.void) -> dict[str, Any]:
+        """A passage by its opening, and the document in which it stays."""
+        _, tokens, copies, source, begin, end = tally.item()
+        text = self._places.text(source, begin, min(end, (begin >> BYTE_BITS) + _SHOWN_TOKENS << BYTE_BITS))
+        return {"tokens": tokens, "copies": copies, "text": text, "first": described(self._stream, source)}
+
+
+def _sharing_a_hash(hashes: Array) -> Int64s:
+    """The rows whose hash may be another's too: by hash, and those of one hash in their order."""
+    # Sorting values is several times quicker than `argsort`, so each row's number takes the place of its low bits.
+    low_bits = np.uint64((1 << len(hashes).bit_length()) - 1)
+    packed = np.sort(hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint64))
+    is_like_next = packed[:-1] ^ packed[1:] <= low_bits
+    is_shared = (np.append(is_like_next, False) | np.append(False, is_like_next))[: len(hashes)]
+    rows: Int64s = (packed[is_shared] & low_bits).view(np.int64)
+    return rows[np.argsort(hashes[rows], kind="stable")]
+
+
+def _rows(dtype: np.dtype[Any], *columns: Any) -> Array:
+    rows = np.empty(len(columns[0]), dtype)
+    for name, column in zip(dtype.names or (), columns, strict=True):
+        rows[name] = column
+    return rows
+
+
+def _added(tallies: Array) -> Array:
+    """One for each passage."""
+    tallies = tallies.take(np.argsort(tallies["hash"]))
+    firsts = np.flatnonzero(firsts_in(tallies["hash"]))
+    totals = tallies.take(firsts)
+    totals["tokens"], totals["copies"] = (np.add.reduceat(tallies[name], firsts) for name in ("tokens", "copies"))
+    return totals
+
+
+def _costliest(tallies: Array) -> Array:
+    return tallies.take(np.lexsort((tallies["hash"], -tallies["tokens"]))[:_LISTED])
+
+
+def file_numbers(stream: Stream) -> Int64s:
+    """For each shard, a number that it shares with those that are the very same file."""
+    numbers: dict[object, int] = {}
+    files = (storage.file_id(shard.tokens.file.path) for shard in stream.shards)
+    return np.array([numbers.setdefault(file, len(numbers)) for file in files], np.int64)
+
+
+def are_one_stored(stream: Stream, files: Int64s, documents: Int64s, others: Int64s) -> Bools:
+    """A config or a selection may list one stored document twice. Subtracting the repeat would leave no copy."""
+    (shards, numbers), (other_shards, other_numbers) = stream.locate(documents), stream.locate(others)
+    are_one: Bools = (files[shards] == files[other_shards]) & (numbers == other_numbers)
+    return are_one

@@ -1,0 +1,126 @@
+"""Places in documents, which may lie inside a token as a line's start does, and the text between and before them.
+
+A place is `token << BYTE_BITS | byte`. Tokens count from the start of the stored document, markers included.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenloom.arrays import Bools, Int64s, offsets_of, text_buffers
+from tokenloom.arrow_buffers import as_flags, is_valid, strings_over, trimmed_runs
+from tokenloom.corpus.stream import Stream
+from tokenloom.corpus.texts import marker_counts
+from tokenloom.documents import Documents
+from tokenloom.scanning.stored_tokens import looked_up
+from tokenloom.spans import Spans
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.decoding import dropped_at_the_start
+from tokenloom.tokenization.text_map import TextMap
+from tokenloom.tokenization.token_bytes import Decoding
+
+BYTE_BITS = 16
+LINE_END = ord("\n")
+
+_BYTE_MASK = (1 << BYTE_BITS) - 1
+
+
+class Unmarked(NamedTuple):
+    """Documents without their markers."""
+
+    documents: Documents
+    skipped: Int64s  # the markers that stood before each
+
+
+class Stretches(NamedTuple):
+    """Each is the text between two places of a document."""
+
+    documents: Int64s
+    begins: Int64s
+    ends: Int64s
+
+
+def read_unmarked(tokenizer: Tokenizer, stream: Stream, numbers: Int64s) -> Unmarked:
+    stored = stream.take(numbers, masks=True)
+    before, after = marker_counts(stream, numbers, stored, tokenizer)
+    mask = None if stored.loss_mask is None else trimmed_runs(stored.loss_mask, stored.offsets, before, after)[0]
+    return Unmarked(Documents(*trimmed_runs(stored.tokens, stored.offsets, before, after), mask), before)
+
+
+class Places:
+    """Those of one stream."""
+
+    def __init__(self, stream: Stream, tokenizer: Tokenizer) -> None:
+        self._stream, self._tokenizer, self._spelling = stream, tokenizer, tokenizer.token_bytes
+        data, offsets = self._spelling.data, self._spelling.offsets
+        self._running_characters = offsets_of(data & 0xC0 != 0x80)
+        self._characters = np.diff(self._running_characters[offsets]).astype(np.uint16)
+        tokens = map(self._spelling.__getitem__, range(len(self._spelling)))
+        self._is_partial = np.array([each.decode(errors="ignore").encode() != each for each in tokens], np.bool_)
+
+    def compare(self, ours: Stretches, theirs: Stretches) -> tuple[Bools, Bools]:
+        """Which have the same text, but for a line end at the close; and which of ours have one that theirs lack."""
+        both, count = Stretches(*map(np.append, ours, theirs)), len(ours.documents)
+        tokens = self._tokens_of(both)
+        ids = strings_over(np.ascontiguousarray(tokens.tokens), tokens.offsets * tokens.tokens.itemsize)
+        is_cut_alike = ((ours.begins ^ theirs.begins) | (ours.ends ^ theirs.ends)) & _BYTE_MASK == 0
+        is_equal, lacks_end = as_flags(pc.equal(ids[:count], ids[count:])) & is_cut_alike, np.zeros(count, np.bool_)
+        if len(unlike := np.flatnonzero(~is_equal)):  # other tokens may still spell the same
+            (our_text, we_close), (their_text, they_close) = (
+                self._spelled(tokens.take(at), both.begins[at], both.ends[at]) for at in (unlike, unlike + count)
+            )
+            is_equal[unlike], lacks_end[unlike] = as_flags(pc.equal(our_text, their_text)), we_close & ~they_close
+        return is_equal, lacks_end
+
+    def text(self, document: int, begin: int, end: int) -> str:
+        one = Stretches(np.array([document]), np.array([begin]), np.array([end]))
+        spelled, _ = self._spelled(self._tokens_of(one), one.begins, one.ends)
+        return text_buffers(spelled)[0].tobytes().decode(errors="ignore")
+
+    def _tokens_of(self, stretches: Stretches) -> Documents:
+        starts = self._stream.offsets(stretches.documents)
+        firsts, lasts = stretches.begins >> BYTE_BITS, stretches.ends - 1 >> BYTE_BITS
+        return self._stream.take_parts(stretches.documents, starts + firsts, starts + lasts + 1)
+
+    def _spelled(self, tokens: Documents, begins: Int64s, ends: Int64s) -> tuple[pa.Array, Bools]:
+        """The bytes between places, less a line end that they close with; and which of them had one."""
+        data, offsets = text_buffers(self._spelling.spell(tokens))
+        in_last = ends & _BYTE_MASK
+        beyond = np.where(in_last, self._spelling.lengths[tokens.tokens[tokens.offsets[1:] - 1]] - in_last, 0)
+        is_closed = data[offsets[1:] - beyond - 1] == LINE_END
+        return strings_over(*trimmed_runs(data, offsets, begins & _BYTE_MASK, beyond + is_closed)), is_closed
+
+    def characters_before(self, documents: Int64s, places: Int64s) -> Int64s:
+        """How many of its document's text come before each place."""
+        numbers, rows = np.unique(documents, return_inverse=True)
+        bare, skipped = read_unmarked(self._tokenizer, self._stream, numbers)
+        tokens, dropped = (places >> BYTE_BITS) - skipped[rows], dropped_at_the_start(self._tokenizer, bare)
+        firsts = bare.offsets[rows]
+        if self._spelling.decoding is Decoding.OTHER or (dropped < 0).any() or not self._are_whole(bare):
+            # Half a character is decoded in each tokenizer's own way, so only the text itself can tell.
+            order, counts = np.argsort(rows, kind="stable"), np.empty_like(tokens)
+            heads = Spans.of(rows, np.zeros_like(tokens), tokens, len(bare))
+            counts[order] = TextMap(self._tokenizer, bare).tokens_to_characters(heads).ends
+            counts -= np.where(tokens == 0, np.maximum(dropped[rows], 0), 0)
+        else:
+            own, first = self._running_count(bare, np.stack([firsts + tokens, firsts]))
+            counts = own - first - dropped[rows]
+        holders = self._spelling.offsets[bare.tokens.take(firsts + tokens, mode="clip")]
+        counts += self._running_characters[holders + (places & _BYTE_MASK)] - self._running_characters[holders]
+        return counts
+
+    def _running_count(self, documents: Documents, tokens: Int64s) -> Int64s:
+        """The characters of the batch before each of these tokens."""
+        cuts = np.unique(np.append(tokens, 0))
+        characters = np.append(looked_up(self._characters, documents.tokens), np.uint16(0))
+        return offsets_of(np.add.reduceat(characters, cuts, dtype=np.int64))[cuts.searchsorted(tokens)]
+
+    def _are_whole(self, documents: Documents) -> bool:
+        """Whether all are valid UTF-8. That rests on the runs of tokens that hold parts of characters."""
+        at = np.flatnonzero(looked_up(self._is_partial, documents.tokens))
+        is_first = np.diff(at, prepend=-2, append=-2) != 1
+        is_first[at.searchsorted(documents.offsets)] = True
+        runs = Documents(documents.tokens.take(at), np.flatnonzero(is_first))
+        return is_valid(self._spelling.spell(runs).view("large_string"))
