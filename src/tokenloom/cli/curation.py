@@ -4,14 +4,14 @@ import re
 import shlex
 from collections.abc import Callable
 from json import dumps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenloom as tl
 from tokenloom import storage
 from tokenloom.cli.declare import JSON, REQUIRED, command
 from tokenloom.cli.info import excluded_in, show_selection
 from tokenloom.cli.output import print_json, say, table
-from tokenloom.display import percent, printable
+from tokenloom.display import one_line, percent, printable
 from tokenloom.errors import and_more
 
 if TYPE_CHECKING:
@@ -20,6 +20,16 @@ if TYPE_CHECKING:
 _LISTED_STEPS = 8
 _SHOWN_LEAKS = 6
 _WIDEST = 160
+
+
+class _Removal(NamedTuple):
+    """How `select` takes out what a search has found."""
+
+    flag: str
+    words: str
+
+
+_SUBTRACT, _CUT = _Removal("--without", "subtract them"), _Removal("--cut", "cut the repeats out of them")
 
 
 @command("settings.curation:SelectSettings", out={"default": REQUIRED}, json=JSON)
@@ -83,8 +93,22 @@ def _steps(steps: list[int], taken: int | None) -> str:
 
 @command("settings.curation:DuplicatesSettings", json=JSON)
 def duplicates(json: bool, **arguments: Any) -> None:
-    """Find the copies of documents: exact, near, or with an equal key."""
-    _print_findings(tl.duplicates(**arguments), arguments, json, _print_copies, "are copies of others")
+    """Find the copies of documents: exact, near, or with an equal key. Or find repeated passages."""
+    found = tl.duplicates(**arguments)
+    if arguments["passages"]:
+        _print_findings(found, arguments, json, _print_passages, "repeat a passage", _CUT)
+    else:
+        _print_findings(found, arguments, json, _print_copies, "are copies of others")
+
+
+def _print_passages(report: dict[str, Any]) -> None:
+    if report["spans"]:
+        tokens, share = report["repeated_tokens"], percent(report["repeated_tokens"] / report["searched"]["tokens"])
+        say(f"The repeats are {tokens:,} tokens ({share} of all) in {report['spans']:,} spans. These cost the most:")
+    for passage in report["passages"]:
+        copies = "1 copy" if passage["copies"] == 1 else f"{passage['copies']:,} copies"
+        say(f"\n── {passage['tokens']:,} tokens in {copies}. It stays in {_title_of(passage['first'])}", "cyan")
+        say(one_line(" ".join(passage["text"].split()), _WIDEST))
 
 
 def _print_copies(report: dict[str, Any]) -> None:
@@ -190,6 +214,7 @@ def _print_findings(
     json: bool,
     print_report: Callable[[dict[str, Any]], None],
     what: str,
+    removal: _Removal = _SUBTRACT,
 ) -> None:
     """`arguments` are the command's. `what` says of the documents why they were found."""
     if found is None:
@@ -206,22 +231,22 @@ def _print_findings(
     say(f"{found.num_documents:,} of {searched['documents']:,} documents {what} ({share} of the tokens).", "bold")
     print_report(found.report)
     if found.num_documents:
-        _print_next_step(arguments)
+        _print_next_step(arguments, removal)
         _print_exclusion(arguments["out"] or "found", found.report.get("run", {}).get("tokens_taken"))
 
 
-def _print_next_step(arguments: dict[str, Any]) -> None:
+def _print_next_step(arguments: dict[str, Any], removal: _Removal) -> None:
     out, data = arguments["out"], arguments["data"]
     if out is None:
-        say("\nTo subtract them, run this again with --out found, and then:")
+        say(f"\nTo {removal.words}, run this again with --out found, and then:")
     else:
-        say(f"\nThey are the selection {out}. To subtract them:")
+        say(f"\nThey are the selection {out}. To {removal.words}:")
     out = out or "found"
     given = [name for name in ("split", "dtype") if arguments[name] not in (None, "all")]  # select keeps all splits
     opening = [word for name in given for word in (f"--{name}", arguments[name])]
     say(
         "  "
-        + shlex.join(["tokenloom", "select", data, *opening, "--without", out, "--out", f"{out.rstrip('/')}-removed"])
+        + shlex.join(["tokenloom", "select", data, *opening, removal.flag, out, "--out", f"{out.rstrip('/')}-removed"])
     )
 
 
