@@ -10,7 +10,7 @@ from helpers import contents, prepared, some_texts
 
 import tokenloom as tl
 from tokenloom.arrays import firsts_in, scramble
-from tokenloom.scanning import scan
+from tokenloom.scanning import scan, spool, stages
 from tokenloom.scanning.stages import Exchange, Stage, partition_of
 from tokenloom.settings.curation import ScanSettings
 
@@ -46,8 +46,8 @@ def search(data, together=False, **settings):
             scanned.writer.add(rows["document"])
         return {}
 
-    stages = [Stage(job.num_units, deal, [by_length]), Stage(3, group, [by_document])]
-    return job.run("duplicates", [], lengths, conclude, stages=[*stages, Stage(job.num_units, collect, [found])])
+    grouping = [Stage(job.num_units, deal, [by_length]), Stage(3, group, [by_document])]
+    return job.run("duplicates", [], lengths, conclude, stages=[*grouping, Stage(job.num_units, collect, [found])])
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +82,13 @@ def test_parts_give_the_same_files_in_turn_or_together_and_run_each_unit_once(da
     assert contents(tmp_path / "whole") == contents(tmp_path / "in turn") == contents(tmp_path / "together")
 
 
+def test_rows_keep_their_order_through_relays_and_temporary_files(data, units_run, monkeypatch):
+    monkeypatch.setattr(stages, "_RELAYED_FROM", 3)
+    monkeypatch.setattr(spool, "_HELD_BYTES", 40)
+    check(search(data))
+    assert len(units_run) == 11 + 4 + 4
+
+
 def stop_at(unit, data, out, monkeypatch):
     run_unit = scan._Work.__call__
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -102,7 +109,7 @@ def test_a_changed_byte_is_noticed_and_the_advice_mends_it(data, units_run, tmp_
     stop_at(4, data, tmp_path, monkeypatch)
     (path,) = tmp_path.rglob("*-1.sent")
     whole = path.read_bytes()
-    for place in itertools.chain(range(7, 24, 8), [len(whole) - 1]):
+    for place in itertools.chain(range(7, 32, 8), [len(whole) - 1]):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 64]) + whole[place + 1 :])
         with pytest.raises(tl.TokenloomError, match=f"{path.name}: damaged.*Delete it"):
             search(data, out=tmp_path, workers=1)

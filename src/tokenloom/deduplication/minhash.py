@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, ranges, scramble
+from tokenloom.arrays import Array, Bools, Int64s, ranges, scramble
 from tokenloom.deduplication.word_hashes import SINGLE_LETTER
 from tokenloom.documents import Documents
 
@@ -21,10 +21,11 @@ NO_BAND = 0  # of a document that has no shingle
 
 _BIN_BITS = 7
 _BINS = 1 << _BIN_BITS
+_NO_BIN = 0xFF  # all ones
 _MULTIPLIER = 0x9E3779B97F4A7C15
-_CACHED_WORDS = 1 << 16  # the arrays for so many stay in the processor's cache
+_CACHED_WORDS, _CACHED_DOCUMENTS = 1 << 16, 1 << 9  # the arrays for so many stay in the processor's cache
 _CHANCE_AT_THRESHOLD = 0.9  # that a pair which only just counts shares a band
-# For each round of filling, the bin that each empty bin copies.
+# For each round of filling, the bin that each empty bin copies. They are enough to fill all from any one.
 _DONORS = np.argsort(scramble(np.arange(1, 24 * _BINS + 1, dtype=np.uint64)).reshape(-1, _BINS), axis=1)
 
 
@@ -101,24 +102,31 @@ def bands_of(shingles: Iterable[Shingles], num_documents: int, threshold: float)
         places = np.repeat(documents * _BINS, counts)
         places += (hashes >> np.uint64(64 - _BIN_BITS)).view(np.int64)
         np.minimum.at(least, places, hashes)
-    least = least.reshape(-1, _BINS)
     width = bins_per_band(threshold)
-    count, has_shingles = _BINS // width, (least != NO_SHINGLE).any(axis=1)
-    bins = _filled(least[has_shingles])
-    weights = scramble(np.arange(1, count * width + 1, dtype=np.uint64)) | np.uint64(1)
-    bands = np.full((num_documents, count), NO_BAND, np.uint64)
-    bands[has_shingles] = (bins[:, : count * width] * weights).reshape(-1, count, width).sum(axis=2)
+    count = _BINS // width
+    weights = (scramble(np.arange(1, count * width + 1, dtype=np.uint64)) | np.uint64(1)).reshape(count, width)
+    bands = np.empty((num_documents, count), np.uint64)
+    for first in range(0, num_documents, _CACHED_DOCUMENTS):
+        bins = least[first * _BINS : (first + _CACHED_DOCUMENTS) * _BINS]
+        sources, has_shingles = _sources((bins == NO_SHINGLE).reshape(-1, _BINS))
+        filled = bins.take(sources[: count * width] + np.arange(0, len(bins), _BINS), mode="clip")
+        sums = np.einsum("bwd,bw->bd", filled.reshape(count, width, -1), weights)
+        bands[first : first + _CACHED_DOCUMENTS] = np.where(has_shingles, sums, np.uint64(NO_BAND)).T
     return bands
 
 
-def _filled(bins: Array) -> Array:
-    """Short documents leave bins empty, in which they would all agree. Each copies another, chosen alike for all."""
-    unfilled = np.arange(len(bins))
-    for rounds in _DONORS.reshape(-1, 4, _BINS):  # most need few, so those that are full are set aside now and then
-        unfilled = unfilled[(bins[unfilled] == NO_SHINGLE).any(axis=1)]
-        by_bin = np.ascontiguousarray(bins[unfilled].T)
-        for donors in rounds:
-            # An empty bin is all ones. This is `np.where` without its branches.
-            by_bin &= by_bin[donors] | ((by_bin == NO_SHINGLE).astype(np.uint64) - np.uint64(1))
-        bins[unfilled] = by_bin.T
-    return bins
+def _sources(is_empty: Bools) -> tuple[Array, Bools]:
+    """Short documents leave bins empty, in which they would all agree. Each copies another, chosen alike for all.
+
+    `is_empty` has a row for each document. Returns a row for each bin, which tells for each document whose value it
+    takes; and which documents have any.
+    """
+    sources = np.ascontiguousarray(is_empty.T).view(np.uint8) * np.uint8(_NO_BIN)
+    sources |= np.arange(_BINS, dtype=np.uint8)[:, None]
+    has_any = sources.min(axis=0) != _NO_BIN
+    sources *= has_any
+    for donors in _DONORS:
+        if not (is_unfilled := sources == _NO_BIN).any():
+            break
+        sources &= sources[donors] | (is_unfilled.view(np.uint8) - np.uint8(1))  # `np.where` without its branches
+    return sources, has_any

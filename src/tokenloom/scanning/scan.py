@@ -40,6 +40,7 @@ from tokenloom.spelling import option
 from tokenloom.tree.evidence import ArrowSink
 
 UNIT_TOKENS = 1 << 27
+_MANY_UNITS, _MOST_GROWTH = 1 << 14, 8  # in place of more units there are larger ones, which saves requests
 _CHECKED_FILES = 3  # of kept work, for a kernel that may have changed
 _DOCUMENT_COST = 512  # in tokens. It bounds the documents of a unit, and so the rows that it holds
 
@@ -80,7 +81,8 @@ class _Batch(NamedTuple):
 def units_of(stream: Stream, key: str, tokens: int | None = None) -> list[Unit]:
     """They follow from the sizes of the stream's shards alone, so no index is read."""
     costs = stream.token_bounds + _DOCUMENT_COST * stream.document_bounds
-    steps = np.arange(0, costs[-1], min(tokens or UNIT_TOKENS, UNIT_TOKENS))
+    usual = UNIT_TOKENS * min(costs[-1] // (UNIT_TOKENS * _MANY_UNITS) + 1, _MOST_GROWTH)
+    steps = np.arange(0, costs[-1], min(tokens, UNIT_TOKENS) if tokens else usual)
     cuts = np.interp(steps, costs, stream.document_bounds).astype(np.int64)
     bounds = sorted({0, *cuts.tolist(), stream.num_documents})
     sizes = np.diff(np.interp(bounds, stream.document_bounds, stream.token_bounds)) * _token_width(stream)
@@ -137,10 +139,8 @@ class _Work:
         place = bisect.bisect(exchanges.firsts, unit.number) - 1
         stage, number = exchanges.stages[place], unit.number - exchanges.firsts[place]
         step = Step(exchanges, stage, number, folder.bounds, lambda: folder.rows_of(folder.units[number]))
-        stage.run(step)
-        with storage.NewFile(exchanges.path_of(unit.number)) as file:
-            step.write(file)
-        return {file.path: file.size}
+        path = exchanges.path_of(unit.number)
+        return {path: step.run(path)}
 
     def _rows_of(self, batch: _Batch) -> NumberedRows:
         read = self.read(self.stream, batch.documents)

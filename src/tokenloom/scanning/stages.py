@@ -3,27 +3,26 @@
 A stage is a number of units. A unit sends each of its rows to a partition of an exchange, and unit k of a later stage
 reads partition k. So no process holds more than a partition, and the result is the same wherever the units run.
 
-All that a unit sends is one file: an index with an entry for each partition, and then their rows. A reader fetches its
-own entry and its own rows from each sender's file.
+All that a unit sends is one file (`spool.py`), and a reader fetches its own part of each sender's. With very many of
+both that would be too many requests, so a stage of relays is put between them.
 """
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Int64s, offsets_of
-from tokenloom.errors import TokenloomError
-from tokenloom.jobs.ledger import MAKE_IT_ANEW
-from tokenloom.storage.files import naming_failures, store
+from tokenloom.arrays import Array, Int64s
+from tokenloom.scanning.spool import Spool, read_partitions
 from tokenloom.storage.waiting import CONCURRENT_READS
 
 PARTITION_BYTES = 64 << 20
-_ENTRY = np.dtype([("offset", "<u8"), ("size", "<u8"), ("checksum", "<u8")])
+_RELAYED_FROM = 256  # senders, and as many partitions
 
 
 class Exchange(NamedTuple):
@@ -39,6 +38,10 @@ class Stage(NamedTuple):
     run: Callable[["Step"], None]  # must be able to be pickled
     sends: Sequence[Exchange]
 
+    def first_partition(self, exchange: Exchange) -> int:
+        """In a unit's file, those of all its exchanges follow one another."""
+        return sum(each.partitions for each in self.sends[: self.sends.index(exchange)])
+
 
 def partitions_for(size: int) -> int:
     """How many it takes to hold about so many bytes of rows."""
@@ -50,54 +53,84 @@ def partition_of(hashes: Array, partitions: int) -> Int64s:
     return ((hashes >> np.uint64(32)) * np.uint64(partitions) >> np.uint64(32)).view(np.int64)
 
 
-@dataclass(frozen=True)
+def rows_with(dtype: np.dtype[Any], *columns: Any) -> Array:
+    """A column for each field. Any but the first may be one value for all."""
+    rows = np.empty(len(columns[0]), dtype)
+    for name, column in zip(dtype.names or (), columns, strict=True):
+        rows[name] = column
+    return rows
+
+
+def joined_rows(pieces: Iterable[Any], dtype: np.dtype[Any]) -> Array:
+    rows = bytearray()
+    for piece in pieces:
+        rows += np.frombuffer(piece, np.uint8).data  # it grows in place, where joining arrays would hold all twice
+    return np.frombuffer(rows, dtype)
+
+
+class _Relays(NamedTuple):
+    """Each takes a range of an exchange's partitions from a group of its senders, and so about a partition's bytes.
+
+    With n senders and n partitions, that makes 2 n √n fetches in place of n².
+    """
+
+    exchange: Exchange
+    senders: int
+
+    @property
+    def width(self) -> int:
+        """The partitions in a range, and also the number of groups."""
+        return math.isqrt(self.senders)
+
+    @property
+    def stage(self) -> Stage:
+        units = self.width * math.ceil(self.exchange.partitions / self.width)
+        return Stage(units, self._run, [Exchange(f"{self.exchange.name}, relayed", self.exchange.dtype, self.width)])
+
+    def _run(self, step: "Step") -> None:
+        (number, group), (relayed,) = divmod(step.number, self.width), self.stage.sends
+        partitions = range(self.exchange.partitions)[number * self.width :][: self.width]
+        senders = slice(self.senders * group // self.width, self.senders * (group + 1) // self.width)
+        for pieces in step.exchanges.fetch(self.exchange, senders, partitions):
+            counts = [len(piece) // relayed.dtype.itemsize for piece in pieces]
+            step.send(relayed, np.frombuffer(b"".join(pieces), relayed.dtype), np.arange(len(pieces)).repeat(counts))
+
+
 class Exchanges:
     """The files that a scan's units have sent. Units are numbered on from stage to stage."""
 
-    prefix: str
-    stages: Sequence[Stage]
-
-    @property
-    def firsts(self) -> list[int]:
-        """The number of each stage's first unit, and the count of all."""
-        return [0, *itertools.accumulate(stage.units for stage in self.stages)]
+    def __init__(self, prefix: str, stages: Sequence[Stage]) -> None:
+        self._prefix, self._relays = prefix, dict[Exchange, _Relays]()
+        self.stages: list[Stage] = []
+        for stage in stages:
+            self.stages.append(stage)
+            for exchange in stage.sends:
+                if min(stage.units, exchange.partitions) >= _RELAYED_FROM:
+                    self._relays[exchange] = _Relays(exchange, stage.units)
+                    self.stages.append(self._relays[exchange].stage)
+        self.firsts = [0, *itertools.accumulate(stage.units for stage in self.stages)]  # and the count of all units
 
     def path_of(self, unit: int) -> str:
-        return f"{self.prefix}-{unit}.sent"
+        return f"{self._prefix}-{unit}.sent"
 
     def pieces(self, exchange: Exchange, partition: int = 0) -> Iterator[Array]:
-        """The rows of a partition, one sender's at a time. They are read-only."""
+        """The rows of a partition, some senders' at a time. They are read-only."""
+        senders = slice(None)
+        if relays := self._relays.get(exchange):
+            (exchange,), (number, partition) = relays.stage.sends, divmod(partition, relays.width)
+            senders = slice(number * relays.width, (number + 1) * relays.width)
+        for (piece,) in self.fetch(exchange, senders, range(partition, partition + 1)):
+            yield np.frombuffer(piece, exchange.dtype)
+
+    def fetch(self, exchange: Exchange, senders: slice, partitions: range) -> Iterator[list[Any]]:
+        """For each of these senders, the bytes of each partition."""
         (place,) = (place for place, stage in enumerate(self.stages) if exchange in stage.sends)
-        sends = self.stages[place].sends
-        entry = sum(each.partitions for each in sends[: sends.index(exchange)]) + partition
-        senders, is_remote = range(*self.firsts[place : place + 2]), storage.is_url(self.prefix)
+        units, shift = range(*self.firsts[place : place + 2])[senders], self.stages[place].first_partition(exchange)
+        read = functools.partial(read_partitions, partitions=range(shift + partitions.start, shift + partitions.stop))
         # A lone partition is all the rows that there are, which may be too many to fetch ahead.
-        at_once = CONCURRENT_READS if is_remote and exchange.partitions > 1 else 1
-        for first in range(0, len(senders), at_once):
-            paths = map(self.path_of, senders[first : first + at_once])
-            for data in storage.overlapped(lambda path: _read_piece(path, entry), paths, is_remote):
-                yield np.frombuffer(data, exchange.dtype)
-
-
-def _read_piece(path: str, entry: int) -> bytes:
-    with naming_failures(path):
-        stored = store(path).read(path, entry * _ENTRY.itemsize, _ENTRY.itemsize)
-        if len(stored) == _ENTRY.itemsize:
-            offset, size, checksum = np.frombuffer(stored, _ENTRY)[0].tolist()
-            # The index is checked first, as a damaged size could ask for any amount of memory.
-            if checksum >> 32 == _checksum_of_place(offset, size):
-                data = store(path).read(path, offset, size) if size else b""
-                if _checksum(offset, data) == checksum:
-                    return data
-    raise TokenloomError(f"{path}: damaged (its checksum is wrong). {MAKE_IT_ANEW}")
-
-
-def _checksum_of_place(offset: int, size: int) -> int:
-    return xxhash.xxh32_intdigest(b"%d %d" % (offset, size))
-
-
-def _checksum(offset: int, data: Any) -> int:
-    return _checksum_of_place(offset, len(data)) << 32 | xxhash.xxh3_64_intdigest(data) >> 32
+        at_once = CONCURRENT_READS if storage.is_url(self._prefix) and exchange.partitions > 1 else 1
+        for first in range(0, len(units), at_once):
+            yield from storage.overlapped(read, map(self.path_of, units[first : first + at_once]), wanted=True)
 
 
 class Step:
@@ -112,11 +145,9 @@ class Step:
             bounds: the first document of each unit of the scan, and the count of all.
             rows: gives the kernel's rows, in a stage that has a unit for each of the scan's.
         """
-        self.number, self.rows = number, rows
-        self._exchanges, self._bounds = exchanges, bounds
-        self._sent: dict[Exchange, list[list[Array]]] = {
-            exchange: [[] for _ in range(exchange.partitions)] for exchange in stage.sends
-        }
+        self.exchanges, self.number, self.rows = exchanges, number, rows
+        self._stage, self._bounds = stage, bounds
+        self._sent = Spool(sum(each.partitions for each in stage.sends))
 
     @property
     def documents(self) -> range:
@@ -128,37 +159,21 @@ class Step:
         return self._bounds.searchsorted(documents, "right") - 1
 
     def pieces(self, exchange: Exchange) -> Iterator[Array]:
-        return self._exchanges.pieces(exchange, self.number)
+        """This unit's partition, or the only one. Rows are in the order of their senders, and then of sending."""
+        return self.exchanges.pieces(exchange, self.number if exchange.partitions > 1 else 0)
 
     def read(self, exchange: Exchange) -> Array:
-        """This unit's partition, in the order of the senders, and of each sender's in the order of sending."""
-        rows = bytearray()
-        for piece in self.pieces(exchange):
-            rows += piece.view(np.uint8).data  # it grows in place, where joining arrays would hold all twice
-        return np.frombuffer(rows, exchange.dtype)
+        return joined_rows(self.pieces(exchange), exchange.dtype)
 
     def send(self, exchange: Exchange, rows: Array, to: Int64s | int = 0) -> None:
         """`to` is the partition of each row, or of all."""
         assert rows.dtype == exchange.dtype
-        partitions = self._sent[exchange]
-        if isinstance(to, int) or len(partitions) == 1:
-            partitions[to if isinstance(to, int) else 0].append(np.ascontiguousarray(rows))
-            return
-        # Narrow numbers are sorted by radix.
-        rows = rows.take(np.argsort(to.astype(np.min_scalar_type(len(partitions))), kind="stable"))
-        bounds = offsets_of(np.bincount(to, minlength=len(partitions))).tolist()
-        for pieces, (first, end) in zip(partitions, itertools.pairwise(bounds), strict=True):
-            pieces.append(rows[first:end])
+        self._sent.add(rows, np.atleast_1d(to + self._stage.first_partition(exchange)))
 
-    def write(self, file: storage.NewFile) -> None:
-        partitions = [pieces for each in self._sent.values() for pieces in each]
-
-        def joined(pieces: list[Array]) -> Any:
-            return pieces[0].view(np.uint8).data if len(pieces) == 1 else b"".join(each.tobytes() for each in pieces)
-
-        index, offset = np.zeros(len(partitions), _ENTRY), len(partitions) * _ENTRY.itemsize
-        for entry, data in enumerate(map(joined, partitions)):
-            index[entry] = offset, len(data), _checksum(offset, data)
-            offset += len(data)
-        for data in itertools.chain([index.tobytes()], map(joined, partitions)):
-            file.write(data)
+    def run(self, path: str) -> int:
+        """Returns the size of the file that it writes."""
+        with contextlib.closing(self._sent):
+            self._stage.run(self)
+            with storage.NewFile(path) as file:
+                self._sent.write(file)
+        return file.size
