@@ -84,6 +84,10 @@ def places_of(results: Sequence[StepInput]) -> dict[str, str]:
 
 
 def shown_path(path: str) -> str:
+    return storage.without_credentials(short_path(path))
+
+
+def short_path(path: str) -> str:
     """From the working directory, if it lies there."""
     if storage.is_url(path) or not path.startswith(os.getcwd().rstrip("/") + "/"):
         return path

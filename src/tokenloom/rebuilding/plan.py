@@ -22,6 +22,7 @@ from tokenloom.inspection.chain import (
     opening_of,
     place_now,
     recorded_result,
+    short_path,
     shown_path,
 )
 from tokenloom.loading.load import load_node
@@ -93,7 +94,7 @@ class RebuildPlan:
         if step.model:
             arguments["model"] = self._model_of(result, step)
         line = command_of(Step(step.command, arguments), shown_path(out), {})
-        values = with_inputs(arguments, lambda given: self._in_memory.get(given, shown_path(given.path or "")))
+        values = with_inputs(arguments, lambda given: self._in_memory.get(given, short_path(given.path or "")))
         return PlannedStep(step.command, values, out, result.path, line)
 
     def _now(self, result: StepInput, step: Step, given: StepInput) -> StepInput:

@@ -79,7 +79,7 @@ def dataset_input(node: Node, given: Any = None) -> StepInput:
         path = storage.absolute(given)
     elif node.entry.keys() <= {"type", "path", "split"} and not node.exclusions:
         path = node.entry.get("path")
-    path, name = path and storage.without_credentials(path), storage.without_credentials(node.name)
+    name = storage.without_credentials(node.name)
     return StepInput("dataset", name, path, node.identity.parts(_PARTS), node.num_documents, node.num_tokens, step)
 
 
@@ -133,8 +133,7 @@ def _staying(given: Any, may_be_data: bool) -> Any:
     path = storage.absolute(given)
     if not (identity := identity_of_files(path)):  # as a tokenizer's name on the hub
         return os.fspath(given)
-    path = storage.without_credentials(path)
-    return StepInput("file", storage.name(path), path, identity, first_path=path)
+    return StepInput("file", storage.name(path), path, identity, first_path=storage.without_credentials(path))
 
 
 def _is_a_source(item: Any) -> bool:

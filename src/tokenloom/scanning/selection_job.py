@@ -329,6 +329,12 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         is_taken = storage.exists(f"{out}/{files.SELECTION}")
         if is_taken and storage.file_id(out) in map(storage.file_id, filter(None, stored)):
             raise TokenloomError(f"{out} is the selection that the new one would rest on. Pick another `out`.")
+        for path in (storage.relative(shard.path, out) for shard in self._parent.shards if self._out):
+            if (bare := storage.without_credentials(path)) != path:
+                raise TokenloomError(
+                    f"{bare}: a selection records where its shards are, and must not record the credentials in this "
+                    "URL. Give them through the environment, or put `out` in the same store."
+                )
 
     def leftovers(self, names: Collection[str], earlier: Plan | None) -> list[Collection[str]]:
         return [self._files_but_of(self._recorded_generation(), names)]

@@ -21,7 +21,7 @@ from tokenloom.loading.held_out import HeldOut, held_out_of, refuse_all_splits
 from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.rows import joined_tables
-from tokenloom.scanning.scan import Kernel, Scan, ScanFolder, Scanned, evenly_chosen, units_of
+from tokenloom.scanning.scan import Scan, ScanFolder, Scanned, evenly_chosen, units_of
 from tokenloom.scanning.selection_job import SelectionWriter
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
@@ -112,15 +112,14 @@ class _Scoring:
                 self._scorer.check_earlier(self._read(self._scan.stream, numbers), table.rows(numbers, names))
         return scored
 
-    def _start(self, folder: ScanFolder) -> Kernel | Reusable:
+    def _start(self, folder: ScanFolder) -> Reusable:
         self._folder, self._fitted = folder, folder.once(self._scorer.fit)
         for unit in folder.some_finished(_CHECKED_UNITS):
             numbers = self._first_batch(unit.first, unit.end)
             self._scorer.check_earlier(self._read(self._scan.stream, numbers), folder.rows_of(unit)[: len(numbers)])
         kernel = functools.partial(_checked_rows, self._scorer.kernel(self._fitted), self._taken)
-        if (key := self._scorer.reuse_key(self._fitted)) is None:
-            return kernel
-        return Reusable(kernel, [key, self._tokenizer and self._tokenizer.digest], self._still_gives)
+        key = [self._scorer.reuse_key(self._fitted), self._tokenizer and self._tokenizer.digest]
+        return Reusable(kernel, key, self._still_gives, self._scorer.update(self._fitted))
 
     def _still_gives(self, numbers: Int64s, rows: pa.Table) -> bool:
         _check_names(rows.column_names, self._taken)

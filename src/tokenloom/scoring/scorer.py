@@ -40,7 +40,11 @@ class Scorer(ABC):
         return {}
 
     def reuse_key(self, fitted: bytes) -> object:
-        """All that decides a document's values but the document, as plain JSON data. None if the other documents do."""
+        """All that decides a document's values but the document and `update`, as plain JSON data."""
+        return self.question
+
+    def update(self, fitted: bytes) -> Callable[[DocumentsToScore, pa.Table], pa.Table] | None:
+        """If a column depends on the other documents: what brings kept rows up to date. It is pickled."""
         return None
 
     def still_gives(self, batch: DocumentsToScore, rows: pa.Table) -> bool:

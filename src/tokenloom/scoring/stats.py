@@ -2,6 +2,7 @@
 
 import functools
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import bare_documents
 from tokenloom.documents import Documents
 from tokenloom.scanning.scan import Pace, units_of
-from tokenloom.scanning.stored_tokens import batches_of
+from tokenloom.scanning.stored_tokens import batches_of, looked_up
 from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
@@ -49,11 +50,27 @@ class Stats(Scorer):
         return counts.tobytes()
 
     def kernel(self, fitted: bytes) -> ScoreKernel:
-        counts = np.frombuffer(fitted, "<i8")
-        log_frequencies = np.log(np.maximum(counts, 1) / max(counts.sum(), 1))
-        return _Kernel(
-            list(self.columns), self._tokenizer.name, _TextSizes(self._tokenizer.token_bytes), log_frequencies
-        )
+        sizes = _TextSizes(self._tokenizer.token_bytes)
+        return _Kernel(list(self.columns), self._tokenizer.name, sizes, _log_frequencies(fitted))
+
+    def reuse_key(self, fitted: bytes) -> object:
+        return [self.question, unicodedata.unidata_version]
+
+    def update(self, fitted: bytes) -> Callable[[DocumentsToScore, pa.Table], pa.Table]:
+        return functools.partial(_with_new_prior, _log_frequencies(fitted))
+
+
+def _log_frequencies(fitted: bytes) -> Array:
+    counts = np.frombuffer(fitted, "<i8")
+    logs: Array = np.log(np.maximum(counts, 1) / max(counts.sum(), 1))
+    return logs
+
+
+def _with_new_prior(log_frequencies: Array, batch: DocumentsToScore, rows: pa.Table) -> pa.Table:
+    documents, place = batch.documents, STATS.index("token_prior")
+    with np.errstate(invalid="ignore"):
+        prior = _sums(looked_up(log_frequencies, documents.tokens), documents.offsets) / documents.lengths
+    return rows.set_column(place, rows.column_names[place], as_arrow(prior.astype(np.float32)))
 
 
 @dataclass(frozen=True, eq=False)

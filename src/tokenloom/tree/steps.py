@@ -97,7 +97,8 @@ def as_stored(step: Step, folder: str, stored_since: Mapping[Step | None, str]) 
     def stored_input(given: StepInput) -> dict[str, Any]:
         path = given.path or stored_since.get(given.step)
         content = _values_of(given)
-        content |= {"path": path and storage.relative(path, folder), "step": given.step and stored_step(given.step)}
+        path = path and storage.without_credentials(storage.relative(path, folder))
+        content |= {"path": path, "step": given.step and stored_step(given.step)}
         return {name: value for name, value in content.items() if value is not None}
 
     return stored_step(step) | {"inputs": list(map(stored_input, inputs))}
