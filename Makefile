@@ -59,6 +59,7 @@ reference: .venv/test
 .venv/bench: .venv/test
 	$(BIN)/pip install --quiet -e '.[test,bench]'
 	$(BIN)/pip install --quiet --no-deps litdata tifffile obstore # litdata declares torchvision, and never imports it
+	$(BIN)/pip install --quiet --no-deps dolma # its Rust part is all that runs, and the rest pins old libraries
 	touch $@
 
 bench: .venv/bench .venv/tokenizers-1 .venv-flair/ready .venv-decon/ready .venv-seaweedfs/bin/weed

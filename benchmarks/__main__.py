@@ -12,7 +12,18 @@ from benchmarks import corpus, report
 from benchmarks.harness import ROOT, Bench
 
 SUITES = [
-    *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "scoring", "learning", "rebuilding"),
+    *(
+        "preparing",
+        "cores",
+        "tokenizing",
+        "finetuning",
+        "selecting",
+        "curating",
+        "passages",
+        "scoring",
+        "learning",
+        "rebuilding",
+    ),
     *("blending", "loading", "reading", "packing", "chunking", "characters", "prompting", "scaling"),
 ]
 

@@ -19,19 +19,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, scramble
-from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import node_of
 from tokenloom.deduplication.joined_windows import COPY, verified_passages
 from tokenloom.deduplication.line_hashes import LineHasher
 from tokenloom.deduplication.line_windows import WINDOW, windows_of
 from tokenloom.deduplication.places import BYTE_BITS, Places, read_unmarked
+from tokenloom.deduplication.same_document import are_one_stored, file_numbers
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.scanning.findings import Findings, described
 from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.scan import Pace, Scan, Scanned
-from tokenloom.scanning.stages import Exchange, Stage, Step, partition_of, partitions_for
+from tokenloom.scanning.stages import Exchange, Stage, Step, partition_of, partitions_for, rows_with
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.settings.curation import DuplicatesSettings
 from tokenloom.spans import SPANS, Spans
@@ -112,7 +111,7 @@ class _Search:
         for first in range(0, len(later), _BLOCK_ROWS):
             block = later[first : first + _BLOCK_ROWS]
             ours, theirs = windows.take(shared[block]), windows.take(shared[sources[block]])
-            copies = _rows(COPY, *(each[name] for each in (ours, theirs) for name in ("document", "begin", "end")))
+            copies = rows_with(COPY, *(each[name] for each in (ours, theirs) for name in ("document", "begin", "end")))
             step.send(self._copies, copies, step.unit_of(copies["document"]))
 
     def _is_excluded(self, documents: Int64s) -> Bools:
@@ -151,13 +150,13 @@ class _Search:
             return np.where(firsts_in(documents), begins, np.maximum(begins, np.roll(ends, 1)))
 
         tokens = (passages["end"] >> BYTE_BITS) - (past_the_last(passages["begin"], passages["end"]) >> BYTE_BITS)
-        spans = _rows(_SPAN, documents, past_the_last(begins, ends), ends, tokens)
+        spans = rows_with(_SPAN, documents, past_the_last(begins, ends), ends, tokens)
         step.send(self._spans, spans[spans["begin"] < spans["end"]])
 
         # The same text has the same source, so that stands for it.
         source = [passages[name] for name in ("source", "source_begin", "source_end")]
         hashes = functools.reduce(lambda so_far, part: scramble(so_far + part.view(np.uint64)), source, np.uint64(0))
-        tallies = _added(_rows(_TALLY, hashes, tokens, 1, *source))
+        tallies = _added(rows_with(_TALLY, hashes, tokens, 1, *source))
         step.send(self._tallies, tallies, partition_of(tallies["hash"], self._tallies.partitions))
 
     def _add_up(self, step: Step) -> None:
@@ -191,13 +190,6 @@ def _sharing_a_hash(hashes: Array) -> Int64s:
     return rows[np.argsort(hashes[rows], kind="stable")]
 
 
-def _rows(dtype: np.dtype[Any], *columns: Any) -> Array:
-    rows = np.empty(len(columns[0]), dtype)
-    for name, column in zip(dtype.names or (), columns, strict=True):
-        rows[name] = column
-    return rows
-
-
 def _added(tallies: Array) -> Array:
     """One for each passage."""
     tallies = tallies.take(np.argsort(tallies["hash"]))
@@ -209,17 +201,3 @@ def _added(tallies: Array) -> Array:
 
 def _costliest(tallies: Array) -> Array:
     return tallies.take(np.lexsort((tallies["hash"], -tallies["tokens"]))[:_LISTED])
-
-
-def file_numbers(stream: Stream) -> Int64s:
-    """For each shard, a number that it shares with those that are the very same file."""
-    numbers: dict[object, int] = {}
-    files = (storage.file_id(shard.tokens.file.path) for shard in stream.shards)
-    return np.array([numbers.setdefault(file, len(numbers)) for file in files], np.int64)
-
-
-def are_one_stored(stream: Stream, files: Int64s, documents: Int64s, others: Int64s) -> Bools:
-    """A config or a selection may list one stored document twice. Subtracting the repeat would leave no copy."""
-    (shards, numbers), (other_shards, other_numbers) = stream.locate(documents), stream.locate(others)
-    are_one: Bools = (files[shards] == files[other_shards]) & (numbers == other_numbers)
-    return are_one
