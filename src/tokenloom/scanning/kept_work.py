@@ -128,7 +128,7 @@ def _as_parquet(rows: Rows, is_scanned: Bools) -> pa.Buffer:
         rows = pa.table({name: as_arrow(values) for name, values in columns.items()})
     content = pa.BufferOutputStream()
     table = rows.replace_schema_metadata({_NOTES: json.dumps(notes)})
-    pq.write_table(table, content, compression="none", use_dictionary=False, column_encoding=encodings)
+    pq.write_table(table, content, compression="zstd", use_dictionary=False, column_encoding=encodings)
     return content.getvalue()
 
 
