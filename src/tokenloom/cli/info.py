@@ -117,6 +117,10 @@ def show_selection(facts: dict[str, Any]) -> None:
     parent = [facts["parent"], facts["parent_documents"], facts["parent_tokens"], ""]
     kept = ["selected", facts["documents"], facts["tokens"], percent(facts["tokens"] / whole)]
     table(["", "documents", "tokens", "of tokens"], [parent, *steps, kept])
+    for edit in facts.get("edits", []):
+        say(f"{edit['edit']}: {edit['changes']:,} {edit['of']} in {edit['documents']:,} documents")
+    if masked := facts.get("masked_tokens"):
+        say(f"Tokens that now take no loss: {masked:,}")
     if unmatched := facts.get("unmatched_documents"):
         say(f"Documents that the joined file has no row for, so that its columns are null: {unmatched:,}")
     if lost := facts.get("lost_pages"):
@@ -212,7 +216,7 @@ def show(json: bool, path: str, **arguments: Any) -> None:
         print_json(rows)
         return
     masked = any(not part["trained"] for row in rows for piece in row["pieces"] for part in piece["text"])
-    masked |= any(shard.has_loss_mask for shard in node_of(dataset).shards)
+    masked |= node_of(dataset).stream.has_loss_mask
     if masked:
         say(
             "Green text is trained on; dim text is not." if sys.stdout.isatty() else "⟦Text in brackets⟧ is trained on."

@@ -10,11 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Bools, Int64s, offsets_of, text_buffers
-from tokenloom.arrow_buffers import as_flags, is_valid, strings_over, trimmed_runs
+from tokenloom.arrow_buffers import as_flags, is_valid, looked_up, strings_over, trimmed_runs
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import marker_counts
 from tokenloom.documents import Documents
-from tokenloom.scanning.stored_tokens import looked_up
 from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import dropped_at_the_start

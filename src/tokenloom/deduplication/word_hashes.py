@@ -16,9 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges, scramble, text_buffers
-from tokenloom.arrow_buffers import strings_of, take_runs
+from tokenloom.arrow_buffers import looked_up, strings_of, take_runs
 from tokenloom.documents import Documents
-from tokenloom.scanning.stored_tokens import looked_up
 from tokenloom.scanning.words import Folding, spliced
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, distinct, groups, offsets_of, ranges, text_buffers
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, looked_up
 from tokenloom.documents import Documents
-from tokenloom.scanning.stored_tokens import BATCH_TOKENS, looked_up
+from tokenloom.scanning.stored_tokens import BATCH_TOKENS
 from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids

@@ -4,10 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, offsets_of
-from tokenloom.arrow_buffers import as_arrow
 from tokenloom.shards.base import Shard
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
@@ -24,12 +22,6 @@ def batches_of(lengths: Int64s, tokens: int | None = None) -> Iterator[slice]:
     stretch = offsets_of(lengths + _DOCUMENT_COST)[:-1] // tokens
     is_first = (np.diff(stretch, prepend=-1) > 0) | (lengths > tokens)
     return itertools.starmap(slice, itertools.pairwise([*np.flatnonzero(is_first).tolist(), len(lengths)]))
-
-
-def looked_up(table: Array, ids: Array) -> Array:
-    """`table[ids]` for ids that are in range, at twice the speed: NumPy would widen them first."""
-    taken = pc.take(as_arrow(table.view(f"u{table.itemsize}")), as_arrow(ids), boundscheck=False)
-    return np.frombuffer(taken.buffers()[1], table.dtype, len(ids))
 
 
 def known_tokenizer(node: Node, given: TokenizerLike | None) -> Tokenizer | None:

@@ -18,9 +18,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, ranges, text_buffers
-from tokenloom.arrow_buffers import strings_of, take_runs
+from tokenloom.arrow_buffers import looked_up, strings_of, take_runs
 from tokenloom.documents import Documents
-from tokenloom.scanning.stored_tokens import looked_up
 from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids

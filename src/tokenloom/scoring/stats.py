@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Array, Bools, Int64s, scramble, text_buffers
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, looked_up
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import bare_documents
 from tokenloom.documents import Documents
 from tokenloom.scanning.scan import Pace, units_of
-from tokenloom.scanning.stored_tokens import batches_of, looked_up
+from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer, column_name
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids

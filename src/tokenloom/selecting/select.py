@@ -1,4 +1,4 @@
-"""`tl.select`: one pass over the table of documents, a block at a time. No token is read."""
+"""`tl.select`: one pass over the table of documents, a block at a time. Only edits read any token."""
 
 import contextlib
 import functools
@@ -6,14 +6,14 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Int64s, offsets_of
-from tokenloom.arrow_buffers import as_flags
+from tokenloom.arrays import Array, offsets_of
+from tokenloom.arrow_buffers import as_arrow, as_flags
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.errors import TokenloomError, check_integer, warn
 from tokenloom.jobs.job import run_job
@@ -25,6 +25,7 @@ from tokenloom.queries import sql
 from tokenloom.queries.expression import Expression, Rankings, mentioned_columns, sort_keys
 from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledger_for, plan_key
+from tokenloom.selecting.asked import Asked
 from tokenloom.selecting.clusters import (
     COPIES,
     COUNTS_COPIES,
@@ -36,15 +37,18 @@ from tokenloom.selecting.clusters import (
     is_counted,
     searched_for,
 )
-from tokenloom.selecting.ordering import ordered
+from tokenloom.selecting.ordering import IN_GROUP, Listed, ordered
 from tokenloom.selecting.repeats import Chosen, Spool, subset, whole_copies
 from tokenloom.settings import RunSettings
 from tokenloom.settings.curation import SelectSettings
+from tokenloom.settings.datasets import Loadable
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.columns import spelled_as
-from tokenloom.tree.exclusions import why_not_subtractable
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+
+if TYPE_CHECKING:  # a selection without edits needs no tokenizer
+    from tokenloom.selecting.editing import Editor
 
 MAX_REPEAT = 10_000
 _PERCENTILE_BOUND = re.compile(r"percentile\s*\(.*?\)\s*(?:[<>]=?|between)\s*(\d+\.?\d*)", re.IGNORECASE)
@@ -53,11 +57,12 @@ _SQL_MEMORY = "1GB"  # past it, joins and sorts spill to disk
 
 @takes_arguments_of(SelectSettings)
 def select(settings: SelectSettings) -> Dataset:
-    """Choose, repeat and subsample documents, without a copy of their tokens. `tl.info` tells what each step dropped.
+    """Choose, edit, repeat and subsample documents, without a copy of their tokens. `tl.info` tells what each step did.
 
-    The steps are `where`, `without`, `repeat`, `tokens` and `order_by`, in this order. A weighted blend keeps its
-    weights. Where `without` is a result of `duplicates`, the column `copies` counts each document and the copies that
-    it had. With `out` and no `split`, the held-out splits take the same steps, but for `repeat` and `tokens`.
+    The steps are the edits (`cut`, `replace` and `mask`), `where`, `without`, `repeat`, `tokens`, `order_by` and
+    `group_by`, in this order. A weighted blend keeps its weights. Where `without` is a result of `duplicates`, the
+    column `copies` counts each document and the copies that it had. With `out` and no `split`, the held-out splits take
+    the same steps, but for `repeat` and `tokens`.
     """
     where, repeat, without, join, on = settings.where, settings.repeat, settings.without, settings.join, settings.on
     if join is None and on is not None:
@@ -68,32 +73,40 @@ def select(settings: SelectSettings) -> Dataset:
         raise TokenloomError("`tokens` must be above 0.")
     # A pass over a mapped index would leave all of it in this process's memory.
     node = load_node(settings.data, **settings.opening, mmap=out is None)
-    listed = [] if without is None else without if isinstance(without, list | tuple) else [without]
-    others = [load_node(other, mmap=False) for other in listed]
+    named = [*_edits_asked(settings), *(("without", each, "") for each in _as_list(without))]
+    loaded = [load_node(given, mmap=False) for _, given, _ in named]
     keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
     step = step_of("select", settings, node)
     tally = _Tally(node)
     refuse_all_splits(settings.split, node)
     held_out = held_out_of(settings.data, node, settings.split, settings.dtype, mmap=False) if out else HeldOut()
-    uses_sql = any(text is not None for text in (where, repeat, settings.order_by))
+    uses_sql = any(text is not None for text in (where, repeat, settings.order_by, settings.group_by))
     rankings: Rankings = {}
 
     def take_steps(steps: _Steps, split: str | None, scratch: str, writer: SelectionWriter) -> dict[str, Any]:
         """`repeat` and `tokens` say how much to train on, so they pass over a held-out `split`."""
-        subtracted = [same_split_of(*each, split) for each in zip(listed, others, strict=True)] if split else others
-        steps.count_copies(subtracted, scratch)
+        asked = [
+            Asked(option, same_split_of(given, found, split) if split else found, text)
+            for (option, given, text), found in zip(named, loaded, strict=True)
+        ]
+        steps.count_copies([each.found for each in asked if each.option == "without"], scratch)
+        asked = [each for each in asked if not split or steps.is_reached_by(each.found)]
+        # To take one part out of a joined document is an edit too.
+        edits = [each for each in asked if each.option != "without" or steps.has_parts]
         blocks = steps.all_documents(seed)
+        if edits or settings.group_by is not None:
+            blocks = steps.edit(blocks, edits, settings, scratch)
         if where is not None:
             blocks = steps.where(blocks, str(where))
         blocks = steps.noting_copies(blocks)
-        for other in subtracted:
-            if not split or steps.is_reached_by(other):
-                blocks = steps.without(blocks, other)
+        for each in asked:
+            if each not in edits:
+                blocks = steps.without(blocks, each)
         if repeat is not None and not split:
             blocks = steps.repeat(blocks, str(repeat))
         if budget is not None and not split:
             blocks = steps.subset(blocks, budget)
-        steps.write(blocks, writer, may_repeat=repeat is not None, order_by=settings.order_by)
+        steps.write(blocks, writer, settings)
         if steps.has_read_origins:
             writer.rests_on_origins()
         # No key: that would take the selection for finished, whatever has become of the joined files.
@@ -126,6 +139,22 @@ def select(settings: SelectSettings) -> Dataset:
     tally.warn_of_surprises(budget)
     tally.warn_of_percents(str(where or ""))
     return selection if out is None or isinstance(settings.data, Dataset) else load(out)
+
+
+def _as_list(given: Any) -> list[Loadable]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _edits_asked(settings: SelectSettings) -> Iterator[tuple[str, Loadable, str]]:
+    """Each one's option, selection and new text."""
+    yield from (("cut", each, "") for each in _as_list(settings.cut))
+    for pair in _as_list(settings.replace):
+        if not (isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str)):
+            raise TokenloomError('`replace` takes a list of pairs of a selection and a text, like [(hits, "<EMAIL>")].')
+        if pair[1] != pair[1].encode(errors="replace").decode():
+            raise TokenloomError(f"`replace`: the text {pair[1]!a} is not valid Unicode.")
+        yield "replace", pair[0], pair[1]
+    yield from (("mask", each, "") for each in _as_list(settings.mask))
 
 
 def _refuse_numbers(texts: list[str]) -> None:
@@ -170,7 +199,7 @@ class _Tally:
         return block
 
     def summary(self) -> dict[str, Any]:
-        shown = [each for each in self._causes if each.always_shown or each.documents]
+        shown = [each for each in self._causes if each.always_shown or each.documents or each.tokens]
         steps = [{"cause": each.name, "documents": each.documents, "tokens": each.tokens} for each in shown]
         return {"steps": steps}
 
@@ -229,6 +258,8 @@ class _Steps:
         self._clusters: Clusters | None = None
         self._kept_best: str | None = None
         self._dropped_pages: DroppedPages | None = None
+        self._editor: Editor | None = None
+        self.has_parts = node.stream.has_parts
 
     @property
     def has_read_origins(self) -> bool:
@@ -261,6 +292,7 @@ class _Steps:
             KEPT_BEST: self._kept_best,
             COUNTS_COPIES: isinstance(self.table, TableWithCopies) or None,
         }
+        notes |= self._editor.notes() if self._editor else {}
         return {name: value for name, value in notes.items() if value is not None}
 
     def all_documents(self, seed: int) -> Iterator[Chosen]:
@@ -272,6 +304,23 @@ class _Steps:
                 numbers, lengths = np.arange(first, end), source.stream.slice(first, end).document_lengths()
                 yield Chosen(number, before + numbers, lengths, np.ones_like(numbers), subkeys(key, numbers))
             before += source.num_documents
+
+    def edit(
+        self, blocks: Iterable[Chosen], edits: list[Asked], settings: SelectSettings, scratch: str
+    ) -> Iterator[Chosen]:
+        from tokenloom.selecting.editing import Editor
+
+        self._editor = Editor(self._node, edits, settings.tokenizer, settings.group_by is not None, scratch)
+        self.table.measured = edited = self._editor.edited
+        changed, emptied = (self.tally.cause(name, always_shown=False) for name in ("edits", "nothing left"))
+
+        def step(block: Chosen) -> Chosen:
+            lengths = edited.lengths_of(block.documents)
+            block, lengths = emptied.apply(block, lengths > 0), lengths[lengths > 0]
+            changed.tokens += int((lengths - block.lengths).sum())
+            return block._replace(lengths=lengths)
+
+        return _stepped(step, blocks)
 
     def where(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
         expression = self._expression("where", text, pa.bool_())
@@ -294,10 +343,9 @@ class _Steps:
         self._unreached += [] if is_reached else [other.name]
         return is_reached
 
-    def without(self, blocks: Iterable[Chosen], other: Node) -> Iterator[Chosen]:
-        if fault := why_not_subtractable(other, self._node):
-            raise TokenloomError(f"`without`: {fault} Find the documents again in this dataset.")
-        holds, cause = self._node.stream.matches(other.stream), self.tally.cause(f"--without {other.name}")
+    def without(self, blocks: Iterable[Chosen], asked: Asked) -> Iterator[Chosen]:
+        asked.check_reaches(self._node)
+        holds, cause = self._node.stream.matches(asked.found.stream), self.tally.cause(asked.flag)
         return _stepped(lambda block: cause.apply(block, ~holds(block.documents)), blocks)
 
     def repeat(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:
@@ -326,35 +374,48 @@ class _Steps:
         for block, copies in subset(self._spool(blocks), tokens):
             yield cause.apply(block, copies)
 
-    def write(self, blocks: Iterable[Chosen], writer: SelectionWriter, may_repeat: bool, order_by: str | None) -> None:
-        def add(documents: Int64s, joined: pa.Table | None = None) -> None:
+    def write(self, blocks: Iterable[Chosen], writer: SelectionWriter, settings: SelectSettings) -> None:
+        order_by, group_by = settings.order_by, settings.group_by
+        group = None if group_by is None else self._expression("group_by", str(group_by), None)
+        grouped = self.tally.cause("--group-by", always_shown=group is not None)
+
+        def add(listed: Listed) -> None:
+            if self._editor:
+                self._editor.choose(listed.documents, listed.lengths)
+            firsts = np.flatnonzero(listed.lengths != IN_GROUP)
+            grouped.documents -= len(listed.documents) - len(firsts)
+            documents, joined = (
+                listed.documents[firsts],
+                None if listed.joined is None else listed.joined.take(as_arrow(firsts)),
+            )
             if self._joined and joined is None:
                 joined = self._joined.rows(documents)
             columns = {} if joined is None else {name: joined[name] for name in joined.column_names}
             if isinstance(self.table, TableWithCopies):
                 columns[COPIES] = self.table.rows(documents, ["document", COPIES])[COPIES]
-            writer.add(documents, pa.table(columns) if columns else None)
+            writer.add(documents, pa.table(columns) if columns else None, listed.lengths[firsts])
 
         keys = (
             []
             if order_by is None
             else sort_keys(self._connection, self.table, str(order_by), self._joined, self._rankings)
         )
-        add(np.zeros(0, np.int64))  # so that an empty selection has its columns too
+        add(Listed(*np.zeros((2, 0), np.int64)))  # so that an empty selection has its columns too
         blocks = map(self.tally.keep, blocks)
-        if may_repeat or keys:
-            blocks = spool = self._spool(blocks)
-            if spool.has_copies or keys:
-                for rows in ordered(spool, self._connection, keys, is_joined=self._joined is not None):
-                    add(as_numbers(rows["document"]), rows.drop_columns("document"))
-                return
-        for block in blocks:
-            add(block.documents)
+        spool = self._spool(blocks) if settings.repeat is not None or keys or group else None
+        if spool and (spool.has_copies or keys or group):
+            final = ordered(spool, self._connection, keys, group, is_joined=self._joined is not None)
+        else:
+            final = (Listed(block.documents, block.lengths) for block in spool or blocks)
+        for listed in final:
+            add(listed)
+        if self._editor and (edits := self._editor.finish()):
+            writer.keep_edits(edits)
 
     def _spool(self, blocks: Iterable[Chosen]) -> Spool:
         return Spool(self._stack.enter_context(tempfile.TemporaryFile()), blocks)
 
-    def _expression(self, name: str, text: str, result: pa.DataType) -> Expression:
+    def _expression(self, name: str, text: str, result: pa.DataType | None) -> Expression:
         return Expression(self._connection, self.table, name, text, result, self._joined, self._rankings)
 
 

@@ -42,6 +42,12 @@ class ScanSettings(OpenSettings, RunSettings):
     keep_work: bool = setting(True, "Keep in `out` what a later run can reuse.", is_recorded=False)
 
 
+def _replacements(typed: list[str]) -> list[tuple[str, str]]:
+    if wrong := [each for each in typed if "=" not in each[1:]]:
+        raise TokenloomError(f'`replace`: write the selection, "=" and the new text, like "{wrong[0]}=<EMAIL>".')
+    return [(selection, text) for selection, _, text in (each.partition("=") for each in typed)]
+
+
 @declared
 class SelectSettings(OpenSettings):
     """Of `select`."""
@@ -68,6 +74,20 @@ class SelectSettings(OpenSettings):
     without: Loadable | Sequence[Loadable] | None = setting(
         None, "A selection whose documents are left out, with all their repeats.", "SELECTION", repeatable=True
     )
+    cut: Loadable | Sequence[Loadable] | None = setting(
+        None, "A selection whose spans are cut out of the documents.", "SELECTION", repeatable=True
+    )
+    replace: Sequence[tuple[Loadable, str]] | None = setting(
+        None,
+        "A selection, and the text that takes the place of each of its spans.",
+        "SELECTION=TEXT",
+        in_python='Each is a pair, as in `[(hits, "<EMAIL>")]`.',
+        repeatable=True,
+        parse=_replacements,
+    )
+    mask: Loadable | Sequence[Loadable] | None = setting(
+        None, "A selection whose spans stay in the documents, but take no loss.", "SELECTION", repeatable=True
+    )
     join: PathLike | None = setting(
         None,
         "A Parquet, CSV or JSON Lines file with further columns, or a folder or glob of them.",
@@ -87,6 +107,15 @@ class SelectSettings(OpenSettings):
         'Sort the documents, as SQL\'s ORDER BY does: "score desc, num_tokens". Ties keep their order.',
         "SQL",
         if_repeated="Join keys with commas.",
+    )
+    group_by: str | None = setting(
+        None,
+        "Join the documents for which this SQL expression is equal into one, in their order. A null joins nothing.",
+        "SQL",
+        if_repeated='Put several keys in brackets: "(repo, branch)".',
+    )
+    tokenizer: TokenizerLike | None = setting(
+        None, "For editing shards that do not record their tokenizer.", "TOKENIZER"
     )
     seed: int = setting(0, "Picks the subset, and the documents that a fractional `repeat` rounds up.", "N")
     overwrite: bool = like(ScanSettings, "overwrite")

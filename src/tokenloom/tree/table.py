@@ -14,6 +14,7 @@ from tokenloom.inputs.stored_values import common_type
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import BUILT_IN_COLUMNS, SOURCE_NAME, column_schema, read_columns, spelled_as
 from tokenloom.shards.origins import origins_of, source_names
+from tokenloom.spans import SPANS
 from tokenloom.storage import overlapped
 from tokenloom.tree.computed_columns import members_of, trained_tokens
 from tokenloom.tree.node import Node
@@ -67,6 +68,7 @@ class DocumentTable:
     def __init__(self, node: Node) -> None:
         self._node, self.num_documents = node, node.num_documents
         self.has_read_origins = False
+        self.measured = node.stream  # whose tokens are counted. `select` puts the edited documents in its place
         self.added: dict[str, Callable[[Int64s], Array]] = {}  # numbers that a caller works out; they hide stored ones
         self._read_kept = functools.lru_cache(maxsize=2)(read_columns)  # one shard often fills several blocks
 
@@ -140,8 +142,8 @@ class DocumentTable:
             members, places = members_of(self._node, documents)
             return _texts(members).take(as_arrow(places))
         if name == "trained_tokens":
-            return as_arrow(trained_tokens(self._node.stream, documents))
-        return as_arrow(self._node.stream.lengths_of(documents) if name == "num_tokens" else documents)
+            return as_arrow(trained_tokens(self.measured, documents))
+        return as_arrow(self.measured.lengths_of(documents) if name == "num_tokens" else documents)
 
     def _type_of(self, name: str) -> pa.DataType:
         if name in self.added:
@@ -166,6 +168,8 @@ class DocumentTable:
             own = {_PARENT_DOCUMENT: as_arrow(numbers)}
             if evidence and (spelled := spelled_as(wanted.names, evidence.schema.names)):
                 own |= dict(zip(spelled, evidence.take(documents, list(spelled.values())).columns, strict=True))
+            if node.selection.edits and node.selection.edits.changes_text:  # spans found before it no longer fit
+                own |= _nulls(pa.schema([field for field in wanted if field.name.lower() == SPANS]), len(documents))
             rest = pa.schema([field for field in wanted if field.name not in own])
             return _cast(own, wanted) | (self._stored(node.selection.parent, numbers, rest) if rest else {})
         if node.sliced:

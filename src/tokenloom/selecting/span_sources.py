@@ -1,0 +1,114 @@
+"""The `spans` of one selection, for the documents of another dataset that has the same shards.
+
+Spans count the characters of a text as it was when they were found. So they are kept by stored document, and where
+either side has been edited, they apply only to a document that still has the very same tokens.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenloom.arrays import Array, Int64s, offsets_of, ranges
+from tokenloom.corpus.document_list import stand_ins
+from tokenloom.corpus.edits import GrowingArray
+from tokenloom.corpus.stream import Parts, Stream
+from tokenloom.corpus.texts import marker_counts, marker_counts_in
+from tokenloom.deduplication.signatures import hashes_of
+from tokenloom.documents import Documents
+from tokenloom.errors import TokenloomError
+from tokenloom.scanning.stored_tokens import batches_of
+from tokenloom.selecting.asked import Asked
+from tokenloom.shards.columns import spelled_as
+from tokenloom.spans import SPANS, Spans
+from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.spelled import Spelled
+from tokenloom.tree.node import Node
+from tokenloom.tree.table import DocumentTable, as_numbers
+
+
+class SpanSource:
+    """Holds three numbers for each document that has spans. The spans themselves lie in a file at `path`."""
+
+    def __init__(self, asked: Asked, data: Node, tokenizer: Tokenizer, path: str) -> None:
+        self.asked, self._tokenizer, found = asked, tokenizer, asked.found
+        self._may_differ = any(each.changes_text for each in [*found.stream.edits, *data.stream.edits])
+        self._twins = dict(zip(data.shards, stand_ins(data.shards, found.shards), strict=True))
+        pairs, index = GrowingArray(path), [np.zeros((3, 0), np.int64)]
+        for parts, spans, hashes in self._found_by_part():
+            pairs.append(np.stack([spans.begins, spans.ends], axis=1).ravel())
+            index.append(np.stack([found.stream.addresses(parts.place, parts.number), spans.counts, hashes]))
+        addresses, counts, self._hashes = np.concatenate(index, axis=1)
+        self._rows = np.argsort(addresses, kind="stable")
+        self._addresses, self._offsets, self._pairs = addresses[self._rows], offsets_of(counts), pairs.opened()
+
+    def rows_for(self, stream: Stream, parts: Parts) -> tuple[Int64s, Int64s]:
+        """Each time that it lists one of these parts with spans: the part's place among them, and its own row."""
+        twins = [self._twins[shard] for shard in stream.shards]
+        counts = np.array(list(map(len, twins)), np.int64)
+        theirs = np.array([twin for each in twins for twin in each], np.int64)
+        which = np.repeat(np.arange(len(parts.place)), counts[parts.place])
+        places = theirs[ranges(offsets_of(counts)[parts.place], counts[parts.place])]
+        addresses = self.asked.found.stream.addresses(places, parts.number[which])
+        low, high = (self._addresses.searchsorted(addresses, side) for side in ("left", "right"))
+        return np.repeat(which, high - low), self._rows[ranges(low, high - low)]
+
+    def spans_for(self, stream: Stream, parts: Parts, tokens: Documents) -> tuple[Spans, Int64s]:
+        """With a row for each part, whose `tokens` include its markers. Also the parts that now have another text."""
+        which, rows = self.rows_for(stream, parts)
+        counts = self._offsets[rows + 1] - self._offsets[rows]
+        begins, ends = self._pairs.take(ranges(2 * self._offsets[rows], 2 * counts)).reshape(-1, 2).T
+        spans = Spans.of(np.repeat(which, counts), begins, ends, len(tokens))
+        if not self._may_differ or not len(which):
+            return spans, which[:0]
+        return spans, which[_hashes(tokens)[which] != self._hashes[rows]]
+
+    def _found_by_part(self) -> Iterator[tuple[Parts, Spans, Int64s]]:
+        """The parts that have spans, with those and with a hash of their tokens."""
+        found = self.asked.found
+        stream, table, has_values = found.stream, DocumentTable(found), not found.num_documents
+        for rows in table.blocks(["document", SPANS]) if spelled_as([SPANS], table.names) else ():
+            documents, has_values = as_numbers(rows[0]), has_values or rows[1].null_count < len(rows)
+            spans = Spans.from_arrow(rows[1], lambda row: f"{self.asked.name}, document {documents[row]:,}")  # noqa: B023
+            listed = np.flatnonzero(spans.counts)
+            if not self._may_differ:
+                yield stream.parts_of(documents[listed]), spans.take(listed), np.zeros_like(listed)
+                continue
+            for batch in batches_of(stream.lengths_of(documents[listed])):
+                yield self._with_hashes(documents[listed[batch]], spans.take(listed[batch]))
+        if not has_values:
+            was_edited = ", since those of its parent do not fit its edited text" if stream.is_edited else ""
+            raise TokenloomError(
+                f"{self.asked.name} has no {SPANS}{was_edited}. `find`, `leaks` and `duplicates` of passages give that "
+                "column. To leave whole documents out, pass it as `without`."
+            )
+
+    def _with_hashes(self, documents: Int64s, spans: Spans) -> tuple[Parts, Spans, Int64s]:
+        stream = self.asked.found.stream
+        parts, whole = stream.parts_of(documents), stream.take(documents)
+        tokens = Documents(whole.tokens, offsets_of(parts.length))
+        if len(tokens) > len(whole):
+            spans = self._by_part(documents, spans, parts, whole, tokens)
+        listed = np.flatnonzero(spans.counts)
+        return parts.pick(listed), spans.take(listed), _hashes(tokens)[listed]
+
+    def _by_part(self, documents: Int64s, spans: Spans, parts: Parts, whole: Documents, tokens: Documents) -> Spans:
+        """Spans of joined texts as spans of each part's own text. What lies on the markers between them is left out."""
+        stream, tokenizer = self.asked.found.stream, self._tokenizer
+        outer = marker_counts(stream, documents, whole, tokenizer)
+        inner = marker_counts_in(stream.shards, parts.place, tokens, tokenizer)
+        joined, own = Spelled(tokenizer, whole.trimmed(*outer)), Spelled(tokenizer, tokens.trimmed(*inner))
+        spans.check_within(joined.lengths, lambda row: f"{self.asked.name}, document {documents[row]:,}")
+        # In the characters of all these texts back to back, each part's own text ends where its last token does.
+        firsts = joined.documents.offsets[parts.owner] - outer[0][parts.owner]
+        ends = joined.characters_before[firsts + parts.begin + parts.length - inner[1]]
+        begins, shifts = ends - own.lengths, offsets_of(joined.lengths)[spans.rows]
+        low, high = spans.begins + shifts, spans.ends + shifts
+        first_parts = ends.searchsorted(low, "right")
+        counts = np.maximum(begins.searchsorted(high) - first_parts, 0)
+        rows = ranges(first_parts, counts)
+        low, high = (np.clip(np.repeat(each, counts), begins[rows], ends[rows]) - begins[rows] for each in (low, high))
+        return Spans.of(rows, low, high, len(tokens))
+
+
+def _hashes(tokens: Documents) -> Array:
+    return hashes_of(Documents(tokens.tokens.astype(np.uint32), tokens.offsets))[:, 0].view(np.int64)
