@@ -67,6 +67,12 @@ class Rows:
         return rows
 
     @lazy
+    def inputs_and_targets(self) -> Array:
+        """A view of `tokens`, of shape (2, rows, seq_len): each row less its last token, and less its first."""
+        tokens, shape = self.tokens, (2, self._count, self._width - 1)
+        return np.ndarray(shape, tokens.dtype, tokens, strides=(tokens.itemsize, *tokens.strides))
+
+    @lazy
     def untrained(self) -> Bools | None:
         """True for each token that is no one's target; None if all are."""
         padded, separates = (self._num_tokens < self._width).any(), self._separate_documents.any()

@@ -147,12 +147,20 @@ class Order(PicklesLightly):
 
     def rows(self, indices: Int64s, separate_documents: bool = False) -> Rows:
         """Planned, but not yet read. Index -1 gives a row of padding."""
-        real = np.flatnonzero(indices >= 0)
-        windows, parts = np.divmod(indices[real], self._parts)
-        epochs, rows = self._draw(windows)
-        runs = self.layout.runs(epochs, rows)
+        return self._rows(indices, *self._draw(indices[indices >= 0] // self._parts), separate_documents)
+
+    def rows_in_blocks(self, indices: Int64s, size: int, separate_documents: bool) -> Iterator[Rows]:
+        """`rows` of `size` indices at a time. They are drawn together, as a shuffle takes hundreds of NumPy calls."""
+        epochs, rows = self._draw(indices[indices >= 0] // self._parts)
+        real_before = offsets_of(indices >= 0)
+        for first in range(0, len(indices), size):
+            ours = np.arange(real_before[first], real_before[min(first + size, len(indices))])
+            yield self._rows(indices[first : first + size], epochs.pick(ours), rows[ours], separate_documents)
+
+    def _rows(self, indices: Int64s, epochs: Epochs, rows: Int64s, separate_documents: bool) -> Rows:
+        real, runs = np.flatnonzero(indices >= 0), self.layout.runs(epochs, rows)
         if self._parts > 1:
-            runs = runs.cropped(parts * self.seq_len, self.seq_len + 1)
+            runs = runs.cropped(indices[real] % self._parts * self.seq_len, self.seq_len + 1)
         sources = np.full(len(indices), -1)
         sources[real] = self._places_in_mix[epochs.source]
         is_packed = np.zeros(len(indices), np.bool_)

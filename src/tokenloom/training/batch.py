@@ -34,9 +34,9 @@ class Batch:
     def __init__(self, rows: Rows, first: int, indices: Int64s, step: int) -> None:
         self._rows, self._first = rows, first
         self.indices, self.step = indices, step
-        tokens = rows.tokens[first : first + len(indices)]
-        self.input_ids = tokens[:, :-1].astype(np.int64)
-        self.targets = tokens[:, 1:].astype(np.int64)
+        # One call makes both, as each call hands the GIL to the thread that reads ahead, and waits to have it back.
+        both = rows.inputs_and_targets[:, first : first + len(indices)].astype(np.int64, order="C")
+        self.input_ids, self.targets = both[0], both[1]
         if rows.untrained is not None:
             np.copyto(self.targets, IGNORED, where=rows.untrained[first : first + len(indices), 1:])
 

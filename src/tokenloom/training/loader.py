@@ -23,9 +23,9 @@ from tokenloom.training.sample_reader import checked_samples, row_fields
 from tokenloom.training.state import Late, OrderSignature, State
 from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 
-# Steps are planned and read in groups, so that NumPy's cost per call is shared by many rows.
+# Steps are drawn, and then read, in groups, so that NumPy's cost per call is shared by many rows.
+_DRAWN_ROWS = 1 << 14  # planning a row takes some hundred bytes, however short it is
 _GROUP_TOKENS = 1 << 22  # more would fall out of the cache
-_GROUP_ROWS = 1 << 14  # planning a row takes some hundred bytes, however short it is
 _REMOTE_GROUP_ROWS = 512
 
 T = TypeVar("T")
@@ -210,26 +210,34 @@ class Loader:
         self, ranks: Ranks, steps: range, wants_bounds: threading.Event
     ) -> Iterator[tuple[range, Int64s, Rows]]:
         """Some steps, this rank's samples in each, and their rows, already read."""
-        most_rows = min(_GROUP_TOKENS // self._order.seq_len, _GROUP_ROWS)
-        if self._order.space.stream.is_remote:
-            most_rows = _REMOTE_GROUP_ROWS
+        most_rows = _REMOTE_GROUP_ROWS if self._order.space.stream.is_remote else _GROUP_TOKENS // self._order.seq_len
+        for drawn, indices in self._indices(ranks, steps, most_rows):
+            size = indices.shape[1]
+            count = max(most_rows // size, 1)
+            blocks = self._order.rows_in_blocks(indices.ravel(), count * size, self._separate_documents)
+            for first, rows in zip(range(0, len(drawn), count), blocks, strict=True):
+                _ = rows.tokens, rows.untrained, wants_bounds.is_set() and rows.sequence_starts
+                yield drawn[first : first + count], indices[first : first + count], rows
+
+    def _indices(self, ranks: Ranks, steps: range, group_rows: int) -> Iterator[tuple[range, Int64s]]:
+        """Some steps, and this rank's samples in each."""
+        balances = self._balance and ranks.world_size > 1
         count = 1  # small at first, so that the first batch comes at once
         for leg, left in self._timeline.steps_by_leg(steps):
             size = leg.batch_size // ranks.world_size
-            balances = self._balance and ranks.world_size > 1
             planned = np.arange(leg.batch_size) if balances else ranks.rank * size + np.arange(size)
-            most_steps = min(most_rows // size, _GROUP_ROWS // len(planned))
+            most_steps = _DRAWN_ROWS // len(planned)
+            if balances:  # which looks up documents, as reading does
+                most_steps = min(most_steps, group_rows // size)
             while left:
                 count = max(min(count, most_steps), 1)
-                group, left = left[:count], left[count:]
-                indices = (np.array(group) - leg.first_step)[:, None] * leg.batch_size + leg.first_sample + planned
+                some, left = left[:count], left[count:]
+                indices = (np.array(some) - leg.first_step)[:, None] * leg.batch_size + leg.first_sample + planned
                 indices[indices >= self._length] = -1
                 if balances:
                     costs = self._order.rows(indices.ravel()).attention_costs.reshape(indices.shape)
-                    indices = indices[dealt(costs, ranks.world_size) == ranks.rank].reshape(len(group), size)
-                rows = self._order.rows(indices.ravel(), self._separate_documents)
-                _ = rows.tokens, rows.untrained, wants_bounds.is_set() and rows.sequence_starts
-                yield group, indices, rows
+                    indices = indices[dealt(costs, ranks.world_size) == ranks.rank].reshape(len(some), size)
+                yield some, indices
                 count *= 4
 
 
