@@ -23,8 +23,13 @@ class Engine(Protocol):
         """Returns once every unit is done, or raises the first error."""
 
 
-def engine_for(settings: RunSettings, wants_processes: Callable[[int], bool] = lambda size: False) -> Engine:
-    """`wants_processes` is told the bytes of work, and says if the local engine should use processes for threads."""
+def engine_for(
+    settings: RunSettings, wants_processes: Callable[[int], bool] = lambda size: False, uploads: bool = False
+) -> Engine:
+    """`wants_processes` is told the bytes of work, and says if the local engine should use processes for threads.
+
+    `uploads` says that the units write to a bucket.
+    """
     check_choice("engine", settings.engine, ("local", "ray"))
     if settings.workers is not None:
         check_integer("workers", settings.workers, 1)
@@ -34,22 +39,27 @@ def engine_for(settings: RunSettings, wants_processes: Callable[[int], bool] = l
         return functools.partial(run_on_ray, workers=settings.workers, address=settings.ray_address)
     if settings.ray_address:
         raise TokenloomError('`ray_address` needs `engine="ray"`.')
-    return functools.partial(_run_locally, workers=settings.workers, wants_processes=wants_processes)
+    return functools.partial(_run_locally, workers=settings.workers, wants_processes=wants_processes, uploads=uploads)
 
 
 def _run_locally(
-    work: Work[U], units: Sequence[U], report: Report, workers: int | None, wants_processes: Callable[[int], bool]
+    work: Work[U],
+    units: Sequence[U],
+    report: Report,
+    workers: int | None,
+    wants_processes: Callable[[int], bool],
+    uploads: bool,
 ) -> None:
     workers, sizes = workers or usable_cores(), [unit.size for unit in units]
     may_have_children = workers > 1 and not multiprocessing.current_process().daemon  # a DataLoader's worker may not
     if may_have_children and wants_processes(sum(sizes)):
-        run_here(work, units, report, workers, in_processes=True)
+        run_here(work, units, report, workers, in_processes=True, uploads=uploads)
     elif may_have_children and sum(sizes) > _BYTES_FOR_A_CREW and len(crew := crew_for(sizes, workers)) > 1:
         from tokenloom.jobs.crew import run_in_crew
 
         run_in_crew(work, units, report, crew)
     else:
-        run_here(work, units, report, workers)
+        run_here(work, units, report, workers, uploads=uploads)
 
 
 def crew_for(sizes: Sequence[int], cores: int) -> list[int]:

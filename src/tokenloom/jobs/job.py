@@ -102,7 +102,11 @@ class Job(ABC, Generic[U, R, Result]):
 
 def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait: bool = False) -> Result | None:
     """None for a part that others have yet to follow. `wait` queues behind another run, instead of refusing."""
-    out, engine, part = job.ledger.out, engine_for(settings, job.wants_processes), parse_part(settings.part)
+    out, engine, part = (
+        job.ledger.out,
+        engine_for(settings, job.wants_processes, storage.is_url(job.ledger.out)),
+        parse_part(settings.part),
+    )
     if part and overwrite:
         raise TokenloomError(
             "`overwrite=True` would delete other parts' work. Empty the folder first, or pick a new one."

@@ -28,11 +28,14 @@ def _thread_pool(workers: int, abandoned: threading.Event) -> Iterator[Callable[
         yield lambda function: lambda task: pool.submit(function, task)
 
 
-def run_here(work: Work[U], units: Iterable[U], report: Report, workers: int, in_processes: bool = False) -> None:
+def run_here(
+    work: Work[U], units: Iterable[U], report: Report, workers: int, in_processes: bool = False, uploads: bool = False
+) -> None:
     """Several units are read at once, each by a thread that also writes its files.
 
     All hand their tasks to one pool, so a single large archive keeps every core busy just as many files do. The pool
     is of threads, since parsing, tokenizing and decompressing release the GIL; or else it is `in_processes`.
+    A unit that `uploads` its files gives up its turn after its last task, so that the next is read meanwhile.
     """
     stop, abandoned = threading.Event(), threading.Event()  # Ctrl-C sets both, and an error the first
     if in_processes:
@@ -41,7 +44,6 @@ def run_here(work: Work[U], units: Iterable[U], report: Report, workers: int, in
         pool = process_pool(workers)
     else:
         pool = _thread_pool(workers, abandoned)
-    # A unit gives up its turn after its last task, so the next is read while its files go to a disk or a bucket.
     turns, reading = threading.Semaphore(workers), set[int]()
 
     def end_turn(unit: U) -> None:
@@ -61,7 +63,8 @@ def run_here(work: Work[U], units: Iterable[U], report: Report, workers: int, in
                 yield ahead.popleft()[0].result()
         while ahead:
             yield ahead.popleft()[0].result()
-        end_turn(unit)
+        if uploads:
+            end_turn(unit)
 
     def run(unit: U) -> None:
         try:
