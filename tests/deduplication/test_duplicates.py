@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tokenloom as tl
-from tokenloom.deduplication import duplicates, minhash, near_copies, signatures, word_hashes
+from tokenloom.deduplication import duplicates, minhash, near_copies, near_stages, signatures, word_hashes
 from tokenloom.documents import Documents
-from tokenloom.scanning import stored_tokens
+from tokenloom.scanning import scan, stored_tokens
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 TEMPLATE = (
@@ -308,12 +308,28 @@ def test_each_is_checked_against_one_that_stays_and_no_close_pair_remains(thresh
     assert len(set(map(tuple, staying))) == len(staying) and [2, 1] in staying
     assert max(jaccard(one, other) for n, one in enumerate(staying) for other in staying[:n]) < (1 + threshold) / 2
 
-    monkeypatch.setattr(duplicates, "_BLOCK_ROWS", 50)
+    monkeypatch.setattr(scan, "UNIT_TOKENS", 30_000)
+    monkeypatch.setattr(near_stages, "_BLOCK_DOCUMENTS", 20)
+    monkeypatch.setattr(near_copies, "_BLOCK_ROWS", 50)
     monkeypatch.setattr(near_copies, "BATCH_TOKENS", 300)
     monkeypatch.setattr(stored_tokens, "BATCH_TOKENS", 3000)
     assert verdicts_of(tl.duplicates(data, threshold=threshold, workers=3)) == verdicts
+    monkeypatch.setattr(scan, "UNIT_TOKENS", 50_000)
     firsts = {number: documents.index(ids) for number, ids in enumerate(documents)}
     assert verdicts_of(tl.duplicates(data, exact=True)) == {n: (first, 1) for n, first in firsts.items() if first < n}
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 25)), max_size=12), max_size=4))
+def test_a_family_is_all_that_links_lead_to(blocks):
+    expected = {}
+    for one, other in itertools.chain(*blocks):
+        family = expected.get(one, {one}) | expected.get(other, {other})
+        expected |= dict.fromkeys(family, family)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(near_stages, "_BLOCK_DOCUMENTS", 4)
+        found = list(near_stages.families(lambda: (np.array(each, near_stages._LINK) for each in blocks)))
+    pairs = [pair for documents, heads in found for pair in zip(documents.tolist(), heads.tolist(), strict=True)]
+    assert pairs == [(document, min(family)) for document, family in sorted(expected.items())]
 
 
 def test_a_shared_template_makes_no_copies_hides_none_and_costs_linear_work(tmp_path, compared):
@@ -387,7 +403,7 @@ def test_signatures_of_another_version_are_not_used(tmp_path, monkeypatch):
         patch.setattr(duplicates, "VERSION", 1)
         patch.setattr(signatures, "hashes_of", lambda documents: np.arange(4, dtype=np.uint64).reshape(2, 2))
         patch.setattr(signatures, "bands_of", lambda *_: np.zeros((2, 16), np.uint64))
-        patch.setattr(duplicates, "_conclude", lambda *_: 1 / 0)
+        patch.setattr(duplicates, "_write_found", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             tl.duplicates(data, out=tmp_path / "out")
     with pytest.raises(tl.TokenloomError, match=r"never mixed.*overwrite"):

@@ -11,7 +11,6 @@ import pytest
 from helpers import contents, prepared, some_texts
 
 import tokenloom as tl
-from tokenloom.datasets.dataset import node_of
 from tokenloom.scanning import scan, stored_tokens
 
 TEXTS = some_texts(150, longest=200)
@@ -91,10 +90,11 @@ def test_a_killed_search_goes_on_where_it_was(data, expected, units_run, tmp_pat
     assert run_driver(data, tmp_path, "local", 3) == -signal.SIGKILL
     with pytest.raises(tl.TokenloomError):
         tl.load(tmp_path)
+    ended = {int(receipt.name[:6]) for receipt in tmp_path.rglob("*-last.json")}
     (damaged,) = tmp_path.rglob("*-0.rows")
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert tl.duplicates(data, out=tmp_path, workers=1).table() == expected["duplicates"][0]
-    assert units_run == [0, *range(3, len(scan.units_of(node_of(tl.load(data)).stream, "")))]
+    assert sorted(units_run) == [0, *(number for number in range(max(units_run) + 1) if number not in ended)]
 
 
 @pytest.mark.slow

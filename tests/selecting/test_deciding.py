@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.deduplication import duplicates
+from tokenloom.deduplication import copy_rules, exact_stages
 from tokenloom.inputs.formats import json_columns
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.stored_values import from_values
@@ -49,9 +49,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    for module in (clusters, duplicates, table_join):
+    for module in (clusters, copy_rules, table_join):
         monkeypatch.setattr(module, "BLOCK_DOCUMENTS", 32)
-    monkeypatch.setattr(duplicates, "_BLOCK_ROWS", 50)
 
 
 def staying_for(records, key, best=()):
@@ -103,7 +102,7 @@ def test_parts_of_a_blend_with_repeats_go_on_after_a_kill(data, tmp_path, monkey
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(duplicates, "_are_one", kill)
+        patch.setattr(exact_stages, "are_one_stored", kill)
         tl.duplicates(blend, part="0/2", **options)
     found = tl.duplicates(blend, part="0/2", **options)
     staying = staying_for(RECORDS * 2 + more, ["page"], ["score"])
@@ -190,6 +189,14 @@ def test_other_questions_about_one_passage_are_no_copies(tmp_path, on, layout, p
     records = [{"p": prompt, "c": " Yes."} for prompt in prompts + edited]
     data = prepared(tmp_path / "data", records, prompt_field="p", completion_field="c")
     assert found_in(tl.duplicates(data, on=on)) == {len(prompts): 1, len(prompts) + 1: 0}
+
+
+def test_keys_are_equal_where_sql_says_so(tmp_path):
+    values = [("a", "bc", 0.0, [1, None]), ("ab", "c", -0.0, [1]), ("A", "bc", 1.5, [1, None]), ("a", "bc", 2.0, [])]
+    records = [{"text": "x", **dict(zip("abxl", each, strict=True))} for each in values]
+    data = prepared(tmp_path / "data", records, keep="a,b,x,l")
+    keys = {"a, b": {3: 0}, "x": {1: 0}, "l": {2: 0}, "nullif(a, a)": {}, "upper(a)": {2: 0, 3: 0}}
+    assert {key: found_in(tl.duplicates(data, key=key)) for key in keys} == keys
 
 
 def test_keys_of_different_names(data, tmp_path):

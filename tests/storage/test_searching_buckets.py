@@ -7,7 +7,7 @@ from tokenloom.scanning import scan
 
 
 def test_parts_search_a_bucket(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "UNIT_TOKENS", 10_000)
+    monkeypatch.setattr(scan, "UNIT_TOKENS", 25_000)
     texts = some_texts(30, longest=200)
     data = prepared(tmp_path / "data", texts + texts[::4] + [text + "!" for text in texts[1::4]], shard_size=3000)
     remote, out = tl.load(bucket.upload(data, "data")), f"{bucket.url}/copies"

@@ -13,21 +13,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, distinct, firsts_in, groups, is_among
+from tokenloom.arrays import Array, Int64s, distinct, firsts_in, is_among, offsets_of
 from tokenloom.corpus.stream import Stream
 from tokenloom.deduplication.minhash import LONG_SHINGLE, NO_SHINGLE, SHINGLE, gathered, shingles_of
+from tokenloom.deduplication.same_document import are_of_one_record
 from tokenloom.deduplication.signatures import PROMPT, Compared, Turns, has_prompts
 from tokenloom.documents import Documents
 from tokenloom.scanning.stored_tokens import BATCH_TOKENS
-from tokenloom.shards.description import UNKNOWN_ROW
-from tokenloom.shards.origins import origins_of
 from tokenloom.storage.files import naming_failures
 
+# A document in a bucket, and how many bands have just the documents of that bucket.
+CANDIDATE = np.dtype([("document", "<i8"), ("rank", "<i8"), ("bucket", "<u8"), ("bands", "<u2")])
 NEAR_COPY = np.dtype([("document", "<i8"), ("duplicate_of", "<i8"), ("similarity", "<f8")])
 
 _REMEMBERED = 8  # per bucket: the first seven that stay, and the latest
 _TRIED = 8  # per document, of all that its buckets remember
 _ZEROS_AT_ONCE = 1 << 20
+_BLOCK_ROWS = 1 << 15
+
+_Buckets = list[tuple[list[int], int]]  # of one document: what each remembers, and its bands
 
 _AT_ONCE = 1 << 20  # shingles
 _FEW_WORDS, _FIRST_WORDS = 8, 256  # so many different ones, among so many
@@ -46,48 +50,41 @@ def mapped_zeros(path: str, shape: tuple[int, ...], dtype: type[np.generic] = np
 
 
 class NearCopies:
-    def __init__(self, stream: Stream, compared: Compared, threshold: float, num_buckets: int, path: str) -> None:
-        """What the buckets remember is kept in a new file at `path`, as there may be more than memory holds."""
-        self._stream, self._compared, self._threshold = stream, compared, threshold
+    def __init__(self, stream: Stream, compared: Compared, threshold: float, buckets: Array, path: str) -> None:
+        """What the ascending `buckets` remember is kept in a new file at `path`, as memory may not hold it."""
+        self._stream, self._compared, self._threshold, self._buckets = stream, compared, threshold, buckets
         self._has_prompts = any(map(has_prompts, stream.shards))
         # Documents are stored plus one, so that zeros are free places.
-        self._remembered = mapped_zeros(path, (max(num_buckets, 1), _REMEMBERED))
+        self._remembered = mapped_zeros(path, (max(len(buckets), 1), _REMEMBERED))
 
-    def among(self, members: Iterable[tuple[Int64s, Int64s]]) -> Iterator[Array]:
-        """`members` are blocks of documents and their buckets, a pair to a row, and the preferred documents first."""
-        documents = buckets = np.zeros(0, np.int64)
-        for more_documents, more_buckets in members:
-            documents, buckets = np.append(documents, more_documents), np.append(buckets, more_buckets)
-            whole = (documents == documents[-1]).argmax()  # the last document's rows may go on in the next block
-            yield from self._decide(documents[:whole], buckets[:whole])
-            documents, buckets = documents[whole:], buckets[whole:]
-        yield from self._decide(documents, buckets)
+    def among(self, candidates: Array) -> Iterator[Array]:
+        """They are all the rows of some documents, by rank, and follow those of the call before.
 
-    def _decide(self, documents: Int64s, buckets: Int64s) -> Iterator[Array]:
-        """Take as many documents at once as can be read together with all that they may be compared with."""
-        if not len(documents):
+        As many documents are taken at once as can be read together with all that they may be compared with.
+        """
+        if not len(candidates):
             return
-        firsts, used = np.flatnonzero(firsts_in(documents)), distinct(buckets)
-        remembered = np.array(self._remembered[used]) - 1
-        needed = distinct(np.append(documents[firsts], remembered[remembered >= 0]))
-        if len(firsts) > 1 and self._stream.lengths_of(needed).sum() > 2 * BATCH_TOKENS:
-            middle = firsts[len(firsts) // 2]
-            yield from self._decide(documents[:middle], buckets[:middle])
-            yield from self._decide(documents[middle:], buckets[middle:])
-            return
-        staying = [[each for each in row if each >= 0] for row in remembered.tolist()]
-        if len(firsts) == 1:  # all that its buckets remember may be too much to read
-            needed = distinct(np.array([documents[0], *_likeliest(staying)]))
-        places, bounds = used.searchsorted(buckets).tolist(), [*firsts.tolist(), len(documents)]
-        own_buckets = ([staying[place] for place in places[low:high]] for low, high in itertools.pairwise(bounds))
-        copies = self._compare(zip(documents[firsts].tolist(), own_buckets, strict=True), needed)
-        self._remembered[used] = np.array([row + [-1] * (_REMEMBERED - len(row)) for row in staying]) + 1
-        yield np.array(copies, NEAR_COPY)
+        firsts = np.flatnonzero(firsts_in(candidates["document"]))
+        documents = candidates["document"][firsts]
+        if len(documents) == 1 or len(candidates) <= _BLOCK_ROWS:
+            used, places = np.unique(self._buckets.searchsorted(candidates["bucket"]), return_inverse=True)
+            remembered = np.array(self._remembered[used]) - 1
+            needed = distinct(np.append(documents, remembered[remembered >= 0]))
+            if len(documents) == 1 or self._stream.lengths_of(needed).sum() <= 2 * BATCH_TOKENS:
+                staying = _as_lists(remembered)
+                rows = list(zip(map(staying.__getitem__, places.tolist()), candidates["bands"].tolist(), strict=True))
+                if len(documents) == 1:  # all that its buckets remember may be too much to read
+                    needed = distinct(np.array([documents[0], *_likeliest(rows)]))
+                own = (rows[low:high] for low, high in itertools.pairwise([*firsts.tolist(), len(rows)]))
+                copies = self._compare(zip(documents.tolist(), own, strict=True), needed)
+                self._remembered[used] = _as_rows(staying) + 1
+                yield np.array(copies, NEAR_COPY)
+                return
+        for half in np.split(candidates, [firsts[len(firsts) // 2]]):
+            yield from self.among(half)
 
-    def _compare(
-        self, documents: Iterable[tuple[int, list[list[int]]]], needed: Int64s
-    ) -> list[tuple[int, int, float]]:
-        """Each document comes with what its buckets remember. One that stays is added to those."""
+    def _compare(self, documents: Iterable[tuple[int, _Buckets]], needed: Int64s) -> list[tuple[int, int, float]]:
+        """A document that stays is added to what its buckets remember."""
         places = {document: place for place, document in enumerate(needed.tolist())}
         similarities = Similarities(self._compared, self._compared.read_words(self._stream, needed))
         copies = []
@@ -98,7 +95,7 @@ class NearCopies:
                     copies.append((document, other, found))
                     break
             else:
-                for bucket in buckets:
+                for bucket, _ in buckets:
                     bucket[_REMEMBERED - 1 :] = [document]
         return copies
 
@@ -109,27 +106,23 @@ class NearCopies:
         return bool(are_of_one_record(self._stream, np.array([document]), np.array([other]))[0])
 
 
-def are_of_one_record(stream: Stream, documents: Int64s, others: Int64s) -> Bools:
-    """Such documents are always in one shard."""
-    (places, numbers), (other_places, other_numbers) = stream.locate(documents), stream.locate(others)
-    are_one: Bools = places == other_places
-    together = np.flatnonzero(are_one)
-    for place, at in groups(places[together]):
-        pairs, origins = together[at], origins_of(stream.shards[place])
-        if origins is None:
-            are_one[pairs] = False
-            continue
-        _, inputs, rows = origins.take(numbers[pairs])
-        _, other_inputs, other_rows = origins.take(other_numbers[pairs])
-        are_one[pairs] = (inputs == other_inputs) & (rows == other_rows) & (rows != UNKNOWN_ROW)
-    return are_one
+def _as_lists(rows: Array) -> list[list[int]]:
+    """Without the -1 that fills each up."""
+    values, bounds = rows[rows >= 0].tolist(), offsets_of((rows >= 0).sum(axis=1)).tolist()
+    return [values[first:end] for first, end in itertools.pairwise(bounds)]
 
 
-def _likeliest(buckets: list[list[int]]) -> list[int]:
+def _as_rows(lists: list[list[int]]) -> Array:
+    rows = np.full((len(lists), _REMEMBERED), -1)
+    rows[np.arange(_REMEMBERED) < np.c_[list(map(len, lists))]] = list(itertools.chain.from_iterable(lists))
+    return rows
+
+
+def _likeliest(buckets: _Buckets) -> list[int]:
     """Pages of one template fill their buckets, so to share a full one says little."""
-    weights = defaultdict[int, float](float)
-    for bucket in buckets:
-        weight = 1 if len(bucket) < _REMEMBERED else 1 / 64
+    weights: dict[int, int] = defaultdict(int)
+    for bucket, bands in buckets:
+        weight = 64 * bands if len(bucket) < _REMEMBERED else bands
         for other in bucket:
             weights[other] += weight
     return sorted(sorted(weights), key=weights.__getitem__, reverse=True)[:_TRIED]
@@ -243,7 +236,7 @@ def _by_long_shingles(one: _Part, other: _Part) -> float:
     Such a text has few words in all, or its short shingles recur twice as often as its long ones. Others give 1.
     """
     has_few_words = len(distinct(one.words[:_FIRST_WORDS])) <= _FEW_WORDS and len(one.words) > LONG_SHINGLE
-    if not has_few_words and len(one.words) <= 2 * len(one.shingles):
+    if (not has_few_words and len(one.words) <= 2 * len(one.shingles)) or np.array_equal(one.words, other.words):
         return 1
     stride = len(one.words) // _AT_ONCE + 1  # of a large document, one shingle in so many is enough to tell
 

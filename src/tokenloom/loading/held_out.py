@@ -1,20 +1,14 @@
 """The splits that stand beside a dataset's training split. What is made of the one is made of the others too."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from tokenloom import storage
-from tokenloom.arrays import Int64s, numbers_in_blocks
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError
 from tokenloom.loading.load import Loadable, load_node
 from tokenloom.shards.folder import read_manifest
 from tokenloom.tree.names import is_all_splits, is_training, splits_in
 from tokenloom.tree.node import Node
-
-_BLOCK_DOCUMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -48,14 +42,6 @@ def same_split_of(data: Loadable, node: Node, split: str) -> Node:
         return load_node(source, split=split, mmap=False)
     except TokenloomError:
         return node
-
-
-def held_out_documents(node: Node) -> Iterator[Int64s]:
-    """Of a dataset of all splits, a block at a time."""
-    splits = (shard.description and shard.description.split for shard in node.shards)
-    is_held_out = np.array([not is_training(split) for split in splits])
-    for block in numbers_in_blocks(node.num_documents, _BLOCK_DOCUMENTS):
-        yield block[is_held_out[node.stream.locate(block)[0]]]
 
 
 def refuse_all_splits(split: str | None, node: Node) -> None:

@@ -1,0 +1,113 @@
+"""The stages that find documents with the same tokens, or the same key.
+
+1. Each unit of the scan deals its documents out by their hashes. Where not just the first copy stays, one unit ranks
+   all documents before that.
+2. Each partition of the hashes tells which documents have the hash of one with a lower rank: their original.
+3. Each unit of the scan compares the tokens of its copies with their originals', and reports them in order.
+"""
+
+import numpy as np
+
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in
+from tokenloom.deduplication.copy_rules import CopyRules
+from tokenloom.deduplication.same_document import are_of_one_record, are_one_stored, file_numbers
+from tokenloom.deduplication.signatures import Compared, has_prompts
+from tokenloom.scanning.stages import Exchange, Stage, Step, partition_of, rows_with
+from tokenloom.scanning.stored_tokens import batches_of
+
+_HASHED = np.dtype([("document", "<i8"), ("rank", "<i8"), ("low", "<u8"), ("high", "<u8")])
+COPY = np.dtype([("document", "<i8"), ("original", "<i8")])
+FOUND = np.dtype([("document", "<i8"), ("duplicate_of", "<i8"), ("similarity", "<f8"), ("kind", "u1")])
+KINDS = ("exact", "near", "repeats")
+EXACT, NEAR, REPEAT = range(len(KINDS))
+
+_FILTER_BITS = 22
+
+
+class ExactStages:
+    """They end in `found`. Each exchange has a partition for each of the scan's `units`, whose size is bounded."""
+
+    def __init__(self, rules: CopyRules, compared: Compared, units: int) -> None:
+        self.stream, self.compared, self.units = rules.node.stream, compared, units
+        self._rules, self._files = rules, file_numbers(self.stream)
+        self._ranks = Exchange("ranks", np.dtype("<i8"), units)
+        self._hashed = Exchange("hashed", _HASHED, units)
+        self._copies = Exchange("copies", COPY, units)
+        self.found = Exchange("found", FOUND, 1)
+
+    def stages(self) -> list[Stage]:
+        return [*self.grouping(), Stage(self.units, self._report_copies, [self.found])]
+
+    def grouping(self) -> list[Stage]:
+        """Those after which `suspects` can be asked."""
+        ranking = [Stage(self.units, lambda step: None, []), Stage(1, self._rank, [self._ranks])]
+        grouping = [Stage(self.units, self._deal, [self._hashed]), Stage(self.units, self._group, [self._copies])]
+        return grouping if self._rules.first_stays else ranking + grouping
+
+    def _rank(self, step: Step) -> None:
+        for documents, ranks in self._rules.ranks():
+            step.send(self._ranks, ranks, step.unit_of(documents))
+
+    def ranks_of(self, step: Step, documents: Int64s) -> Int64s:
+        """For documents of the step's own."""
+        return documents if self._rules.first_stays else step.read(self._ranks)[documents - step.documents.start]
+
+    def _deal(self, step: Step) -> None:
+        if self._rules.key is None:
+            rows = step.rows()
+            documents, hashes = rows["document"], rows["hash"]
+        else:
+            documents, hashes = self._rules.hashed_keys(np.arange(step.documents.start, step.documents.stop))
+        hashed = rows_with(_HASHED, documents, self.ranks_of(step, documents), *hashes.T)
+        step.send(self._hashed, hashed, partition_of(hashed["low"], self.units))
+
+    def _group(self, step: Step) -> None:
+        rows = step.read(self._hashed)
+        rows = rows[may_recur(rows["low"])]
+        rows = rows[np.lexsort([rows["rank"], rows["high"], rows["low"]])]
+        is_first = firsts_in(rows["low"], rows["high"])
+        originals = rows["document"][is_first][np.cumsum(is_first) - 1]
+        copies = rows_with(COPY, rows["document"][~is_first], originals[~is_first])
+        step.send(self._copies, copies, step.unit_of(copies["document"]))
+
+    def suspects(self, step: Step) -> Array:
+        """Those of the step's documents that have the hash of an original, in order."""
+        return in_order(step.read(self._copies))
+
+    def confirmed(self, suspects: Array) -> Array:
+        """Those that have their originals' tokens too."""
+        is_equal = np.ones(len(suspects), np.bool_)
+        for batch in batches_of(self.stream.lengths_of(suspects["document"])):
+            ours, theirs = (
+                self.compared.tokens(self.stream.whole(suspects[name][batch])).joined()
+                for name in ("document", "original")
+            )
+            if not (np.array_equal(ours.offsets, theirs.offsets) and np.array_equal(ours.tokens, theirs.tokens)):
+                is_equal[batch] = [np.array_equal(ours[each], theirs[each]) for each in range(len(ours))]
+        return suspects[is_equal]
+
+    def _report_copies(self, step: Step) -> None:
+        copies = self.confirmed(self.suspects(step)) if self._rules.key is None else self.suspects(step)
+        self.report(step, rows_with(FOUND, copies["document"], copies["original"], 1, EXACT))
+
+    def report(self, step: Step, found: Array) -> None:
+        """All that was found among the step's documents."""
+        found = in_order(found)
+        pairs = found["document"], found["duplicate_of"]
+        found["kind"][are_one_stored(self.stream, self._files, *pairs)] = REPEAT
+        if self._rules.key is not None and any(map(has_prompts, self.stream.shards)):
+            # The turns of one conversation all have its key.
+            found = found[(found["kind"] == REPEAT) | ~are_of_one_record(self.stream, *pairs)]
+        step.send(self.found, found)
+
+
+def in_order(rows: Array) -> Array:
+    return rows.take(np.argsort(rows["document"]))
+
+
+def may_recur(hashes: Array) -> Bools:
+    """True for each that occurs more than once, and for a few others. It spares sorting whole rows, which is slow."""
+    ordered, low_bits = np.sort(hashes), np.uint64((1 << _FILTER_BITS) - 1)
+    is_marked = np.zeros(1 << _FILTER_BITS, np.bool_)
+    is_marked[ordered[~firsts_in(ordered)] & low_bits] = True
+    return is_marked.take(np.bitwise_and(hashes, low_bits, out=ordered).view(np.int64))
