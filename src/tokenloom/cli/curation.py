@@ -47,6 +47,9 @@ def select(json: bool, **arguments: Any) -> None:
         if "excluded" in facts:
             say(f"The stages still exclude {excluded_in(facts)}.")
         say(f"Wrote {arguments['out']}")
+        if run := facts.get("run"):
+            stage = f"add a stage with from_tokens: {run['tokens']}"
+            say(f"The run has taken {run['step']:,} steps. To go on with this selection, {stage}")
 
 
 @command("settings.curation:FindSettings", json=JSON)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s, numbers_in_blocks, offsets_of
-from tokenloom.arrow_buffers import as_arrow, as_flags
+from tokenloom.arrow_buffers import as_flags
 from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.stream import Stream
 from tokenloom.deduplication.near_copies import mapped_zeros
@@ -176,24 +176,3 @@ class Clusters:
     def _addresses(self, stream: Stream, starts: Int64s, documents: Int64s) -> Int64s:
         places, numbers = stream.locate(documents)
         return np.where(starts[places] < 0, self._count - 1, starts[places] + numbers)
-
-
-class TableWithCopies(DocumentTable):
-    def __init__(self, node: Node, clusters: Clusters) -> None:
-        super().__init__(node)
-        self._clusters = clusters
-
-    @property
-    def names(self) -> list[str]:
-        return list(dict.fromkeys([*super().names, COPIES]))
-
-    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
-        others = super().schema_of([name for name in columns if name != COPIES])
-        return others.insert(list(columns).index(COPIES), pa.field(COPIES, pa.int64())) if COPIES in columns else others
-
-    def rows(self, documents: Int64s, columns: Sequence[str] | None = None) -> pa.Table:
-        names = self.names if columns is None else list(columns)
-        others = super().rows(documents, [name for name in names if name != COPIES])
-        if COPIES not in names:
-            return others
-        return others.add_column(names.index(COPIES), COPIES, as_arrow(self._clusters.sizes(documents)))

@@ -32,13 +32,13 @@ from tokenloom.selecting.clusters import (
     KEPT_BEST,
     Clusters,
     DroppedPages,
-    TableWithCopies,
     best_of,
     is_counted,
     searched_for,
 )
 from tokenloom.selecting.ordering import IN_GROUP, Listed, ordered
 from tokenloom.selecting.repeats import Chosen, Spool, subset, whole_copies
+from tokenloom.selecting.run_so_far import SEEN, RunSoFar
 from tokenloom.settings import RunSettings
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.settings.datasets import Loadable
@@ -67,6 +67,8 @@ def select(settings: SelectSettings) -> Dataset:
     where, repeat, without, join, on = settings.where, settings.repeat, settings.without, settings.join, settings.on
     if join is None and on is not None:
         raise TokenloomError("`join` and `on` go together: `on` names the column that the file and the dataset share.")
+    if settings.state is None and settings.run is not None:
+        raise TokenloomError("`run` and `state` go together: `run` names what the run of `state` trains on.")
     seed, out = check_integer("seed", settings.seed), settings.out
     budget = None if settings.tokens is None else parse_count("`tokens`", settings.tokens)
     if budget == 0:
@@ -76,6 +78,7 @@ def select(settings: SelectSettings) -> Dataset:
     named = [*_edits_asked(settings), *(("without", each, "") for each in _as_list(without))]
     loaded = [load_node(given, mmap=False) for _, given, _ in named]
     keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
+    run = None if settings.state is None else RunSoFar(settings, node)
     step = step_of("select", settings, node)
     tally = _Tally(node)
     refuse_all_splits(settings.split, node)
@@ -89,6 +92,8 @@ def select(settings: SelectSettings) -> Dataset:
             Asked(option, same_split_of(given, found, split) if split else found, text)
             for (option, given, text), found in zip(named, loaded, strict=True)
         ]
+        if run:
+            steps.count_seen(run)
         steps.count_copies([each.found for each in asked if each.option == "without"], scratch)
         asked = [each for each in asked if not split or steps.is_reached_by(each.found)]
         # To take one part out of a joined document is an edit too.
@@ -129,14 +134,14 @@ def select(settings: SelectSettings) -> Dataset:
                 except TokenloomError as error:  # such as a column that only the training split has
                     missing[split] = str(error)
             writer.leave_out_splits(missing)
-        return notes
+        return notes | ({"run": run.notes} if run else {})
 
     folder = None if out is None else storage.absolute(out)
     key = plan_key(node, "select", step.key)
     with ledger_for(folder) as ledger:
         selection = run_job(SelectionJob(node, folder, ledger, step, key, choose), RunSettings(), settings.overwrite)
     assert selection is not None
-    tally.warn_of_surprises(budget)
+    tally.warn_of_surprises(budget, run)
     tally.warn_of_percents(str(where or ""))
     return selection if out is None or isinstance(settings.data, Dataset) else load(out)
 
@@ -216,18 +221,23 @@ class _Tally:
                 f"so write {bounds[0] / 100:g} for {bounds[0]:g}%."
             )
 
-    def warn_of_surprises(self, budget: int | None) -> None:
+    def warn_of_surprises(self, budget: int | None, run: RunSoFar | None) -> None:
         if budget is not None and sum(self._tokens) < budget:
             warn(f"`tokens` asks for {budget:,}, but there are only {sum(self._tokens):,}, so all of them are kept.")
         mix = self._node.mix()
         starts = offsets_of([source.num_documents for source in self._sources])
         is_left = {int(start) for start, tokens in zip(starts, self._tokens, strict=False) if tokens}
-        drawn = [source for n, source in enumerate(mix.sources) if any(shares[n] for _, shares in mix.stages)]
+        current = max(start for start, _ in mix.stages if start <= (run.tokens if run else 0))
+        to_come = [shares for start, shares in mix.stages if start >= current]
+        drawn = [source for n, source in enumerate(mix.sources) if any(shares[n] for shares in to_come)]
         emptied = [source.name for source in drawn if not is_left.issuperset(source.first_documents)]
         if emptied and any(self._tokens):
+            remedy = "give that weight 0 in the blend, and select again"
+            if run:  # whose weights so far cannot change
+                remedy = "select from each other source by itself, with the blend as `run`"
             warn(
                 f"Nothing is left of {', '.join(emptied)}, so this selection can be subtracted but not sampled. "
-                "To train on it, give that weight 0 in the blend, and select again."
+                f"To train on it, {remedy}."
             )
 
 
@@ -265,6 +275,11 @@ class _Steps:
     def has_read_origins(self) -> bool:
         return self._join_has_read_origins or self.table.has_read_origins
 
+    def count_seen(self, run: RunSoFar) -> None:
+        if self._joined and spelled_as([SEEN], self._joined.names):
+            raise TokenloomError(f'Both `state` and the file of `join` give a column "{SEEN}". Rename the file\'s.')
+        self.table.added[SEEN] = run.seen.in_stream(self._node.stream)
+
     def count_copies(self, others: list[Node], scratch: str) -> None:
         """A user's own column of that name takes the place of `copies`."""
         if found := [(other, searched) for other in others if (searched := searched_for(other))]:
@@ -275,7 +290,7 @@ class _Steps:
                 *(self._joined.names if self._joined else []),
             ]
             if not spelled_as([COPIES], users):
-                self.table = TableWithCopies(self._node, self._clusters)
+                self.table.added[COPIES] = self._clusters.sizes
 
     def noting_copies(self, blocks: Iterable[Chosen]) -> Iterator[Chosen]:
         for block in blocks:
@@ -290,7 +305,7 @@ class _Steps:
             "dropped_with_copies": (self._dropped_pages and self._dropped_pages.count()) or None,
             "unreached": self._unreached or None,
             KEPT_BEST: self._kept_best,
-            COUNTS_COPIES: isinstance(self.table, TableWithCopies) or None,
+            COUNTS_COPIES: COPIES in self.table.added or None,
         }
         notes |= self._editor.notes() if self._editor else {}
         return {name: value for name, value in notes.items() if value is not None}
@@ -391,8 +406,7 @@ class _Steps:
             if self._joined and joined is None:
                 joined = self._joined.rows(documents)
             columns = {} if joined is None else {name: joined[name] for name in joined.column_names}
-            if isinstance(self.table, TableWithCopies):
-                columns[COPIES] = self.table.rows(documents, ["document", COPIES])[COPIES]
+            columns |= {name: as_arrow(values(documents)) for name, values in self.table.added.items()}
             writer.add(documents, pa.table(columns) if columns else None, listed.lengths[firsts])
 
         keys = (

@@ -13,6 +13,7 @@ from tokenloom.settings.datasets import (
     Loadable,
     LoadedDataset,
     OpenSettings,
+    StateLike,
     TokenCount,
     TrainingSettings,
 )
@@ -100,6 +101,14 @@ class SelectSettings(OpenSettings):
         "[default: line by line with the input]",
         "COLUMN,...",
         if_repeated="Join columns with commas.",
+    )
+    state: StateLike | None = like(
+        TrainingSettings,
+        "state",
+        help="A loader's state in a JSON file. It adds the column seen: how often its run has trained on a document.",
+    )
+    run: Loadable | None = setting(
+        None, "The dataset or config that the run of `state` trains on.  [default: the data]", "PATH", stays=True
     )
     tokens: TokenCount | None = setting(None, "Keep a random subset of this size, such as 10B.", "COUNT")
     order_by: str | None = setting(

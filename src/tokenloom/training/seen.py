@@ -7,9 +7,12 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, groups
 from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.stream import Stream
+from tokenloom.order.runs import Runs
 from tokenloom.sampling.consumed import Consumed, consumed
 from tokenloom.sampling.sample_order import Order
 from tokenloom.training.state import ExclusionRecord, State
+
+_ROUNDING_ERROR = 1e-6  # of a token
 
 
 class Seen:
@@ -35,14 +38,17 @@ class Seen:
         firsts = [self._originals.document_bounds[each].tolist() for each in stand_ins(stream.shards, self._shards)]
 
         def times_seen(documents: Int64s) -> Array:
-            places, numbers = stream.locate(documents)
-            tokens = np.zeros(len(documents))
-            for place, at in groups(places):
+            parts = stream.parts_of(documents)
+            tokens = np.zeros(len(parts.owner))
+            for place, at in groups(parts.place):
                 for first in firsts[place]:
-                    tokens[at] += self._tokens[first + numbers[at]]
-            met = np.flatnonzero(tokens)
-            tokens[met] /= stream.lengths_of(documents[met])
-            return tokens
+                    originals = first + parts.number[at]
+                    scale = parts.length[at] / self._lengths_of(originals) if stream.is_edited else 1
+                    tokens[at] += self._tokens[originals] * scale
+            tokens, lengths = (np.bincount(parts.owner, each, len(documents)) for each in (tokens, parts.length))
+            whole = tokens.round()  # scaling to and from an edited length leaves a rounding error
+            seen: Array = np.where(abs(tokens - whole) < _ROUNDING_ERROR, whole, tokens) / np.maximum(lengths, 1)
+            return seen
 
         return times_seen
 
@@ -58,6 +64,17 @@ class Seen:
                 self._add(stream, term.pick(np.flatnonzero(ends == end)) if tests else term)
 
     def _add(self, stream: Stream, term: Consumed) -> None:
-        places, numbers = stream.locate(term.documents)
         firsts = np.array([self._firsts[shard] for shard in stream.shards])
-        np.add.at(self._tokens, firsts[places] + numbers, term.lengths * float(term.times))
+        if stream.is_edited:  # a share of what the edits left counts as that share of the original
+            term = term.pick(np.flatnonzero(term.lengths))
+            runs = Runs(term.documents, term.begins, stream.offsets(term.documents) + term.begins, term.lengths)
+            runs, _, parts = stream.by_part(runs, term.documents)
+            originals = firsts[parts.place] + parts.number
+            tokens = runs.length / parts.length * self._lengths_of(originals)
+        else:
+            places, numbers = stream.locate(term.documents)
+            originals, tokens = firsts[places] + numbers, term.lengths.astype(np.float64)
+        np.add.at(self._tokens, originals, tokens * term.times)
+
+    def _lengths_of(self, originals: Int64s) -> Int64s:
+        return np.maximum(self._originals.lengths_of(originals), 1)
