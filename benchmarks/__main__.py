@@ -12,19 +12,9 @@ from benchmarks import corpus, report
 from benchmarks.harness import ROOT, Bench
 
 SUITES = [
-    *(
-        "preparing",
-        "cores",
-        "tokenizing",
-        "finetuning",
-        "selecting",
-        "curating",
-        "passages",
-        "scoring",
-        "learning",
-        "rebuilding",
-    ),
-    *("blending", "loading", "reading", "packing", "chunking", "characters", "prompting", "scaling"),
+    *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "passages", "scoring"),
+    *("learning", "rebuilding", "blending", "loading", "reading", "packing", "chunking", "characters"),
+    *("prompting", "scaling"),
 ]
 
 parser = argparse.ArgumentParser(description=__doc__)

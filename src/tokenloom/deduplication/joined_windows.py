@@ -20,6 +20,8 @@ def verified_passages(places: Places, windows: Array, is_inward: Bools) -> tuple
     is_before = ~is_inward | (windows["source_end"] <= windows["begin"])
     windows, is_inward = windows[is_before], is_inward[is_before]
     is_first = ~_goes_on(windows)
+    # For each window that begins a passage which proved equal: where that ends, and what `Places.compare` said of it.
+    proved_to, lacks_end = np.zeros(len(windows), np.int64), np.zeros(len(windows), np.bool_)
     while len(windows):
         firsts = np.flatnonzero(is_first)
         lasts = np.append(firsts[1:], len(windows)) - 1
@@ -28,26 +30,30 @@ def verified_passages(places: Places, windows: Array, is_inward: Bools) -> tuple
         wrong = np.flatnonzero(is_inward[firsts] & (passages["source_end"] > passages["begin"]))
         if not len(wrong):
             needed = _fewest_that_cover(passages)
-            is_equal, lacks_end = _compared(places, passages.take(needed))
+            new = needed[proved_to[firsts[needed]] != passages["end"][needed]]
+            is_equal, lacks_end[firsts[new]] = _compared(places, passages.take(new))
+            proved_to[firsts[new]] = np.where(is_equal, passages["end"][new], 0)
             if is_equal.all():
-                return passages.take(needed), lacks_end
-            wrong = needed[~is_equal]
+                return passages.take(needed), lacks_end[firsts[needed]]
+            wrong = new[~is_equal]
         # A passage that runs into its source or differs from it is halved, and one of a single window is given up.
         is_first[(firsts[wrong] + lasts[wrong] + 1) // 2] = True
-        false = firsts[wrong[firsts[wrong] == lasts[wrong]]]
-        windows, is_inward, is_first = (np.delete(each, false) for each in (windows, is_inward, is_first))
-    return windows, np.zeros(0, np.bool_)
+        if len(false := firsts[wrong[firsts[wrong] == lasts[wrong]]]):
+            columns = windows, is_inward, is_first, proved_to, lacks_end
+            windows, is_inward, is_first, proved_to, lacks_end = (np.delete(each, false) for each in columns)
+    return windows, lacks_end
 
 
 def _goes_on(windows: Array) -> Bools:
     """Which overlap or meet the window before them, and do so in the same way in the source."""
     this, before = windows[1:], windows[:-1]
-    shift = this["begin"] - this["source_begin"]
+    shift, overlap = this["begin"] - this["source_begin"], before["end"] - this["begin"]
     goes_on = np.zeros(len(windows), np.bool_)
     goes_on[1:] = (
         (this["document"] == before["document"])
         & (this["source"] == before["source"])
-        & (this["begin"] <= before["end"])
+        & (overlap >= 0)
+        & (np.sign(overlap) == np.sign(before["source_end"] - this["source_begin"]))
         & (this["begin"] >> _JOINED_BITS == before["begin"] >> _JOINED_BITS)
         # The first and the last line of a copy may be cut into other tokens than in the source.
         & ((shift == before["begin"] - before["source_begin"]) | (shift == before["end"] - before["source_end"]))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from tokenloom.arrays import Array, Int64s, text_buffers
+from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges, text_buffers, true_spans
 from tokenloom.deduplication.line_hashes import GAP, LINE
 from tokenloom.deduplication.places import BYTE_BITS
 
@@ -20,13 +20,23 @@ _BASE = 0xD1342543DE82EF95  # a window's hash is the sum of its line i times BAS
 _INVERSE = pow(_BASE, -1, 1 << 64)
 
 
-def windows_of(rows: pa.Table, first_document: int, min_tokens: int) -> Iterator[Array]:
-    """In the order of the text, some at a time. `rows` are what `LineHasher` gave."""
+def lines_of(rows: pa.Table) -> tuple[Array, Int64s]:
+    """From what `LineHasher` gave: all the lines, and where those of each document start."""
     data, offsets = text_buffers(rows["lines"].combine_chunks())
-    lines, offsets = data.view(LINE), offsets // LINE.itemsize
-    documents = np.repeat(first_document + np.arange(len(rows)), np.diff(offsets))
-    # A line's tokens are those that begin in it.
-    sizes = np.diff(lines["end"] - 1 >> BYTE_BITS, prepend=0) * (lines["hash"] != GAP)
+    return data.view(LINE), offsets // LINE.itemsize
+
+
+def windows_of(lines: Array, offsets: Int64s, is_shared: Bools, min_tokens: int) -> Iterator[Array]:
+    """Those of lines that are all shared, in the order of the text and some at a time. Documents count from 0."""
+    begins, stops = true_spans(is_shared & (lines["hash"] != GAP)).T
+    is_long = _last_tokens(lines["end"][stops - 1]) - _last_tokens(lines["end"][begins - 1]) >= min_tokens
+    # Each run of shared lines is kept with the line before it, which says where it begins and becomes a gap.
+    firsts, counts = begins[is_long] - 1, (stops - begins + 1)[is_long]
+    lines, openings = lines.take(ranges(firsts, counts)), offsets_of(counts)[:-1]
+    lines["hash"][openings] = GAP
+    documents = np.repeat(offsets.searchsorted(firsts, "right") - 1, counts)
+    sizes = np.diff(_last_tokens(lines["end"]), prepend=0)
+    sizes[openings] = 0
     tokens = np.cumsum(sizes, out=sizes)
     for first in range(1, len(lines), _BLOCK_LINES):
         low = max(int(tokens.searchsorted(tokens[first - 1] - min_tokens, "right")) - 1, 0)
@@ -42,6 +52,11 @@ def windows_of(rows: pa.Table, first_document: int, min_tokens: int) -> Iterator
         windows["hash"] = (sums.take(last) - sums.take(before)) * _powers(_INVERSE, len(hashes)).take(before)
         windows["begin"], windows["end"] = ends.take(before), ends.take(last)
         yield windows
+
+
+def _last_tokens(ends: Int64s) -> Int64s:
+    """Their differences count the tokens that begin between them, which is the length of a run of lines."""
+    return ends - 1 >> BYTE_BITS
 
 
 def _shortest_runs(tokens: Int64s, least: int) -> tuple[Int64s, Int64s]:

@@ -1,12 +1,13 @@
 """`duplicates` with `passages`: the spans of whole lines whose text is there earlier.
 
-The scan hashes each line (`line_hashes.py`), and four stages follow:
+The scan hashes each line (`line_hashes.py`), and stages follow:
 
-1. Windows of lines (`line_windows.py`) are dealt to partitions by their hash.
-2. In a partition, each window is paired with the first of its hash, its source, and sent back to its document.
-3. Windows that go on from one another, here and in the source, are joined. No hash is trusted: both texts are read and
-   compared. The spans that remain are tallied by their text.
-4. The tallies are added up, for the summary.
+1. The lines' hashes are dealt to partitions, which tell each unit those of its own that occur more than once.
+2. Only such lines can be in a passage. Windows of them (`line_windows.py`) are dealt to partitions by their hash.
+3. There each window is paired with the first of its hash, its source, and sent back to its document.
+4. Windows that go on from one another are joined (`joined_windows.py`). No hash is trusted: each passage is read and
+   compared with its source. That gives the spans, which are also tallied by their source.
+5. The tallies are added up, for the summary.
 
 A source always ends before its copy begins. So the first of equal lines is in no span, and cutting them all loses none.
 """
@@ -23,7 +24,7 @@ from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, scramb
 from tokenloom.datasets.dataset import node_of
 from tokenloom.deduplication.joined_windows import COPY, verified_passages
 from tokenloom.deduplication.line_hashes import LineHasher
-from tokenloom.deduplication.line_windows import WINDOW, windows_of
+from tokenloom.deduplication.line_windows import WINDOW, lines_of, windows_of
 from tokenloom.deduplication.places import BYTE_BITS, Places, read_unmarked
 from tokenloom.deduplication.same_document import are_one_stored, file_numbers
 from tokenloom.errors import TokenloomError, check_integer
@@ -46,6 +47,7 @@ _TOKENS_PER_WINDOW = 10  # in code; prose has fewer windows
 _BLOCK_ROWS = 1 << 19
 _LISTED, _SHOWN_TOKENS = 5, 100
 
+_HASH = np.dtype("<u8")
 _SPAN = np.dtype([(name, "<i8") for name in ("document", "begin", "end", "tokens")])  # its bounds are in characters
 _TALLY = np.dtype([("hash", "<u8"), *((name, "<i8") for name in ("tokens", "copies", "source", "begin", "end"))])
 
@@ -80,6 +82,9 @@ class _Search:
         self._excluded_bits = np.packbits(excluded_documents(node), bitorder="little") if node.exclusions else None
         partitions = partitions_for(node.num_tokens // _TOKENS_PER_WINDOW * WINDOW.itemsize)
         self._min_tokens, self._units = min_tokens, units
+        self._lines = Exchange("lines", _HASH, partitions // 4 + 1)
+        self._shared_lines = Exchange("shared lines", _HASH, units)
+        self._unit_bits = np.uint64((1 << units.bit_length()) - 1)
         self._windows = Exchange("windows", WINDOW, partitions)
         self._copies = Exchange("copies", COPY, units)
         self._spans = Exchange("spans", _SPAN, 1)
@@ -89,14 +94,35 @@ class _Search:
     @property
     def stages(self) -> list[Stage]:
         return [
-            Stage(self._units, self._deal, [self._windows]),
+            Stage(self._units, self._deal_lines, [self._lines]),
+            Stage(self._lines.partitions, self._find_shared_lines, [self._shared_lines]),
+            Stage(self._units, self._deal_windows, [self._windows]),
             Stage(self._windows.partitions, self._pair, [self._copies]),
             Stage(self._units, self._compare, [self._spans, self._tallies]),
             Stage(self._tallies.partitions, self._add_up, [self._costliest]),
         ]
 
-    def _deal(self, step: Step) -> None:
-        for windows in windows_of(step.rows(), step.documents.start, self._min_tokens):
+    def _deal_lines(self, step: Step) -> None:
+        """The unit's number takes the place of each hash's low bits. At worst, a few more lines then seem shared."""
+        hashes = lines_of(step.rows())[0]["hash"] & ~self._unit_bits | np.uint64(step.number)
+        hashes.sort()
+        hashes = np.append(hashes[:2], hashes[2:].compress(hashes[2:] != hashes[:-2]))  # two say as much as more
+        step.send(self._lines, hashes, partition_of(hashes, self._lines.partitions))
+
+    def _find_shared_lines(self, step: Step) -> None:
+        shared = _alike_but_for(self._unit_bits, step.read(self._lines))
+        shared = shared[firsts_in(shared)]
+        step.send(self._shared_lines, shared, (shared & self._unit_bits).view(np.int64))
+
+    def _deal_windows(self, step: Step) -> None:
+        (lines, offsets), shared = lines_of(step.rows()), step.read(self._shared_lines)
+        # A table by the high bits is far quicker than a search. About one line in 16 is let through by mistake.
+        shift = np.uint64(64 - (16 * len(shared) + 1).bit_length())
+        is_shared = np.zeros(1 << 64 - int(shift), np.bool_)
+        is_shared[(shared >> shift).view(np.int64)] = True
+        is_shared = is_shared.take((lines["hash"] >> shift).view(np.int64))
+        for windows in windows_of(lines, offsets, is_shared, self._min_tokens):
+            windows["document"] += step.documents.start
             step.send(self._windows, windows, partition_of(windows["hash"], self._windows.partitions))
 
     def _pair(self, step: Step) -> None:
@@ -179,14 +205,19 @@ class _Search:
         return {"tokens": tokens, "copies": copies, "text": text, "first": described(self._stream, source)}
 
 
+def _alike_but_for(low_bits: np.uint64, values: Array) -> Array:
+    """Those whose other bits are another's too, ascending."""
+    values = np.sort(values)
+    is_like_next = values[:-1] ^ values[1:] <= low_bits
+    return values.compress((np.append(is_like_next, False) | np.append(False, is_like_next))[: len(values)])
+
+
 def _sharing_a_hash(hashes: Array) -> Int64s:
     """The rows whose hash may be another's too: by hash, and those of one hash in their order."""
     # Sorting values is several times quicker than `argsort`, so each row's number takes the place of its low bits.
     low_bits = np.uint64((1 << len(hashes).bit_length()) - 1)
-    packed = np.sort(hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint64))
-    is_like_next = packed[:-1] ^ packed[1:] <= low_bits
-    is_shared = (np.append(is_like_next, False) | np.append(False, is_like_next))[: len(hashes)]
-    rows: Int64s = (packed[is_shared] & low_bits).view(np.int64)
+    packed = hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint64)
+    rows: Int64s = (_alike_but_for(low_bits, packed) & low_bits).view(np.int64)
     return rows[np.argsort(hashes[rows], kind="stable")]
 
 
