@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
+from tokenloom.lazy import ImportedOnUse
+
+pc = ImportedOnUse("pyarrow.compute")  # a tenth of the time of a small `prepare`, which calls none of it
 
 
 def strings_over(data: Any, offsets: Int64s) -> pa.Array:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -35,6 +36,16 @@ class PicklesLightly:
 def listed_class(package: str, place: str) -> Any:
     """The class at `module:Name` in a package. Tables name classes so, and then `--help` can read them at no cost."""
     return pkgutil.resolve_name(f"{package}.{place}")
+
+
+class ImportedOnUse:
+    """Stands for a module, which is imported when one of its names is first asked for."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self._module), name)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from tokenloom.arrow_buffers import as_arrow, as_flags
 from tokenloom.errors import RecordError
 from tokenloom.hazards import Hazard
 from tokenloom.inputs.options import TEXT, Field
+from tokenloom.lazy import lazy
 from tokenloom.settings import flag_of
 from tokenloom.spelling import NO_VALUE, respelled
 
@@ -60,7 +61,22 @@ class TextColumn:
 class ValueColumn:
     """Python values, as JSON would give them. Nothing about them has been checked."""
 
-    values: list[Any]
+    held: list[Any] | pa.Array  # an array has only strings and nulls
+
+    @lazy
+    def values(self) -> list[Any]:
+        values: list[Any] = self.held if isinstance(self.held, list) else self.held.to_pylist()
+        return values
+
+    @property
+    def strings(self) -> pa.Array | None:
+        """All the values as a `large_string` array, if the reader found them so."""
+        return None if isinstance(self.held, list) or self.held.null_count else self.held
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether the reader knows that no record has a value."""
+        return not isinstance(self.held, list) and self.held.null_count == len(self.held)
 
     def take(self, indices: Int64s) -> "ValueColumn":
         return ValueColumn([self.values[index] for index in indices.tolist()])

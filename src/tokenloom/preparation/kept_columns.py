@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenloom.arrays import Int64s
-from tokenloom.arrow_buffers import as_flags, holds
+from tokenloom.arrow_buffers import as_flags, holds, pc
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.base import Input
 from tokenloom.inputs.blocks import BadRecord

@@ -9,20 +9,32 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+import pyarrow.compute as pc
+
+from tokenloom.arrays import text_buffers
+from tokenloom.arrow_buffers import as_flags, strings_of
+from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
+from tokenloom.inputs.blocks import Block, ValueColumn
 from tokenloom.inputs.options import Field
+from tokenloom.recipes.base import Tokenized, without_empty
 from tokenloom.recipes.chat import CHAT_SETTINGS, TemplatedRecipe
 from tokenloom.recipes.conversations import without_loss
 from tokenloom.recipes.masked import Rendered
 from tokenloom.recipes.messages import messages_of
 from tokenloom.recipes.shapes import CONTEXTS, MEDIA
-from tokenloom.recipes.values import Values, checked_text, from_json_text, holds_messages
+from tokenloom.recipes.values import RESERVED_RANGE, Values, checked_text, from_json_text, holds_messages
 from tokenloom.settings import Settings
 from tokenloom.shards.writer import TokenFacts
 from tokenloom.spelling import option
 from tokenloom.tokenization.chat.template import Message
+from tokenloom.tokenization.code_points import Screen
+from tokenloom.tokenization.placing import tokens_within_bytes
 
 _BETWEEN_PARTS = "\n\n"
+_MESSAGES_START = "[{"
+_RESERVED = Screen([], [RESERVED_RANGE])
 
 _NO_PROMPT = Rendered("", ())
 
@@ -85,7 +97,11 @@ class PromptedRecipe(TemplatedRecipe):
 
 def _is_messages_as_text(value: Any) -> bool:
     """As CSV holds them."""
-    return isinstance(value, str) and value.startswith("[{") and holds_messages(from_json_text(value))
+    return isinstance(value, str) and value.startswith(_MESSAGES_START) and holds_messages(from_json_text(value))
+
+
+def _may_hold_messages(strings: Any) -> bool:
+    return bool(as_flags(pc.starts_with(strings, _MESSAGES_START)).any())
 
 
 def as_messages(value: Any, role: str, name: str, record: Values) -> list[Message]:
@@ -101,6 +117,28 @@ class PairRecipe(PromptedRecipe):
 
     def _own_fields(self, settings: Settings) -> list[Field]:
         return [*self._prompt_fields(), Field.named_in(settings, "completion")]
+
+    def tokenize(self, block: Block) -> Tokenized:
+        return self._tokenize_columns(block) or super().tokenize(block)
+
+    def _tokenize_columns(self, block: Block) -> Tokenized | None:
+        """Plain pairs, with no Python for each record. None if any record needs a closer look."""
+        others = {role: block.column(role, ValueColumn) for role in block.columns}
+        prompts, completions = others.pop("prompt").strings, others.pop("completion").strings
+        if prompts is None or completions is None or not all(column.is_absent for column in others.values()):
+            return None
+        if self._is_chat or self._chat_settings or any(map(_may_hold_messages, (prompts, completions))):
+            return None
+        texts = pc.binary_join_element_wise(prompts, completions, strings_of([""])[0])
+        encoder = self._encoder(self._parse_special)
+        if _RESERVED.catches(texts).any() or (encoded := encoder.encode(texts)).refused:
+            return None
+        edges = np.column_stack([np.diff(text_buffers(each)[1]) for each in (prompts, texts)]).tolist()
+        bare = encoded.documents
+        mask = tokens_within_bytes(edges, texts, bare, encoder, self.tokenizer)
+        documents = self._with_markers(Documents(bare.tokens, bare.offsets, mask), is_chat=False)
+        contents = texts.view("large_binary").to_pylist
+        return without_empty(Tokenized(documents, np.arange(len(block)), {}, encoded.counts, contents))
 
     def _texts(self, values: Values) -> Sequence[Rendered]:
         (prompt, notes), completion = self._prompt(values), values["completion"]

@@ -8,7 +8,8 @@ from tokenloom.errors import RecordError
 from tokenloom.hazards import Hazard
 from tokenloom.inputs.records import as_utf8
 
-_RESERVED = re.compile(b"\xef\xb7[\x90-\xaf]")  # U+FDD0 to U+FDEF, which serve as marks in chat templates
+RESERVED_RANGE = (0xFDD0, 0xFDEF)  # noncharacters, which serve as marks in chat templates
+_RESERVED = re.compile(b"\xef\xb7[\x90-\xaf]")  # the same, in UTF-8
 ITEM_TYPES = ("reasoning", "function_call", "function_call_output")  # those of the Responses API that have no role
 
 

@@ -96,6 +96,7 @@ def _differs(value: Any, default: Any) -> bool:
     return default is dataclasses.MISSING or (value is not None if default is None else bool(value != default))
 
 
+@functools.cache
 def group_of(settings_class: type, name: str) -> type:
     """The class that first declared a setting."""
     return next(group for group in reversed(settings_class.__mro__) if name in inspect.get_annotations(group))

@@ -11,7 +11,7 @@ from tokenloom.arrays import Array, digest
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.tokenization import library, reference
-from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tokenization.base import NO_FRAME, Frame, Tokenizer
 from tokenloom.tokenization.definition import Definition, Json, from_byte_level, markers_of, steps_of
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 from tokenloom.tokenization.version_differences import why_versions_may_differ
@@ -103,10 +103,10 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int] | Array) -> str:
         return self._reference.decode(np.asarray(ids).tolist())
 
-    def encode_exactly(self, texts: list[str], parse_special_tokens: bool) -> Documents:
-        """By the reference alone, without markers."""
+    def encode_exactly(self, texts: list[str], parse_special_tokens: bool, frame: Frame = NO_FRAME) -> Documents:
+        """By the reference alone."""
         try:
-            return self._reference.encode(texts, parse_special_tokens)
+            return self._reference.encode(texts, parse_special_tokens, frame)
         except TokenloomError:
             raise
         except Exception as error:  # the library raises nothing narrower

@@ -12,9 +12,10 @@ from typing import Any, AnyStr
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenloom.arrays import Bools, Int64s, text_buffers
-from tokenloom.arrow_buffers import as_arrow, strings_of
+from tokenloom.arrow_buffers import as_arrow, as_flags, strings_of
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Encoder, Tokenizer
 from tokenloom.tokenization.definition import steps_of
@@ -45,6 +46,13 @@ def tokens_within(
 
     A token that straddles an edge does if one of its characters does: white space aside, unless it is nothing else.
     """
+    return tokens_within_bytes(list(map(_in_bytes, texts, edges)), encoded, documents, encoder, tokenizer)
+
+
+def tokens_within_bytes(
+    edges: list[Edges], encoded: Any, documents: Documents, encoder: Encoder, tokenizer: Tokenizer
+) -> Bools:
+    """The same, for edges that count the bytes of each text."""
     token_bytes = tokenizer.token_bytes
     token_starts = np.zeros(len(documents.tokens) + 1, np.int64)
     for first in range(0, len(documents.tokens), _TOKENS_AT_ONCE):  # `take` copies its indices, eight bytes each
@@ -53,25 +61,26 @@ def tokens_within(
     np.cumsum(token_starts, out=token_starts)
     document_starts = token_starts[documents.offsets]
     is_lossless = np.diff(document_starts) == np.diff(text_buffers(encoded)[1])
-    doubtful = np.flatnonzero(is_lossless & _may_gain_bytes(tokenizer, texts))
+    doubtful = np.flatnonzero(is_lossless & _may_gain_bytes(tokenizer, encoded))
     if len(doubtful):
         is_lossless[doubtful] = token_bytes.is_lossless(documents.take(doubtful), encoded.take(as_arrow(doubtful)))
-    placed, spelled = list(map(_in_bytes, texts, edges)), encoded
+    placed, spelled = list(edges), encoded
     if len(lossy := np.flatnonzero(~is_lossless)):
         wholes = token_bytes.spell(documents.take(lossy))
-        lossy_texts, lossy_edges = [texts[index] for index in lossy], [edges[index] for index in lossy]
+        lossy_texts = encoded.take(as_arrow(lossy)).to_pylist()
+        lossy_edges = list(map(_in_characters, lossy_texts, (edges[index] for index in lossy)))
         moved = _in_spellings(lossy_texts, lossy_edges, wholes.to_pylist(), encoder, token_bytes)
         for index, found in zip(lossy, moved, strict=True):
             placed[index] = found
-        sources = np.arange(len(texts))
-        sources[lossy] = len(texts) + np.arange(len(lossy))
+        sources = np.arange(len(edges))
+        sources[lossy] = len(edges) + np.arange(len(lossy))
         spelled = pa.concat_arrays([encoded.view("large_binary"), wholes]).take(as_arrow(sources))
     flat = np.fromiter(itertools.chain.from_iterable(placed), np.int64)
     flat += np.repeat(document_starts[:-1], list(map(len, placed)))
     return _flag_tokens(flat, token_starts, text_buffers(spelled)[0].data)
 
 
-def _may_gain_bytes(tokenizer: Tokenizer, texts: list[str]) -> Bools:
+def _may_gain_bytes(tokenizer: Tokenizer, texts: Any) -> Bools:
     """Byte-level BPE at most drops bytes. So tokens that are as long as their text spell it, which is quick to see."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return np.ones(len(texts), np.bool_)
@@ -82,7 +91,7 @@ def _may_gain_bytes(tokenizer: Tokenizer, texts: list[str]) -> Bools:
         only_cuts and tokenizer.token_bytes.decoding is Decoding.JOINED and not pipeline["model"].get("unk_token")
     )
     if is_plain and normalizers == [{"type": "NFC"}]:
-        return np.array([not text.isascii() for text in texts], np.bool_)
+        return ~as_flags(pc.string_is_ascii(texts))
     return np.full(len(texts), not is_plain or bool(normalizers))
 
 
@@ -90,6 +99,13 @@ def _in_bytes(text: str, edges: Edges) -> Edges:
     if text.isascii():
         return edges
     return list(itertools.accumulate(len(text[a:b].encode()) for a, b in itertools.pairwise([0, *edges])))
+
+
+def _in_characters(text: str, edges: Edges) -> Edges:
+    if text.isascii():
+        return edges
+    data = text.encode()
+    return list(itertools.accumulate(len(data[a:b].decode()) for a, b in itertools.pairwise([0, *edges])))
 
 
 def _in_spellings(

@@ -16,6 +16,7 @@ from tokenloom.errors import TokenloomError, warn
 from tokenloom.lazy import lazy
 from tokenloom.tokenization import library, long_texts, version_differences
 from tokenloom.tokenization.ascii_texts import AsciiNormalizer
+from tokenloom.tokenization.base import Frame
 from tokenloom.tokenization.code_points import Screen
 from tokenloom.tokenization.definition import Definition, Json, not_a_tokenizer
 
@@ -36,8 +37,8 @@ class Reference(ABC):
             warn(f"{name}: BPE dropout is switched off, so that the same text always gives the same ids.")
 
     @abstractmethod
-    def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
-        """Without markers."""
+    def encode(self, texts: list[str], parse_special_tokens: bool, frame: Frame) -> Documents:
+        """With no markers but those of the `frame`."""
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str:
@@ -50,12 +51,11 @@ class _Version0(Reference):
     How special tokens are read is a setting of its object, so threads cannot share one for both ways.
     """
 
-    def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
+    def encode(self, texts: list[str], parse_special_tokens: bool, frame: Frame) -> Documents:
         encode = functools.partial(_ids, self._backend(parse_special_tokens))
         short = iter(encode([text for text in texts if len(text) <= long_texts.LONG_TEXT]))
-        return Documents.from_lists(
-            [next(short) if len(text) <= long_texts.LONG_TEXT else self._long.encode(encode, text) for text in texts]
-        )
+        ids = [next(short) if len(text) <= long_texts.LONG_TEXT else self._long.encode(encode, text) for text in texts]
+        return frame.around(Documents.from_lists(ids))
 
     def decode(self, ids: list[int]) -> str:
         backend = self._backend(next(iter(self._built), False))  # either one will do
@@ -94,16 +94,17 @@ class _Version1(Reference):
 
     _characters_seen = 0
 
-    def encode(self, texts: list[str], parse_special_tokens: bool) -> Documents:
+    def encode(self, texts: list[str], parse_special_tokens: bool, frame: Frame) -> Documents:
         options = {"add_special_tokens": False, "encode_special_tokens": not parse_special_tokens}
         encodings: list[Any] = [None] * len(texts)
         for variant, own in self._by_variant(texts, parse_special_tokens).items():
             encoded = self._compiled(variant).encode_batch(list(own.values()), **options)
             for index, encoding in zip(own, encoded, strict=True):
                 encodings[index] = encoding
-        ids = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings if len(encoding)]
-        tokens = np.concatenate([np.zeros(0, np.uint32), *ids], dtype=np.uint32, casting="unsafe")
-        return Documents(tokens, offsets_of(list(map(len, encodings))))
+        before, after = (np.array(markers, np.uint32) for markers in (frame.before, frame.after))
+        parts = [part for each in encodings if len(each) for part in (before, np.from_dlpack(each.ids_dlpack), after)]
+        tokens = np.concatenate([before[:0], *parts], dtype=frame.dtype or np.uint32, casting="unsafe")
+        return Documents(tokens, offsets_of([length and length + frame.size for length in map(len, encodings)]))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._compiled("whole").decode(ids, skip_special_tokens=False))

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
-from tokenloom.arrow_buffers import as_flags, is_valid
+from tokenloom.arrow_buffers import as_flags, is_valid, pc
 from tokenloom.errors import RecordError
 from tokenloom.inputs.options import Field
 from tokenloom.inputs.records import pick
@@ -24,16 +23,23 @@ from tokenloom.inputs.stored_values import from_array
 
 _EXACT_IN_A_FLOAT = 1 << 53
 _MOST_FIELDS = 200  # each takes room in every record, however few have it
+_LOOSE_TYPES = (pa.large_string(), pa.null())
 _TYPES = {type(None): pa.null(), str: pa.large_string(), bool: pa.bool_(), float: pa.float64()}
 
 
 def parse(lines: bytes, size: int, fields: tuple[Field, ...]) -> list[pa.Array] | None:
-    """An array for the text, and for each stored field after it. None where Arrow might differ from Python.
+    """An array for each field. None where Arrow might differ from Python.
 
+    A field that is not stored has to keep to the type that it has in the first record.
     Only the first `size` bytes are parsed.
     """
-    examples = ["", *(_example(lines, field) for field in fields[1:])]
+    first = {} if fields[0].is_text else first_record(lines)
+    examples = [
+        _example(lines, each) if each.stored_as else "" if each.is_text else first.get(each.name) for each in fields
+    ]
     kinds = {field.name: _type_of(example) for field, example in zip(fields, examples, strict=True)}
+    if any(kinds[each.name] not in _LOOSE_TYPES for each in fields if not each.stored_as):
+        return None  # it is also stored, with another type
     # A name with dots may also be a plain key, which the nested type would not find.
     is_ambiguous = any("." in field.name and json.dumps(field.name).encode() in lines for field in fields[1:])
     if is_ambiguous or any(kind is None for kind in kinds.values()) or _are_nested(list(kinds)):
@@ -44,10 +50,20 @@ def parse(lines: bytes, size: int, fields: tuple[Field, ...]) -> list[pa.Array] 
         arrays = [_leaf(table, field.name) for field in fields]
         if not all(map(is_valid, arrays)):
             return None
-        stored = zip(arrays[1:], examples[1:], fields[1:], strict=True)
-        return [arrays[0], *(from_array(_whole_again(array, example), field) for array, example, field in stored)]
+        return [
+            from_array(_whole_again(array, example), field) if field.stored_as else array
+            for array, example, field in zip(arrays, examples, fields, strict=True)
+        ]
     except pa.ArrowException:
         return None
+
+
+def first_record(lines: bytes) -> dict[str, Any]:
+    """Empty, if the first line is not an object."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(lines[: lines.find(b"\n")]), dict):
+            return record
+    return {}
 
 
 def parse_records(lines: bytes, size: int, examples: Iterable[bytes]) -> pa.StructArray | None:

@@ -16,11 +16,11 @@ from tokenloom.arrow_buffers import is_valid, strings_over
 from tokenloom.errors import RecordError
 from tokenloom.inputs import blocks, content
 from tokenloom.inputs.base import RawBlock
-from tokenloom.inputs.blocks import ArrowColumn, BadRecord, Block, too_large
+from tokenloom.inputs.blocks import ArrowColumn, BadRecord, Block, Column, TextColumn, ValueColumn, too_large
 from tokenloom.inputs.formats import json_columns
 from tokenloom.inputs.formats.base import InputFormat, even_cuts, utf8_buffers
 from tokenloom.inputs.formats.json_values import json_values, malformed
-from tokenloom.inputs.options import ReadOptions
+from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import block_of, decode_utf8, in_blocks, only_bad
 from tokenloom.storage import compression, text
 from tokenloom.storage.compression import BrokenArchive
@@ -123,7 +123,8 @@ def read_json_lines(buffers: Iterator[bytes], options: ReadOptions, position: Ca
 
 def _parse(lines: bytes, options: ReadOptions) -> Block:
     """What follows the last line end belongs to the next block."""
-    block = _parse_with_arrow(lines, options) if options.wants_only_text or options.takes_structs else None
+    suits_arrow = options.wants_only_text or options.takes_structs or _starts_with_strings(lines, options.fields)
+    block = _parse_with_arrow(lines, options) if suits_arrow else None
     if block is None:
         split = lines.split(b"\n")[:-1]
         # Files joined with `cat` carry their byte order marks into the middle.
@@ -131,6 +132,15 @@ def _parse(lines: bytes, options: ReadOptions) -> Block:
         block = block_of(((row, line) for row, line in numbered if line.strip()), options, _load)
         block.advance = len(split)
     return block
+
+
+def _starts_with_strings(lines: bytes, fields: tuple[Field, ...]) -> bool:
+    """Whether the first record has a string or nothing in each field that may hold any value, as plain pairs do."""
+    loose = [field for field in fields if not field.stored_as]
+    if fields[0].stored_as or any(field.is_text or not field.name or "." in field.name for field in loose):
+        return False
+    first = json_columns.first_record(lines)
+    return bool(first) and all(isinstance(first.get(field.name), str | None) for field in loose)
 
 
 def _load(line: bytes) -> Any:
@@ -160,9 +170,14 @@ def _parse_with_arrow(lines: bytes, options: ReadOptions) -> Block | None:
             return None
         return Block({fields[0].key: ArrowColumn(records)}, filled + 1, advance=len(ends))
     arrays = json_columns.parse(lines, len(whole_lines), fields)
-    if arrays is None or len(arrays[0]) != len(filled) or arrays[0].null_count:
+    if arrays is None or len(arrays[0]) != len(filled):
         return None
-    block = Block.of_texts(arrays[0], filled + 1)
-    block.columns |= {field.key: ArrowColumn(array) for field, array in zip(fields[1:], arrays[1:], strict=True)}
-    block.advance = len(ends)
-    return block
+    columns: dict[str, Column] = {}
+    for field, array in zip(fields, arrays, strict=True):
+        if field.stored_as:
+            columns[field.key] = ArrowColumn(array)
+        elif array.null_count and (field.is_text or not field.is_optional):  # Python tells null from missing
+            return None
+        else:
+            columns[field.key] = TextColumn(array) if field.is_text else ValueColumn(array)
+    return Block(columns, filled + 1, advance=len(ends))

@@ -17,8 +17,8 @@ from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_arrow, holds, strings_of, strings_over
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Frame
-from tokenloom.tokenization.fast_path import digits
-from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, FastPlan, Unsupported
+from tokenloom.tokenization.fast_path import SEPARATOR, Unsupported, digits
+from tokenloom.tokenization.fast_path.pipelines import FastPlan
 
 # Its word cache has no bound, so it is rebuilt when the process has grown this much per thread.
 _GROWTH_BYTES = 192 << 20

@@ -6,7 +6,7 @@ Documents that the two libraries could read differently go to the reference. And
 
 import threading
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from tokenloom.lazy import collector_paused
 from tokenloom.tokenization import library
 from tokenloom.tokenization.base import NO_FRAME, AuditMismatch, Encoded, Encoder, Frame
 from tokenloom.tokenization.code_points import Screen, any_of
-from tokenloom.tokenization.fast_path.engine import FastEncoder
-from tokenloom.tokenization.fast_path.pipelines import SEPARATOR, Unsupported, check_model, plan_fast_path
+from tokenloom.tokenization.fast_path import SEPARATOR, Unsupported, check_model
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
+
+if TYPE_CHECKING:
+    from tokenloom.tokenization.fast_path.engine import FastEncoder
 
 # tokenizers 1.0 encodes about this much in the time that gigatoken takes to start.
 _BYTES_WORTH_STARTING = 12 << 20
@@ -49,7 +51,9 @@ class GuardedEncoder(Encoder):
         self, tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool, frame: Frame, fast_path: bool
     ) -> None:
         self._tokenizer, self._parse_special, self._frame = tokenizer, parse_special_tokens, frame
-        self._quoted_pattern = "" if parse_special_tokens else any_of(list(tokenizer.special_tokens))
+        self._quotable: dict[str, list[str]] = {}  # by their start, so that a text is searched for few of them
+        for token in () if parse_special_tokens else tokenizer.special_tokens:
+            self._quotable.setdefault(token[:3], []).append(token)
         self._fast: FastEncoder | None = None
         self._audit_credit = _FIRST_AUDITS * _BYTES_PER_AUDIT
         self._starting = threading.Lock()
@@ -81,6 +85,9 @@ class GuardedEncoder(Encoder):
             self._bytes_until_start = None
 
     def _start_fast_path(self) -> None:
+        from tokenloom.tokenization.fast_path.engine import FastEncoder  # a small job ends without these
+        from tokenloom.tokenization.fast_path.pipelines import plan_fast_path
+
         tokenizer = self._tokenizer
         added = [token["content"] for token in tokenizer.pipeline["added_tokens"]]
         self._exactly([])  # a faulty definition is named by the reference, before gigatoken stumbles over it
@@ -120,20 +127,20 @@ class GuardedEncoder(Encoder):
                 raise AuditMismatch(str(fault)) from fault
             counts["sent_to_reference"] = len(redone)
         else:
-            documents, redone = self._exactly(texts.to_pylist()), np.arange(len(texts))
-        if self._quoted_pattern and len(redone):  # a document that quotes a special token is always among these
-            quoting = redone[holds(_taken(texts, redone), self._quoted_pattern)].tolist()
-            counts["quoting_special_tokens"] = len(quoting)
-            counts["yielding_special_ids"] = sum(
-                self._yields_quoted_id(texts[k].as_py(), documents[k]) for k in quoting
-            )
+            redone = dict(enumerate(texts.to_pylist()))
+            documents = self._exactly(list(redone.values()))
+        for index, text in redone.items():  # a document that quotes a special token is always among these
+            likely = (each for start, tokens in self._quotable.items() if start in text for each in tokens)
+            if quoted := [each for each in likely if each in text]:
+                counts["quoting_special_tokens"] += 1
+                counts["yielding_special_ids"] += self._yields_id_of_any(quoted, documents[index])
         return Encoded(documents, +counts)
 
     def _exactly(self, texts: list[str]) -> Documents:
-        return self._frame.around(self._tokenizer.encode_exactly(texts, self._parse_special))
+        return self._tokenizer.encode_exactly(texts, self._parse_special, self._frame)
 
-    def _encode_fast(self, fast: FastEncoder, texts: Any) -> tuple[Documents, Int64s]:
-        """The documents, and which of them the reference had to encode."""
+    def _encode_fast(self, fast: "FastEncoder", texts: Any) -> tuple[Documents, dict[int, str]]:
+        """The documents, and by their index the texts that the reference had to encode."""
         cutter = self._plan.cutter
         if cutter and cutter.is_needed(texts):
             pieces = cutter.cut(texts)
@@ -143,12 +150,12 @@ class GuardedEncoder(Encoder):
             documents, risky = self._try_fast(fast, texts, None)
         if cutter:
             documents = self._frame.around(documents)
-        redone = np.flatnonzero(risky)
-        if len(redone):
-            documents = documents.replace(redone, self._exactly(_taken(texts, redone).to_pylist()))
-        return documents, redone
+        if not len(indices := np.flatnonzero(risky)):
+            return documents, {}
+        redone = _taken(texts, indices).to_pylist()
+        return documents.replace(indices, self._exactly(redone)), dict(zip(indices.tolist(), redone, strict=True))
 
-    def _try_fast(self, fast: FastEncoder, texts: Any, follows_token: Bools | None) -> tuple[Documents, Bools]:
+    def _try_fast(self, fast: "FastEncoder", texts: Any, follows_token: Bools | None) -> tuple[Documents, Bools]:
         """A document for each text, and which of them cannot be trusted."""
         risky = self._screen.catches(texts)
         tried = np.arange(len(texts))
@@ -166,7 +173,7 @@ class GuardedEncoder(Encoder):
         lengths[tried] = encoded.lengths
         return Documents(encoded.tokens, offsets_of(lengths)), risky
 
-    def _audit(self, fast: FastEncoder, texts: Any, documents: Documents) -> None:
+    def _audit(self, fast: "FastEncoder", texts: Any, documents: Documents) -> None:
         """Compare a short document of the block with the reference; failing one, a stretch of its text."""
         data, offsets = text_buffers(texts)
         self._audit_credit += len(data)
@@ -184,10 +191,10 @@ class GuardedEncoder(Encoder):
         if not np.array_equal(self._exactly([text]).tokens, ids):
             raise Unsupported(f"gigatoken and tokenizers disagree on {text[:60]!r}")
 
-    def _yields_quoted_id(self, text: str, framed: Array) -> bool:
+    def _yields_id_of_any(self, quoted: list[str], framed: Array) -> bool:
         """As in T5, whose ordinary vocabulary holds `</s>`."""
         ids = framed[len(self._frame.before) : len(framed) - len(self._frame.after)]
-        return any(token in text and number in ids for token, number in self._tokenizer.special_tokens.items())
+        return any(self._tokenizer.special_tokens[token] in ids for token in quoted)
 
 
 def _taken(texts: Any, ascending: Int64s) -> Any:

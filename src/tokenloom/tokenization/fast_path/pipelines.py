@@ -18,14 +18,13 @@ from tokenloom.tokenization import code_points, library
 from tokenloom.tokenization.base import longest_of
 from tokenloom.tokenization.code_points import any_of
 from tokenloom.tokenization.definition import BYTE_LEVEL_ALPHABET, PLAIN_TOKEN, Json, stage_of, steps_of
-from tokenloom.tokenization.fast_path import digits, sentencepiece
+from tokenloom.tokenization.fast_path import SEPARATOR, Unsupported, check_model, digits, sentencepiece
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.split_patterns import SPLIT_PATTERNS
 
 # What `lstrip` and `rstrip` remove: Unicode's White_Space, which is less than `str.strip` would.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
-SEPARATOR = "\uffff"  # a noncharacter. As an added token, it makes gigatoken start afresh
 SPACE_PAIR = "\u07fc"  # unassigned, and two bytes long as well
 _NFC = {"type": "NFC"}
 _DIGITS = {"type": "Digits", "individual_digits": True}
@@ -108,10 +107,6 @@ class TokenCutter:
                 parts[place + 1] = parts[place + 1].lstrip(_WHITE_SPACE)
 
 
-class Unsupported(Exception):
-    """Why the reference has to run."""
-
-
 @dataclass
 class FastPlan:
     family: str
@@ -126,17 +121,6 @@ class FastPlan:
     needs_space: str = ""  # a text whose start matches this gets a space before it
     only_first_needs_space: bool = False  # and none comes after an added token
     cutter: TokenCutter | None = None  # for added tokens among the literals
-
-
-def check_model(tokenizer: HuggingFaceTokenizer) -> None:
-    """The part of the plan that costs nothing."""
-    model = tokenizer.pipeline["model"]
-    if model["type"] != "BPE":
-        raise Unsupported(f"{model['type']} models have no fast path")
-    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        raise Unsupported("it marks parts of words with a prefix or suffix")
-    if tokenizer.parsed.is_format_2:
-        raise Unsupported("gigatoken does not read the files that tokenizers 1 saves")
 
 
 def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
