@@ -22,7 +22,7 @@ LINE = np.dtype([("hash", "<u8"), ("end", "<i8")])
 GAP = 0  # in place of a hash
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)
-_PIECE_TOKENS = 1 << 15  # the arrays of so many stay in the processor's cache
+_PIECE_TOKENS = 1 << 14  # the arrays of so many stay in the processor's cache
 
 
 class _Sums(NamedTuple):
@@ -58,7 +58,7 @@ class LineHasher:
         self._offsets = offsets_of(lengths)
         self._weights = np.cumprod(np.append(np.uint64(1), np.full(lengths.max(), _BASE)))
         self._running = np.cumsum(np.append(np.uint64(0), (data + 1).astype(np.uint64) * self._weights[in_token]))
-        self._of_tokens = self._of_first(lengths, ids)
+        self._of_tokens = np.stack(self._of_first(lengths, ids), axis=1)  # one look-up then gives both
 
         # The line ends in the vocabulary. A token may hold several, and anywhere.
         ends = np.flatnonzero(data == LINE_END)
@@ -115,19 +115,18 @@ class LineHasher:
     def _tokens_with_ends(self, ids: Array) -> tuple[Int64s, _Sums]:
         """Where they are, and the sums of all that comes before each."""
         found = []
-        # Token k of a piece is at k + 1. At 0 is what the pieces before it come to.
-        terms, weights = np.zeros(_PIECE_TOKENS + 1, np.uint64), np.ones(_PIECE_TOKENS + 1, np.uint64)
+        # Row k + 1 has the sums of a piece's token k, and row 0 those of all pieces before it.
+        sums = np.full((_PIECE_TOKENS + 1, 2), [0, 1], np.uint64)
         for first in range(0, len(ids), _PIECE_TOKENS):
             piece = ids[first : first + _PIECE_TOKENS].astype(np.intp)
-            size = len(piece)
-            self._of_tokens.weight.take(piece, out=weights[1 : size + 1], mode="wrap")  # "raise" would copy
-            self._of_tokens.total.take(piece, out=terms[1 : size + 1], mode="wrap")
-            running = np.cumprod(weights[: size + 1])
-            terms[1 : size + 1] *= running[:-1]
-            at = np.flatnonzero(self._has_end.take(piece))
-            totals = np.cumsum(np.add.reduceat(terms[: size + 1], np.append(0, at + 1)))
-            found.append((first + at, totals[:-1], running.take(at)))
-            terms[0], weights[0] = totals[-1], running[-1]
+            self._of_tokens.take(piece, axis=0, out=sums[1 : len(piece) + 1], mode="wrap")  # "raise" would copy
+            terms, steps = sums[: len(piece) + 1].T
+            weights = np.multiply.accumulate(steps)
+            terms[1:] *= weights[:-1]
+            (at,) = self._has_end.take(piece).nonzero()
+            totals = np.add.reduceat(terms, np.concatenate([[0], at + 1])).cumsum()
+            found.append((first + at, totals[:-1], weights.take(at)))
+            sums[0] = totals[-1], weights[-1]
         tokens, totals, following = map(np.concatenate, zip(*found, strict=True))
         return tokens, _Sums(totals, following)
 
