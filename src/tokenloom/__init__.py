@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tokenloom.characters.vocab import vocab
     from tokenloom.chunks import ChunkConfig, Chunks, load_chunks
     from tokenloom.conversion.convert import convert
+    from tokenloom.conversion.prepare import prepare
     from tokenloom.datasets.dataset import Dataset
     from tokenloom.deduplication.duplicates import duplicates
     from tokenloom.finding.find import find
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from tokenloom.leakage.leaks import leaks
     from tokenloom.loading.load import load
     from tokenloom.preparation.cache import cache
-    from tokenloom.preparation.prepare import prepare
     from tokenloom.preparation.summary import Summary
     from tokenloom.prompting.prompts import Prompts, prompts
     from tokenloom.rebuilding.rebuild import rebuild
@@ -70,7 +70,7 @@ _HOMES = {
     "load": "loading.load",
     "load_chunks": "chunks",
     "plan": "blending.plan",
-    "prepare": "preparation.prepare",
+    "prepare": "conversion.prepare",
     "prompts": "prompting.prompts",
     "rebuild": "rebuilding.rebuild",
     "report": "inspection.report",

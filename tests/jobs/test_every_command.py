@@ -28,6 +28,9 @@ COMMANDS = {
     "prepare": lambda data, out, n, **more: tl.prepare(
         data.with_suffix(".jsonl"), out, tokenizer="bytes", shard_size=2000, eos=bool(n), workers=1, **more
     ),
+    "prepare a dataset": lambda data, out, n, **more: tl.prepare(
+        data, out, tokenizer="bytes", shard_size=3000, eos=bool(n), workers=1, **more
+    ),
     "convert": lambda data, out, n, **more: tl.convert(data, out, shard_size=3000 + 1000 * n, **more),
     "llm.c": lambda data, out, n, **more: tl.convert(data, out, format="llm.c", shard_size=1500 + 500 * n, **more),
     "parquet": lambda data, out, n, **more: tl.convert(data, out, format="parquet", shard_size=2000 + 1000 * n, **more),

@@ -1,22 +1,25 @@
 """`tl.convert`. For a shard format, the documents go through the ordinary `prepare` run, already tokenized."""
 
-import functools
-import math
-from collections.abc import Iterator
-
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.conversion.converted import AllDocuments, Converted, DrawnSamples, files_version
+from tokenloom.conversion.converted import (
+    AllDocuments,
+    Converted,
+    DrawnSamples,
+    files_version,
+    lost_weights,
+    refuse_own_folder,
+)
+from tokenloom.conversion.document_input import DOCUMENTS, DocumentInput
 from tokenloom.conversion.exports import EXPORTS, Export, llmc_readers
-from tokenloom.display import percent
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, check_choice, warn
-from tokenloom.hazards import Allowed, Hazard
-from tokenloom.inputs.base import Input, RawBlock
-from tokenloom.inputs.blocks import ArrowColumn, Block, Column, ValueColumn
+from tokenloom.hazards import Allowed
+from tokenloom.inputs.base import Input
+from tokenloom.inputs.blocks import Block
 from tokenloom.inputs.file_search import FoundInputs
-from tokenloom.inputs.options import Field, ReadOptions
+from tokenloom.inputs.options import ReadOptions
 from tokenloom.jobs.job import OtherPlan, run_job
 from tokenloom.loading.held_out import held_out_of, refuse_all_splits
 from tokenloom.loading.load import folder_of, load_node
@@ -39,9 +42,7 @@ from tokenloom.tokenization.tokenizer_files import read_tokenizer_file
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import tokenizers_of
 
-_DOCUMENTS = "documents"  # the column of its blocks that holds the tokens
 _COPIED = "none: the tokens are copied"
-_WEIGHT_TOLERANCE = 0.01  # relative; weights that people work out from sizes are rounded
 
 
 @takes_arguments_of(ConvertSettings)
@@ -51,8 +52,7 @@ def convert(settings: ConvertSettings) -> Summary:
     check_choice("format", format, [*WRITTEN_FORMATS, *EXPORTS])
     node, out = load_node(settings.path, **settings.opening), storage.absolute(settings.out)
     refuse_all_splits(split, node)
-    if any(storage.parent(shard.path) == out for shard in node.shards):
-        raise TokenloomError(f"{out} holds the shards being converted. Pick another `out`.")
+    refuse_own_folder(node, out)
     content = _content(node, settings)
     if not content.num_documents:
         raise TokenloomError(f'"{node.name}" has no documents, or excludes them all, so there is nothing to convert.')
@@ -110,24 +110,9 @@ def _content(node: Node, settings: ConvertSettings) -> Converted:
         return DrawnSamples(node, order, -(-count // order.seq_len))
     if (tokens, seq_len) != (None, None) or changed_values(Sampling, settings).keys() - {"allow"}:
         raise TokenloomError("To write a run's samples, pass both `tokens` and `seq_len`.")
-    Allowed(settings.allow).check(_lost_weights(node, can_draw=settings.format != "jsonl"))
+    remedy = "" if settings.format == "jsonl" else " To write what a run would draw, pass `tokens` and `seq_len`."
+    Allowed(settings.allow).check(lost_weights(node, remedy))
     return AllDocuments(node)
-
-
-def _lost_weights(node: Node, can_draw: bool) -> Iterator[Hazard]:
-    """Written once each, the sources of a blend count by their sizes. That is no loss if its weights say the same."""
-    mix = node.mix()
-    remedy = " To write what a run would draw, pass `tokens` and `seq_len`." if can_draw else ""
-    for _, weights in mix.stages:
-        for source, weight in zip(mix.sources, weights, strict=True):
-            tokens = source.stream.num_tokens * len(source.first_documents)
-            if not math.isclose(tokens, weight * node.num_tokens, rel_tol=_WEIGHT_TOLERANCE):
-                yield Hazard(
-                    "ignored-weights",
-                    f'"{node.name}" gives "{source.name}" {percent(float(weight))} of a run, but with each document '
-                    f"written once it would have {percent(tokens / node.num_tokens)}.{remedy}",
-                )
-                return
 
 
 def _warn_of_other_splits(others: list[str], written: str, can_share: bool) -> None:
@@ -167,43 +152,15 @@ def _inputs(content: Converted, as_in_old_plans: bool = False) -> list[Input]:
     stream, version = content.node.stream, (as_in_old_plans and content.version_in_old_plans) or content.version
     if isinstance(content, DrawnSamples) or (stream.shard_places < 0).any():  # a selection has too many stretches
         width = np.dtype(content.dtype).itemsize
-        return [_DocumentInput(content, content.name, version, range(content.num_documents), 1, width)]
+        return [DocumentInput(content, content.name, version, range(content.num_documents), 1, width)]
     inputs: list[Input] = []
     for segment, first in zip(stream.stretches(), stream.document_bounds.tolist(), strict=False):
         shard, documents = segment.shard, range(first, first + segment.end_document - segment.first_document)
         if as_in_old_plans:
             version = f"{shard.fingerprint} {segment.first_document} {segment.end_document} {files_version(shard)}"
         first_row, width = segment.first_document + 1, shard.tokens.dtype.itemsize
-        inputs.append(_DocumentInput(content, shard.path, version, documents, first_row, width))
+        inputs.append(DocumentInput(content, shard.path, version, documents, first_row, width))
     return inputs
-
-
-class _DocumentInput(Input):
-    row_word = "document"
-
-    def __init__(
-        self, content: Converted, name: str, version: str, documents: range, first_row: int, width: int
-    ) -> None:
-        self._content, self._documents, self._first_row, self._width = content, documents, first_row, width
-        self.name, self.version, self.size = name, version, self._bytes(documents.start, documents.stop)
-
-    def read(self, options: ReadOptions, start: int = 0, stop: int | None = None) -> Iterator[RawBlock]:
-        top = self._documents.start
-        for first, end in self._content.ranges(top, self._documents.stop, options.block_bytes // self._width):
-            parse = functools.partial(self._block, first, end, options)
-            yield RawBlock(parse, self._bytes(first, end), self._bytes(top, end))
-
-    def _bytes(self, first: int, end: int) -> int:
-        return (self._content.offset(end) - self._content.offset(first)) * self._width
-
-    def _block(self, first: int, end: int, options: ReadOptions) -> Block:
-        columns: dict[str, Column] = {_DOCUMENTS: self._content.read(first, end)}
-        if kept := [field for field in options.fields if field.stored_as]:
-            table = self._content.table(first, end, [field.name for field in kept])
-            columns |= {field.key: ArrowColumn(table.column(field.name).combine_chunks()) for field in kept}
-        if (whole := Field.whole_record()) in options.fields:
-            columns[whole.key] = ValueColumn(self._content.table(first, end).to_pylist())
-        return Block(columns, np.arange(first, end) - self._documents.start + self._first_row)
 
 
 class _AsTheyAre(Recipe):
@@ -229,4 +186,4 @@ class _AsTheyAre(Recipe):
         return self._facts
 
     def tokenize(self, block: Block) -> Tokenized:
-        return Tokenized(block.column(_DOCUMENTS, Documents), np.arange(len(block)))
+        return Tokenized(block.column(DOCUMENTS, Documents), np.arange(len(block)))

@@ -1,5 +1,6 @@
-"""What `convert` writes: a dataset's documents, or the samples that a run draws from it, each as a document."""
+"""What is written again: a dataset's documents, or the samples that a run draws from it, each as a document."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -8,14 +9,18 @@ import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom.arrays import digest
+from tokenloom.display import percent
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
+from tokenloom.hazards import Hazard
 from tokenloom.lazy import lazy
 from tokenloom.sampling.sample_order import Order
 from tokenloom.shards.base import MASKED, Shard
 from tokenloom.tree.exclusions import without_excluded
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import DocumentTable
+
+_WEIGHT_TOLERANCE = 0.01  # relative; weights that people work out from sizes are rounded
 
 
 class Converted(ABC):
@@ -139,6 +144,26 @@ class DrawnSamples(Converted):
     @property
     def kept_columns(self) -> list[str]:
         return ["source"]
+
+
+def lost_weights(node: Node, remedy: str) -> Iterator[Hazard]:
+    """Written once each, the sources of a blend count by their sizes. That is no loss if its weights say the same."""
+    mix = node.mix()
+    for _, weights in mix.stages:
+        for source, weight in zip(mix.sources, weights, strict=True):
+            tokens = source.stream.num_tokens * len(source.first_documents)
+            if not math.isclose(tokens, weight * node.num_tokens, rel_tol=_WEIGHT_TOLERANCE):
+                yield Hazard(
+                    "ignored-weights",
+                    f'"{node.name}" gives "{source.name}" {percent(float(weight))} of a run, but with each document '
+                    f"written once it would have {percent(tokens / node.num_tokens)}.{remedy}",
+                )
+                return
+
+
+def refuse_own_folder(node: Node, out: str) -> None:
+    if any(storage.parent(shard.path) == out for shard in node.shards):
+        raise TokenloomError(f"{out} holds the shards being converted. Pick another `out`.")
 
 
 def _content_version(shard: Shard) -> str:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from tokenloom.arrays import Int64s
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs.blocks import BadRecord, Block, ValueColumn
 from tokenloom.inputs.options import Field, ReadOptions
@@ -21,6 +22,7 @@ class RawBlock(NamedTuple):
     position: int  # how much of the input's `size` has been read
     origin: "Input | None" = None  # set by an input that passes on the records of others
     checksum: str = ""  # of all the stored bytes that this read has taken in so far, where the input is a file
+    split: str | None = None  # set by an input whose records keep the split that they had
 
     @classmethod
     def parsed(cls, block: Block, size: int, position: int, origin: "Input | None" = None) -> "RawBlock":
@@ -64,6 +66,10 @@ class Input(ABC):
     def rows_before(self, start: int) -> int:
         """What to add to the rows of a read from `start`. It may be slow: only error messages use it."""
         return 0
+
+    def origins(self, rows: Int64s) -> Iterator[tuple[str, str, Int64s]]:
+        """Where these records first came from: for each stretch of them, a name, a word for its rows, and the rows."""
+        yield self.name, self.row_word, rows
 
     def has_changed(self) -> bool:
         return False

@@ -157,8 +157,9 @@ def _expand(path: str, left_out: dict[str, str], output: str | None) -> Iterator
     listing = storage.scan_folder(root)
     if entry and FolderNames(root, listing).is_ours:
         raise TokenloomError(
-            f"{path} was written by tokenloom, and is not raw text. `tl.load` and `tokenloom convert` take it as it "
-            "is. If it also holds raw files, name those."
+            f"{path} was written by tokenloom, and is not raw text. `tl.load` takes it as it is. So does `tokenloom "
+            "prepare`, if it is the only input and no option says how to read records. If it also holds raw files, "
+            "name those."
         )
     before = len(left_out)
     files = list(_walk(root, listing, {pattern}, left_out, output, set()))

@@ -1,4 +1,4 @@
-"""`tl.prepare`, and its job: which files in the folder are its own, when it is finished, and what it checks."""
+"""`prepare` of raw text, and its job: which files are its own, when it is finished, and what it checks."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,6 @@ from tokenloom.preparation.summary import Summary, summarize
 from tokenloom.preparation.worker import NeedsOtherFlags, UnitWork, check_again
 from tokenloom.recipes import recipe_for
 from tokenloom.settings import Settings
-from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME, Description
 from tokenloom.shards.writer import written_suffixes
@@ -40,12 +39,7 @@ from tokenloom.shards.writer import written_suffixes
 _SHARD_FILE = re.compile(f"{OUR_NAME.pattern}({'|'.join(map(re.escape, written_suffixes()))})")
 
 
-@takes_arguments_of(Settings)
-def prepare(settings: Settings) -> Summary:
-    """Tokenize `inputs` into shards in the folder `out`, going on from where an earlier run of the same call stopped.
-
-    `inputs` is files, folders, globs or `hf://` names; or a `datasets` dataset; or texts or records in memory.
-    """
+def prepare_text(settings: Settings) -> Summary:
     found = resolve_inputs(settings.inputs, settings, settings, output=storage.absolute(settings.out))
     recipe = recipe_for(settings, lambda: command_for_shape(settings, found.inputs[0]))
     preparation = dataclasses.replace(Preparation.of(settings, recipe), command=command_line(settings))

@@ -82,7 +82,7 @@ def run_task(preparation: Preparation, task: Task) -> TaskResult:
     opens_unit = (task.blocks[0].range_number, task.blocks[0].block_number) == (0, 0)
     tokenize = preparation.recipe.tokenize_first if opens_unit else preparation.recipe.tokenize
     tokenized = tokenize(Block.join([block.without_stored() for block in blocks]))
-    chosen = _by_split(preparation, blocks, tokenized)
+    chosen = _by_split(preparation, task, blocks, tokenized)
     records = {split: tokenized.records[indices] for split, indices in chosen.items()}
     results, first = [], 0  # `first` is the index of a block's first record among those of all blocks
     for placed, block in zip(task.blocks, blocks, strict=True):
@@ -123,13 +123,16 @@ def _with_a_value_of(field: Field, block: Block) -> Block:
     return taken
 
 
-def _by_split(preparation: Preparation, blocks: list[Block], tokenized: Tokenized) -> dict[str, Int64s]:
+def _by_split(preparation: Preparation, task: Task, blocks: list[Block], tokenized: Tokenized) -> dict[str, Int64s]:
     """The indices of each split's documents, for the splits that have any."""
     names, count = list(preparation.splits), len(tokenized.documents)
     if not count:
         return {}
     if len(names) == 1:
         return {names[0]: np.arange(count)}
+    if kept := [names.index(placed.raw.split) for placed in task.blocks if placed.raw.split]:
+        numbers = np.repeat(kept, list(map(len, blocks)))[tokenized.records]
+        return {names[number]: indices for number, indices in groups(numbers)}
     if preparation.split_by:
         values = [value for block in blocks for value in block.stored(preparation.split_by).to_pylist()]
         contents = [values[index].encode() for index in tokenized.records.tolist()]

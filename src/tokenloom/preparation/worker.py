@@ -161,7 +161,8 @@ class _UnitWriter:
             self._open.skips.add(input, bad, rows_before, after_unit)
         for split, rows in result.rows.items():
             if len(rows):
-                self._open.writer(split).origins.add(input.name, input.row_word, after_unit, rows + rows_before)
+                for name, row_word, stretch in input.origins(rows + rows_before):
+                    self._open.writer(split).origins.add(name, row_word, after_unit, stretch)
                 if self._preparation.kept:
                     self._open.kept.append(KeptRows(split, result.kept[split], input, read.start, rows + rows_before))
         self._cursor = Cursor(placed.range_number, placed.block_number + 1, rows_before + result.advance)

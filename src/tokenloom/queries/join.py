@@ -67,6 +67,8 @@ class _InputRecords:
             manifest = self._manifests.get(folder) or read_manifest(folder)
             if not manifest or not origins_of(shard) or storage.name(shard.stem) not in manifest["shards"]:
                 raise _cannot_match(f"{folder} does not record which lines its documents came from")
+            if "old_tokenizer" in manifest["settings"]:
+                raise _cannot_match(f"{folder} was prepared from another dataset, and not from those lines")
             if folder not in self._manifests:
                 self._manifests[folder] = manifest
                 for name in self._inputs_of(folder):

@@ -35,6 +35,10 @@ class Settings(TokenSettings, RecordSettings, ReadSettings, HubSettings, OutputS
     """Of `prepare`."""
 
     inputs: InputLike = field(
-        metadata=about("Files, folders, globs, URLs or hf://org/dataset.", repeatable=True, parse=Paths)
+        metadata=about(
+            "Files, folders, globs, URLs or hf://org/dataset; or one prepared folder, selection or config.",
+            repeatable=True,
+            parse=Paths,
+        )
     )
     out: PathLike = field(metadata=OUT_FOLDER)

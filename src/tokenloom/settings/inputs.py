@@ -51,6 +51,9 @@ class HubSettings:
 
     config: str | None = setting(None, "Which config of a Hugging Face dataset.", "NAME")
     split: str | None = setting(
-        None, "Which split of a Hugging Face dataset; or a part, such as train[:10%].  [default: train]", "NAME"
+        None,
+        "Which split of a Hugging Face dataset, or a part such as train[:10%]; or the only one to take of a prepared "
+        "dataset.  [default: train]",
+        "NAME",
     )
     revision: str | None = setting(None, "Which branch, tag or commit of a Hugging Face dataset.", "NAME")

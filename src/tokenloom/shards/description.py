@@ -110,7 +110,7 @@ class Origins:
         data = storage.read_bytes(path) if data is None else data
         inputs = storage.parse_json(path, data, VERSION, _ORIGINS_SHAPE, MEND)["sources"]
         self._names = [each["name"] for each in inputs]
-        self._row_words = [each["row_word"] for each in inputs]
+        self.row_words = [each["row_word"] for each in inputs]
         self._input_of_run = np.repeat(np.arange(len(inputs)), [len(each["counts"]) for each in inputs])
         self._first_rows = np.array([row for each in inputs for row in each["first_rows"]], np.int64)
         self._bounds = offsets_of([count for each in inputs for count in each["counts"]])
@@ -130,4 +130,4 @@ class Origins:
 
     def __getitem__(self, document: int) -> Origin:
         names, (input,), (row,) = self.take(np.array([document]))
-        return Origin(names[input], self._row_words[input], None if row == UNKNOWN_ROW else int(row))
+        return Origin(names[input], self.row_words[input], None if row == UNKNOWN_ROW else int(row))
