@@ -1,5 +1,6 @@
 """What `leaks` is given to look for: files, hub datasets, records in memory, or datasets of tokens."""
 
+import array
 import dataclasses
 import os
 import re
@@ -8,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from tokenloom import storage
-from tokenloom.arrays import text_buffers
-from tokenloom.arrow_buffers import strings_of
+from tokenloom.arrays import firsts_in, offsets_of
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, and_more, suggest, warn
@@ -28,7 +29,7 @@ from tokenloom.loading.load import load
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.sampling.provenance import place_of
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer, recorded_markers
-from tokenloom.scanning.words import Speller, Words
+from tokenloom.scanning.words import PADDING, Speller, Words
 from tokenloom.settings import HubSettings, ReadSettings
 from tokenloom.settings.declare import changed_values
 from tokenloom.spelling import option
@@ -47,7 +48,8 @@ _LONGEST_WITH_CHOICES = 2000  # characters. A longer text with a numbered list i
 @dataclass(frozen=True)
 class Benchmark:
     name: str
-    items: Items
+    count: int  # of its items
+    digest: list[str]  # of all in them that decides a result
     describe: Callable[[int], tuple[str, str]]  # where an item is, and its text
     node: Node | None = None  # if it is a dataset
 
@@ -69,8 +71,9 @@ class _Text(NamedTuple):
     is_listed: bool  # it is one of several in its field, as a choice is
 
 
-def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
-    benchmarks, found_fields, all_inputs = [], set[str](), list[Input]()
+def read_benchmarks(against: Any, reading: Reading) -> tuple[list[Benchmark], Items]:
+    """The items count on across the benchmarks."""
+    benchmarks, parts, found_fields, all_inputs = [], [], set[str](), list[Input]()
     sources = _sources(against)
     if changed_values(HubSettings, reading.part) and not any(map(_has_parts, sources)):
         raise TokenloomError(
@@ -80,17 +83,24 @@ def read_benchmarks(against: Any, reading: Reading) -> list[Benchmark]:
     for source in sources:
         part = reading.part if _has_parts(source) else HubSettings()
         if _is_dataset(source, reading):
-            benchmarks.append(_from_dataset(source, part.split, reading))
+            benchmark, items = _from_dataset(source, part.split, reading)
         else:
             inputs = _inputs_of(source, part, reading.files)
-            benchmarks.append(_from_inputs(_name_of(source) or inputs[0].name, inputs, reading, found_fields))
+            benchmark, items = _from_inputs(_name_of(source) or inputs[0].name, inputs, reading, found_fields)
             all_inputs += inputs
-        if not benchmarks[-1].items.count:
-            raise TokenloomError(f"{benchmarks[-1].name} has no items. Check `against`.")
-        _check_size(sum(len(each.items.words.letters) for each in benchmarks))
+        if not items.count:
+            raise TokenloomError(f"{benchmark.name} has no items. Check `against`.")
+        benchmarks.append(benchmark)
+        parts.append(items)
+        _check_size(sum(len(each.words.letters) for each in parts))
     if all_inputs and (missing := [name for name in reading.fields or [] if name not in found_fields]):
         raise _no_such_field(all_inputs[0], missing[0], reading)
-    return benchmarks
+    return benchmarks, Items.join(parts)
+
+
+def _digest(items: Items) -> list[str]:
+    arrays = items.words.letters, items.words.bounds, items.words.document_ends, items.item_of_text, items.is_listed
+    return [xxhash.xxh3_64_hexdigest(each.data) for each in arrays]
 
 
 def speller_of(node: Node, tokenizer: Tokenizer, symbols: bool = False, spaces: bool = True) -> Speller:
@@ -146,14 +156,19 @@ def _check_size(letters: int) -> None:
 
 
 def _words_of(speller: Speller, batches: Iterator[Documents]) -> Words:
-    pieces, size = [np.frombuffer(b" ", np.uint8)], 0
-    for piece in (piece for batch in batches for piece in speller.pieces(batch)):
-        pieces.append(piece)
-        _check_size(size := size + int(np.count_nonzero(piece > ord(" "))))
-    return Words.of(np.concatenate(pieces))
+    letters, bounds, ends, size = [], [np.zeros(1, np.int32)], [np.zeros(0, np.int64)], 0
+    for words in (Words.of(piece) for batch in batches for piece in speller.pieces(batch)):
+        letters.append(words.letters[:-PADDING])
+        bounds.append((size + words.bounds).astype(np.int32))
+        ends.append(size + words.document_ends)
+        _check_size(size := size + len(letters[-1]))
+    joined = np.concatenate(bounds)
+    return Words(
+        np.concatenate([*letters, np.zeros(PADDING, np.uint8)]), joined[firsts_in(joined)], np.concatenate(ends)
+    )
 
 
-def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark:
+def _from_dataset(source: Any, split: str | None, reading: Reading) -> tuple[Benchmark, Items]:
     node = node_of(load(source, split=split, dtype=reading.dtype))
     stream, tokenizer = node.stream, known_tokenizer(node, None) or reading.tokenizer
     documents = np.arange(stream.num_documents)
@@ -165,30 +180,31 @@ def _from_dataset(source: Any, split: str | None, reading: Reading) -> Benchmark
         return place_of(stream, item), tokenizer.decode(stream.take(np.array([item]))[0][:1000])
 
     name = storage.without_credentials(_name_of(source) or node.name)
-    return Benchmark(name + (f" ({split})" if split else ""), items, describe, node)
+    return Benchmark(name + (f" ({split})" if split else ""), items.count, _digest(items), describe, node), items
 
 
-def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields: set[str]) -> Benchmark:
-    records: list[tuple[Input, int, list[_Text]]] = []
-    size = 0
-    for input in inputs:
+def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields: set[str]) -> tuple[Benchmark, Items]:
+    content, (sizes, is_listed, owners, places, rows) = bytearray(), (array.array("q") for _ in range(5))
+    for place, input in enumerate(inputs):
         for row, texts in _records_of(input, reading, found_fields):
-            records.append((input, row, texts))
-            size += sum(len(each.text) for each in texts)
-            _check_size(size // 2)  # a first look, to stop early on a huge file
-    every = [each for _, _, texts in records for each in texts]
-    as_tokens = Documents(*text_buffers(strings_of([each.text.encode(errors="replace") for each in every])))
+            for each in texts:
+                content += (line := f"{each.text}\n".encode(errors="replace"))
+                sizes.append(len(line))
+                is_listed.append(each.is_listed)
+                owners.append(len(rows))
+            places.append(place)
+            rows.append(row)
+            _check_size(len(content) // 2)  # a first look, to stop early on a huge file
+    as_tokens = Documents(np.frombuffer(content, np.uint8), offsets_of(sizes))
     words = _words_of(Speller(ByteTokenizer("bytes", ByteTokenizer.DEFINITION), symbols=True), iter([as_tokens]))
-    item_of_text = np.repeat(np.arange(len(records)), [len(texts) for _, _, texts in records])
-    items = Items(words, item_of_text, np.array([each.is_listed for each in every], np.bool_), len(records))
+    items = Items(words, np.array(owners, np.int64), np.array(is_listed, np.bool_), len(rows))
+    bounds = as_tokens.offsets[items.item_of_text.searchsorted(np.arange(len(rows) + 1))]
 
     def describe(item: int) -> tuple[str, str]:
-        input, row, texts = records[item]
-        return f"{storage.without_credentials(input.name)}, {input.row_word} {row}", "\n".join(
-            each.text for each in texts
-        )
+        input, text = inputs[places[item]], content[bounds[item] : bounds[item + 1]].decode().removesuffix("\n")
+        return f"{storage.without_credentials(input.name)}, {input.row_word} {rows[item]}", text
 
-    return Benchmark(storage.without_credentials(name), items, describe)
+    return Benchmark(storage.without_credentials(name), items.count, _digest(items), describe), items
 
 
 def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[_Text]]]:

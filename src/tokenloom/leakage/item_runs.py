@@ -8,10 +8,12 @@ An item is a list of texts: its fields, and the members of those that are lists.
 - A text that a template made is one long run, since other instances of the template have any part of it.
 - In a text that says more in symbols than in words, or a template's with a formula, each symbol counts as a word.
 - Texts that are too short for any of this, such as a brief question and its choices, are looked for near one another.
+
+Items may have tens of millions of words, so places among them are 32-bit, and most work is done a block at a time.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -19,9 +21,9 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
-from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, ranges
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in, numbers_in_blocks, offsets_of, ranges
 from tokenloom.arrow_buffers import as_flags, strings_over
-from tokenloom.leakage.word_runs import hashes_of_ranges
+from tokenloom.leakage.word_runs import AT_ONCE, hashes_of_ranges
 from tokenloom.scanning.words import PADDING, Words
 
 _PHRASE_WORDS = 4  # the slots of a template may leave no longer run for its items to share
@@ -48,10 +50,10 @@ class Items:
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
         sizes, counts = offsets_of([part.words.bounds[-1] for part in parts]), offsets_of([p.count for p in parts])
-        shifted = list(zip((part.words for part in parts), sizes, strict=False))
+        shifted = list(zip((part.words for part in parts), sizes.tolist(), strict=False))
         words = Words(
             np.concatenate([*(words.letters[:-PADDING] for words, _ in shifted), np.zeros(PADDING, np.uint8)]),
-            np.concatenate([[0], *(words.bounds[1:] + size for words, size in shifted)]),
+            np.concatenate([[0], *(words.bounds[1:] + size for words, size in shifted)], dtype=np.int32),
             np.concatenate([words.document_ends + size for words, size in shifted]),
         )
         item_of_text = np.concatenate([part.item_of_text + first for part, first in zip(parts, counts, strict=False)])
@@ -62,9 +64,9 @@ class Runs(NamedTuple):
     """Run k is words `[firsts[k], ends[k])` of `words`, in the text `texts[k]`. They ascend."""
 
     words: Words
-    texts: Int64s
-    firsts: Int64s
-    ends: Int64s
+    texts: Array
+    firsts: Array
+    ends: Array
     judged_words: Int64s  # per text: how many its runs cover
 
 
@@ -91,22 +93,18 @@ class ItemRuns:
     def __init__(self, items: Items, benchmark_of_item: Int64s, rules: Rules) -> None:
         self.item_of_text, self.same_as = items.item_of_text, _first_of_same(items, benchmark_of_item)
         is_wanted = self.same_as[items.item_of_text] == items.item_of_text
-        spelled = strings_over(items.words.letters, items.words.bounds)
-        is_symbol = ~as_flags(pc.utf8_is_alnum(spelled))
-        is_prose = as_flags(pc.utf8_is_alpha(spelled)) & (np.diff(items.words.bounds) > 2)
+        is_symbol, is_prose = _kinds_of(items.words)
         bare, bare_bounds = _without(items.words, is_symbol)
         plain = _Texts(bare, items, benchmark_of_item, is_wanted, rules)
 
         # A hyphen or a bracket beside a word of prose is only punctuation.
-        in_formula = np.flatnonzero(is_symbol & ~np.roll(is_prose, 1) & ~np.roll(is_prose, -1))
-        text_of_symbol = items.words.document_ends.searchsorted(items.words.bounds[in_formula], "right")
-        symbols = np.bincount(text_of_symbol, minlength=len(is_wanted))
+        symbols = _counts(is_symbol & ~np.roll(is_prose, 1) & ~np.roll(is_prose, -1), _text_bounds(items.words))
         own_prose = plain.count(is_prose[~is_symbol] & ~plain.is_common)
         is_templated = plain.are_templated()
         is_symbolic = is_wanted & np.where(is_templated, symbols > 0, (symbols > own_prose) & (own_prose < rules.words))
 
         self.of_words = plain.runs(is_wanted & ~is_symbolic, is_templated, rules.words)
-        none = np.zeros(0, np.int64)
+        none = np.zeros(0, np.int32)
         self.of_symbols = Runs(items.words, none, none, none, np.zeros(len(is_wanted), np.int64))
         if is_symbolic.any():
             with_symbols = _Texts(items.words, items, benchmark_of_item, is_wanted, rules)
@@ -129,15 +127,44 @@ def _first_of_same(items: Items, benchmark_of_item: Int64s) -> Int64s:
     return np.array([firsts.setdefault(key, item) for item, key in enumerate(keys)], np.int64)
 
 
-def _without(words: Words, is_dropped: Bools) -> tuple[Words, Int64s]:
+def _kinds_of(words: Words) -> tuple[Bools, Bools]:
+    """Which words are symbols, and which are prose: over two letters, and no digit."""
+    is_symbol, is_prose = np.zeros((2, len(words.bounds) - 1), np.bool_)
+    for first in range(0, len(is_symbol), AT_ONCE):
+        bounds = words.bounds[first : first + AT_ONCE + 1].astype(np.int64)
+        spelled = strings_over(words.letters, bounds)
+        is_symbol[first : first + AT_ONCE] = ~as_flags(pc.utf8_is_alnum(spelled))
+        is_prose[first : first + AT_ONCE] = as_flags(pc.utf8_is_alpha(spelled)) & (np.diff(bounds) > 2)
+    return is_symbol, is_prose
+
+
+def _text_bounds(words: Words) -> Int64s:
+    """The first word of each text, and the end of the last."""
+    return words.bounds.searchsorted(np.append(0, words.document_ends).astype(words.bounds.dtype))
+
+
+def _totals(values: Array) -> Array:
+    """As `offsets_of`, in half the room."""
+    totals = np.zeros(len(values) + 1, np.int32)
+    totals[1:] = values
+    return np.cumsum(totals, out=totals)
+
+
+def _counts(flags: Bools, bounds: Int64s) -> Int64s:
+    return np.diff(_totals(flags)[bounds]).astype(np.int64)
+
+
+def _without(words: Words, is_dropped: Bools) -> tuple[Words, Array]:
     """The other words, and the place among their letters of each of the old bounds."""
     if not is_dropped.any():
         return words, words.bounds
     lengths = np.diff(words.bounds)
-    moved = offsets_of(np.where(is_dropped, 0, lengths))
-    letters = np.delete(words.letters, ranges(words.bounds[:-1][is_dropped], lengths[is_dropped]))
-    ends = moved[words.bounds.searchsorted(words.document_ends)]
-    return Words(letters, moved[np.append(~is_dropped, True)], ends), moved
+    is_kept = np.ones(len(words.letters), np.bool_)
+    is_kept[ranges(words.bounds[:-1][is_dropped], lengths[is_dropped])] = False
+    lengths[is_dropped] = 0
+    moved = _totals(lengths)
+    ends = moved[_text_bounds(words)[1:]].astype(np.int64)
+    return Words(words.letters[is_kept], moved[np.append(~is_dropped, True)], ends), moved
 
 
 class _Texts:
@@ -146,33 +173,43 @@ class _Texts:
     def __init__(self, words: Words, items: Items, benchmark_of_item: Int64s, is_wanted: Bools, rules: Rules) -> None:
         self.words, self._items, self._is_wanted, self._rules = words, items, is_wanted, rules
         self._benchmark_of_text = benchmark_of_item[items.item_of_text].astype(np.uint64)
-        self.bounds = words.bounds.searchsorted(np.append(0, words.document_ends))  # of the texts, in words
+        self.bounds = _text_bounds(words)
         self.lengths = np.diff(self.bounds)
-        self._text_of_word = np.repeat(np.arange(len(is_wanted)), self.lengths)
-        self._word_hashes = hashes_of_ranges(words.letters, words.bounds[:-1], np.diff(words.bounds))
+        self._text_of_word = np.repeat(np.arange(len(is_wanted), dtype=np.int32), self.lengths)
         self._common_runs, self._sharers = self._shared_runs(rules.min_words)
         self.is_common = self._covered(self._common_runs, rules.min_words)
         self.is_stock = self._are_stock()
 
     def count(self, flags: Bools) -> Int64s:
         """How many of each text's words are flagged."""
-        return np.diff(offsets_of(flags)[self.bounds])
+        return _counts(flags, self.bounds)
 
-    def sharers_of(self, firsts: Int64s, ends: Int64s) -> Int64s:
+    def sharers_of(self, firsts: Int64s, ends: Int64s) -> Array:
         """For each of these ascending ranges of words, how many items have one with the same letters."""
         starts = self.words.bounds[firsts]
         hashes = hashes_of_ranges(self.words.letters, starts, self.words.bounds[ends] - starts)
-        return self._items_with(hashes, self._text_of_word[firsts])
+        return self._items_with(self._text_of_word[firsts], lambda block: (block, hashes[block]))
 
-    def _items_with(self, hashes: Array, texts: Int64s) -> Int64s:
-        """For each hash, how many items of its benchmark have it. `texts` are theirs, and ascend."""
-        # Each hash makes room for its number in its low bits, since a plain sort is far quicker than `argsort`.
-        bits = np.uint64(len(texts).bit_length())
-        keys = np.sort((hashes ^ self._benchmark_of_text[texts]) << bits | np.arange(len(texts), dtype=np.uint64))
-        hashes, order = keys >> bits, (keys - (keys >> bits << bits)).view(np.int64)
-        group = np.cumsum(firsts_in(hashes)) - 1
-        sharers = np.empty(len(texts), np.int64)
-        sharers[order] = np.bincount(group[firsts_in(hashes, self._items.item_of_text[texts[order]])])[group]
+    def _items_with(self, texts: Array, hashes_in: Callable[[Int64s], tuple[Int64s, Array]]) -> Array:
+        """For each place in the ascending `texts`, how many items of its benchmark have its hash.
+
+        `hashes_in` gives those of some places that have a hash, and their hashes. The others count 0.
+        """
+        # Each hash makes room for its place in its low bits, since a plain sort is far quicker than `argsort`.
+        bits, keys, count = np.uint64(len(texts).bit_length()), np.empty(len(texts), np.uint64), 0
+        for places, hashes in map(hashes_in, numbers_in_blocks(len(texts), AT_ONCE)):
+            keys[count:][: len(places)] = (hashes ^ self._benchmark_of_text[texts[places]]) << bits | places.view("u8")
+            count += len(places)
+        keys, low_bits = keys[:count], (np.uint64(1) << bits) - np.uint64(1)
+        keys.sort()
+        sharers = np.zeros(len(texts), np.int32)
+        for block in np.split(keys, keys.searchsorted(keys[AT_ONCE::AT_ONCE] & ~low_bits)):  # between two hashes
+            hashes, places = block >> bits, (block & low_bits).view(np.int64)
+            is_first = firsts_in(hashes)
+            shared = np.flatnonzero(~is_first | ~np.roll(is_first, -1))
+            group, items = np.cumsum(is_first[shared]) - 1, self._items.item_of_text[texts[places[shared]]]
+            sharers[places] = 1
+            sharers[places[shared]] = np.bincount(group[firsts_in(group, items)])[group]
         return sharers
 
     def _are_stock(self) -> Bools:
@@ -191,7 +228,7 @@ class _Texts:
         is_number = self.words.letters[self.words.bounds[:-1]] <= ord("9")
         is_stock |= is_number & np.repeat(self.count(is_stock) > 0, self.lengths)  # they are what most slots hold
         firsts, lengths = self._stretches(~self.is_common)
-        texts, stock = self._text_of_word[firsts], offsets_of(is_stock)
+        texts, stock = self._text_of_word[firsts], _totals(is_stock)
         own = np.bincount(texts, lengths, len(self.lengths))
         novel = own - np.bincount(texts, stock[firsts + lengths] - stock[firsts], len(self.lengths))
         return (2 * novel <= own) & (novel < 2 * self._rules.words)
@@ -208,15 +245,18 @@ class _Texts:
         judged_words = np.bincount(self._text_of_word[firsts], lengths, len(chosen)).astype(np.int64)
         order = np.argsort(firsts)
         counts = (lengths - sizes + 1)[order]
-        runs = ranges(firsts[order], counts)
-        return Runs(self.words, self._text_of_word[runs], runs, runs + np.repeat(sizes[order], counts), judged_words)
+        runs = np.repeat((firsts[order] - offsets_of(counts)[:-1]).astype(np.int32), counts)
+        runs += np.arange(len(runs), dtype=np.int32)
+        ends = runs + np.repeat(sizes[order].astype(np.int32), counts)
+        return Runs(self.words, np.repeat(self._text_of_word[firsts[order]], counts), runs, ends, judged_words)
 
     def _cores(self, texts: Int64s, size: int) -> tuple[Int64s, Int64s]:
         """Each text without the opening and ending that all of its template's items have, unless it is common."""
         most, owners = np.zeros(len(self.lengths), np.int64), self._text_of_word[self._common_runs]
         np.maximum.at(most, owners, self._sharers)
         is_fixed = self._covered(self._common_runs[self._sharers >= 0.9 * most[owners]], self._rules.min_words)
-        varying = np.concatenate([[-1], np.flatnonzero(~is_fixed), [len(is_fixed)]])
+        is_varying = ~is_fixed & np.repeat(np.isin(np.arange(len(self.lengths)), texts), self.lengths)
+        varying = np.concatenate([[-1], np.flatnonzero(is_varying), [len(is_fixed)]])
         lows, highs = self.bounds[texts], self.bounds[texts + 1]
         firsts, ends = varying[varying.searchsorted(lows)], varying[varying.searchsorted(highs) - 1] + 1
         firsts, ends = np.where(firsts < ends, firsts, lows), np.where(firsts < ends, ends, highs)
@@ -227,16 +267,23 @@ class _Texts:
         is_own = self.sharers_of(firsts, ends) < self._rules.common
         return firsts[is_own], ends[is_own]
 
-    def _shared_runs(self, size: int) -> tuple[Int64s, Int64s]:
+    def _shared_runs(self, size: int) -> tuple[Int64s, Array]:
         """The first word of each run of `size` that is common, and how many items have it."""
-        firsts = ranges(self.bounds[:-1], np.maximum(self.lengths - size + 1, 0) * self._is_wanted)
-        count = max(len(self._word_hashes) - size + 1, 0)
-        hashes = np.zeros(count, np.uint64)
-        for step in range(size if len(firsts) else 0):
-            hashes *= _ODD
-            hashes += self._word_hashes[step : step + count]
-        sharers = self._items_with(hashes[firsts], self._text_of_word[firsts])
-        return firsts[sharers >= self._rules.common], sharers[sharers >= self._rules.common]
+
+        def hashes_in(block: Int64s) -> tuple[Int64s, Array]:
+            texts = self._text_of_word[block]
+            firsts = block[self._is_wanted[texts] & (block + size <= self.bounds[texts + 1])]
+            bounds = self.words.bounds[block[0] : block[-1] + size + 1]
+            of_words = hashes_of_ranges(self.words.letters, bounds[:-1], np.diff(bounds))
+            hashes = np.zeros(max(len(of_words) - size + 1, 0), np.uint64)
+            for step in range(size if len(firsts) else 0):
+                hashes *= _ODD
+                hashes += of_words[step : step + len(hashes)]
+            return firsts, hashes[firsts - block[0]]
+
+        sharers = self._items_with(self._text_of_word, hashes_in)
+        firsts = np.flatnonzero(sharers >= self._rules.common)
+        return firsts, sharers[firsts]
 
     def _covered(self, firsts: Int64s, size: int) -> Bools:
         """Which words lie in runs of `size` that start at these."""

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from tokenloom.arrays import Array, firsts_in, offsets_of
 from tokenloom.corpus.stream import Stream
@@ -55,26 +54,25 @@ def leaks(settings: LeaksSettings) -> Findings | None:
     choice = HubSettings(split=settings.against_split, config=settings.against_config)
     is_divided = bool(settings.document_per or settings.separator)
     reading = Reading(_names(settings.fields), files, is_divided, choice, settings.dtype, decoder)
-    benchmarks = read_benchmarks(settings.against, reading)
+    benchmarks, items = read_benchmarks(settings.against, reading)
     for benchmark in benchmarks:
         if benchmark.node and benchmark.node.stream.content_key == node.stream.content_key:
             raise TokenloomError(
                 f"{benchmark.name} is the data that is searched, so every document would be found. For another of "
                 "its splits, pass `against_split`. For copies within it, use `tokenloom duplicates`."
             )
-    runs = _runs_of(benchmarks, rules)
+    runs = _runs_of(benchmarks, items, rules)
     finder = OverlapFinder(runs, rules.threshold, decoder, functools.partial(speller_of, node, decoder))
-    sought = [rules, decoder.digest, [_digest(benchmark.items) for benchmark in benchmarks]]
+    sought = [rules, decoder.digest, [[benchmark.count, *benchmark.digest] for benchmark in benchmarks]]
     conclude = functools.partial(_conclude, node.stream, decoder, benchmarks, runs, finder)
     return scan.run(
         "leaks", [*sought, [each.name for each in benchmarks]], Reusable(finder, sought), conclude, TextBatch.read
     )
 
 
-def _runs_of(benchmarks: list[Benchmark], rules: Rules) -> ItemRuns:
-    """Items count on across the benchmarks."""
-    benchmark_of_item = np.repeat(np.arange(len(benchmarks)), [benchmark.items.count for benchmark in benchmarks])
-    runs = ItemRuns(Items.join([benchmark.items for benchmark in benchmarks]), benchmark_of_item, rules)
+def _runs_of(benchmarks: list[Benchmark], items: Items, rules: Rules) -> ItemRuns:
+    benchmark_of_item = np.repeat(np.arange(len(benchmarks)), [benchmark.count for benchmark in benchmarks])
+    runs = ItemRuns(items, benchmark_of_item, rules)
     if unjudged := np.setdiff1d(benchmark_of_item, benchmark_of_item[runs.is_judged]).tolist():
         raise TokenloomError(
             f"{benchmarks[unjudged[0]].name}: no item has {rules.min_words} words, so none could be found. "
@@ -92,11 +90,6 @@ def _names(fields: str | Sequence[str] | None) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
-def _digest(items: Items) -> list[object]:
-    arrays = items.words.letters, items.words.bounds, items.words.document_ends, items.item_of_text, items.is_listed
-    return [items.count, *(xxhash.xxh3_64_hexdigest(array.data) for array in arrays)]
-
-
 def _conclude(
     stream: Stream,
     tokenizer: Tokenizer,
@@ -106,7 +99,7 @@ def _conclude(
     scanned: Scanned,
 ) -> dict[str, Any]:
     names = [benchmark.name for benchmark in benchmarks]
-    bounds = offsets_of([benchmark.items.count for benchmark in benchmarks])
+    bounds = offsets_of([benchmark.count for benchmark in benchmarks])
     is_leaked, documents = np.zeros(bounds[-1], np.bool_), np.zeros(len(names), np.int64)
     examples: list[list[dict[str, Any]]] = [[] for _ in names]
     # The first rows are none, so that an empty selection has the columns too.

@@ -98,7 +98,7 @@ class _Search:
 
 def _letters_of(runs: Runs, more: Array | None) -> tuple[Array, Array]:
     """The first letter and the length of each run, and then of `more`."""
-    bounds, more = runs.words.bounds.astype(np.int32), np.zeros((2, 0), np.int32) if more is None else more
+    bounds, more = runs.words.bounds, np.zeros((2, 0), np.int32) if more is None else more
     starts = np.concatenate([bounds[runs.firsts], more[0]], dtype=np.int32)
     return starts, np.concatenate([bounds[runs.ends], more[1]], dtype=np.int32) - starts
 

@@ -111,18 +111,16 @@ class _Level(NamedTuple):
 
 
 def _level_of(width: int, any_run: Sieve, beginnings: Array, lengths: Array) -> _Level:
-    """`beginnings` and `lengths` are those of its own runs."""
-    order = np.argsort(beginnings)
-    beginnings, lengths = beginnings[order], lengths[order]
+    """`beginnings` and `lengths` are those of its own runs. The first is sorted in place."""
+    lengths = lengths[np.argsort(beginnings)]
+    beginnings.sort()
     # Few runs begin alike, so only those are sorted by their lengths too, to drop the pairs that come again.
     is_first = firsts_in(beginnings)
     alike = np.flatnonzero(~is_first | ~np.roll(is_first, -1))
     lengths[alike] = lengths[alike][np.lexsort((lengths[alike], beginnings[alike]))]
-    is_kept = firsts_in(beginnings, lengths)
-    del order
-    beginnings, lengths = beginnings[is_kept], lengths[is_kept]
     own_run = Sieve(len(beginnings)).add(beginnings * MULTIPLIER)  # mixed again, so that the two err independently
-    return _Level(width, any_run, own_run, beginnings, lengths)
+    is_kept = firsts_in(beginnings, lengths)
+    return _Level(width, any_run, own_run, beginnings[is_kept], lengths[is_kept])
 
 
 class RunIndex:
