@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenloom import storage
 from tokenloom.arrays import Array, Int64s
 from tokenloom.arrow_buffers import as_arrow, strings_of
 from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError
-from tokenloom.sampling.provenance import origin_of
+from tokenloom.sampling.provenance import place_of
 from tokenloom.spelling import option
 
 
@@ -29,16 +28,6 @@ class Findings(Dataset):
         assert node.selection is not None
         super().__init__(node)
         self.report: dict[str, Any] = node.selection.notes["report"]
-
-
-def place_of(stream: Stream, document: int) -> str:
-    """The file and row that a document came from; or its shard, where that is not recorded."""
-    shard, number = stream.find(document)
-    origin = origin_of(shard, number)
-    if origin is None:
-        return f"{storage.name(shard.path)}, document {number:,}"
-    file = storage.without_credentials(origin.file)
-    return file if origin.row is None else f"{file}, {origin.row_word} {origin.row}"
 
 
 def described(stream: Stream, document: int) -> dict[str, Any]:
