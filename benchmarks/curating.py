@@ -20,9 +20,11 @@ from benchmarks.harness import GPT2, ROOT, TOKENLOOM, Bench, Row, measure, measu
 
 DECON_PYTHON = os.environ.get("DECON_PYTHON", ROOT / ".venv-decon/bin/python")
 PHRASE = "the rest of the file is"
+EMAIL = r"[A-Za-z0-9._%+-]+@[A-Za-z0-9.-]+\.[A-Za-z]{2,}"
 EOS = 50256
 CASES = 400  # of each kind
 ITEMS, ITEM_WORDS = 20_000, 50
+MANY_ITEMS_BYTES = 100_000_000
 PEER_BYTES = 40_000_000
 
 
@@ -121,6 +123,12 @@ def mmap_find(folder, ids):
     seconds = time.process_time() - start
     ends = np.flatnonzero(np.fromfile(path, np.uint16) == EOS)  # a planted corpus is one shard
     return {"seconds": seconds, "found": ends.searchsorted(found).tolist()}
+
+
+def python_re(path):
+    pattern, start = re.compile(EMAIL), time.process_time()
+    spans = sum(len([found.span() for found in pattern.finditer(text)]) for text in _texts(path))
+    return {"seconds": time.process_time() - start, "spans": spans}
 
 
 def datatrove(path, folder):
@@ -228,6 +236,21 @@ class _Suite:
             )
         ]
 
+    def regex(self):
+        head = self.bench.head("mixed.jsonl", PEER_BYTES)
+        ours, peer = self.bench.medians(
+            lambda: self.ours("find", self.data, "--regex", EMAIL), lambda: measure_function(python_re, head)
+        )
+        rate, its_rate = _rate(self.corpus, ours.cpu_seconds), _rate(head, peer.seconds)
+        figures = f"{rate:.0f} MB/s", f"`re` on the JSON Lines: {its_rate:.1f} MB/s"
+        return [Row("`find --regex`, e-mail addresses", *figures, rate / its_rate, 60 / its_rate, ours.peak_mb)]
+
+    def many_items(self):
+        items = self.bench.head("mixed.jsonl", MANY_ITEMS_BYTES)
+        ours = self.ours("leaks", self.scratch / "leaks-data", "--against", items)
+        work = f"`leaks`, {items.stat().st_size / 1e6:.0f} MB of the corpus as items"
+        return [Row(work, f"{ours.cpu_seconds:.1f} s", "", peak_mb=ours.peak_mb, note="target: under 1,500 MB")]
+
     def duplicates(self):
         head, copies = self.bench.head("mixed.jsonl", PEER_BYTES), self.scratch / "copies.jsonl"
         ours, fast = self.bench.medians(
@@ -270,7 +293,7 @@ class _Suite:
                 f"{rate:.0f} MB/s; {_quality(self.planted('leaks', 'leaks', *against))}",
                 f"decon, scan alone: {its_rate:.1f} MB/s; {_quality(its_cases)}",
                 speedup=rate / its_rate,
-                target=10,
+                target=max(10, 110 / its_rate),
                 peak_mb=ours.peak_mb,
                 chart="leaks vs decon",
             )
@@ -280,4 +303,4 @@ class _Suite:
 def run(bench: Bench) -> list[Row]:
     suite = _Suite(bench)
     exact = suite.exact_duplicates()  # it prepares the corpus for the others
-    return [*suite.find(), *exact, *suite.duplicates(), *suite.leaks()]
+    return [*suite.find(), *suite.regex(), *exact, *suite.duplicates(), *suite.leaks(), *suite.many_items()]

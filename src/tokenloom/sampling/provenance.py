@@ -59,7 +59,8 @@ def place_of(stream: Stream, document: int) -> str:
     origin = origin_of(shard, number)
     if origin is None:
         return f"{storage.name(shard.path)}, document {number:,}"
-    return origin.file if origin.row is None else f"{origin.file}, {origin.row_word} {origin.row}"
+    file = storage.without_credentials(origin.file)
+    return file if origin.row is None else f"{file}, {origin.row_word} {origin.row}"
 
 
 class Provenance:
