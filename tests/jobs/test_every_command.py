@@ -36,6 +36,9 @@ COMMANDS = {
     "parquet": lambda data, out, n, **more: tl.convert(data, out, format="parquet", shard_size=2000 + 1000 * n, **more),
     "jsonl": lambda data, out, n, **more: tl.convert(data, out, format="jsonl", shard_size=2000 + 1000 * n, **more),
     "select": lambda data, out, n, **more: tl.select(data, out, tokens=500, seed=n, **more),
+    "edit": lambda data, out, n, **more: tl.select(
+        data, out, replace=[(data.with_name("hits"), "XY"[n])], group_by="score", **more
+    ),
     "find": lambda data, out, n, **more: tl.find(data, "ab"[n], out=out, workers=1, **more),
     "duplicates": lambda data, out, n, **more: tl.duplicates(data, out=out, exact=bool(n), workers=1, **more),
     "leaks": lambda data, out, n, **more: tl.leaks(data, [TEXTS[n::5]], words=4, out=out, workers=1, **more),
@@ -48,7 +51,9 @@ COMMANDS = {
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return prepared(tmp_path_factory.mktemp("jobs") / "data", RECORDS, keep="score")
+    data = prepared(tmp_path_factory.mktemp("jobs") / "data", RECORDS, keep="score")
+    tl.find(data, "ab", out=data.with_name("hits"), workers=1)
+    return data
 
 
 @pytest.fixture(params=COMMANDS)

@@ -13,7 +13,7 @@ from tokenloom.errors import TokenloomError, warn
 from tokenloom.inspection.marks import Marks
 from tokenloom.loading.load import load
 from tokenloom.sampling.checks import MAX_TOKENS_AT_ONCE, checked_length, packing_of
-from tokenloom.sampling.provenance import Piece
+from tokenloom.sampling.provenance import Piece, origin_of
 from tokenloom.sampling.sample_order import Order
 from tokenloom.sampling.samples import checked_indices
 from tokenloom.settings.declare import takes_arguments_of
@@ -101,20 +101,22 @@ def _row_of_documents(dataset: Dataset, numbers: list[int], speller: _Speller) -
     shown = [name for name in table.names if name == "parent_document" or name in table.stored_names]
     positions, labels = offsets_of(node.stream.lengths_of(documents)).tolist(), node.stream.labels_of(documents)
     pieces = []
-    for index, record, label, position in zip(documents.tolist(), records, labels, positions, strict=False):
-        shard, number = node.stream.find(index)
-        columns = {name: record[name] for name in shown}
+    for owner, begin, length, place, number in np.stack(node.stream.parts_of(documents), axis=1).tolist():
+        index, shard = int(documents[owner]), node.shards[place]
+        if not begin:
+            ids, trained = dataset.document(index), dataset.loss_mask(index)
+        file, _, row = origin_of(shard, number) or (None, None, None)
         piece = Piece(
-            dataset=label or dataset.name,
+            dataset=labels[owner] or dataset.name,
             shard=shard.path,
             document=number,
-            begin=0,
-            end=record["num_tokens"],
-            position=position,
-            source=record["source_file"],
-            row=record["source_row"],
+            begin=begin,
+            end=begin + length,
+            position=positions[owner] + begin,
+            source=file,
+            row=row,
             index=index,
-            columns=columns,
+            columns={} if begin else {name: records[owner][name] for name in shown},
         )
-        pieces.append(speller.described(piece, dataset.document(index), dataset.loss_mask(index)))
+        pieces.append(speller.described(piece, ids[piece.begin : piece.end], trained[piece.begin : piece.end]))
     return {"row": 0, "sample": None, "pieces": pieces}

@@ -19,7 +19,7 @@ from tokenloom.tokenization.spelled import Spelled, Stretches
 from tokenloom.tokenization.splicing import NEW, NO_TEXT, BadEdit, Spliced, Splicer
 
 # What chat templates spell as ordinary text: a role's name after a marker, and markers that are not special tokens.
-_ROLE = r"(?:system|developer|user|assistant|model|tool|ipython)\b\n*"
+_ROLE = r" ?(?:system|developer|user|assistant|model|tool|ipython)\b"
 _TEXT_MARKERS = r"<[|｜][\w▁]+[|｜]>|\[/?INST\]|<</?SYS>>|</?(?:think|tool_call|tool_response)>"
 
 
@@ -87,7 +87,7 @@ class EditedParts:
         if not len(rows):
             return
         tokenizer, documents = self._splicer.tokenizer, self._text.documents
-        markers = re.compile(f"(?:{tokenizer.special_pattern.pattern}|{_TEXT_MARKERS})(?:{_ROLE})?")
+        markers = re.compile(f"(?:{tokenizer.special_pattern.pattern}|{_TEXT_MARKERS})(?:{_ROLE})?\n*")
         for row, text in zip(rows.tolist(), decode_all(tokenizer, documents.take(rows)).to_pylist(), strict=True):
             begins, ends = np.array(spans[row]).T
             for marker in markers.finditer(text):
