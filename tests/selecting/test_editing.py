@@ -7,13 +7,13 @@ import shutil
 
 import numpy as np
 import pytest
+from families import BERT, DATA, GPT2, PROSE, T5, reference_of, tokenizer_of
+from helpers import documents_of, prepared, some_texts, stream_of, texts_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 import tokenloom as tl
-from families import BERT, DATA, GPT2, PROSE, T5, reference_of, tokenizer_of
-from helpers import documents_of, prepared, some_texts, stream_of, texts_of
 from tokenloom.blending.data_path import data_path_of
 from tokenloom.datasets.dataset import node_of
 from tokenloom.documents import Documents
