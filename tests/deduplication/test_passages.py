@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import random
 import re
 
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import tokenloom as tl
-from tokenloom.deduplication import joined_windows, line_hashes, line_windows, passages
+from tokenloom.deduplication import joined_windows, line_hashes, line_windows, passages, places
 from tokenloom.scanning import scan, stages
 from tokenloom.tokenization.tokenizer_files import from_definition
 
@@ -92,6 +93,7 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(scan, "UNIT_TOKENS", 5000)
     monkeypatch.setattr(stages, "PARTITION_BYTES", 2000)
     monkeypatch.setattr(line_hashes, "_PIECE_TOKENS", 61)
+    monkeypatch.setattr(places, "_PIECE_TOKENS", 61)
     monkeypatch.setattr(line_windows, "_BLOCK_LINES", 17)
     monkeypatch.setattr(passages, "_BLOCK_ROWS", 50)
     monkeypatch.setattr(joined_windows, "_JOINED_BITS", 16 + 6)
@@ -306,3 +308,21 @@ def test_data_without_passages_is_refused(tmp_path):
     data = prepared(tmp_path / "pairs", [pair], prompt_field="prompt", chosen_field="chosen", rejected_field="rejected")
     with pytest.raises(tl.TokenloomError, match="preference pairs"):
         tl.duplicates(data, passages=True)
+
+
+def test_the_spans_of_an_edited_dataset_are_of_its_text(tmp_path):
+    data = prepared(tmp_path / "data", [f"Secret one\n{FOOTER}", f"Ünd Secret\n{FOOTER}Secret", f"{FOOTER}Secret"])
+    tl.duplicates(data, out=tmp_path / "before", passages=True)
+    edited = tl.select(data, replace=[(tl.find(data, "Secret"), "é")])
+    repeats = tl.duplicates(edited, passages=True, reuse=tmp_path / "before")
+    cut = tl.select(edited, cut=[repeats])
+    assert cut.texts(range(cut.num_documents)) == [f"é one\n{FOOTER}", "Ünd é\né"]
+
+
+def test_the_stages_can_be_sent_to_other_processes(tmp_path, monkeypatch):
+    def run_a_copy(work, *rest):
+        return run_unit(pickle.loads(pickle.dumps(work)), *rest)
+
+    run_unit = scan._Work.__call__
+    monkeypatch.setattr(scan._Work, "__call__", run_a_copy)
+    assert found_texts(prepared(tmp_path / "data", [FOOTER, FOOTER])) == {1: [FOOTER]}

@@ -15,6 +15,7 @@ A source always ends before its copy begins. So the first of equal lines is in n
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.scanning.findings import Findings, described
 from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.scan import Pace, Scan, Scanned
-from tokenloom.scanning.stages import Exchange, Stage, Step, partition_of, partitions_for, rows_with
+from tokenloom.scanning.stages import Exchange, Stage, Step, joined_rows, partition_of, partitions_for, rows_with
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.settings.curation import DuplicatesSettings
 from tokenloom.spans import SPANS, Spans
@@ -43,7 +44,7 @@ from tokenloom.tree.node import Node
 VERSION = 1
 
 _PACE = Pace(unit_tokens=1 << 24, batch_tokens=1 << 19)
-_TOKENS_PER_WINDOW = 10  # in code; prose has fewer windows
+_TOKENS_PER_WINDOW = 20  # where half the lines of code occur twice; prose has fewer windows
 _BLOCK_ROWS = 1 << 19
 _LISTED, _SHOWN_TOKENS = 5, 100
 
@@ -82,13 +83,13 @@ class _Search:
         self._excluded_bits = np.packbits(excluded_documents(node), bitorder="little") if node.exclusions else None
         partitions = partitions_for(node.num_tokens // _TOKENS_PER_WINDOW * WINDOW.itemsize)
         self._min_tokens, self._units = min_tokens, units
-        self._lines = Exchange("lines", _HASH, partitions // 4 + 1)
+        self._lines = Exchange("lines", _HASH, partitions // 2 + 1)
         self._shared_lines = Exchange("shared lines", _HASH, units)
         self._unit_bits = np.uint64((1 << units.bit_length()) - 1)
         self._windows = Exchange("windows", WINDOW, partitions)
         self._copies = Exchange("copies", COPY, units)
         self._spans = Exchange("spans", _SPAN, 1)
-        self._tallies = Exchange("tallies", _TALLY, partitions // 8 + 1)
+        self._tallies = Exchange("tallies", _TALLY, partitions // 4 + 1)
         self._costliest = Exchange("costliest", _TALLY, 1)
 
     @property
@@ -126,19 +127,18 @@ class _Search:
             step.send(self._windows, windows, partition_of(windows["hash"], self._windows.partitions))
 
     def _pair(self, step: Step) -> None:
-        windows = step.read(self._windows)
-        shared = _sharing_a_hash(windows["hash"])
-        is_first, documents = firsts_in(windows["hash"][shared]), windows["document"][shared]
-        numbers = np.arange(len(shared))
-        # If the copy that stays were an excluded one, the passage would be lost.
-        candidates = np.where(self._is_excluded(documents), len(shared), numbers)
-        sources = np.minimum.reduceat(candidates, np.flatnonzero(is_first))[np.cumsum(is_first) - 1]
-        later = np.flatnonzero(sources < numbers)
-        for first in range(0, len(later), _BLOCK_ROWS):
-            block = later[first : first + _BLOCK_ROWS]
-            ours, theirs = windows.take(shared[block]), windows.take(shared[sources[block]])
+        """Only sources are held on to, as one window may have any number of copies."""
+        sources = np.zeros(0, WINDOW)
+        for pieces in _in_blocks(step.pieces(self._windows), lambda: len(sources)):
+            windows = joined_rows([sources, *pieces], WINDOW)
+            # If the copy that stays were an excluded one, the passage would be lost.
+            may_stay = ~self._is_excluded(windows["document"])
+            later, earlier = _paired(windows["hash"], may_stay)
+            ours, theirs = windows.take(later), windows.take(earlier)
             copies = rows_with(COPY, *(each[name] for each in (ours, theirs) for name in ("document", "begin", "end")))
             step.send(self._copies, copies, step.unit_of(copies["document"]))
+            may_stay[later] = False
+            sources = windows.compress(may_stay)
 
     def _is_excluded(self, documents: Int64s) -> Bools:
         if self._excluded_bits is None:
@@ -155,10 +155,11 @@ class _Search:
         counts = np.bincount(rows, minlength=len(step.documents))
         bounds = offsets_of(counts)
         for batch in batches_of(np.where(counts > 0, np.diff(offsets), 0)):
-            windows = copies.take(order[bounds[batch.start] : bounds[batch.stop]])
-            passages, lacks_end = verified_passages(self._places, windows, self._are_inward(windows))
-            if len(passages):
-                self._send_spans(step, passages, lacks_end)
+            ours = order[bounds[batch.start] : bounds[batch.stop]]
+            blocks = (copies.take(ours[first : first + _BLOCK_ROWS]) for first in range(0, len(ours), _BLOCK_ROWS))
+            found = [verified_passages(self._places, windows, self._are_inward(windows)) for windows in blocks]
+            if any(len(passages) for passages, _ in found):
+                self._send_spans(step, *map(np.concatenate, zip(*found, strict=True)))
 
     def _are_inward(self, windows: Array) -> Bools:
         """Spans are cut from a stored document wherever it is listed, so a second listing is no copy of the first."""
@@ -212,13 +213,30 @@ def _alike_but_for(low_bits: np.uint64, values: Array) -> Array:
     return values.compress((np.append(is_like_next, False) | np.append(False, is_like_next))[: len(values)])
 
 
-def _sharing_a_hash(hashes: Array) -> Int64s:
-    """The rows whose hash may be another's too: by hash, and those of one hash in their order."""
+def _in_blocks(pieces: Iterator[Array], carried: Callable[[], int]) -> Iterator[list[Array]]:
+    """No block but the last has fewer rows than are `carried` into it, so going through those again is cheap."""
+    block, size = [], 0
+    for piece in pieces:
+        for first in range(0, len(piece), _BLOCK_ROWS):
+            block.append(piece[first : first + _BLOCK_ROWS])
+            size += len(block[-1])
+            if size >= max(_BLOCK_ROWS, carried()):
+                yield block
+                block, size = [], 0
+    yield block
+
+
+def _paired(hashes: Array, may_stay: Bools) -> tuple[Int64s, Int64s]:
+    """The rows that come after the first of their hash which may stay, and for each of them that one."""
     # Sorting values is several times quicker than `argsort`, so each row's number takes the place of its low bits.
     low_bits = np.uint64((1 << len(hashes).bit_length()) - 1)
     packed = hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint64)
-    rows: Int64s = (_alike_but_for(low_bits, packed) & low_bits).view(np.int64)
-    return rows[np.argsort(hashes[rows], kind="stable")]
+    rows = (_alike_but_for(low_bits, packed) & low_bits).view(np.int64)
+    rows = rows[np.argsort(hashes[rows], kind="stable")]
+    is_first = firsts_in(hashes[rows])
+    staying = np.minimum.reduceat(np.where(may_stay[rows], rows, len(hashes)), np.flatnonzero(is_first))
+    sources = staying[np.cumsum(is_first) - 1]
+    return rows[sources < rows], sources[sources < rows]
 
 
 def _added(tallies: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Bools, Int64s, offsets_of, text_buffers
+from tokenloom.arrays import Bools, Int64s, distinct, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_flags, is_valid, looked_up, strings_over, trimmed_runs
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import marker_counts
@@ -24,6 +24,7 @@ BYTE_BITS = 16
 LINE_END = ord("\n")
 
 _BYTE_MASK = (1 << BYTE_BITS) - 1
+_PIECE_TOKENS = 1 << 17
 
 
 class Unmarked(NamedTuple):
@@ -55,7 +56,7 @@ class Places:
         self._stream, self._tokenizer, self._spelling = stream, tokenizer, tokenizer.token_bytes
         data, offsets = self._spelling.data, self._spelling.offsets
         self._running_characters = offsets_of(data & 0xC0 != 0x80)
-        self._characters = np.diff(self._running_characters[offsets]).astype(np.uint16)
+        self._characters = np.diff(self._running_characters[offsets])
         tokens = map(self._spelling.__getitem__, range(len(self._spelling)))
         self._is_partial = np.array([each.decode(errors="ignore").encode() != each for each in tokens], np.bool_)
 
@@ -112,9 +113,13 @@ class Places:
 
     def _running_count(self, documents: Documents, tokens: Int64s) -> Int64s:
         """The characters of the batch before each of these tokens."""
-        cuts = np.unique(np.append(tokens, 0))
-        characters = np.append(looked_up(self._characters, documents.tokens), np.uint16(0))
-        return offsets_of(np.add.reduceat(characters, cuts, dtype=np.int64))[cuts.searchsorted(tokens)]
+        cuts = distinct(np.append(tokens, np.arange(0, len(documents.tokens), _PIECE_TOKENS)))
+        counts = []
+        for first in range(0, len(documents.tokens), _PIECE_TOKENS):
+            piece = looked_up(self._characters, documents.tokens[first : first + _PIECE_TOKENS])
+            own = cuts[cuts.searchsorted(first) : cuts.searchsorted(first + len(piece))]
+            counts.append(np.add.reduceat(piece, own - first))
+        return offsets_of(np.concatenate(counts))[cuts.searchsorted(tokens)]
 
     def _are_whole(self, documents: Documents) -> bool:
         """Whether all are valid UTF-8. That rests on the runs of tokens that hold parts of characters."""
