@@ -9,7 +9,7 @@ import re
 import numpy as np
 import pytest
 import yaml
-from helpers import contents, prepared, write_jsonl
+from helpers import prepared, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -240,14 +240,6 @@ def test_a_special_token_ends_a_passage(tmp_path):
     tokenizer, text = tokenizer_with([], False), f"{FOOTER}Über</s>{FOOTER.upper()}"
     data = prepared(tmp_path / "data", [text, text], tokenizer=tokenizer, parse_special_tokens=True)
     assert found_texts(data) == {1: [f"{FOOTER}Über", FOOTER.upper()]}
-
-
-def test_parts_and_threads_write_the_same_files(small_steps, tmp_path):
-    data, options = prepared(tmp_path / "data", mixed_lines(1)), {"passages": True, "min_tokens": 8}
-    found = tl.duplicates(data, out=tmp_path / "whole", workers=1, **options)
-    assert tl.duplicates(data, out=tmp_path / "parts", part="1/2", workers=3, **options) is None
-    assert tl.duplicates(data, out=tmp_path / "parts", part="0/2", workers=3, **options).report == found.report
-    assert contents(tmp_path / "whole") == contents(tmp_path / "parts")
 
 
 def test_lines_are_not_hashed_again_for_another_length(tmp_path, monkeypatch):

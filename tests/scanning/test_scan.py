@@ -18,11 +18,12 @@ TEXTS += TEXTS[::7] + [text + "!" for text in TEXTS[::5]]
 SEARCHES = {
     "find": functools.partial(tl.find, phrases=["abc", "é\n"]),
     "duplicates": tl.duplicates,
+    "passages": functools.partial(tl.duplicates, passages=True, min_tokens=20),
     "leaks": functools.partial(tl.leaks, against=[TEXTS[::10]], words=4),
 }
 UNIT_TOKENS = 20_000
 
-# The three searches in a process of their own. It kills itself at a given unit's start.
+# The searches in a process of their own. It kills itself at a given unit's start.
 DRIVER = f"""
 import os, signal, sys
 from test_scan import SEARCHES, scan

@@ -13,6 +13,7 @@ from tokenloom.cli.info import excluded_in, show_selection
 from tokenloom.cli.output import print_json, say, table
 from tokenloom.display import one_line, percent, printable
 from tokenloom.errors import and_more
+from tokenloom.own_process import reuse_large_buffers
 
 if TYPE_CHECKING:
     from tokenloom.scanning.findings import Findings
@@ -97,6 +98,7 @@ def _steps(steps: list[int], taken: int | None) -> str:
 @command("settings.curation:DuplicatesSettings", json=JSON)
 def duplicates(json: bool, **arguments: Any) -> None:
     """Find the copies of documents: exact, near, or with an equal key. Or find repeated passages."""
+    reuse_large_buffers()
     found = tl.duplicates(**arguments)
     if arguments["passages"]:
         _print_findings(found, arguments, json, _print_passages, "repeat a passage", _CUT)
@@ -106,8 +108,7 @@ def duplicates(json: bool, **arguments: Any) -> None:
 
 def _print_passages(report: dict[str, Any]) -> None:
     if report["spans"]:
-        tokens, share = report["repeated_tokens"], percent(report["repeated_tokens"] / report["searched"]["tokens"])
-        say(f"The repeats are {tokens:,} tokens ({share} of all) in {report['spans']:,} spans. These cost the most:")
+        say(f"Tokens: {report['repeated_tokens']:,}. Spans: {report['spans']:,}. The passages that cost the most:")
     for passage in report["passages"]:
         copies = "1 copy" if passage["copies"] == 1 else f"{passage['copies']:,} copies"
         say(f"\n── {passage['tokens']:,} tokens in {copies}. It stays in {_title_of(passage['first'])}", "cyan")
@@ -230,7 +231,7 @@ def _print_findings(
         print_json({"finished": True, "documents": found.num_documents, "tokens": found.num_tokens, **found.report})
         return
     searched = found.report["searched"]
-    share = percent(found.num_tokens / (searched["tokens"] or 1))
+    share = percent(found.report.get("repeated_tokens", found.num_tokens) / (searched["tokens"] or 1))
     say(f"{found.num_documents:,} of {searched['documents']:,} documents {what} ({share} of the tokens).", "bold")
     print_report(found.report)
     if found.num_documents:

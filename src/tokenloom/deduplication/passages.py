@@ -15,7 +15,7 @@ A source always ends before its copy begins. So the first of equal lines is in n
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -128,9 +128,9 @@ class _Search:
 
     def _pair(self, step: Step) -> None:
         """Only sources are held on to, as one window may have any number of copies."""
-        sources = np.zeros(0, WINDOW)
-        for pieces in _in_blocks(step.pieces(self._windows), lambda: len(sources)):
-            windows = joined_rows([sources, *pieces], WINDOW)
+        sources, pieces = np.zeros(0, WINDOW), step.pieces(self._windows)
+        while block := _at_least(max(_BLOCK_ROWS, len(sources)), pieces):
+            windows = joined_rows([sources, *block], WINDOW)
             # If the copy that stays were an excluded one, the passage would be lost.
             may_stay = ~self._is_excluded(windows["document"])
             later, earlier = _paired(windows["hash"], may_stay)
@@ -213,17 +213,13 @@ def _alike_but_for(low_bits: np.uint64, values: Array) -> Array:
     return values.compress((np.append(is_like_next, False) | np.append(False, is_like_next))[: len(values)])
 
 
-def _in_blocks(pieces: Iterator[Array], carried: Callable[[], int]) -> Iterator[list[Array]]:
-    """No block but the last has fewer rows than are `carried` into it, so going through those again is cheap."""
-    block, size = [], 0
-    for piece in pieces:
-        for first in range(0, len(piece), _BLOCK_ROWS):
-            block.append(piece[first : first + _BLOCK_ROWS])
-            size += len(block[-1])
-            if size >= max(_BLOCK_ROWS, carried()):
-                yield block
-                block, size = [], 0
-    yield block
+def _at_least(count: int, pieces: Iterator[Array]) -> list[Array]:
+    """The next pieces, until they have so many rows."""
+    taken = []
+    while count > 0 and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        count -= len(piece)
+    return taken
 
 
 def _paired(hashes: Array, may_stay: Bools) -> tuple[Int64s, Int64s]:
