@@ -34,6 +34,7 @@ from tokenloom.storage.random_access import StoredArray
 Holder: TypeAlias = "Shard | DocumentList[Stream]"
 
 _BLOCK_DOCUMENTS = 1 << 16  # a pass over all documents takes this many at a time
+_DOCUMENTS_PER_LOOK_UP = 8  # to read the bounds of so many in a row costs as much as to look up those of one
 
 
 class Segment(NamedTuple):
@@ -348,8 +349,12 @@ class Stream(PicklesLightly):
         lengths = np.empty(len(documents), np.int64)
         for first in range(0, len(documents), _BLOCK_DOCUMENTS):
             block = documents[first : first + _BLOCK_DOCUMENTS]
-            begins, ends = self.offsets(np.stack([block, block + 1]))
-            lengths[first : first + _BLOCK_DOCUMENTS] = ends - begins
+            low, high = int(block.min()), int(block.max()) + 1
+            if high - low <= _DOCUMENTS_PER_LOOK_UP * len(block):
+                found = np.diff(self.offset_range(low, high))[block - low]
+            else:
+                found = np.diff(self.offsets(np.stack([block, block + 1])), axis=0)[0]
+            lengths[first : first + _BLOCK_DOCUMENTS] = found
         return lengths
 
     def document_lengths(self) -> Int64s:
