@@ -129,6 +129,8 @@ def _words(field: dataclasses.Field[Any], value: Any) -> list[str] | None:
         return [flag_of(field.name if value else f"no_{field.name}")]
     is_several = about.repeatable and isinstance(value, list) and not all(isinstance(each, int) for each in value)
     between = "=" if "=" in (about.metavar or "") else ","
+    if between == "=" and any("=" in pair[0] for pair in value):  # the command would part it at the wrong one
+        return None
     texts = [_text(each, between) for each in (value if is_several else [value])]
     if not field.kw_only and field.name != "against":
         return texts

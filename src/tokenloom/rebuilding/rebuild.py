@@ -10,7 +10,8 @@ from tokenloom.display import printable
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.finding.find import find
 from tokenloom.inspection.chain import SETTINGS, loaded
-from tokenloom.jobs.engines import engine_for
+from tokenloom.jobs.engines import engine_for, parse_part
+from tokenloom.jobs.locks import FolderInUse
 from tokenloom.leakage.leaks import leaks
 from tokenloom.loading.load import load, load_node
 from tokenloom.loading.selection_files import SELECTION
@@ -19,11 +20,12 @@ from tokenloom.scanning.recording import recorded_fields, step_of
 from tokenloom.scanning.selection_job import check_is_for_a_selection
 from tokenloom.scoring.score import score
 from tokenloom.selecting.select import select
-from tokenloom.settings.curation import RebuildSettings
+from tokenloom.settings.curation import RebuildSettings, SelectSettings
 from tokenloom.settings.declare import takes_arguments_of, values_of
+from tokenloom.storage.waiting import pause
 
-_COMMANDS: dict[str, Callable[..., Dataset | None]] = {
-    "select": select,
+_PAUSE_SECONDS = 1  # between looks at a step that other parts have yet to finish
+_SCANS: dict[str, Callable[..., Dataset | None]] = {
     "find": find,
     "duplicates": duplicates,
     "leaks": leaks,
@@ -48,6 +50,8 @@ def rebuild(settings: RebuildSettings) -> Dataset | None:
 
 def checked_plan(settings: RebuildSettings) -> RebuildPlan:
     engine_for(settings)
+    if settings.part is not None and settings.overwrite:
+        raise TokenloomError("`overwrite=True` would delete other parts' work. Pick a new `out`.")
     plan = RebuildPlan(settings)
     if (entry := storage.stat(plan.out)) and not entry.is_folder:
         raise TokenloomError(f"{plan.out} is a file. `out` must be a folder.")
@@ -63,6 +67,8 @@ def results_of(plan: RebuildPlan, settings: RebuildSettings) -> Iterator[Dataset
     for number, step in enumerate(plan.steps, 1):
         try:
             result = _run(step, settings)
+            if result is None and settings.together:
+                result = _awaited(step.out)
         except TokenloomError as error:
             raise TokenloomError(f"Step {number} of {len(plan.steps)}, {step.command}: {error}") from error
         yield result
@@ -76,18 +82,38 @@ def _run(step: PlannedStep, settings: RebuildSettings) -> Dataset | None:
     if "reuse" in how:
         how["reuse"] = step.earlier if settings.reuse and _holds_a_selection(step.earlier) else None
     arguments = step.arguments | how | {"out": step.out}
-    # A scan knows its own finished result. `select` takes none for finished.
-    if step.command == "select" and not settings.overwrite and _is_made(group(**arguments)):
-        return load(step.out)
-    return _COMMANDS[step.command](**arguments)
+    return _SCANS[step.command](**arguments) if step.command in _SCANS else _selected(arguments, settings)
+
+
+def _selected(arguments: dict[str, Any], settings: RebuildSettings) -> Dataset | None:
+    """Unlike a scan, `select` takes no result for finished, and has no parts. None if another part runs it."""
+    out, part = arguments["out"], parse_part(settings.part)
+    if not settings.overwrite and _is_made(SelectSettings(**arguments)):
+        return load(out)
+    if part and part[0] and settings.together:
+        _awaited(out)
+        if _is_made(SelectSettings(**arguments)):
+            return load(out)
+    try:
+        return select(**arguments)
+    except FolderInUse:
+        if part is None:
+            raise
+        return None
+
+
+def _awaited(out: str) -> Dataset:
+    while not _holds_a_selection(out):
+        pause(_PAUSE_SECONDS)
+    return load(out)
 
 
 def _holds_a_selection(folder: str | None) -> bool:
     return folder is not None and storage.exists(f"{folder}/{SELECTION}")
 
 
-def _is_made(settings: Any) -> bool:
-    stored = loaded(settings.out) if _holds_a_selection(settings.out) else None
+def _is_made(settings: SelectSettings) -> bool:
+    stored = loaded(settings.out)
     if not (stored and stored.selection and stored.selection.step):
         return False
     return stored.selection.step.key == step_of("select", settings, load_node(settings.data, **settings.opening)).key

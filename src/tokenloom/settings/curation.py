@@ -330,4 +330,5 @@ class RebuildSettings(RunSettings):
     )
     reuse: bool = setting(True, "Take over the work that the earlier steps did on the same shards.")
     keep_work: bool = like(ScanSettings, "keep_work", help="Keep in `out` what a later rebuild can reuse.")
+    together: bool = setting(False, "With `part`: all parts run at the same time, so they wait for one another.")
     overwrite: bool = setting(False, "Run every step afresh, and replace what is in `out`.")
