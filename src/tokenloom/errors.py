@@ -1,6 +1,5 @@
 """The error and warning types, and the phrases that their messages share."""
 
-import difflib
 import importlib
 import warnings
 from collections.abc import Iterable
@@ -38,6 +37,8 @@ def warn(message: str) -> None:
 
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence naming the near miss, with a leading space; empty if there is none."""
+    import difflib
+
     close = difflib.get_close_matches(str(word), list(known), n=1)
     return f' Did you mean "{close[0]}"?' if close else ""
 

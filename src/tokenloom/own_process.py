@@ -1,8 +1,11 @@
 """Settings of the whole process. A command or one of our workers may change them, and a library call may not."""
 
 import atexit
+import contextlib
 import gc
 import os
+import sys
+from collections.abc import Iterator
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as glibc's malloc.h numbers them
 
@@ -11,6 +14,29 @@ def start_and_end_quickly() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we multiply no matrices; idle threads slow the start
     gc.set_threshold(100_000)  # most objects are made by imports and live to the end,
     atexit.register(gc.freeze)  # where there is no use in searching them for cycles
+
+
+@contextlib.contextmanager
+def ending_at_once() -> Iterator[None]:
+    """Leave a command's objects for the system to free: to take a tokenizer apart costs a twentieth of a small job.
+
+    Python still joins all threads first, and runs every exit handler that is registered within.
+    """
+    status: list[int] = []
+
+    def end() -> None:
+        if status:
+            with contextlib.suppress(OSError):  # Python then tries again, and reports it
+                for stream in filter(None, (sys.stdout, sys.stderr)):
+                    stream.flush()
+                os._exit(status[0])
+
+    atexit.register(end)
+    try:
+        yield
+    except SystemExit as stop:
+        status += [stop.code] if isinstance(stop.code, int) else []
+        raise
 
 
 def reuse_large_buffers() -> None:

@@ -12,6 +12,7 @@ from helpers import documents_of, write_jsonl
 from tokenizers import Tokenizer
 
 import tokenloom as tl
+from tokenloom.tokenization.chat import turns as chat_turns
 
 CHATML = without_tags(STYLES["chatml"])
 
@@ -229,3 +230,16 @@ def test_a_quote_that_the_vocabulary_would_turn_into_the_token_is_refused(prepar
 def test_refusals(prepare, template, messages, message):
     with pytest.raises(tl.TokenloomError, match=message):
         prepare([{"messages": messages}], template)
+
+
+def test_a_conversation_is_traced_unless_it_is_rendered_verbatim(tmp_path, monkeypatch):
+    """The template treats the made-up conversation of tracers well, and only some real ones badly."""
+    moody = "{% for m in messages %}<|start|>{{ m.role }}\n"
+    moody += "{{ m.content if m.content[:4] != 'drop' }}5%<|end|>\n{% endfor %}"
+    traced, trace = [], chat_turns.trace
+    monkeypatch.setattr(chat_turns, "trace", lambda messages: traced.append(messages) or trace(messages))
+    settings = {"tokenizer": "bytes", "messages_field": "m", "chat_template": moody}
+    assert tl.prepare([{"m": chat("100%s", "yes")}], tmp_path / "whole", **settings).documents == 1 and not traced
+    with pytest.raises(tl.TokenloomError, match="leaves out a message"):
+        tl.prepare([{"m": chat("keep", "yes")}, {"m": chat("drop", "yes")}], tmp_path / "lossy", **settings)
+    assert traced == [chat("drop", "yes")]

@@ -1,11 +1,13 @@
 """The command line: thin commands over the Python API. Each imports what it needs only when it runs."""
 
+import contextlib
+
 import click
 
 from tokenloom import __version__
 from tokenloom.cli import blends, curation, info, prepare, rebuild, texts
 from tokenloom.cli.declare import Command
-from tokenloom.own_process import start_and_end_quickly
+from tokenloom.own_process import ending_at_once, start_and_end_quickly
 
 
 class _InOurOrder(click.Group):
@@ -27,4 +29,5 @@ for module in (prepare, blends, curation, rebuild, info, texts):
 
 def main(arguments: list[str] | None = None) -> None:
     start_and_end_quickly()
-    app(arguments, prog_name="tokenloom")
+    with ending_at_once() if arguments is None else contextlib.nullcontext():  # or else a program has called it
+        app(arguments, prog_name="tokenloom")

@@ -103,14 +103,13 @@ class Conversations:
     def _render_turns(self, conversation: _Conversation, as_served: bool = False) -> Rendered:
         """`as_served` puts the last turn after the very text that the model is given to answer."""
         messages, tools, template = conversation.messages, conversation.tools, conversation.variant.template
-        traced = trace(messages)
-        text, spoken, trained, traced_text = conversation.variant.finder.find(messages, traced, tools)
+        text, spoken, trained, lost = conversation.variant.finder.find(messages, tools)
         _note_calls(conversation, text, spoken)
         edges, write = list(itertools.chain.from_iterable(trained)), _write_whole
         if as_served and (asked := _prompt_if_rewritten(template, messages[:-1], tools, text[: edges[0]])):
             write = functools.partial(_write_after_prompt, edges[0])
             text, edges = asked + text[edges[0] :], [edge - edges[0] + len(asked) for edge in edges]
-        return self._finish(conversation, Rendered(text, edges, is_chat=True), traced.lost_in(traced_text), write)
+        return self._finish(conversation, Rendered(text, edges, is_chat=True), lost, write)
 
     def render_prompt(self, messages: list[Message], values: Values) -> Rendered:
         """Up to the header of the answer, and with no loss."""
@@ -125,18 +124,18 @@ class Conversations:
         """With loss on what follows the generation prompt, to the very end as in TRL, but for other roles' messages."""
         conversation = self._prepare(self._with_trained_turns(without_loss(prompt) + completion), values)
         messages, tools, template = conversation.messages, conversation.tools, conversation.variant.template
-        traced = trace(messages)
         text = template.render(messages, tools=tools)
         if len(completion) == 1 and (asked := _generation_prompt(template, messages[:-1], tools, text)):
             rendered = Rendered(text, (0, len(text)), is_chat=True, prompt=asked)
-            spoken, traced_text = [(0, len(text))], template.render(traced.messages, tools=tools)
+            traced = trace(messages)
+            spoken, lost = [(0, len(text))], traced.lost_in(template.render(traced.messages, tools=tools))
         else:
-            _, spoken, trained, traced_text = conversation.variant.finder.find(messages, traced, tools)
+            _, spoken, trained, lost = conversation.variant.finder.find(messages, tools)
             edges = list(itertools.chain.from_iterable(trained))
             edges[-1] = len(text) if is_trained(messages[-1]) else edges[-1]
             rendered = Rendered(text, edges, is_chat=True)
         _note_calls(conversation, text, spoken)
-        return self._finish(conversation, rendered, traced.lost_in(traced_text), _write_whole)
+        return self._finish(conversation, rendered, lost, _write_whole)
 
     def notices(self, counts: Counter[str]) -> Iterator[str]:
         if counts["dated_today"]:

@@ -1,7 +1,5 @@
 """Hugging Face `tokenizers` itself. Nothing else imports it."""
 
-import contextlib
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -23,15 +21,12 @@ def compiled(text: str) -> Any:
     return _compiling[text].result() if text in _compiling else _compile(text)
 
 
-@contextlib.contextmanager
-def compiling_early(text: str) -> Iterator[None]:
-    """Version 1 compiles without the GIL, so another thread can do it meanwhile."""
-    with ThreadPoolExecutor(1, "tokenloom-tokenizer") as thread:
-        _compiling[text] = thread.submit(_compile, text)
-        try:
-            yield
-        finally:
-            del _compiling[text]
+def compile_early(text: str) -> None:
+    """Version 1 compiles without the GIL, so another thread can do it meanwhile. Only the latest is kept."""
+    thread = ThreadPoolExecutor(1, "tokenloom-tokenizer")
+    _compiling.clear()
+    _compiling[text] = thread.submit(_compile, text)
+    thread.shutdown(wait=False)
 
 
 def _compile(text: str) -> Any:

@@ -48,14 +48,15 @@ def loading_early(name: str | None) -> Iterator[None]:
 
     A command enters it before it imports NumPy and Arrow, which take as long, so nothing here may import them.
     """
-    with contextlib.ExitStack() as stack:
-        stack.callback(_read_early.clear)
+    try:
         if name is not None:
             _read_early[name] = source = read_source(name)
             if source.definition and source.background and library.is_version_1():
                 parsed = Definition(source.name, source.definition)
-                stack.enter_context(library.compiling_early(parsed.text_of(parsed.repeatable)))
+                library.compile_early(parsed.text_of(parsed.repeatable))
         yield
+    finally:
+        _read_early.clear()
 
 
 def read_source(name: str) -> Source:

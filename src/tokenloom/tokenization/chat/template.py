@@ -185,7 +185,13 @@ class ChatTemplate:
 
         A template that `can_see_marks` may be misled by them: compare the text with `render`'s.
         """
-        pieces = self._run(self._marked, messages, tools, False)
+        return self.regions_in(self.marked_pieces(messages, tools))
+
+    def marked_pieces(self, messages: list[Message], tools: Any = None) -> list[str]:
+        """What the template emits, with a mark where each region opens and closes."""
+        return self._run(self._marked, messages, tools, False)
+
+    def regions_in(self, pieces: list[str]) -> tuple[str, list[Span]]:
         if self.can_see_marks:  # otherwise each mark is a piece of its own already
             pieces = _MARKS.split("".join(pieces))
         stretches, regions, opened, place = [], [], [], 0

@@ -5,9 +5,11 @@ end-of-turn token. Both are learned from a made-up conversation. Every result is
 conversation is rendered again with a tracer in each message, and only the assistant's may land in a turn.
 
 Tracers are noncharacters that are put into a copy of the messages. Its rendering shows what became of each part.
+Most conversations need none of their own: their rendering is that of the tracers alone, with the messages in place.
 """
 
 import contextlib
+import functools
 import itertools
 import re
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _REMEDY = "Pass a `chat_template` with {% generation %} ... {% endgeneration %} round the assistant's text."
 _LONGEST_END_TOKEN = 64
+_PLAIN_KEYS = {"role", "content", "weight"}
+_REMEMBERED_FORMS = 256
 
 
 def is_trained(message: Message) -> bool:
@@ -68,7 +72,7 @@ class FoundTurns(NamedTuple):
     text: str
     spans: list[Span]  # of all the assistant's turns
     trained: list[Span]  # those of them that take loss
-    traced_text: str
+    lost: set[str]  # the kinds of tracer that did not reach the text
 
 
 def _unknown(reason: str) -> RecordError:
@@ -79,6 +83,7 @@ class TurnFinder:
     def __init__(self, template: ChatTemplate, special: re.Pattern[str], bare: ChatTemplate) -> None:
         """`bare` is the same template without the user's variables."""
         self.template, self._special = template, special
+        self._form_of = functools.lru_cache(_REMEMBERED_FORMS)(self._learn_form)
         if template.has_tags:
             return
         try:
@@ -100,8 +105,9 @@ class TurnFinder:
         self._closing_size = len(closing)
         self._long_tails = [tail.rstrip() for tail in tails if tail.startswith(closing) and tail.rstrip() != closing]
 
-    def find(self, messages: list[Message], traced: Traced, tools: Any = None) -> FoundTurns:
-        text, regions = self.template.render_with_regions(messages, tools)
+    def find(self, messages: list[Message], tools: Any = None) -> FoundTurns:
+        pieces = self.template.marked_pieces(messages, tools)
+        text, regions = self.template.regions_in(pieces)
         if self.template.can_see_marks and text != self.template.render(messages, tools=tools):
             raise _unknown("the chat template reworks the text of whole turns")
         places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
@@ -111,7 +117,7 @@ class TurnFinder:
             regions = _joined_where_they_touch(regions)
         if not regions or (len(regions) != len(places) and not tags_decide):
             raise _unknown(f"the chat template shows {len(regions)} turns for {len(places)} assistant messages")
-        traced_text = self._trace(traced, tools)
+        lost = set() if not tools and self._is_verbatim(messages, pieces) else self._trace(trace(messages), tools)
         if not self.template.has_tags:
             headers: dict[str, list[str]] = {"user": self._headers}
             limits = [begin for begin, _ in regions[1:]] + [len(text)]
@@ -122,19 +128,38 @@ class TurnFinder:
                 start = self._start(text, begin, end, role, headers[role])
                 regions[number] = start, self._end(text, start, end, limits[number])
         trained = regions if tags_decide else list(itertools.compress(regions, wanted))
-        return FoundTurns(text, regions, trained, traced_text)
+        return FoundTurns(text, regions, trained, lost)
 
-    def _trace(self, traced: Traced, tools: Any) -> str:
-        """The rendering with tracers. Raises if a message's text lands on the wrong side of the mask."""
+    def _is_verbatim(self, messages: list[Message], pieces: list[str]) -> bool:
+        """Whether each message stands whole where its tracer does, and all else, the marks too, is the same."""
+        if not all(map(_PLAIN_KEYS.issuperset, messages)):
+            return False
+        form = self._form_of(tuple([message["role"] for message in messages]))
+        return form is not None and form % tuple([message["content"] for message in messages]) == "".join(pieces)
+
+    def _learn_form(self, roles: tuple[str, ...]) -> str | None:
+        """The marked rendering of these roles, with `%s` for each message. None unless it passes the tracers' check."""
+        tracers = [OWN if role == "assistant" else OTHERS for role in roles]
+        messages = [{"role": role, "content": tracer} for role, tracer in zip(roles, tracers, strict=True)]
+        try:
+            self._trace(Traced(messages, "".join(tracers)), None)
+            marked = "".join(self.template.marked_pieces(messages))
+        except RecordError:
+            return None
+        is_in_order = re.findall(f"[{OWN}{OTHERS}]", marked) == tracers
+        return marked.replace("%", "%%").replace(OWN, "%s").replace(OTHERS, "%s") if is_in_order else None
+
+    def _trace(self, traced: Traced, tools: Any) -> set[str]:
+        """The tracers that are lost. Raises if a message's text lands on the wrong side of the mask."""
         if self.template.has_tags:  # they may mean to leave a turn out
-            return self.template.render(traced.messages, tools=tools)
+            return traced.lost_in(self.template.render(traced.messages, tools=tools))
         text, regions = self.template.render_with_regions(traced.messages, tools)
         spoken = "".join([text[begin:end] for begin, end in regions])
         if OTHERS in spoken:
             raise _unknown("the chat template writes another role's text within an assistant turn")
         if spoken.count(OWN) != text.count(OWN):
             raise _unknown("the chat template writes the assistant's text outside its turn")
-        return text
+        return traced.lost_in(text)
 
     def _closing(self, tail: str, before_user: str) -> str:
         """What ends a turn: the tail, less any start of the next user's header."""
