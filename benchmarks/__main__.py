@@ -12,8 +12,8 @@ from benchmarks import corpus, report
 from benchmarks.harness import ROOT, Bench
 
 SUITES = [
-    *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "passages", "scoring"),
-    *("learning", "rebuilding", "blending", "loading", "reading", "packing", "chunking", "characters"),
+    *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "passages", "editing"),
+    *("scoring", "learning", "rebuilding", "blending", "loading", "reading", "packing", "chunking", "characters"),
     *("prompting", "scaling"),
 ]
 

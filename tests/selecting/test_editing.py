@@ -263,6 +263,11 @@ def test_spans_follow_a_document_through_repeats_and_blends(data, tmp_path):
     assert node_of(result).mix().stages == node_of(blend).mix().stages
 
 
+def test_a_null_among_several_keys_joins_nothing(data):
+    grouped = tl.select(data, where="n < 12", group_by="repo, n < 6")
+    assert grouped.table()["n"].to_pylist() == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+
+
 def test_copies_of_a_group_are_groups(data):
     grouped = tl.select(data, where="n < 6", repeat=2, group_by="repo")
     wanted = ["<eos>".join(ORIGINALS[n] for n in group) for group in ([0], [1, 5], [2], [3], [4])]

@@ -1,11 +1,13 @@
 """The order of a selection's documents where it is not the parent's: by `order_by`, in groups, copies spread out."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenloom.arrays import Int64s
 from tokenloom.arrow_buffers import as_arrow
@@ -68,6 +70,15 @@ def _gather_groups(connection: Any, order: str, order_in_group: str) -> None:
     )
 
 
+def _as_one_key(values: pa.Array) -> pa.Array:
+    """Several keys come as a struct, which must be null if any of them is."""
+    if not pa.types.is_struct(values.type):
+        return values
+    keys = values.flatten()
+    has_a_null = functools.reduce(pc.or_, (key.is_null() for key in keys))
+    return pa.StructArray.from_arrays(keys, [str(number) for number in range(len(keys))], mask=has_a_null)
+
+
 def _copies(blocks: Spool, keys: Sequence[SortKey], group: Expression | None) -> Iterator[pa.Table]:
     """The "place" of a copy breaks ties, and keeps a document's copies as far apart as they can be.
 
@@ -78,7 +89,7 @@ def _copies(blocks: Spool, keys: Sequence[SortKey], group: Expression | None) ->
         count = blocks.documents[block.source]
         values = {f"key_{number}": key.evaluate(block.documents) for number, key in enumerate(keys)}
         if group:
-            values["group_key"] = group.evaluate(block.documents)
+            values["group_key"] = _as_one_key(group.evaluate(block.documents))
         for places, numbers in block.each_copy():
             on_circle = (before[block.source] + places + numbers * count / block.copies[places]) % count
             columns = {

@@ -31,7 +31,7 @@ Encode = Callable[[list[str]], list[list[int]]]
 
 class LongTextEncoder:
     def __init__(self, definition: Definition) -> None:
-        endings = _safe_endings(definition)
+        endings = safe_endings(definition)
         self._word_end = re.compile(f"(?<={_LETTER})[{endings}]" if endings else r"\A(?!)")
         self._added = [token["content"] for token in definition.pipeline["added_tokens"]]
 
@@ -59,7 +59,7 @@ class LongTextEncoder:
             position = cut + (_STRETCH if is_clean else _CONTEXT)
 
 
-def _safe_endings(definition: Definition) -> str:
+def safe_endings(definition: Definition) -> str:
     """The characters before which, after a letter, the pipeline starts afresh."""
     pipeline = definition.pipeline
     normalizers, splitters = steps_of(pipeline, "normalizer"), steps_of(pipeline, "pre_tokenizer")

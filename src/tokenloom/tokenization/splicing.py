@@ -21,7 +21,7 @@ from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Encoder, Tokenizer
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
-from tokenloom.tokenization.long_texts import _safe_endings as safe_endings
+from tokenloom.tokenization.long_texts import safe_endings
 from tokenloom.tokenization.placing import tokens_within
 from tokenloom.tokenization.spelled import BYTE_BITS, Spelled, Stretches
 from tokenloom.tokenization.token_bytes import Decoding
