@@ -22,6 +22,7 @@ with open(sys.argv[2], "rb") as lines, open(sys.argv[3], "wb") as out:
         out.write(np.concatenate(parts, dtype=np.uint16, casting="unsafe"))
 """
 _SAMPLES_PER_SECOND = 200
+_PYTHIA = "EleutherAI/pythia-70m"
 
 
 def on_version_1() -> dict[str, str]:
@@ -103,7 +104,8 @@ def _size(path: Path) -> int:
 
 
 def run(bench: Bench) -> list[Row]:
-    return [*large_input(bench), *small_inputs(bench), *serial_share(bench), *other_shapes(bench), *starts(bench)]
+    suites = large_input, from_shards, small_inputs, serial_share, other_shapes, starts
+    return [row for suite in suites for row in suite(bench)]
 
 
 def large_input(bench: Bench) -> list[Row]:
@@ -131,6 +133,18 @@ def large_input(bench: Bench) -> list[Row]:
         Row(work, time_taken, text, peer.seconds / ours.seconds, target, ours.peak_mb, growth, chart)
         for text, peer, target, chart in peers
     ]
+
+
+def from_shards(bench: Bench) -> list[Row]:
+    whole, shards = bench.corpus / "mixed.jsonl", bench.scratch / "shards"
+    measure(TOKENLOOM, "prepare", whole, "--out", shards, "--tokenizer", GPT2)
+    raw, ours = bench.medians(
+        *(lambda source=source: prepare(bench, source, _PYTHIA) for source in (whole, shards)), repeats=1
+    )
+    shutil.rmtree(shards)
+    work = "`prepare` with Pythia's tokenizer, from GPT-2's shards of 1 GB"
+    figures = f"{ours.seconds:.1f} s", f"from the JSON Lines: {raw.seconds:.1f} s", raw.seconds / ours.seconds
+    return [Row(work, *figures, 1 / 2, ours.peak_mb)]
 
 
 def small_inputs(bench: Bench) -> list[Row]:

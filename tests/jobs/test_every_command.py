@@ -36,6 +36,9 @@ COMMANDS = {
     "parquet": lambda data, out, n, **more: tl.convert(data, out, format="parquet", shard_size=2000 + 1000 * n, **more),
     "jsonl": lambda data, out, n, **more: tl.convert(data, out, format="jsonl", shard_size=2000 + 1000 * n, **more),
     "select": lambda data, out, n, **more: tl.select(data, out, tokens=500, seed=n, **more),
+    "select with splits": lambda data, out, n, **more: tl.select(
+        data.with_name("parted"), out, without=data.with_name("parted-hits"), tokens=500, seed=n, **more
+    ),
     "edit": lambda data, out, n, **more: tl.select(
         data, out, replace=[(data.with_name("hits"), "XY"[n])], group_by="score", **more
     ),
@@ -53,6 +56,8 @@ COMMANDS = {
 def data(tmp_path_factory):
     data = prepared(tmp_path_factory.mktemp("jobs") / "data", RECORDS, keep="score")
     tl.find(data, "ab", out=data.with_name("hits"), workers=1)
+    parted = prepared(data.with_name("parted"), RECORDS, splits="train=2,test=1")
+    tl.find(parted, "ab", split="all", out=data.with_name("parted-hits"), workers=1)
     return data
 
 

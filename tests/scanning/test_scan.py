@@ -41,6 +41,7 @@ if engine == "ray":
             search(data, out=f"{{out}}/{{name}}", engine="ray")
         import tokenloom as tl
         tl.score(data, lambda texts: [text.upper() for text in texts], f"{{out}}/score", engine="ray")
+        tl.prepare(f"{{out}}/score", f"{{out}}/again", tokenizer="bytes", shard_size=9000, engine="ray")
 else:
     SEARCHES["duplicates"](data, out=out, workers=1)
 """

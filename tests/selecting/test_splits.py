@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from families import DATA
 from helpers import prepared, texts_of, write_jsonl
 
 import tokenloom as tl
@@ -85,6 +86,16 @@ def test_what_was_searched_in_training_alone_says_so(data, tmp_path, cli):
     printed = cli("select", data, "--without", tmp_path / "hits", "--out", tmp_path / "rest").out
     assert 'The split "test" was not searched for hits' in printed
     assert texts_of(tmp_path / "rest", split="test") == texts_of(data, split="test")
+    tl.select(data, tmp_path / "cut", cut=[tmp_path / "hits"])
+    with pytest.raises(tl.TokenloomError, match="would still hold that text"):
+        tl.load(tmp_path / "cut", split="test")
+
+
+def test_the_sample_of_a_selection_with_splits_opens_whole():
+    parent = DATA / "formats/v1/megatron"
+    for split in ("train", "test"):
+        expected = sorted(texts_of(parent, split=split), key=len, reverse=True)
+        assert texts_of(DATA / "formats/selection-v2-splits", split=split) == expected
 
 
 def test_numbers_of_documents_and_faults_leave_a_split_out_with_the_reason(data, tmp_path):

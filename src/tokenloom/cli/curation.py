@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tokenloom as tl
 from tokenloom import storage
 from tokenloom.cli.declare import JSON, REQUIRED, command
-from tokenloom.cli.info import excluded_in, show_selection
+from tokenloom.cli.info import excluded_in, show_held_out, show_selection
 from tokenloom.cli.output import print_json, say, table
 from tokenloom.display import one_line, percent, printable
 from tokenloom.errors import and_more
@@ -152,6 +152,8 @@ def _print_leaks(report: dict[str, Any]) -> None:
 @command("settings.curation:ScoreSettings", out={"default": REQUIRED}, json=JSON)
 def score(json: bool, **arguments: Any) -> None:
     """Give every document new columns, to select by."""
+    from tokenloom.datasets.dataset import node_of
+
     scored = tl.score(**arguments)
     if json:
         print_json({"finished": True, **scored.report} if scored else {"finished": False})
@@ -162,6 +164,8 @@ def score(json: bool, **arguments: Any) -> None:
         if "model" in scored.report:
             _print_model(scored.report["model"])
         _print_columns(scored.report["columns"])
+        selection = node_of(scored).selection
+        show_held_out(selection.splits if selection else {})
         _print_use(scored.report["columns"], arguments)
 
 

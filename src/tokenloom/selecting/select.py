@@ -95,7 +95,7 @@ def select(settings: SelectSettings) -> Dataset:
         if run:
             steps.count_seen(run)
         steps.count_copies([each.found for each in asked if each.option == "without"], scratch)
-        asked = [each for each in asked if not split or steps.is_reached_by(each.found)]
+        asked = [each for each in asked if not split or steps.is_reached_by(each)]
         # To take one part out of a joined document is an edit too.
         edits = [each for each in asked if each.option != "without" or steps.has_parts]
         blocks = steps.all_documents(seed)
@@ -132,6 +132,8 @@ def select(settings: SelectSettings) -> Dataset:
                 try:
                     writer.add_split(split, part, functools.partial(choose_held_out, split, scratch))
                 except TokenloomError as error:  # such as a column that only the training split has
+                    if isinstance(error.__cause__, OSError):  # a full disk says nothing of the split
+                        raise
                     missing[split] = str(error)
             writer.leave_out_splits(missing)
         return notes | ({"run": run.notes} if run else {})
@@ -350,13 +352,17 @@ class _Steps:
 
         return _stepped(step, blocks)
 
-    def is_reached_by(self, other: Node) -> bool:
-        """Whether it was found in data that has any of our shards. If not, the notes say so."""
-        is_reached = not {shard.content_key for shard in other.shards}.isdisjoint(
-            shard.content_key for shard in self._node.shards
-        )
-        self._unreached += [] if is_reached else [other.name]
-        return is_reached
+    def is_reached_by(self, asked: Asked) -> bool:
+        """Whether it was found in data that has any shard of this held-out split. If not, the notes say so."""
+        if {shard.content_key for shard in asked.found.shards} & {shard.content_key for shard in self._node.shards}:
+            return True
+        if asked.option in ("cut", "replace"):
+            raise TokenloomError(
+                f'it was not searched for "{asked.found.name}", so it would still hold that text. '
+                'Search again with `split="all"`.'
+            )
+        self._unreached.append(asked.found.name)
+        return False
 
     def without(self, blocks: Iterable[Chosen], asked: Asked) -> Iterator[Chosen]:
         asked.check_reaches(self._node)
