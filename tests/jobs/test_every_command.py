@@ -37,7 +37,7 @@ COMMANDS = {
     "jsonl": lambda data, out, n, **more: tl.convert(data, out, format="jsonl", shard_size=2000 + 1000 * n, **more),
     "select": lambda data, out, n, **more: tl.select(data, out, tokens=500, seed=n, **more),
     "select with splits": lambda data, out, n, **more: tl.select(
-        data.with_name("parted"), out, without=data.with_name("parted-hits"), tokens=500, seed=n, **more
+        data.with_name("parted"), out, without=data.with_name("parted-hits"), tokens=200, seed=n, **more
     ),
     "edit": lambda data, out, n, **more: tl.select(
         data, out, replace=[(data.with_name("hits"), "XY"[n])], group_by="score", **more

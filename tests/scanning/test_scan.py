@@ -103,7 +103,8 @@ def test_a_killed_search_goes_on_where_it_was(data, expected, units_run, tmp_pat
 def test_on_ray(data, expected, tmp_path):
     assert run_driver(data, tmp_path, "ray", -1) == 0
     assert {name: tl.load(tmp_path / name).table() for name in SEARCHES} == {n: e[0] for n, e in expected.items()}
-    assert tl.load(tmp_path / "score").table()["score"].to_pylist() == [text.upper() for text in TEXTS]
+    for scored in ("score", "again"):
+        assert tl.load(tmp_path / scored).table()["score"].to_pylist() == [text.upper() for text in TEXTS]
 
 
 def test_another_question_or_other_data_never_reuses_an_answer(data, units_run, tmp_path):

@@ -351,8 +351,8 @@ class SelectionJob(Job[U, Receipt, Dataset]):
             self.ledger.check_still_ours(self.plan)
             selection = writer.finish(notes)
         remove_all(f"{out}/{name}" for name in self._files_but_of(self._generation, storage.list_folder(out)))
-        work = self.work_folder
-        remove_all(f"{work}/{name}" for name in storage.list_folder(work) if storage.is_partial(name))  # left by a kill
+        for inner in (f"{out}/{name}" for name in storage.list_folder(out) if "." not in name):  # as a kill left them
+            remove_all(f"{inner}/{name}" for name in storage.list_folder(inner) if storage.is_partial(name))
         return selection
 
     def _recorded_generation(self) -> int:
