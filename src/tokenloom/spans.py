@@ -49,7 +49,7 @@ class Spans:
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray, describe: Describe) -> Self:
         """From lists of pairs of whole numbers, of any width. A null row has no spans."""
         if isinstance(column, pa.ChunkedArray):
-            column = column.combine_chunks()
+            column = pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])  # `combine_chunks` may import pandas
         try:
             column = column.cast(SPANS_TYPE)
         except pa.ArrowException as error:
