@@ -27,7 +27,7 @@ from tokenloom.tokenization.text_map import TextMap
 
 PADDING = 40  # zeros after the last letter, so that the letters from any word on can be read several at a time
 
-_PIECE_TOKENS = 1 << 19
+_PIECE_TOKENS = 1 << 20
 _SPACE, DOCUMENT_END = b" \n"  # the only bytes of plain text that are not part of a word
 _OPERATORS = "()[]{}<>+-*/=^|&~#@"
 # Thai and Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Han with kana and bopomofo, Yi, and Han's later blocks.
