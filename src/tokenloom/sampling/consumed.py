@@ -16,8 +16,8 @@ from tokenloom.order.runs import Runs
 from tokenloom.sampling.sample_order import Order
 
 _DOCUMENTS_AT_ONCE = 1 << 18
-_ROWS_AT_ONCE = 1 << 14
-_TOKENS_AT_ONCE = 1 << 25
+_ROWS_AT_ONCE = 1 << 16
+_TOKENS_AT_ONCE = 1 << 26  # which bounds the pieces, however short the documents are
 _SORTED_ROWS = 1 << 24  # rows that are looked up in their order find their documents close together
 
 

@@ -37,17 +37,27 @@ class Seen:
         """What gives the count for documents of a stream, which may share any of the run's shards."""
         firsts = [self._originals.document_bounds[each].tolist() for each in stand_ins(stream.shards, self._shards)]
 
-        def times_seen(documents: Int64s) -> Array:
-            parts = stream.parts_of(documents)
-            tokens = np.zeros(len(parts.owner))
-            for place, at in groups(parts.place):
+        def tokens_of(places: Int64s, numbers: Int64s, lengths: Int64s | None = None) -> Array:
+            """With `lengths`, the same share of so many tokens."""
+            tokens = np.zeros(len(numbers))
+            for place, at in groups(places):
                 for first in firsts[place]:
-                    originals = first + parts.number[at]
-                    scale = parts.length[at] / self._lengths_of(originals) if stream.is_edited else 1
+                    originals = first + numbers[at]
+                    scale = 1 if lengths is None else lengths[at] / self._lengths_of(originals)
                     tokens[at] += self._tokens[originals] * scale
-            tokens, lengths = (np.bincount(parts.owner, each, len(documents)) for each in (tokens, parts.length))
-            whole = tokens.round()  # scaling to and from an edited length leaves a rounding error
-            seen: Array = np.where(abs(tokens - whole) < _ROUNDING_ERROR, whole, tokens) / np.maximum(lengths, 1)
+            return tokens
+
+        def times_seen(documents: Int64s) -> Array:
+            if stream.is_edited:
+                parts = stream.parts_of(documents)
+                tokens = np.bincount(parts.owner, tokens_of(parts.place, parts.number, parts.length), len(documents))
+            else:
+                tokens = tokens_of(*stream.locate(documents))
+            met = np.flatnonzero(tokens)
+            whole = tokens[met].round()  # scaling to and from an edited length leaves a rounding error
+            whole = np.where(abs(tokens[met] - whole) < _ROUNDING_ERROR, whole, tokens[met])
+            seen = np.zeros(len(documents))
+            seen[met] = whole / np.maximum(stream.lengths_of(documents[met]), 1)
             return seen
 
         return times_seen
