@@ -1,5 +1,6 @@
 """Whole-document packing, beside TRL's best-fit decreasing."""
 
+import json
 import time
 import tracemalloc
 from pathlib import Path
@@ -10,17 +11,12 @@ import tokenloom as tl
 from benchmarks import megatron
 from benchmarks.harness import GPT2, Bench, Row, measure_function
 from tokenloom.datasets.dataset import node_of
+from tokenloom.order.packing import best_fit
 
 SEQ_LEN = 2048
 DOCUMENTS = 10_000_000
+SHARDS_IN_GROUPS = 100  # of a tenth of `DOCUMENTS` each
 PEER_DOCUMENTS = 200_000  # its cost per document does not fall with more
-
-
-class _Lengths:
-    """All that the packer asks of a stream."""
-
-    def __init__(self, lengths):
-        self.num_tokens, self.compact_lengths = int(lengths.sum()), lambda: lengths.astype(np.uint16)
 
 
 def _lengths(path, count):
@@ -29,12 +25,10 @@ def _lengths(path, count):
 
 
 def ours(path, count):
-    from tokenloom.sampling.layouts import BestFit
-
-    stream = _Lengths(_lengths(path, count))
+    lengths = _lengths(path, count).astype(np.uint16)
     start = time.perf_counter()
-    waste = BestFit([stream], SEQ_LEN, "truncate").waste(0)
-    return {"seconds": time.perf_counter() - start, "padding": waste.padding_tokens / (waste.rows * SEQ_LEN)}
+    rows = len(best_fit(lengths, SEQ_LEN)[0]) - 1
+    return {"seconds": time.perf_counter() - start, "padding": 1 - int(lengths.sum()) / (rows * SEQ_LEN)}
 
 
 def peer(path, count):
@@ -57,6 +51,41 @@ def memory(path, prefix):
     samples = dataset.samples(SEQ_LEN, packing="best_fit")
     held, peak = tracemalloc.get_traced_memory()
     return {"held": held / DOCUMENTS, "peak": peak / DOCUMENTS, "rows": len(samples)}
+
+
+def write_large(path, folder):
+    """Sparse shards with the corpus's lengths."""
+    lengths, rng, names = np.load(path), np.random.default_rng(0), [f"{n:03d}" for n in range(SHARDS_IN_GROUPS)]
+    for name in names:
+        megatron.write_shard(Path(folder, name), rng.choice(lengths, DOCUMENTS // 10))
+    config = {"type": "concatenated", "datasets": [{"type": "memmap", "path": name} for name in names]}
+    Path(folder, "all.json").write_text(json.dumps(config))
+
+
+def first_sample(config, how):
+    """From `load` to the sample, with the imports left out; and then the time to count the rows of an epoch."""
+    tl.load({"type": "random", "vocab_size": 9}).samples(8)[0]
+    start = time.perf_counter()
+    dataset = tl.load(config)
+    samples = dataset.samples(SEQ_LEN, packing="best_fit", pack_in_groups=how == "in groups")
+    samples[0]
+    first = time.perf_counter()
+    padding = 1 - dataset.num_tokens / (len(samples) * SEQ_LEN)
+    return {"seconds": first - start, "counting": time.perf_counter() - first, "padding": padding}
+
+
+def _in_groups(bench: Bench, path: Path) -> Row:
+    folder = bench.scratch / "large"
+    measure_function(write_large, path, folder)
+    grouped, at_once = (measure_function(first_sample, folder / "all.json", how) for how in ("in groups", "at once"))
+    return Row(
+        f"First best-fit sample of {SHARDS_IN_GROUPS * DOCUMENTS // 10**7:,} million documents",
+        f"{grouped.seconds:.2f} s; `len` {grouped.extra['counting']:.1f} s; {grouped.extra['padding']:.3%} padding",
+        f"`pack_in_groups=False`: {at_once.seconds:.1f} s, {at_once.peak_mb:,.0f} MB; {at_once.extra['padding']:.3%}",
+        speedup=at_once.seconds / grouped.seconds,
+        peak_mb=grouped.peak_mb,
+        note="target: 0.5 s, 200 MB, and at most half a point more padding",
+    )
 
 
 def corpus(source, out, path):
@@ -99,6 +128,7 @@ def run(bench: Bench) -> list[Row]:
             "",
             note="target: 24 and 12",
         ),
+        _in_groups(bench, path),
         Row(
             "Best-fit packing of the corpus into rows of 2,048",
             f"{packed['padding_tokens'] / (packed['rows'] * SEQ_LEN):.4%} padding in {real.seconds:.2f} s",

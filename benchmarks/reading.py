@@ -193,7 +193,7 @@ def run(bench: Bench) -> list[Row]:
             f"{_rate(ours.seconds)}/s",
             f"one bare NumPy gather per batch: {_rate(bare.seconds)}/s",
             bare.seconds / ours.seconds,
-            0.6,
+            0.7,
             note=f"{bare.extra['cpu'] / our_cpu:.2f}× per CPU second; the loader makes two int64 arrays, not one",
         ),
         Row(

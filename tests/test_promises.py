@@ -14,9 +14,11 @@ from helpers import prepared, texts_of
 from surface import surface
 
 import tokenloom as tl
+from tokenloom.datasets.dataset import node_of
 from tokenloom.integrations.torch import BatchDataset
 from tokenloom.order.interleaving import Interleaving
 from tokenloom.order.permutation import key_of, permute
+from tokenloom.sampling.packed_in_groups import may_be_grouped
 
 V1, V2 = DATA / "formats/v1", DATA / "formats/v2"
 PAIRS = [{"prompt": f"{n} + {n} = ", "chosen": str(2 * n), "rejected": str(n), "score": n / 2} for n in range(1, 21)]
@@ -117,6 +119,18 @@ def test_a_half_finished_export_is_finished(tmp_path):
     tl.convert(V2 / "pairs", out, format="parquet", shard_size=300)
     assert written.stat().st_ino == inode
     assert pyarrow.parquet.read_table(out)["score"].to_pylist() == [each["score"] for each in PAIRS]
+
+
+def test_golden_packing_in_groups(tmp_path):
+    """At its real sizes: a source of 2^24 documents is packed at once, and one of a few more in groups."""
+    records = [{"ids": [n % 251] * (1 + n * n % 37)} for n in range(1 << 15)]
+    data = tl.load(prepared(tmp_path / "ours", records, tokenizer=None, ids_field="ids"))
+    most = tl.load({"type": "concatenated", "datasets": [data] * 512})
+    large = tl.load({"type": "concatenated", "datasets": [most, data.select(range(5000))]})
+    assert [may_be_grouped(node_of(each).mix().sources[0], "best_fit") for each in (most, large)] == [False, True]
+    samples = large.samples(32, packing="best_fit", seed=7, num_samples=10**9)
+    assert checksum(samples.take([0, 1, 2, 500_000])) == "da5eb69111bb2f98"
+    assert [piece.index for piece in samples.locate(500_001)] == [8713773, 8713481, 192749]
 
 
 def test_golden_steered_run(tmp_path):

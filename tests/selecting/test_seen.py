@@ -8,10 +8,12 @@ import warnings
 
 import numpy as np
 import pytest
+from helpers import documents_of, prepared
 from numbered import blend, numbered, small_groups, some_lengths
 
 import tokenloom as tl
 from tokenloom.sampling import consumed
+from tokenloom.sampling.samples import order_of
 from tokenloom.settings.datasets import TrainingSettings
 from tokenloom.training.run import run_of
 
@@ -30,6 +32,15 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def data(root):
     return {name: tl.load(root / name) for name in LENGTHS}
+
+
+@pytest.fixture(scope="module")
+def versions(root):
+    """Some texts; those with cuts and replacements; and those joined three by three."""
+    lines = [f"{'a ' * (n % 5)}{'drop ' * (n % 2)}{n}{' by me' * (n % 3)}." for n in range(66)]
+    texts = tl.load(prepared(root / "texts", lines))
+    edited = tl.select(texts, cut=[tl.find(texts, "drop ")], replace=[(tl.find(texts, "me"), "<one>")])
+    return texts, edited, tl.select(edited, group_by="document // 3")
 
 
 def train(loader, steps, counts):
@@ -200,6 +211,28 @@ def test_a_run_goes_on_twice_with_a_stricter_filter_and_a_new_source(root, data,
         )
         order, indices = run_of(tl.load(run), TrainingSettings(state=state)).step(batch.step)
         assert order.pieces(np.array(indices))[0][0] == piece
+
+
+@pytest.mark.parametrize("sampling", [{"shuffle": True}, {"shuffle": "documents"}, {"packing": "best_fit"}])
+def test_edited_and_joined_documents_count_by_their_own_tokens(versions, sampling):
+    texts, edited, joined = versions
+    for run in (edited, joined):
+        documents = documents_of(run)
+        counts = [np.zeros(len(tokens)) for tokens in documents]
+        with small_groups():
+            samples = run.samples(24, num_samples=10**6, **sampling)
+            loader = tl.Loader(samples, run.num_tokens // 18, prefetch=0)  # one and a third epochs
+            batch, state = next(iter(loader)), loader.state_dict()
+            for inputs, pieces in zip(batch.input_ids, order_of(samples).pieces(batch.indices), strict=True):
+                for piece in pieces:
+                    tokens = inputs[piece.position :][: piece.end - piece.begin].tolist()
+                    assert documents[piece.index][piece.begin :][: len(tokens)] == tokens
+                    counts[piece.index][piece.begin :][: len(tokens)] += 1
+            assert seen(run, state) == [each.mean() for each in counts]
+            ends = np.cumsum(edited.table(["num_tokens"])["num_tokens"].to_pylist())
+            parts = [each.mean() for each in np.split(np.concatenate(counts), ends[:-1])]
+            assert seen(edited, state, run=run) == parts and len(set(parts)) > 1
+            assert seen(texts, state, run=run) == pytest.approx(parts, abs=1e-12)
 
 
 def test_seen_serves_every_step_of_select(data):

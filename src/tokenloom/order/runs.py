@@ -32,12 +32,13 @@ class Runs(NamedTuple):
         counts = last - first + 1
         if (counts == 1).all():
             return self, first
-        old, parts = np.repeat(np.arange(len(counts)), counts), ranges(first, counts)
-        start = np.maximum(self.start[old], part_start(parts))
-        stop = np.where(parts == last[old], end[old], np.roll(start, -1))  # where the next piece starts
-        column, length = self.column[old] + start - self.start[old], stop - start
-        filled = np.flatnonzero(length > 0)
-        return Runs(self.row[old], column, start, length).pick(filled), parts[filled]
+        parts = ranges(first, counts)
+        start = np.maximum(self.start.repeat(counts), part_start(parts))
+        stop = np.roll(start, -1)  # where the next piece starts, but for each run's last
+        stop[counts.cumsum()[counts > 0] - 1] = end[counts > 0]
+        pieces = Runs(self.row.repeat(counts), (self.column - self.start).repeat(counts) + start, start, stop - start)
+        filled = np.flatnonzero(pieces.length > 0)
+        return (pieces, parts) if len(filled) == len(parts) else (pieces.pick(filled), parts[filled])
 
     def cut_at(self, bounds: Int64s) -> tuple["Runs", Int64s]:
         """`cut`, for parts whose ascending bounds are at hand."""
