@@ -229,11 +229,12 @@ def test_in_a_blend_the_copy_that_stays_is_not_an_excluded_one(tmp_path):
     assert found_texts(config) == {2: [FOOTER]}
 
 
-def test_only_what_takes_loss_is_searched(tmp_path):
+def test_only_what_takes_loss_is_searched(tmp_path, cli):
     pairs = [(FOOTER, "Yes."), (FOOTER, FOOTER), ("Why?\n", f"Because.\n{FOOTER}")]
     records = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
     data = prepared(tmp_path / "data", records, prompt_field="prompt", completion_field="completion")
     assert found_texts(data) == {2: [FOOTER]}
+    assert "--mask found" in cli("duplicates", data, "--passages").out
 
 
 def test_a_special_token_ends_a_passage(tmp_path):

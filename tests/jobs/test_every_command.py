@@ -44,6 +44,9 @@ COMMANDS = {
     ),
     "find": lambda data, out, n, **more: tl.find(data, "ab"[n], out=out, workers=1, **more),
     "duplicates": lambda data, out, n, **more: tl.duplicates(data, out=out, exact=bool(n), workers=1, **more),
+    "passages": lambda data, out, n, **more: tl.duplicates(
+        data, out=out, passages=True, min_tokens=10 + 20 * n, workers=1, **more
+    ),
     "leaks": lambda data, out, n, **more: tl.leaks(data, [TEXTS[n::5]], words=4, out=out, workers=1, **more),
     "score": lambda data, out, n, **more: tl.score(data, out=out, stats=True, name="ab"[n], workers=1, **more),
     "score by a model": lambda data, out, n, **more: tl.score(

@@ -30,7 +30,9 @@ class _Removal(NamedTuple):
     words: str
 
 
-_SUBTRACT, _CUT = _Removal("--without", "subtract them"), _Removal("--cut", "cut the repeats out of them")
+_SUBTRACT = _Removal("--without", "subtract them")
+_CUT = _Removal("--cut", "cut the repeats out of them")
+_MASK = _Removal("--mask", "take no loss on the repeats")  # cutting could leave an empty answer to train on
 
 
 @command("settings.curation:SelectSettings", out={"default": REQUIRED}, json=JSON)
@@ -101,7 +103,8 @@ def duplicates(json: bool, **arguments: Any) -> None:
     reuse_large_buffers()
     found = tl.duplicates(**arguments)
     if arguments["passages"]:
-        _print_findings(found, arguments, json, _print_passages, "repeat a passage", _CUT)
+        removal = _MASK if found is not None and found.report["has_loss_mask"] else _CUT
+        _print_findings(found, arguments, json, _print_passages, "repeat a passage", removal)
     else:
         _print_findings(found, arguments, json, _print_copies, "are copies of others")
 

@@ -182,7 +182,9 @@ class _Search:
 
         # The same text has the same source, so that stands for it.
         source = [passages[name] for name in ("source", "source_begin", "source_end")]
-        hashes = functools.reduce(lambda so_far, part: scramble(so_far + part.view(np.uint64)), source, np.uint64(0))
+        hashes = np.zeros(len(passages), np.uint64)
+        for part in source:
+            hashes = scramble(hashes + part.view(np.uint64))
         tallies = _added(rows_with(_TALLY, hashes, tokens, 1, *source))
         step.send(self._tallies, tallies, partition_of(tallies["hash"], self._tallies.partitions))
 
@@ -197,7 +199,13 @@ class _Search:
             scanned.writer.add(spans["document"][firsts], pa.table({SPANS: column}))
             count, tokens = count + len(spans), tokens + int(spans["tokens"].sum())
         listed = [self._described(each) for each in _costliest(np.concatenate(list(scanned.pieces(self._costliest))))]
-        return {"min_tokens": self._min_tokens, "spans": count, "repeated_tokens": tokens, "passages": listed}
+        return {
+            "min_tokens": self._min_tokens,
+            "has_loss_mask": any(shard.has_loss_mask for shard in self._stream.shards),
+            "spans": count,
+            "repeated_tokens": tokens,
+            "passages": listed,
+        }
 
     def _described(self, tally: np.void) -> dict[str, Any]:
         """A passage by its opening, and the document in which it stays."""
