@@ -70,7 +70,7 @@ class Spans:
 
     def to_arrow(self) -> pa.Array:
         numbers = np.stack([self.begins, self.ends], axis=1, dtype=np.int64).ravel()
-        pairs = pa.ListArray.from_arrays(as_arrow(np.arange(0, len(numbers) + 1, 2, np.int32)), as_arrow(numbers))
+        pairs = pa.ListArray.from_arrays(as_arrow(np.arange(0, len(numbers) + 1, 2, dtype=np.int32)), as_arrow(numbers))
         return pa.ListArray.from_arrays(as_arrow(self.offsets.astype(np.int32)), pairs)
 
     def __len__(self) -> int:

@@ -22,7 +22,7 @@ def given_spans(values: Any, describe: Describe) -> Spans:
         if _is_list(values.type) and _is_list(pair := values.type.value_type) and pa.types.is_integer(pair.value_type):
             return Spans.from_arrow(values, describe)
         values = values.to_pylist()
-    counts, pairs = [], []
+    counts, pairs = [], list[list[int]]()
     for row, value in enumerate(values):
         try:
             listed = _listed(value)

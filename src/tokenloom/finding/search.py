@@ -109,8 +109,8 @@ class Search:
             begins, ends = np.clip([tokens.begins, tokens.ends], 0, text.documents.lengths[tokens.rows])
             tokens = Spans(begins, ends, tokens.offsets).where((ends > begins) & excerpt.owns(begins))
             yield Matches(number, numbers, no_tokens, text.tokens_to_characters(tokens).moved(excerpt.first_character))
-        for searcher in filter(None, (self._phrases, self._patterns)):
-            for number, found in searcher.matches(text):
+        for searcher in (self._phrases, self._patterns):
+            for number, found in searcher.matches(text) if searcher else ():
                 if len(found.begins):
                     tokens = text.bytes_to_tokens(found)
                     is_own = excerpt.owns(tokens.begins)

@@ -105,7 +105,8 @@ def _letters_of(runs: Runs, more: Array | None) -> tuple[Array, Array]:
 
 def _pairs(documents: Array, items: Array) -> Int64s:
     """A number for each document of a batch and item, which sorts as they do."""
-    return documents.astype(np.int64) << 32 | items
+    pairs: Int64s = documents.astype(np.int64) << 32 | items
+    return pairs
 
 
 class OverlapFinder:

@@ -84,9 +84,9 @@ class Suspects:
 def _sieve_of(letters: Array, starts: Array, kind: int) -> Sieve:
     """Of the letters of one width that begin at any of the first eight of these runs."""
     is_wanted = np.zeros(len(letters), np.bool_)
-    for block in numbers_in_blocks(len(starts), AT_ONCE):
-        is_wanted[starts[block, None] + np.arange(_STEP)] = True
-    sieve = Sieve(np.count_nonzero(is_wanted))
+    for runs in numbers_in_blocks(len(starts), AT_ONCE):
+        is_wanted[starts[runs, None] + np.arange(_STEP)] = True
+    sieve = Sieve(int(np.count_nonzero(is_wanted)))
     for block in range(0, len(letters), _STEP * AT_ONCE):
         for first in range(block, block + _STEP):
             chosen = np.flatnonzero(is_wanted[first : block + _STEP * AT_ONCE : _STEP])

@@ -42,7 +42,7 @@ class Words:
     """Letters without the spaces between them, and where those spaces were."""
 
     letters: Array  # UTF-8, followed by `PADDING`
-    bounds: Int64s  # ascending: word k is `letters[bounds[k]:bounds[k + 1]]`
+    bounds: Array  # ascending: word k is `letters[bounds[k]:bounds[k + 1]]`
     document_ends: Int64s  # each is one of the bounds
 
     @classmethod
@@ -120,7 +120,9 @@ class Speller:
         else:
             is_spelled = looked_up(self._is_spelled, tokens)
         places = np.flatnonzero(is_spelled)
-        ids = np.insert(tokens.take(places).astype(np.int32, copy=False), places.searchsorted(ends), self._end_id)
+        ids: Array = np.insert(
+            tokens.take(places).astype(np.int32, copy=False), places.searchsorted(ends), self._end_id
+        )
         return take_runs(self._data, self._offsets, ids)
 
 
