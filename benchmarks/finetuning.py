@@ -13,6 +13,7 @@ from benchmarks.harness import GPT2, TOKENLOOM, Bench, Row, Run, measure, measur
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZE = 100_000_000
 PEER_SIZE = 10_000_000  # its rate does not depend on the size, and its start-up is not counted
+PAIRS_REPEATED = 5
 LONG_COMPLETION = 6_000_000
 MESSAGES = ["--messages-field", "messages"]
 PAIRS = ["--prompt-field", "prompt", "--completion-field", "completion"]
@@ -92,8 +93,8 @@ def run(bench: Bench) -> list[Row]:
 
     smollm, qwen = [*MESSAGES, "--tokenizer", SMOLLM], ["--chat-template", template_of_trl("qwen3")]
     works = [
-        ("conversations of 2 to 6 turns, SmolLM2's template", conversations, smollm, "smollm2_training", 10),
-        ("conversations of 2 to 6 turns, Qwen 3's template", conversations, smollm + qwen, "qwen3_training", 6),
+        ("conversations of 2 to 6 turns, SmolLM2's template", conversations, smollm, "smollm2_training", 12),
+        ("conversations of 2 to 6 turns, Qwen 3's template", conversations, smollm + qwen, "qwen3_training", 12),
         ("plain pairs, GPT-2", pairs, [*PAIRS, "--tokenizer", GPT2], None, 25),
     ]
     rows = []
@@ -116,9 +117,19 @@ def run(bench: Bench) -> list[Row]:
                 target=target,
                 peak_mb=median.peak_mb,
                 note=f"{median.cpu_seconds / median.seconds:.1f} cores busy",
-                chart="conversations vs datasets.map" if target == 10 else None,
+                chart="conversations vs datasets.map" if flags is smollm else None,
             )
         )
+
+    larger = bench.scratch / "larger.jsonl"  # the pairs again, since starting up is a third of the run above
+    with larger.open("wb") as file:
+        for _ in range(PAIRS_REPEATED):
+            with source.open("rb") as once:
+                shutil.copyfileobj(once, file)
+    (median,) = bench.medians(lambda: ours(larger, *PAIRS, "--tokenizer", GPT2))
+    busy = median.cpu_seconds / median.seconds
+    work = f"{PAIRS_REPEATED * SIZE // 10**6} MB of plain pairs, GPT-2, whole command"
+    rows.append(Row(work, f"{busy:.2f} cores busy, {median.seconds:.1f} s", "one core", busy, 1.8, is_published=False))
 
     def of_length(turns: int) -> Run:
         texts = passages(bench.corpus)

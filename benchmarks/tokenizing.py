@@ -11,6 +11,7 @@ from benchmarks.preparing import on_version_1, prepare, tokenizer_file
 
 _TRAINING_BYTES = 10_000_000
 _BATCH = 2000
+_TARGETS = {"SmolLM2": 1.0, "WordPiece (BERT)": 0.95, "Unigram (T5)": 0.95}  # any other: 0.9, from a single run
 
 
 def _texts(path: str) -> list[str]:
@@ -54,11 +55,13 @@ def run(bench: Bench) -> list[Row]:
     rows = []
     for name, tokenizer, source in cases:
         definition = tokenizer / "tokenizer.json" if isinstance(tokenizer, Path) else tokenizer_file(tokenizer)
+        prepare(bench, sample, tokenizer, on_version_1())  # so that it has been used before
         peer, ours = bench.medians(
             functools.partial(measure_function, bare_tokenizers, definition, tenth, env=on_version_1()),
             functools.partial(prepare, bench, source, tokenizer, on_version_1()),
+            repeats=None if name in _TARGETS else 1,
         )
         rate, peer_rate = source.stat().st_size / ours.seconds / 1e6, tenth.stat().st_size / peer.seconds / 1e6
-        figures = f"{rate:.3g} MB/s", f"tokenizers 1.0 alone: {peer_rate:.3g} MB/s", rate / peer_rate, 0.9, ours.peak_mb
-        rows.append(Row(f"`prepare` with {name}", *figures))
+        figures = f"{rate:.3g} MB/s", f"tokenizers 1.0 alone: {peer_rate:.3g} MB/s", rate / peer_rate
+        rows.append(Row(f"`prepare` with {name}", *figures, _TARGETS.get(name, 0.9), ours.peak_mb))
     return rows

@@ -90,6 +90,16 @@ def test_starting_loads_nothing_heavy(code):
     assert "tokenloom" in loaded and not {"numpy", "pyarrow", "tokenizers", "torch", "rich"} & set(loaded)
 
 
+def test_a_tokenizer_starts_to_build_before_numpy_is_imported():
+    script = """
+import sys, tokenloom.cli
+from tokenloom.tokenization.sources import loading_early
+with loading_early("bytes"):
+    assert not {"numpy", "pyarrow"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_prepare_leaves_pandas_unloaded(tmp_path):
     script = f"""
 import sys, tokenloom as tl

@@ -32,16 +32,22 @@ def print_json(content: Any) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first column is names and the others are figures. Nothing is cut to fit the terminal."""
-    from rich.cells import cell_len
-
     body = [
         [f"{cell:,}" if isinstance(cell, int) else printable(cell).replace("\n", "\\n") for cell in row] for row in rows
     ]
-    widths = [max(map(cell_len, column)) for column in zip(header, *body, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(header, *body, strict=True)]
     for number, row in enumerate([list(header), *body]):
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
         cells = [row[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))]
         say("  ".join(cells).rstrip(), "" if number else "bold")
+
+
+def _width(text: str) -> int:
+    if text.isascii() and text.isprintable():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def list_left_out(left_out: dict[str, str], with_flags: Callable[[str], str]) -> None:

@@ -138,4 +138,4 @@ class TrainingSettings(Sampling):
 class CacheSettings:
     """Of `cache`."""
 
-    clear: bool = setting(False, "Delete the entries, except for those being written.")
+    clear: bool = setting(False, "Delete the entries, except for those being written, and what is kept of tokenizers.")

@@ -9,12 +9,10 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from isal import igzip_lib
+from tokenloom.lazy import ImportedOnUse
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+igzip_lib = ImportedOnUse("isal.igzip_lib")
+zstd = ImportedOnUse("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 _GZIP = b"\x1f\x8b"
 _LONGEST_GZIP_HEADER = 1 << 17
