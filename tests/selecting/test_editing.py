@@ -145,7 +145,7 @@ def test_an_unknown_token_beside_an_edit_stays(tmp_path):
 
 def test_a_replacement_that_would_give_a_control_token_is_refused(tmp_path):
     data = tl.load(prepared(tmp_path / "data", ["one two"], tokenizer=tokenizer_of(T5)))
-    with pytest.raises(tl.TokenloomError, match="would give the control token </s>"):
+    with pytest.raises(tl.TokenloomError, match="would give the special token </s>"):
         tl.select(data, replace=[(with_spans(data, "two"), "</s>")])
 
 

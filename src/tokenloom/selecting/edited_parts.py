@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, offsets_of
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of
 from tokenloom.corpus.edits import IN_SEAMS, UNTRAINED
 from tokenloom.corpus.stream import Parts, Stream
 from tokenloom.corpus.texts import marker_counts_in
@@ -16,7 +16,8 @@ from tokenloom.selecting.span_sources import SpanSource
 from tokenloom.spans import Spans
 from tokenloom.tokenization.decoding import decode_all
 from tokenloom.tokenization.spelled import Spelled, Stretches
-from tokenloom.tokenization.splicing import NEW, NO_TEXT, BadEdit, Spliced, Splicer
+from tokenloom.tokenization.splicing import NEW, NO_TEXT, Spliced, Splicer
+from tokenloom.tokenization.windows import BadEdit
 
 # What chat templates spell as ordinary text: a role's name after a marker, and markers that are not special tokens.
 _ROLE = r" ?(?:system|developer|user|assistant|model|tool|ipython)\b"
@@ -112,21 +113,17 @@ class EditedParts:
         bounds = np.append(0, np.maximum.accumulate(np.stack(masks.tokens, axis=1).ravel()))
         kept, stretches = Runs(rows, begins, begins, stops - begins).pick(np.flatnonzero(stops > begins)).cut_at(bounds)
 
-        # Each token of a window is a run of its own. The writer joins those that follow on.
-        is_new = spliced.old == NEW
-        window_rows, window_firsts = np.repeat(windows.row, new.lengths), np.repeat(firsts, new.lengths)
-        in_windows = Runs(window_rows, window_firsts, spliced.old, np.ones_like(window_rows))
+        in_windows, window_kinds = _runs_in_windows(spliced)
         parts = np.arange(count)
         openings = Runs(parts, offsets[:-1] - 1, offsets[:-1] - self._before, self._before)
         closings = Runs(parts, offsets[1:] + 1, offsets[1:], self._after)
         runs = Runs.join([openings, in_windows, kept, closings])
         plain = np.zeros_like(parts)
-        window_kinds = IN_SEAMS * is_new + UNTRAINED * spliced.is_untrained
         kinds = np.concatenate([plain, window_kinds, UNTRAINED * (stretches % 2), plain])
         order = np.argsort(runs.column + 3 * runs.row, kind="stable")
         order = order[~is_gone[runs.row[order]]]
         runs, shifts = runs.pick(order), self._starts + self._before - offsets[:-1]
-        return runs._replace(start=runs.start + shifts[runs.row]), kinds[order], new.tokens[is_new]
+        return runs._replace(start=runs.start + shifts[runs.row]), kinds[order], new.tokens[spliced.old == NEW]
 
     def _describe(self, row: int) -> str:
         shard, number = self._stream.shards[self._parts.place[row]], int(self._parts.number[row])
@@ -134,6 +131,19 @@ class EditedParts:
         if origin is None or origin.row is None:
             return f"document {number:,} of {shard.path}"
         return f"document {self._documents[row]:,} ({origin.file}, {origin.row_word} {origin.row:,})"
+
+
+def _runs_in_windows(spliced: Spliced) -> tuple[Runs, Int64s]:
+    """With their kinds. The `column` of each is the first token of its window."""
+    old, offsets, is_new = spliced.old, spliced.tokens.offsets, spliced.old == NEW
+    is_first = np.append(firsts_in(is_new, spliced.is_untrained), True)
+    is_first[1:-1] |= (old[1:] != old[:-1] + 1) & ~is_new[1:]
+    is_first[offsets] = True
+    bounds = np.flatnonzero(is_first)
+    firsts = bounds[:-1]
+    windows = spliced.windows.pick(offsets.searchsorted(firsts, "right") - 1)
+    kinds = IN_SEAMS * is_new[firsts] + UNTRAINED * spliced.is_untrained[firsts]
+    return Runs(windows.row, windows.tokens[0], old[firsts], np.diff(bounds)), kinds
 
 
 def _together(several: list[Spans], count: int) -> Spans:

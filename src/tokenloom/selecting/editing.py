@@ -24,6 +24,7 @@ from tokenloom.tokenization.base import AuditMismatch, Tokenizer
 from tokenloom.tokenization.splicing import Splicer
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import tokenizers_of
 from tokenloom.tree.table import BLOCK_DOCUMENTS
 
 
@@ -41,7 +42,7 @@ class Editor:
         self._tokenizer: Tokenizer | None = None
         self._spans: list[SpanSource] = []
         for number, each in enumerate(each for each in asked if each.option != "without"):
-            self._tokenizer = self._tokenizer or (node.tokenizer if given is None else load_tokenizer(given))
+            self._tokenizer = self._tokenizer or _tokenizer_of(node, given)
             self._spans.append(SpanSource(each, node, self._tokenizer, f"{scratch}/spans-{number}"))
         self._counts: list[Counter[str]] = []  # for each edit, its "changes" and the "documents" that they are in
         self._edits: Edits | None = None
@@ -149,6 +150,19 @@ class Editor:
         if self._node.stream.has_parts:
             writer.add_parts(lengths, stream.addresses(parts.place, parts.number))
         return np.bincount(parts.owner, lengths, len(documents)).astype(np.int64)
+
+
+def _tokenizer_of(node: Node, given: TokenizerLike | None) -> Tokenizer:
+    if given is None:
+        return node.tokenizer
+    tokenizer = load_tokenizer(given)
+    for shard, facts in tokenizers_of(node.shards):
+        if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
+            raise TokenloomError(
+                f"{shard.path} was tokenized with {facts['name']}, whose ids are not those of {tokenizer.name}. "
+                "Leave `tokenizer` out."
+            )
+    return tokenizer
 
 
 def _check_can_be_joined(stream: Stream, documents: Int64s) -> None:

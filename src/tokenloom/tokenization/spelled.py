@@ -82,6 +82,11 @@ class Spelled:
 
         return Stretches(rows, positions(spans.begins), positions(spans.ends))
 
+    def starts_with_a_space(self, tokens: Int64s) -> Bools:
+        keys = self.keys[tokens]
+        is_space: Bools = self.spellings.data.take(self.spellings.offsets[keys], mode="clip") == ord(" ")
+        return is_space & (self.spellings.lengths[keys] > 0)
+
     @cached_property
     def characters_before(self) -> Array:
         """For each token and for the end, how many characters have begun before it."""
