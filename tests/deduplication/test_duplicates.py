@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tokenloom as tl
-from tokenloom.deduplication import duplicates, minhash, near_copies, near_stages, signatures, word_hashes
+from tokenloom.deduplication import duplicates, minhash, near_copies, near_stages, signatures, similarity, word_hashes
 from tokenloom.documents import Documents
 from tokenloom.scanning import scan, stored_tokens
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
@@ -78,8 +78,8 @@ def bpe(tmp_path_factory):
 @pytest.fixture
 def compared(monkeypatch):
     """Grows by one for each pair that is compared."""
-    pairs, between = [], near_copies.Similarities.between
-    monkeypatch.setattr(near_copies.Similarities, "between", lambda *given: pairs.append(1) or between(*given))
+    pairs = []
+    monkeypatch.setattr(near_copies, "similarity", lambda *given: pairs.append(1) or similarity.similarity(*given))
     return pairs
 
 
@@ -310,8 +310,6 @@ def test_each_is_checked_against_one_that_stays_and_no_close_pair_remains(thresh
 
     monkeypatch.setattr(scan, "UNIT_TOKENS", 30_000)
     monkeypatch.setattr(near_stages, "_BLOCK_DOCUMENTS", 20)
-    monkeypatch.setattr(near_copies, "_BLOCK_ROWS", 50)
-    monkeypatch.setattr(near_copies, "BATCH_TOKENS", 300)
     monkeypatch.setattr(stored_tokens, "BATCH_TOKENS", 3000)
     assert verdicts_of(tl.duplicates(data, threshold=threshold, workers=3)) == verdicts
     monkeypatch.setattr(scan, "UNIT_TOKENS", 50_000)
@@ -332,12 +330,16 @@ def test_a_family_is_all_that_links_lead_to(blocks):
     assert pairs == [(document, min(family)) for document, family in sorted(expected.items())]
 
 
-def test_a_shared_template_makes_no_copies_hides_none_and_costs_linear_work(tmp_path, compared):
+def test_a_shared_template_makes_no_copies_hides_none_and_costs_linear_work(tmp_path, compared, monkeypatch):
     rng = random.Random(0)
     template = random_ids(rng, 160)
     pages = [template + random_ids(rng, 40) for _ in range(600)]
     documents = pages + [page[:-10] + random_ids(rng, 10) for page in pages]
+    read, parts_of = [], near_copies.parts_of
+    monkeypatch.setattr(near_copies, "parts_of", lambda *given: (read.append(1) or each for each in parts_of(*given)))
+    monkeypatch.setattr(stored_tokens, "BATCH_TOKENS", 30_000)
     verdicts = verdicts_of(tl.duplicates(of_ids(tmp_path / "data", documents)))
+    assert 1100 < len(read) <= len(documents)
     check_verdicts(documents, verdicts, 0.8)
     assert min(verdicts) >= 600 and len(verdicts) >= 594 and len(compared) < 8 * len(documents)
 
@@ -415,7 +417,7 @@ def test_two_large_near_copies_take_memory_in_proportion(tmp_path, monkeypatch):
     words = prose(random.Random(0), 5000).split()
     text = " ".join(random.Random(0).choices(words, k=400_000))
     data = prepared(tmp_path / "data", [text, text + " more"])
-    for module, name in ((word_hashes, "_PIECE_TOKENS"), (word_hashes, "_CACHED_TOKENS"), (near_copies, "_AT_ONCE")):
+    for module, name in ((word_hashes, "_PIECE_TOKENS"), (word_hashes, "_CACHED_TOKENS"), (similarity, "_AT_ONCE")):
         monkeypatch.setattr(module, name, 1 << 14)
     tl.duplicates(tl.load(data).select([]))  # what it imports does not count
     tracemalloc.start()

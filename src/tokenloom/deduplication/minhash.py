@@ -126,7 +126,10 @@ def _sources(is_empty: Bools) -> tuple[Array, Bools]:
     has_any = sources.min(axis=0) != _NO_BIN
     sources *= has_any
     for donors in _DONORS:
-        if not (is_unfilled := sources == _NO_BIN).any():
+        if sources.max() < _NO_BIN:
             break
-        sources &= sources[donors] | (is_unfilled.view(np.uint8) - np.uint8(1))  # `np.where` without its branches
+        kept = np.equal(sources, _NO_BIN).view(np.uint8)  # this is `np.where` without its branches
+        kept -= 1
+        kept |= sources.take(donors, axis=0)
+        sources &= kept
     return sources, has_any

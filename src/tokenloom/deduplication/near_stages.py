@@ -19,8 +19,10 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import BinaryIO
 
 import numpy as np
+import numpy.typing as npt
 
 from tokenloom.arrays import Array, Int64s, distinct, firsts_in, numbers_in_blocks, scramble
 from tokenloom.deduplication.copy_rules import TIERS
@@ -30,6 +32,7 @@ from tokenloom.deduplication.near_copies import CANDIDATE, NEAR_COPY, NearCopies
 from tokenloom.deduplication.signatures import MANY, has_prompts
 from tokenloom.scanning.spool import Spool
 from tokenloom.scanning.stages import Exchange, Stage, Step, joined_rows, partition_of, rows_with
+from tokenloom.storage.files import naming_failures
 
 _BANDED = np.dtype([("document", "<i8"), ("band", "<u8")])
 _MEMBER = np.dtype([("document", "<i8"), ("band", "<u8"), ("size", "<i8"), ("first", "<i8"), ("bucket", "<u8")])
@@ -122,20 +125,23 @@ class NearStages:
 
     def _compare(self, step: Step) -> None:
         """A family may be of any size, so its rows are sorted by rank through a spool, and read a range at a time."""
-        ranges, compared = TIERS * self._units, replace(self._exact.compared, shared=step.read(self._shared))
-        ranks_per_range = self._stream.num_documents // self._units + 1
-        with contextlib.closing(Spool(ranges)) as by_rank, tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:
+        ranges, ranks_per_range = TIERS * self._units, self._stream.num_documents // self._units + 1
+        with contextlib.closing(Spool(ranges)) as by_rank:
 
-            def spooled_buckets() -> Iterator[Array]:
-                for rows in step.pieces(self._candidates):
-                    by_rank.add(rows, rows["rank"] // ranks_per_range)
-                    yield rows["bucket"]
+            def spooled(name: str) -> Iterator[Array]:
+                return (np.frombuffer(rows, CANDIDATE)[name] for each in range(ranges) for rows in by_rank.pieces(each))
 
-            buckets = distinct_of_all(spooled_buckets(), np.uint64)
-            finder = NearCopies(self._stream, compared, self._threshold, buckets, f"{scratch}/buckets")
-            for rows in (joined_rows(by_rank.pieces(number), CANDIDATE) for number in range(ranges)):
-                for copies in finder.among(rows.take(np.argsort(rows["rank"]))):
-                    step.send(self._near, copies, step.unit_of(copies["document"]))
+            for rows in step.pieces(self._candidates):
+                by_rank.add(rows, rows["rank"] // ranks_per_range)
+            documents, buckets = (distinct_of_all(spooled(name), CANDIDATE[name]) for name in ("document", "bucket"))
+            if not len(documents):
+                return
+            compared = replace(self._exact.compared, shared=step.read(self._shared))
+            with _scratch_file() as file:
+                finder = NearCopies(self._stream, compared, self._threshold, documents, buckets, file)
+                for rows in (joined_rows(by_rank.pieces(number), CANDIDATE) for number in range(ranges)):
+                    for copies in finder.among(rows.take(np.argsort(rows["rank"]))):
+                        step.send(self._near, copies, step.unit_of(copies["document"]))
 
     def _settle(self, step: Step) -> None:
         near = in_order(step.read(self._near))
@@ -149,7 +155,18 @@ class NearStages:
             step.send(self._settled, settled, step.unit_of(copies["document"]))
 
 
-def distinct_of_all(blocks: Iterable[Array], dtype: type[np.generic]) -> Array:
+@contextlib.contextmanager
+def _scratch_file() -> Iterator[BinaryIO]:
+    """In a folder of its own."""
+    with (
+        naming_failures(tempfile.gettempdir()),
+        tempfile.TemporaryDirectory(prefix="tokenloom-", ignore_cleanup_errors=True) as folder,
+        open(f"{folder}/parts", "w+b") as file,
+    ):
+        yield file
+
+
+def distinct_of_all(blocks: Iterable[Array], dtype: npt.DTypeLike) -> Array:
     """`distinct` of values that are too many to hold before their repeats are dropped."""
     known, new, count = np.zeros(0, dtype), [], 0
     for block in blocks:

@@ -92,15 +92,6 @@ class Compared:
         words = self.words_of(tokens.content)
         return tokens._replace(content=words).only(words.lengths > 0)
 
-    def read_words(self, stream: Stream, documents: Int64s) -> Turns:
-        """A batch at a time, so that the tokens of two large documents are not in memory together."""
-        batches = batches_of(stream.lengths_of(documents))
-        contents, roles, bounds, has_prompt = zip(
-            *(self.words(self.tokens(stream.whole(documents[batch]))) for batch in batches), strict=True
-        )
-        counts = np.concatenate([np.diff(each) for each in bounds])
-        return Turns(Documents.join(contents), np.concatenate(roles), offsets_of(counts), np.concatenate(has_prompt))
-
     def shingles(self, words: Turns) -> Iterator[Shingles]:
         """By turn. Only a document with a prompt loses what is shared, so plain text fares the same in any blend."""
         loses = words.has_prompt[words.owners]

@@ -1,10 +1,12 @@
 """Rows dealt into partitions, and the file that holds them: an index with an entry for each, and then their rows."""
 
+import contextlib
 import itertools
+import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import xxhash
@@ -24,34 +26,48 @@ class Spool:
     """What outgrows a bound waits in `$TMPDIR`. Close it when done."""
 
     def __init__(self, partitions: int) -> None:
-        self._partitions, self._size = partitions, 0
-        self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES, prefix="tokenloom-")  # noqa: SIM115
-        self._places: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._partitions, self._held_bytes = partitions, 0
+        self._held: dict[int, list[Array]] = defaultdict(list)
+        self._spilled: dict[int, list[tuple[int, int]]] = defaultdict(list)  # offsets and sizes
+        self._file: IO[bytes] | None = None
 
     def add(self, rows: Array, to: Int64s) -> None:
-        """`to` is the partition of each row. Those of a partition keep their order."""
+        """`to` is the partition of each row, or of all. Those of a partition keep their order."""
         if not len(rows):
             return
         lowest, highest = int(to.min()), int(to.max())
         assert 0 <= lowest <= highest < self._partitions
-        counts = np.array([len(rows)])
-        if lowest < highest:
-            counts, narrow = np.bincount(to)[lowest:], to.astype(np.min_scalar_type(highest))
-            rows = rows.take(np.argsort(narrow, kind="stable"))  # narrow numbers are sorted by radix
-        bounds = (self._size + rows.itemsize * offsets_of(counts)).tolist()
-        for partition, (first, end) in enumerate(itertools.pairwise(bounds), lowest):
-            if first < end:
-                self._places[partition].append((first, end - first))
-        with naming_failures(tempfile.gettempdir()):
-            self._file.seek(self._size)
-            self._size += self._file.write(np.ascontiguousarray(rows).view(np.uint8).data)
+        if lowest == highest:
+            self._held[lowest].append(rows.copy())
+        else:
+            narrow = to.astype(np.min_scalar_type(highest))  # narrow numbers are sorted by radix
+            rows, bounds = rows.take(np.argsort(narrow, kind="stable")), offsets_of(np.bincount(to))
+            for partition in np.flatnonzero(np.diff(bounds)).tolist():
+                self._held[partition].append(rows[bounds[partition] : bounds[partition + 1]])
+        self._held_bytes += rows.nbytes
+        if self._held_bytes > _HELD_BYTES:
+            self._spill()
 
-    def pieces(self, partition: int) -> Iterator[bytes]:
-        for offset, size in self._places.get(partition, ()):
+    def _spill(self) -> None:
+        with naming_failures(tempfile.gettempdir()):
+            self._file = self._file or tempfile.TemporaryFile(prefix="tokenloom-")  # noqa: SIM115
+            self._file.seek(0, os.SEEK_END)
+            for partition, pieces in self._held.items():
+                offset = self._file.tell()
+                self._file.writelines(piece.view(np.uint8).data for piece in pieces)
+                self._spilled[partition].append((offset, self._file.tell() - offset))
+            self._file.flush()
+        self._held.clear()
+        self._held_bytes = 0
+
+    def pieces(self, partition: int) -> Iterator[bytes | memoryview]:
+        for offset, size in self._spilled.get(partition, ()):
+            assert self._file
             with naming_failures(tempfile.gettempdir()):
                 self._file.seek(offset)
                 piece = self._file.read(size)
             yield piece
+        yield from (rows.view(np.uint8).data for rows in self._held.get(partition, ()))
 
     def write(self, file: storage.NewFile) -> None:
         index, offset = np.zeros(self._partitions, _ENTRY), self._partitions * _ENTRY.itemsize
@@ -63,12 +79,14 @@ class Spool:
             index[partition] = offset, size, _checksum_of_place(offset, size), checksum.intdigest()
             offset += size
         file.write(index.tobytes())
-        for partition in sorted(self._places):
+        for partition in range(self._partitions):
             for piece in self.pieces(partition):
                 file.write(piece)
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            with contextlib.suppress(OSError):  # a failed write has been reported
+                self._file.close()
 
 
 def read_partitions(path: str, partitions: range) -> list[Any]:
