@@ -243,6 +243,8 @@ def test_seen_serves_every_step_of_select(data):
     chosen = tl.select(web, state=loader.state_dict(), repeat="1 + (seen = 0)::int", order_by="SEEN desc")
     assert chosen.table(["seen"])["seen"].to_pylist() == sorted([*wanted, *[0] * wanted.count(0)], reverse=True)
     assert tl.info(chosen)["selection"]["run"] == {"step": 20, "tokens": 640}
+    with pytest.warns(match="as it was stored, after 20 steps"):
+        tl.select(chosen, where="seen = 0")
     train(loader, 5, counts)
     assert seen(chosen, loader.state_dict(), run=web) == counted(chosen, counts)  # it hides the stored column
 
@@ -258,6 +260,7 @@ def test_what_would_give_a_wrong_count_is_refused(data, tmp_path):
     for options, message in [
         ({"data": web.select([1, 2, 3]), "state": state}, "not of a run on .* Pass as `run`"),
         ({"data": data["code"], "state": state, "run": web}, "has other shards"),
+        ({"data": web, "where": "seen = 0"}, "select --state` adds it"),
         ({"data": web, "run": web}, "go together"),
         ({"data": web, "state": tl.Loader(web.samples(4), 3, evaluate=True).state_dict()}, "evaluation loader"),
         ({"data": web, "state": state | {"legs": [[0, 0, 4, 3, 0]]}}, "damaged"),

@@ -5,6 +5,7 @@ from typing import Any
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.lazy import lazy
 from tokenloom.loading.load import load_node
+from tokenloom.queries.expression import mentioned_columns
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.training.run import order_behind, training_state
 from tokenloom.training.seen import Seen
@@ -13,6 +14,13 @@ from tokenloom.tree.exclusions import why_not_subtractable
 from tokenloom.tree.node import Node
 
 SEEN = "seen"
+
+
+def warn_of_stored_seen(node: Node, settings: SelectSettings) -> None:
+    """Whoever forgets `state` at a second change of course would replay all that came since the first."""
+    runs = [run for each in node.selections() if each.selection and (run := each.selection.notes.get("run"))]
+    if runs and settings.state is None and mentioned_columns(str(settings.where or ""), [SEEN]):
+        warn(f"The column {SEEN} is as it was stored, after {runs[0]['step']:,} steps. For a later step, pass `state`.")
 
 
 class RunSoFar:

@@ -38,7 +38,7 @@ from tokenloom.selecting.clusters import (
 )
 from tokenloom.selecting.ordering import IN_GROUP, Listed, ordered
 from tokenloom.selecting.repeats import Chosen, Spool, subset, whole_copies
-from tokenloom.selecting.run_so_far import SEEN, RunSoFar
+from tokenloom.selecting.run_so_far import SEEN, RunSoFar, warn_of_stored_seen
 from tokenloom.settings import RunSettings
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.settings.datasets import Loadable
@@ -144,6 +144,7 @@ def select(settings: SelectSettings) -> Dataset:
         selection = run_job(SelectionJob(node, folder, ledger, step, key, choose), RunSettings(), settings.overwrite)
     assert selection is not None
     tally.warn_of_surprises(budget, run)
+    warn_of_stored_seen(node, settings)
     tally.warn_of_percents(str(where or ""))
     return selection if out is None or isinstance(settings.data, Dataset) else load(out)
 

@@ -108,6 +108,8 @@ class DocumentTable:
         """`more` are further columns that the caller has."""
         known = [*self.names, *more]
         advice = suggest(name, known) or " `tokenloom prepare --keep` stores a field as a column."
+        if name.lower() == "seen":
+            advice = " `tokenloom select --state` adds it."
         return TokenloomError(f'"{self._node.name}" has no column "{name}" (it has: {", ".join(known)}).{advice}')
 
     @functools.cached_property
