@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 
 import pytest
 import tokenizers
@@ -9,6 +10,7 @@ from families import BERT, GPT2, HARD_TEXT, PROSE, PYTHIA, SMOLLM, T5, TRAINED, 
 from helpers import contents, documents_of, prepared, texts_of, write_jsonl
 
 import tokenloom as tl
+from tokenloom.preparation.worker import UnitWork
 from tokenloom.tokenization.losses import first_loss
 from tokenloom.tokenization.tokenizer_files import from_definition
 
@@ -45,22 +47,26 @@ def assert_same(one, other, columns=KEPT):
         assert ours.table(columns).to_pylist() == theirs.table(columns).to_pylist()
 
 
-def test_a_folder_equals_the_one_from_raw_text(root, tmp_path, cli):
+def test_a_folder_equals_the_one_from_raw_text(root, tmp_path, cli, monkeypatch):
     summary = json.loads(cli("prepare", root / "llama", "--out", tmp_path / "a", "--tokenizer", "bytes", "--json").out)
     assert summary["records"] == summary["documents"] == len(RECORDS)
     assert_same(tmp_path / "a", root / "bytes")
-    for workers in (1, 2):
-        out = tmp_path / f"by-{workers}"
-        tl.prepare(root / "bytes", out, tokenizer=small("llama3"), shard_size=2000, workers=workers)
+    how, out = {"tokenizer": small("llama3"), "shard_size": 2000}, tmp_path / "in-parts"
+    tl.prepare(root / "bytes", tmp_path / "whole", workers=1, **how)
+    run_unit = UnitWork.__call__  # each unit travels, as it does to another process
+    monkeypatch.setattr(
+        UnitWork, "__call__", lambda work, unit, *more: run_unit(work, pickle.loads(pickle.dumps(unit)), *more)
+    )
+    assert [tl.prepare(root / "bytes", out, part=f"{n}/2", **how).finished for n in (1, 0)] == [False, True]
     assert_same(out, root / "llama")
-    assert contents(out) == contents(tmp_path / "by-1") and tl.verify(out)["shards"] > 4
+    assert contents(out) == contents(tmp_path / "whole") and tl.verify(out)["shards"] > 4
     reference = tokenizers.Tokenizer.from_str(small("llama3").definition)
     reference.encode_special_tokens = True
     expected = [each.ids for each in reference.encode_batch(texts_of(root / "bytes"))]
     assert [ids[:-1] for ids in documents_of(tl.load(out))] == expected
 
 
-@pytest.mark.parametrize("group_by", [None, "site"])
+@pytest.mark.parametrize("group_by", [pytest.param(None, marks=pytest.mark.slow), "site"])
 def test_a_selection_equals_the_same_selection_of_the_raw_text(root, tmp_path, group_by):
     for name in ("bytes", "llama"):
         hits = tl.find(root / name, regex=r"mail\d+@x\.org", split="all", out=tmp_path / f"hits-{name}")
@@ -109,7 +115,7 @@ def test_one_split_can_be_taken_or_divided_anew(root, tmp_path):
         ("mistral", "bytes", " one"),
         ("llama2", "bytes", "one▁two"),
         ("qwen2", "qwen3.5", None),  # both compose accents
-        (BERT, "bytes", "The Cat"),
+        pytest.param(BERT, "bytes", "The Cat", marks=pytest.mark.slow),
         pytest.param(GPT2, "bytes", None, marks=pytest.mark.slow),
         pytest.param(T5, "bytes", "one\ntwo", marks=pytest.mark.slow),
         pytest.param(SMOLLM, "bytes", "one\x04two", marks=pytest.mark.slow),

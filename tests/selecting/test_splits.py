@@ -69,7 +69,7 @@ def test_scores_reach_every_split_through_a_blend(data, tmp_path):
         tl.load(tmp_path / "even", split="test")
 
 
-@pytest.mark.parametrize("best", [None, "id"])
+@pytest.mark.parametrize("best", [pytest.param(None, marks=pytest.mark.slow), "id"])
 def test_a_copy_across_splits_leaves_training(data, tmp_path, cli, best):
     flags = ["--key", "site", "--out", tmp_path / "copies", *(["--best", best] if best else [])]
     advice = cli("duplicates", data, "--split", "all", *flags).out
@@ -129,6 +129,7 @@ def test_all_splits_are_for_searches_only(data, tmp_path):
         (lambda: tl.score(data, stats=True, split="all"), "for searches only"),
         (lambda: tl.convert(data, tmp_path / "out", format="megatron", split="all"), "for searches only"),
         (lambda: tl.load(data / "train.yaml", split="all"), "only one split"),
+        (lambda: tl.leaks(data, data, split="all", against_split="test"), "would find itself"),
         (
             lambda: tl.load({"type": "slice", "end": 0.5, "dataset": {"type": "file", "path": data}}, split="all"),
             "slice",

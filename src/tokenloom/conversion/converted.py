@@ -13,7 +13,7 @@ from tokenloom.display import percent
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.hazards import Hazard
-from tokenloom.lazy import lazy
+from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.sampling.sample_order import Order
 from tokenloom.shards.base import MASKED, Shard
 from tokenloom.tree.exclusions import without_excluded
@@ -23,7 +23,7 @@ from tokenloom.tree.table import DocumentTable
 _WEIGHT_TOLERANCE = 0.01  # relative; weights that people work out from sizes are rounded
 
 
-class Converted(ABC):
+class Converted(PicklesLightly, ABC):
     num_documents: int
     version: str  # changes with any of them
     version_in_old_plans: str | None  # as 0.2 spelled it; None where that said too little to go by

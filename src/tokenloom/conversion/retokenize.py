@@ -208,7 +208,8 @@ class _DecodedInput(DocumentInput):
                 file_of[at], row_of[at] = files.setdefault((shard.path, "document"), len(files)), numbers[at] + 1
         listed, starts = list(files), np.flatnonzero(np.diff(file_of, prepend=-1)).tolist()
         for begin, end in itertools.pairwise([*starts, len(rows)]):
-            yield *listed[file_of[begin]], row_of[begin:end]
+            name, row_word = listed[int(file_of[begin])]
+            yield name, row_word, row_of[begin:end]
 
     def error(self, bad: BadRecord, rows_before: int = 0, remedy: str = "") -> TokenloomError:
         name, row_word, (row,) = next(self.origins(np.array([bad.row])))

@@ -13,7 +13,7 @@ from tokenloom.arrow_buffers import as_arrow
 from tokenloom.errors import TokenloomError
 from tokenloom.queries.expression import Expression
 from tokenloom.queries.sql import ArrowRows, connect, store
-from tokenloom.tree.names import is_training
+from tokenloom.tree.names import splits_in
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 
@@ -67,7 +67,7 @@ class CopyRules:
         tests = [self.node.stream.matches(excluded.stream) for _, excluded in self.node.exclusions]
         comes_later = np.zeros(len(self.node.shards), np.bool_)
         if self.spares_held_out:
-            comes_later[:] = [is_training(shard.description and shard.description.split) for shard in self.node.shards]
+            comes_later[:] = [splits_in([shard]) <= {"train"} for shard in self.node.shards]
         for documents, ranks in self._ranks_by_best():
             # If an excluded document stayed, its page would be lost. So those come after all others.
             is_excluded = np.any([matches(documents) for matches in tests], axis=0)

@@ -24,6 +24,8 @@ from tokenloom.settings.curation import LeaksSettings
 from tokenloom.settings.declare import takes_arguments_of, values_of
 from tokenloom.spans import SPANS, Spans
 from tokenloom.tokenization.base import Tokenizer
+from tokenloom.tree.exclusions import have_a_shard_in_common
+from tokenloom.tree.names import is_all_splits
 
 _EXAMPLES_PER_BENCHMARK = 2
 _SHOWN_CHARACTERS = 500
@@ -61,6 +63,8 @@ def leaks(settings: LeaksSettings) -> Findings | None:
                 f"{benchmark.name} is the data that is searched, so every document would be found. For another of "
                 "its splits, pass `against_split`. For copies within it, use `tokenloom duplicates`."
             )
+        if benchmark.node and is_all_splits(settings.split) and have_a_shard_in_common(benchmark.node, node):
+            raise TokenloomError(f'`split="all"` takes in {benchmark.name}, which would find itself. Leave it out.')
     runs = _runs_of(benchmarks, items, rules)
     finder = OverlapFinder(runs, rules.threshold, decoder, functools.partial(speller_of, node, decoder))
     sought = [rules, decoder.digest, [[benchmark.count, *benchmark.digest] for benchmark in benchmarks]]
