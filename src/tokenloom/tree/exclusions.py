@@ -46,7 +46,7 @@ def why_not_subtractable(selection: Node, dataset: Node) -> str | None:
     """A selection names documents by shard, so it misses those of new shards. A sentence says so, if it would."""
     overlapped(lambda shard: shard.content_key, [*selection.shards, *dataset.shards], dataset.stream.is_remote)
     gone, new = _only_in(selection, dataset), _only_in(dataset, selection)
-    if len(gone) == len(selection.shards):
+    if not have_a_shard_in_common(selection, dataset):
         return f'"{selection.name}" has no shard in common with "{dataset.name}", so it would remove nothing.'
     if not gone or not new:
         return None
@@ -60,6 +60,10 @@ def why_not_subtractable(selection: Node, dataset: Node) -> str | None:
                 f'"{selection.name}" was found in the earlier shards, so its documents would stay in the new ones.'
             )
     return None
+
+
+def have_a_shard_in_common(one: Node, other: Node) -> bool:
+    return len(_only_in(one, other)) < len(one.shards)
 
 
 def _only_in(one: Node, other: Node) -> list[Shard]:
