@@ -39,12 +39,14 @@ def _outermost_selections(node: Node) -> list[Node]:
     """Those that no other's chain holds, as it ends at a config of selections."""
     selections = list(node.selections())
     parents = {id(each.selection.parent) for each in selections if each.selection}
-    return [each for each in reversed(selections) if id(each) not in parents]
+    outermost = (each for each in reversed(selections) if id(each) not in parents)
+    # A selection is one result, whichever of its splits is read.
+    return [load_node(each.entry["path"], mmap=False) if "split" in each.entry else each for each in outermost]
 
 
 def chain_of(node: Node, with_phrases: bool = True) -> list[dict[str, Any]]:
     """For each step, its command, and the size of its result beside that of its data."""
-    if any("split" in each.entry for each in _outermost_selections(node)):  # the sizes on record are those of training
+    if node.selection and "split" in node.entry:  # the sizes on record are those of training
         return []
     results = results_behind(node)
     places, chain = places_of(results), []
@@ -205,14 +207,23 @@ def change_in(given: StepInput, **opening: Any) -> Change | None:
     return Change(f"has other {changes[0]}") if changes else None
 
 
+def kept_copy(data: StepInput, results: Sequence[StepInput]) -> Node | None:
+    """A selection has its own copy of its parent's config, whatever has become of the file."""
+    for result in results:
+        is_its_parent = result.step and result.step.arguments["data"].identity == data.identity
+        node = loaded(result.path) if is_its_parent and result.path else None
+        if node and node.selection and not node.selection.parent.identity.changes_since(data.identity):
+            return node.selection.parent
+    return None
+
+
 def changes_behind(results: Sequence[StepInput]) -> Iterator[tuple[str, Change]]:
     """For each input of these steps that is not as it was: a sentence that names both, and the change."""
     for result in results:
         assert result.step
         for name, given in result.step.inputs():
             change = change_in(given, **(opening_of(result.step) if name == "data" and not given.step else {}))
-            # A selection has its own copy of its parent's config, so the file may change.
-            if change and not (name == "data" and result.path and loaded(result.path)):
+            if change and not (name == "data" and kept_copy(given, results)):
                 yield f"{name_of(result)} ({result.step.command}): {name_of(given)} {change.how}", change
 
 

@@ -17,6 +17,7 @@ from tokenloom.inspection.chain import (
     SETTINGS,
     change_in,
     command_of,
+    kept_copy,
     loaded,
     name_of,
     opening_of,
@@ -113,7 +114,7 @@ class RebuildPlan:
             if split and given.path == self.root.path and (node := loaded(on, split=split)):
                 return self._standing_for(node, on)
         change = change_in(given, **opening) if given.path else None
-        if is_data and on is None and (change or not given.path) and (kept := _kept_parent(result)):
+        if is_data and on is None and (change or not given.path) and (kept := kept_copy(given, self._results)):
             return self._standing_for(kept, Dataset(kept))
         if given.path is None:
             self._obstacles.append(f"{name_of(result)} read {given.name}, which is not stored. {_BY_HAND}")
@@ -200,14 +201,6 @@ def _why_unknown(step: Step) -> str | None:
     known = recorded_fields(SETTINGS[step.command]) if step.command in SETTINGS else {}
     unknown = [name for name in step.arguments if name not in known]
     return f"was made by {step.command} with {unknown[0]}, which this version lacks. Upgrade it." if unknown else None
-
-
-def _kept_parent(result: StepInput) -> Node | None:
-    """A selection has its own copy of its parent's config, whatever has become of the file."""
-    node = loaded(result.path) if result.path else None
-    parent = node and node.selection and node.selection.parent
-    is_same = parent and result.step and not parent.identity.changes_since(result.step.arguments["data"].identity)
-    return parent if is_same else None
 
 
 def _folders_for(results: list[StepInput], out: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 import numpy as np
+import xxhash
 
 from tokenloom import storage
 from tokenloom.arrays import digest
@@ -29,6 +30,7 @@ from tokenloom.tree.steps import Step, StepInput
 
 _WHERE_TO_WRITE = ("out", "overwrite")
 _PARTS = ("documents", "sampling", "columns", "exclusions")  # of a dataset's identity
+_WHOLE_BYTES, _END_BYTES = 1 << 28, 1 << 16
 _NOT_READ_AGAIN = ("hf://", "http://", "https://")  # it would be a second download
 
 
@@ -91,7 +93,13 @@ def identity_of_files(path: str) -> dict[str, str]:
     records = (f"{path}/{name}" for name in (SELECTION, MANIFEST) if storage.is_folder(path))
     paths = list(filter(storage.exists, records))
     paths = paths or files_named(path) or (files_named(f"{path}.*") if shard_at(path) else [])
-    return {"content": digest(storage.overlapped(storage.checksum_of, paths, storage.is_url(path)))} if paths else {}
+    return {"content": digest(storage.overlapped(_content_of, paths, storage.is_url(path)))} if paths else {}
+
+
+def _content_of(path: str) -> object:
+    """A tokenizer's folder may also hold a model's weights, so a very large file is known by its size and its ends."""
+    size, head, tail = storage.read_ends(path, _END_BYTES, _END_BYTES)
+    return storage.checksum_of(path) if size <= _WHOLE_BYTES else [size, xxhash.xxh3_64_hexdigest(head + tail)]
 
 
 def _recorded(field: dataclasses.Field[Any], value: Any) -> Any:
@@ -126,7 +134,7 @@ def _staying(given: Any, may_be_data: bool) -> Any:
         split = found.path and node.entry.get("split")
         return found if is_training(split) else dataclasses.replace(found, path=f"{found.path}/{split}.yaml")
     if not isinstance(given, str | os.PathLike):
-        return _in_memory(given) if may_be_data else _plain(given)
+        return _plain(given) if isinstance(given, Mapping) and not may_be_data else _in_memory(given)
     if os.fspath(given).startswith(_NOT_READ_AGAIN):
         url = storage.without_credentials(os.fspath(given))
         return url if url == given else StepInput("object", f"{url} with its credentials")
