@@ -319,6 +319,28 @@ def test_held_out_splits_are_edited_where_they_were_searched(tmp_path):
         assert texts_of(tmp_path / "out", split=split) == [x.replace(" ab", "") for x in texts_of(data, split=split)]
 
 
+def test_masked_text_is_no_prompt_to_duplicates(tmp_path):
+    data = tl.load(prepared(tmp_path / "data", [PROSE[:300], PROSE[300:600], PROSE[:300]]))
+    masked = tl.select(data, mask=with_spans(data, "License").select([2]))
+    assert tl.duplicates(masked).table()["parent_document"].to_pylist() == [2]
+
+
+def test_a_bad_answer_is_found_in_any_part_of_a_group(tmp_path):
+    records = [{"q": "a?", "a": "b", "label": label} for label in (True, False)]
+    data = prepared(tmp_path / "data", records, prompt_field="q", completion_field="a", keep="label")
+    with pytest.raises(tl.TokenloomError, match="1 answers whose label is false"):
+        tl.select(data, group_by="1").samples(16)
+
+
+def test_another_tools_shard_is_edited_with_the_tokenizer_that_is_named(data, tmp_path):
+    np.array(stream_of(["one two", "two"]), np.uint16).tofile(tmp_path / "raw.bin")
+    raw = tl.load(tmp_path / "raw.bin", dtype="uint16")
+    result = tl.select(raw, replace=[(tl.find(raw, "two", tokenizer="bytes"), "2")], tokenizer="bytes")
+    assert documents_of(result) == [stream_of(["one 2", "2"])]
+    with pytest.raises(tl.TokenloomError, match="Leave `tokenizer` out"):
+        tl.select(data, cut=with_spans(data, "a"), tokenizer=tokenizer_of("mistral"))
+
+
 def test_other_edits_are_other_data(data, tmp_path):
     hits = with_spans(data, "a")
     one, other = (tl.select(data, replace=[(hits, text)]) for text in "XY")

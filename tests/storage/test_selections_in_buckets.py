@@ -30,3 +30,15 @@ def test_a_selection_is_made_replaced_and_sampled_in_a_bucket(bucket, tmp_path):
     assert texts_of(good) == TEXTS[::4] and good.table()["score"].to_pylist() == [0] * 10
     assert np.array_equal(good.samples(16)[:], data.select(range(0, 40, 4)).samples(16)[:])
     assert tl.verify(good)["selections"] == 1 and len(storage.list_folder(f"{bucket.url}/good")) == 4
+
+
+def test_edits_are_stored_and_read_in_a_bucket(bucket):
+    data = f"{bucket.url}/data"
+    tl.prepare(TEXTS, data, tokenizer="bytes")
+    edits = {"replace": [(tl.find(data, "a"), "AA")], "mask": tl.find(data, "b"), "group_by": "document % 3"}
+    tl.select(data, f"{bucket.url}/edited", **edits)
+    stored, in_memory = (
+        next(iter(tl.Loader(each.samples(16), 32))).targets
+        for each in (tl.load(f"{bucket.url}/edited"), tl.select(data, **edits))
+    )
+    assert np.array_equal(stored, in_memory) and {ord("A"), -100} < set(stored.flat) and ord("a") not in stored

@@ -378,11 +378,16 @@ class Stream(PicklesLightly):
 
     def read(self, first: int, end: int) -> Documents:
         """Documents `[first, end)`, with their masks and spans. There must be at least one."""
-        return self.whole(np.arange(first, end))
+        documents = np.arange(first, end)
+        return replace(self.take(documents, masks=True), spans=self._named_spans(documents))
 
     def whole(self, documents: Int64s) -> Documents:
-        """Like `take`, with their masks and spans."""
-        return replace(self.take(documents, masks=True), spans=self._named_spans(documents))
+        """Like `take`, with the masks and spans that tell prompts from answers. An edit's mask makes no prompt."""
+        has_prompt = np.array([shard.has_loss_mask for shard in self.shards])[self.locate(documents)[0]]
+        found = self.take(documents, masks=bool(has_prompt.any()))
+        if found.loss_mask is not None and self.is_edited:
+            found.loss_mask = found.loss_mask | np.repeat(~has_prompt, found.lengths)
+        return replace(found, spans=self._named_spans(documents))
 
     def take(self, documents: Int64s, masks: bool = False) -> Documents:
         """The tokens of these documents, in this order. There must be at least one."""

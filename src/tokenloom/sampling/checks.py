@@ -222,7 +222,7 @@ def check_no_bad_answers(name: str, stream: Stream, blocks: Iterable[Int64s], al
     column, bad = ("", {}) if _BAD_ANSWERS in allowed else _bad_answers(stream)
     count = 0
     for documents in blocks if bad else ():
-        places, numbers = stream.locate(documents)
+        *_, places, numbers = stream.parts_of(documents)
         count += sum(int(bad[place][numbers[at]].sum()) for place, at in groups(places) if place in bad)
     if count:
         cause = (
