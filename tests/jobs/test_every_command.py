@@ -142,7 +142,7 @@ def test_a_kill_leaves_nothing_that_passes_for_whole_and_the_same_command_finish
 def test_a_full_disk_is_named_and_the_same_command_finishes(command, tmp_path):
     out = tmp_path / "out"
     (expected,) = undisturbed(command, out, 0)
-    for room in itertools.count(step=2):
+    for room in (2 * step + step**3 // 50 for step in itertools.count()):  # sparser in a job of many files
         changes = itertools.count()
 
         def fill(room=room, changes=changes):

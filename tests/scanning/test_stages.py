@@ -27,19 +27,19 @@ def search(data, together=False, **settings):
     by_length, by_document = Exchange("by length", ROW, 3), Exchange("by document", ROW, job.num_units)
     found = Exchange("found", ROW, 1)
 
-    def deal(step):
-        rows = step.rows()
-        assert rows["document"].tolist() == list(step.documents)
-        step.send(by_length, rows, partition_of(scramble(rows["length"]), 3))
+    def deal(unit):
+        rows = unit.rows()
+        assert rows["document"].tolist() == list(unit.documents)
+        unit.send(by_length, rows, partition_of(scramble(rows["length"]), 3))
 
-    def group(step):
-        rows = step.read(by_length)
+    def group(unit):
+        rows = unit.read(by_length)
         rows = rows[np.argsort(rows["length"], kind="stable")]
         for half in np.array_split(rows[~firsts_in(rows["length"])], 2):
-            step.send(by_document, half, step.unit_of(half["document"]))
+            unit.send(by_document, half, unit.unit_of(half["document"]))
 
-    def collect(step):
-        step.send(found, np.sort(step.read(by_document)))
+    def collect(unit):
+        unit.send(found, np.sort(unit.read(by_document)))
 
     def conclude(scanned):
         for rows in scanned.pieces(found):

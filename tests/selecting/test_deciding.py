@@ -1,6 +1,7 @@
 """Which copy stays, how many it had, and joins that need no shared name: each beside plain Python."""
 
 import json
+import pickle
 import random
 import shutil
 from collections import Counter
@@ -189,6 +190,14 @@ def test_other_questions_about_one_passage_are_no_copies(tmp_path, on, layout, p
     records = [{"p": prompt, "c": " Yes."} for prompt in prompts + edited]
     data = prepared(tmp_path / "data", records, prompt_field="p", completion_field="c")
     assert found_in(tl.duplicates(data, on=on)) == {len(prompts): 1, len(prompts) + 1: 0}
+
+
+@pytest.mark.parametrize("options", [{"key": "page"}, {}])
+def test_the_stages_can_be_sent_to_other_processes_with_a_selection_s_columns(data, tmp_path, monkeypatch, options):
+    scored, run_unit = tl.score(data, lambda texts: [1] * len(texts), tmp_path / "s", name="one"), scan._Work.__call__
+    monkeypatch.setattr(scan._Work, "__call__", lambda work, *rest: run_unit(pickle.loads(pickle.dumps(work)), *rest))
+    found = tl.duplicates(scored, best="one * score", **options)
+    assert found_in(found) == copies_among(staying_for(RECORDS, ["page"], ["score"]))
 
 
 def test_keys_are_equal_where_sql_says_so(tmp_path):

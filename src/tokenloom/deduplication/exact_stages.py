@@ -12,7 +12,7 @@ from tokenloom.arrays import Array, Bools, Int64s, firsts_in
 from tokenloom.deduplication.copy_rules import CopyRules
 from tokenloom.deduplication.same_document import are_of_one_record, are_one_stored, file_numbers
 from tokenloom.deduplication.signatures import Compared, has_prompts
-from tokenloom.scanning.stages import Exchange, Stage, Step, partition_of, rows_with
+from tokenloom.scanning.stages import Exchange, Stage, StageUnit, partition_of, rows_with
 from tokenloom.scanning.stored_tokens import batches_of
 
 _HASHED = np.dtype([("document", "<i8"), ("rank", "<i8"), ("low", "<u8"), ("high", "<u8")])
@@ -40,39 +40,39 @@ class ExactStages:
 
     def grouping(self) -> list[Stage]:
         """Those after which `suspects` can be asked."""
-        ranking = [Stage(self.units, lambda step: None, []), Stage(1, self._rank, [self._ranks])]
+        ranking = [Stage(self.units, _only_scan, []), Stage(1, self._rank, [self._ranks])]
         grouping = [Stage(self.units, self._deal, [self._hashed]), Stage(self.units, self._group, [self._copies])]
         return grouping if self._rules.first_stays else ranking + grouping
 
-    def _rank(self, step: Step) -> None:
+    def _rank(self, unit: StageUnit) -> None:
         for documents, ranks in self._rules.ranks():
-            step.send(self._ranks, ranks, step.unit_of(documents))
+            unit.send(self._ranks, ranks, unit.unit_of(documents))
 
-    def ranks_of(self, step: Step, documents: Int64s) -> Int64s:
-        """For documents of the step's own."""
-        return documents if self._rules.first_stays else step.read(self._ranks)[documents - step.documents.start]
+    def ranks_of(self, unit: StageUnit, documents: Int64s) -> Int64s:
+        """For documents of the unit's own."""
+        return documents if self._rules.first_stays else unit.read(self._ranks)[documents - unit.documents.start]
 
-    def _deal(self, step: Step) -> None:
+    def _deal(self, unit: StageUnit) -> None:
         if self._rules.key is None:
-            rows = step.rows()
+            rows = unit.rows()
             documents, hashes = rows["document"], rows["hash"]
         else:
-            documents, hashes = self._rules.hashed_keys(np.arange(step.documents.start, step.documents.stop))
-        hashed = rows_with(_HASHED, documents, self.ranks_of(step, documents), *hashes.T)
-        step.send(self._hashed, hashed, partition_of(hashed["low"], self.units))
+            documents, hashes = self._rules.hashed_keys(np.arange(unit.documents.start, unit.documents.stop))
+        hashed = rows_with(_HASHED, documents, self.ranks_of(unit, documents), *hashes.T)
+        unit.send(self._hashed, hashed, partition_of(hashed["low"], self.units))
 
-    def _group(self, step: Step) -> None:
-        rows = step.read(self._hashed)
+    def _group(self, unit: StageUnit) -> None:
+        rows = unit.read(self._hashed)
         rows = rows[may_recur(rows["low"])]
         rows = rows[np.lexsort([rows["rank"], rows["high"], rows["low"]])]
         is_first = firsts_in(rows["low"], rows["high"])
         originals = rows["document"][is_first][np.cumsum(is_first) - 1]
         copies = rows_with(COPY, rows["document"][~is_first], originals[~is_first])
-        step.send(self._copies, copies, step.unit_of(copies["document"]))
+        unit.send(self._copies, copies, unit.unit_of(copies["document"]))
 
-    def suspects(self, step: Step) -> Array:
-        """Those of the step's documents that have the hash of an original, in order."""
-        return in_order(step.read(self._copies))
+    def suspects(self, unit: StageUnit) -> Array:
+        """Those of the unit's documents that have the hash of an original, in order."""
+        return in_order(unit.read(self._copies))
 
     def confirmed(self, suspects: Array) -> Array:
         """Those that have their originals' tokens too."""
@@ -86,19 +86,23 @@ class ExactStages:
                 is_equal[batch] = [np.array_equal(ours[each], theirs[each]) for each in range(len(ours))]
         return suspects[is_equal]
 
-    def _report_copies(self, step: Step) -> None:
-        copies = self.confirmed(self.suspects(step)) if self._rules.key is None else self.suspects(step)
-        self.report(step, rows_with(FOUND, copies["document"], copies["original"], 1, EXACT))
+    def _report_copies(self, unit: StageUnit) -> None:
+        copies = self.confirmed(self.suspects(unit)) if self._rules.key is None else self.suspects(unit)
+        self.report(unit, rows_with(FOUND, copies["document"], copies["original"], 1, EXACT))
 
-    def report(self, step: Step, found: Array) -> None:
-        """All that was found among the step's documents."""
+    def report(self, unit: StageUnit, found: Array) -> None:
+        """All that was found among the unit's documents."""
         found = in_order(found)
         pairs = found["document"], found["duplicate_of"]
         found["kind"][are_one_stored(self.stream, self._files, *pairs)] = REPEAT
         if self._rules.key is not None and any(map(has_prompts, self.stream.shards)):
             # The turns of one conversation all have its key.
             found = found[(found["kind"] == REPEAT) | ~are_of_one_record(self.stream, *pairs)]
-        step.send(self.found, found)
+        unit.send(self.found, found)
+
+
+def _only_scan(unit: StageUnit) -> None:
+    """The first stage cannot deal anything out before the ranks are known."""
 
 
 def in_order(rows: Array) -> Array:

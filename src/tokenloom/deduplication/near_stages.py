@@ -31,7 +31,7 @@ from tokenloom.deduplication.minhash import NO_BAND
 from tokenloom.deduplication.near_copies import CANDIDATE, NEAR_COPY, NearCopies
 from tokenloom.deduplication.signatures import MANY, has_prompts
 from tokenloom.scanning.spool import Spool
-from tokenloom.scanning.stages import Exchange, Stage, Step, joined_rows, partition_of, rows_with
+from tokenloom.scanning.stages import Exchange, Stage, StageUnit, joined_rows, partition_of, rows_with
 from tokenloom.storage.files import naming_failures
 
 _BANDED = np.dtype([("document", "<i8"), ("band", "<u8")])
@@ -65,23 +65,23 @@ class NearStages:
             Stage(self._units, self._deal_candidates, [self._candidates]),
             Stage(self._units, self._compare, [self._near]),
             Stage(self._units, self._settle, [self._settled]),
-            Stage(self._units, lambda step: self._exact.report(step, step.read(self._settled)), [self._exact.found]),
+            Stage(self._units, self._report, [self._exact.found]),
         ]
 
-    def _deal_bands(self, step: Step) -> None:
-        suspects = self._exact.suspects(step)
+    def _deal_bands(self, unit: StageUnit) -> None:
+        suspects = self._exact.suspects(unit)
         copies = self._exact.confirmed(suspects)
-        step.send(self._copies, copies, step.unit_of(copies["original"]))
-        signed = step.rows()
+        unit.send(self._copies, copies, unit.unit_of(copies["original"]))
+        signed = unit.rows()
         originals = np.flatnonzero(~np.isin(signed["document"], suspects["document"]))
         for block in numbers_in_blocks(len(originals), _BLOCK_DOCUMENTS // 4):
             rows = signed.take(originals[block])
             banded = rows_with(_BANDED, rows["document"].repeat(rows["bands"].shape[1]), rows["bands"].ravel())
             banded = banded.compress(banded["band"] != NO_BAND)
-            step.send(self._banded, banded, partition_of(banded["band"], self._units))
+            unit.send(self._banded, banded, partition_of(banded["band"], self._units))
 
-    def _find_buckets(self, step: Step) -> None:
-        rows = step.read(self._banded)
+    def _find_buckets(self, unit: StageUnit) -> None:
+        rows = unit.read(self._banded)
         rows = rows.compress(may_recur(rows["band"]))
         rows = rows.take(np.argsort(rows["band"]))
         documents, firsts = rows["document"], np.flatnonzero(firsts_in(rows["band"]))
@@ -91,39 +91,39 @@ class NearStages:
         of_buckets = (each.repeat(sizes) for each in (sizes, np.minimum.reduceat(documents, firsts), names))
         members = rows_with(_MEMBER, documents, rows["band"], *of_buckets)
         members = members.compress(members["size"] > 1)
-        step.send(self._members, members, step.unit_of(members["document"]))
+        unit.send(self._members, members, unit.unit_of(members["document"]))
 
-    def _link(self, step: Step) -> None:
-        members = step.read(self._members)
+    def _link(self, unit: StageUnit) -> None:
+        members = unit.read(self._members)
         links = members.take(np.lexsort([members["first"], members["document"]]))
         links = links.compress(firsts_in(links["document"], links["first"]) & (links["document"] != links["first"]))
-        step.send(self._links, rows_with(_LINK, links["document"], links["first"]))
+        unit.send(self._links, rows_with(_LINK, links["document"], links["first"]))
         if self._has_prompts:
             crowded = members[members["size"] >= MANY]
             largest_first = crowded[np.lexsort([crowded["band"], crowded["size"], crowded["document"]])[::-1]]
-            step.send(self._crowded, largest_first[firsts_in(largest_first["document"])])
+            unit.send(self._crowded, largest_first[firsts_in(largest_first["document"])])
 
-    def _join_families(self, step: Step) -> None:
-        for documents, heads in families(lambda: step.pieces(self._links)):
-            step.send(self._heads, rows_with(_LINK, documents, heads), step.unit_of(documents))
+    def _join_families(self, unit: StageUnit) -> None:
+        for documents, heads in families(lambda: unit.pieces(self._links)):
+            unit.send(self._heads, rows_with(_LINK, documents, heads), unit.unit_of(documents))
         # Documents in a large bucket may owe their likeness to a template that was too rare for the sample to show.
-        crowded, compared = step.read(self._crowded), self._exact.compared
+        crowded, compared = unit.read(self._crowded), self._exact.compared
         by_template = crowded["document"][np.lexsort([crowded["document"], crowded["band"], crowded["size"]])]
         for block in numbers_in_blocks(len(by_template), _BLOCK_DOCUMENTS):
             compared = compared.without_shared(self._stream, by_template[block])
-        step.send(self._shared, compared.shared)
+        unit.send(self._shared, compared.shared)
 
-    def _deal_candidates(self, step: Step) -> None:
-        members, heads = step.read(self._members), step.read(self._heads)
+    def _deal_candidates(self, unit: StageUnit) -> None:
+        members, heads = unit.read(self._members), unit.read(self._heads)
         members = members.take(np.lexsort([members["bucket"], members["document"]]))
         firsts = np.flatnonzero(firsts_in(members["document"], members["bucket"]))
         documents, buckets = members["document"][firsts], members["bucket"][firsts]
         bands = np.diff(firsts, append=len(members))
-        candidates = rows_with(CANDIDATE, documents, self._exact.ranks_of(step, documents), buckets, bands)
+        candidates = rows_with(CANDIDATE, documents, self._exact.ranks_of(unit, documents), buckets, bands)
         families = heads["other"][heads["document"].searchsorted(documents)].astype(np.uint64)
-        step.send(self._candidates, candidates, partition_of(scramble(families), self._units))
+        unit.send(self._candidates, candidates, partition_of(scramble(families), self._units))
 
-    def _compare(self, step: Step) -> None:
+    def _compare(self, unit: StageUnit) -> None:
         """A family may be of any size, so its rows are sorted by rank through a spool, and read a range at a time."""
         ranges, ranks_per_range = TIERS * self._units, self._stream.num_documents // self._units + 1
         with contextlib.closing(Spool(ranges)) as by_rank:
@@ -131,28 +131,31 @@ class NearStages:
             def spooled(name: str) -> Iterator[Array]:
                 return (np.frombuffer(rows, CANDIDATE)[name] for each in range(ranges) for rows in by_rank.pieces(each))
 
-            for rows in step.pieces(self._candidates):
+            for rows in unit.pieces(self._candidates):
                 by_rank.add(rows, rows["rank"] // ranks_per_range)
             documents, buckets = (distinct_of_all(spooled(name), CANDIDATE[name]) for name in ("document", "bucket"))
             if not len(documents):
                 return
-            compared = replace(self._exact.compared, shared=step.read(self._shared))
+            compared = replace(self._exact.compared, shared=unit.read(self._shared))
             with _scratch_file() as file:
                 finder = NearCopies(self._stream, compared, self._threshold, documents, buckets, file)
                 for rows in (joined_rows(by_rank.pieces(number), CANDIDATE) for number in range(ranges)):
                     for copies in finder.among(rows.take(np.argsort(rows["rank"]))):
-                        step.send(self._near, copies, step.unit_of(copies["document"]))
+                        unit.send(self._near, copies, unit.unit_of(copies["document"]))
 
-    def _settle(self, step: Step) -> None:
-        near = in_order(step.read(self._near))
+    def _settle(self, unit: StageUnit) -> None:
+        near = in_order(unit.read(self._near))
         found = rows_with(FOUND, near["document"], near["duplicate_of"], near["similarity"], NEAR)
-        step.send(self._settled, found, step.number)
-        for copies in step.pieces(self._copies):
+        unit.send(self._settled, found, unit.number)
+        for copies in unit.pieces(self._copies):
             settled = rows_with(FOUND, copies["document"], copies["original"], 1, EXACT)
             of_near = np.isin(copies["original"], near["document"])
             settled[of_near] = found[near["document"].searchsorted(copies["original"][of_near])]
             settled["document"] = copies["document"]
-            step.send(self._settled, settled, step.unit_of(copies["document"]))
+            unit.send(self._settled, settled, unit.unit_of(copies["document"]))
+
+    def _report(self, unit: StageUnit) -> None:
+        self._exact.report(unit, unit.read(self._settled))
 
 
 @contextlib.contextmanager

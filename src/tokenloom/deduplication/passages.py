@@ -32,7 +32,7 @@ from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.scanning.findings import Findings, described
 from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.scan import Pace, Scan, Scanned
-from tokenloom.scanning.stages import Exchange, Stage, Step, joined_rows, partition_of, partitions_for, rows_with
+from tokenloom.scanning.stages import Exchange, Stage, StageUnit, joined_rows, partition_of, partitions_for, rows_with
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.settings.curation import DuplicatesSettings
 from tokenloom.spans import SPANS, Spans
@@ -103,32 +103,32 @@ class _Search:
             Stage(self._tallies.partitions, self._add_up, [self._costliest]),
         ]
 
-    def _deal_lines(self, step: Step) -> None:
+    def _deal_lines(self, unit: StageUnit) -> None:
         """The unit's number takes the place of each hash's low bits. At worst, a few more lines then seem shared."""
-        hashes = lines_of(step.rows())[0]["hash"] & ~self._unit_bits | np.uint64(step.number)
+        hashes = lines_of(unit.rows())[0]["hash"] & ~self._unit_bits | np.uint64(unit.number)
         hashes.sort()
         hashes = np.append(hashes[:2], hashes[2:].compress(hashes[2:] != hashes[:-2]))  # two say as much as more
-        step.send(self._lines, hashes, partition_of(hashes, self._lines.partitions))
+        unit.send(self._lines, hashes, partition_of(hashes, self._lines.partitions))
 
-    def _find_shared_lines(self, step: Step) -> None:
-        shared = _alike_but_for(self._unit_bits, step.read(self._lines))
+    def _find_shared_lines(self, unit: StageUnit) -> None:
+        shared = _alike_but_for(self._unit_bits, unit.read(self._lines))
         shared = shared[firsts_in(shared)]
-        step.send(self._shared_lines, shared, (shared & self._unit_bits).view(np.int64))
+        unit.send(self._shared_lines, shared, (shared & self._unit_bits).view(np.int64))
 
-    def _deal_windows(self, step: Step) -> None:
-        (lines, offsets), shared = lines_of(step.rows()), step.read(self._shared_lines)
+    def _deal_windows(self, unit: StageUnit) -> None:
+        (lines, offsets), shared = lines_of(unit.rows()), unit.read(self._shared_lines)
         # A table by the high bits is far quicker than a search. About one line in 16 is let through by mistake.
         shift = np.uint64(64 - (16 * len(shared) + 1).bit_length())
         is_shared = np.zeros(1 << 64 - int(shift), np.bool_)
         is_shared[(shared >> shift).view(np.int64)] = True
         is_shared = is_shared.take((lines["hash"] >> shift).view(np.int64))
         for windows in windows_of(lines, offsets, is_shared, self._min_tokens):
-            windows["document"] += step.documents.start
-            step.send(self._windows, windows, partition_of(windows["hash"], self._windows.partitions))
+            windows["document"] += unit.documents.start
+            unit.send(self._windows, windows, partition_of(windows["hash"], self._windows.partitions))
 
-    def _pair(self, step: Step) -> None:
+    def _pair(self, unit: StageUnit) -> None:
         """Only sources are held on to, as one window may have any number of copies."""
-        sources, pieces = np.zeros(0, WINDOW), step.pieces(self._windows)
+        sources, pieces = np.zeros(0, WINDOW), unit.pieces(self._windows)
         while block := _at_least(max(_BLOCK_ROWS, len(sources)), pieces):
             windows = joined_rows([sources, *block], WINDOW)
             # If the copy that stays were an excluded one, the passage would be lost.
@@ -136,7 +136,7 @@ class _Search:
             later, earlier = _paired(windows["hash"], may_stay)
             ours, theirs = windows.take(later), windows.take(earlier)
             copies = rows_with(COPY, *(each[name] for each in (ours, theirs) for name in ("document", "begin", "end")))
-            step.send(self._copies, copies, step.unit_of(copies["document"]))
+            unit.send(self._copies, copies, unit.unit_of(copies["document"]))
             may_stay[later] = False
             sources = windows.compress(may_stay)
 
@@ -146,20 +146,20 @@ class _Search:
         is_excluded: Bools = self._excluded_bits[documents // 8] >> documents % 8 & 1 == 1
         return is_excluded
 
-    def _compare(self, step: Step) -> None:
-        copies = step.read(self._copies)
-        offsets = self._stream.offsets(np.arange(step.documents.start, step.documents.stop + 1))
-        rows = copies["document"] - step.documents.start
+    def _compare(self, unit: StageUnit) -> None:
+        copies = unit.read(self._copies)
+        offsets = self._stream.offsets(np.arange(unit.documents.start, unit.documents.stop + 1))
+        rows = copies["document"] - unit.documents.start
         # No window lies inside another but at its edge, so the sum of its bounds puts it in order.
         order = np.argsort((offsets - offsets[0] << BYTE_BITS + 1)[rows] + copies["begin"] + copies["end"])
-        counts = np.bincount(rows, minlength=len(step.documents))
+        counts = np.bincount(rows, minlength=len(unit.documents))
         bounds = offsets_of(counts)
         for batch in batches_of(np.where(counts > 0, np.diff(offsets), 0)):
             ours = order[bounds[batch.start] : bounds[batch.stop]]
             blocks = (copies.take(ours[first : first + _BLOCK_ROWS]) for first in range(0, len(ours), _BLOCK_ROWS))
             found = [verified_passages(self._places, windows, self._are_inward(windows)) for windows in blocks]
             if any(len(passages) for passages, _ in found):
-                self._send_spans(step, *map(np.concatenate, zip(*found, strict=True)))
+                self._send_spans(unit, *map(np.concatenate, zip(*found, strict=True)))
 
     def _are_inward(self, windows: Array) -> Bools:
         """Spans are cut from a stored document wherever it is listed, so a second listing is no copy of the first."""
@@ -167,7 +167,7 @@ class _Search:
         are_one = are_one_stored(self._stream, self._files, windows["document"][firsts], windows["source"][firsts])
         return np.repeat(are_one, np.diff(firsts, append=len(windows)))
 
-    def _send_spans(self, step: Step, passages: Array, lacks_end: Bools) -> None:
+    def _send_spans(self, unit: StageUnit, passages: Array, lacks_end: Bools) -> None:
         """Where passages overlap, the span of the later one begins at the end of the other."""
         documents = passages["document"]
         bounds = self._places.characters_before(np.tile(documents, 2), np.append(passages["begin"], passages["end"]))
@@ -178,7 +178,7 @@ class _Search:
 
         tokens = (passages["end"] >> BYTE_BITS) - (past_the_last(passages["begin"], passages["end"]) >> BYTE_BITS)
         spans = rows_with(_SPAN, documents, past_the_last(begins, ends), ends, tokens)
-        step.send(self._spans, spans[spans["begin"] < spans["end"]])
+        unit.send(self._spans, spans[spans["begin"] < spans["end"]])
 
         # The same text has the same source, so that stands for it.
         source = [passages[name] for name in ("source", "source_begin", "source_end")]
@@ -186,10 +186,10 @@ class _Search:
         for part in source:
             hashes = scramble(hashes + part.view(np.uint64))
         tallies = _added(rows_with(_TALLY, hashes, tokens, 1, *source))
-        step.send(self._tallies, tallies, partition_of(tallies["hash"], self._tallies.partitions))
+        unit.send(self._tallies, tallies, partition_of(tallies["hash"], self._tallies.partitions))
 
-    def _add_up(self, step: Step) -> None:
-        step.send(self._costliest, _costliest(_added(step.read(self._tallies))))
+    def _add_up(self, unit: StageUnit) -> None:
+        unit.send(self._costliest, _costliest(_added(unit.read(self._tallies))))
 
     def conclude(self, scanned: Scanned) -> dict[str, Any]:
         count = tokens = 0

@@ -119,7 +119,9 @@ def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait
         return None if overwrite else job.result(share)
 
     def run(units: Sequence[U]) -> None:
-        with progress_bar(sum(unit.size for unit in units), settings.progress) as report:
+        begun = sum(stage[0].number <= units[0].number for stage in job.later_stages if stage)
+        title = f"Stage {begun + 1} of {len(job.later_stages) + 1}" if begun else ""
+        with progress_bar(sum(unit.size for unit in units), settings.progress, title) as report:
             engine(job.work(), units, report)
 
     if (result := finished()) is None:

@@ -45,8 +45,8 @@ Report = Callable[[int, int], None]  # a unit's number, and how many of its stor
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, wanted: bool) -> Iterator[Report]:
-    """One bar, on standard error, for any engine."""
+def progress_bar(total: int, wanted: bool, title: str = "") -> Iterator[Report]:
+    """One bar, on standard error, for any engine. One with a `title` shows no bytes, and leaves no line behind."""
     if not wanted or not sys.stderr.isatty():
         yield lambda unit, done: None
         return
@@ -54,8 +54,14 @@ def progress_bar(total: int, wanted: bool) -> Iterator[Report]:
     from rich.console import Console
 
     columns = [progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    columns = [progress.TextColumn(title), progress.BarColumn()] if title else columns
     bar = progress.Progress(
-        *columns, progress.TimeRemainingColumn(), "left", console=Console(stderr=True), refresh_per_second=4
+        *columns,
+        progress.TimeRemainingColumn(),
+        "left",
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        transient=bool(title),
     )
     task, done_by_unit, lock = bar.add_task("", total=total or None), dict[int, int](), threading.Lock()
 

@@ -6,7 +6,6 @@ together from all over the data does that in stages (`stages.py`), the first of 
 """
 
 import bisect
-import contextlib
 import functools
 import io
 import itertools
@@ -26,14 +25,14 @@ from tokenloom.jobs import locks
 from tokenloom.jobs.engines import engine_for
 from tokenloom.jobs.job import run_job
 from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
-from tokenloom.jobs.work import Mapper, Work, progress_bar
+from tokenloom.jobs.work import Mapper, Work
 from tokenloom.loading.load import load
 from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.kept_work import KeptWork, Reusable
 from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.rows import NumberedRows, Rows, joined
 from tokenloom.scanning.selection_job import Choose, SelectionJob, SelectionWriter, ledger_for, plan_key
-from tokenloom.scanning.stages import Exchange, Exchanges, Stage, Step
+from tokenloom.scanning.stages import Exchange, Exchanges, Stage, StageUnit
 from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.settings.curation import ScanSettings
 from tokenloom.spelling import option
@@ -106,7 +105,7 @@ class _Work:
     def __call__(self, unit: Unit, mapper: Mapper, report: Callable[[int], None]) -> None:
         sizes = self._scan(unit, mapper, report) if unit.number < len(self.folder.units) else {}
         if self.folder.exchanges.stages:
-            sizes |= next(mapper(self._run_step, iter([unit])))
+            sizes |= next(mapper(self._run_in_stage, iter([unit])))
         self.folder.ledger.write_whole(unit, sizes)
         report(unit.size)
 
@@ -134,13 +133,12 @@ class _Work:
             _Batch(documents[each], 2 * int(lengths[each].sum())) for each in batches_of(lengths, self.batch_tokens)
         ]
 
-    def _run_step(self, unit: Unit) -> dict[str, int]:
+    def _run_in_stage(self, unit: Unit) -> dict[str, int]:
         folder, exchanges = self.folder, self.folder.exchanges
         place = bisect.bisect(exchanges.firsts, unit.number) - 1
         stage, number = exchanges.stages[place], unit.number - exchanges.firsts[place]
-        step = Step(exchanges, stage, number, folder.bounds, lambda: folder.rows_of(folder.units[number]))
-        path = exchanges.path_of(unit.number)
-        return {path: step.run(path)}
+        path, rows = exchanges.path_of(unit.number), lambda: folder.rows_of(folder.units[number])
+        return {path: StageUnit(exchanges, stage, number, folder.bounds, rows).run(path)}
 
     def _rows_of(self, batch: _Batch) -> NumberedRows:
         read = self.read(self.stream, batch.documents)
@@ -220,7 +218,6 @@ class Scanned(NamedTuple):
 
     rows: Iterator[Any]  # the kernel's, a unit at a time, numbered as the dataset's documents are
     writer: SelectionWriter
-    scratch: str  # an empty local folder, removed afterwards
     pieces: Callable[[Exchange], Iterator[Array]]  # what stages sent to an exchange of one partition, a unit at a time
 
 
@@ -295,7 +292,7 @@ class Scan:
                 return _Work(self.stream, read, bare, update, folder, kept, self.pace.batch_tokens)
 
             def choose(writer: SelectionWriter, scratch: str) -> dict[str, Any]:
-                report = conclude(Scanned(map(folder.rows_of, units), writer, scratch, folder.exchanges.pieces))
+                report = conclude(Scanned(map(folder.rows_of, units), writer, folder.exchanges.pieces))
                 return {"key": key, "report": {"searched": searched, **report}}
 
             found = run_job(_ScanJob(self, folder, name, choose, work), self.settings, self.settings.overwrite)
@@ -313,13 +310,6 @@ class Scan:
             if not all(kernel.still_gives(each.documents, each.rows) for each in samples):
                 return KeptWork(self.stream, key, None, into)
         return kept
-
-    @contextlib.contextmanager
-    def progress(self) -> Iterator[Callable[[int], None]]:
-        """A bar for a conclusion that goes through the documents in order. Tell it which one has been reached."""
-        size = self.stream.num_tokens * _token_width(self.stream)
-        with progress_bar(size, self.settings.progress) as report:
-            yield lambda document: report(0, size * (document + 1) // self.stream.num_documents)
 
 
 class _ScanJob(SelectionJob[Unit]):

@@ -35,7 +35,7 @@ class Exchange(NamedTuple):
 
 class Stage(NamedTuple):
     units: int  # like the partitions of an exchange, it must follow from the plan alone
-    run: Callable[["Step"], None]  # must be able to be pickled
+    run: Callable[["StageUnit"], None]  # must be able to be pickled
     sends: Sequence[Exchange]
 
     def first_partition(self, exchange: Exchange) -> int:
@@ -87,13 +87,13 @@ class _Relays(NamedTuple):
         units = self.width * math.ceil(self.exchange.partitions / self.width)
         return Stage(units, self._run, [Exchange(f"{self.exchange.name}, relayed", self.exchange.dtype, self.width)])
 
-    def _run(self, step: "Step") -> None:
-        (number, group), (relayed,) = divmod(step.number, self.width), self.stage.sends
+    def _run(self, unit: "StageUnit") -> None:
+        (number, group), (relayed,) = divmod(unit.number, self.width), self.stage.sends
         partitions = range(self.exchange.partitions)[number * self.width :][: self.width]
         senders = slice(self.senders * group // self.width, self.senders * (group + 1) // self.width)
-        for pieces in step.exchanges.fetch(self.exchange, senders, partitions):
+        for pieces in unit.exchanges.fetch(self.exchange, senders, partitions):
             counts = [len(piece) // relayed.dtype.itemsize for piece in pieces]
-            step.send(relayed, np.frombuffer(b"".join(pieces), relayed.dtype), np.arange(len(pieces)).repeat(counts))
+            unit.send(relayed, np.frombuffer(b"".join(pieces), relayed.dtype), np.arange(len(pieces)).repeat(counts))
 
 
 class Exchanges:
@@ -133,7 +133,7 @@ class Exchanges:
             yield from storage.overlapped(read, map(self.path_of, units[first : first + at_once]), wanted=True)
 
 
-class Step:
+class StageUnit:
     """What one unit of a stage works with."""
 
     def __init__(
