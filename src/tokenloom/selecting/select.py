@@ -44,6 +44,7 @@ from tokenloom.settings.curation import SelectSettings
 from tokenloom.settings.datasets import Loadable
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.columns import spelled_as
+from tokenloom.tree.exclusions import have_a_shard_in_common
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
 
@@ -355,7 +356,7 @@ class _Steps:
 
     def is_reached_by(self, asked: Asked) -> bool:
         """Whether it was found in data that has any shard of this held-out split. If not, the notes say so."""
-        if {shard.content_key for shard in asked.found.shards} & {shard.content_key for shard in self._node.shards}:
+        if have_a_shard_in_common(asked.found, self._node):
             return True
         if asked.option in ("cut", "replace"):
             raise TokenloomError(
