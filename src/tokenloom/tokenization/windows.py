@@ -46,6 +46,11 @@ class WindowFinder:
         unknown = [number for number in map(tokenizer.token_id, _UNKNOWN_TOKENS) if number is not None]
         self._is_wall = np.zeros(tokenizer.vocab_size, np.bool_)
         self._is_wall[[*tokenizer.special_tokens.values(), *unknown]] = True
+        if not isinstance(tokenizer, HuggingFaceTokenizer):  # of bytes and characters, markers such as <eos>
+            spellings = tokenizer.token_bytes
+            self._is_wall |= (spellings.lengths > 1) & (
+                spellings.data.take(spellings.offsets[:-1], mode="clip") == ord("<")
+            )
         self._is_control = self._is_wall.copy()
         self._is_control[unknown] = False
 
