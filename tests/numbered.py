@@ -45,4 +45,5 @@ def rebuilt(dataset, samples, index):
 
 def small_groups():
     """Within this, best fit packs a source of over 64 documents in groups of 32."""
-    return mock.patch.multiple(grouping, MOST_DOCUMENTS_AT_ONCE=64, STRETCH_DOCUMENTS=4, GROUP_STRETCHES=8)
+    sizes = {"MOST_DOCUMENTS_AT_ONCE": 64, "STRETCH_DOCUMENTS": 4, "GROUP_STRETCHES": 8, "FEWEST_GROUP_ROWS": 4}
+    return mock.patch.multiple(grouping, **sizes)

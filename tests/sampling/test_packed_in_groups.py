@@ -44,7 +44,7 @@ def test_rows_are_counted_as_best_fit_makes_them(lengths):
 
 @given(st.integers(1, 400))
 def test_groups_share_out_the_documents(count):
-    groups = grouping.DocumentGroups(count)
+    groups = grouping.DocumentGroups(count, count * 4)
     members = [np.concatenate(list(map(np.arange, *groups.stretches_of(n)))) for n in range(groups.count)]
     assert sorted(np.concatenate(members).tolist()) == list(range(count)) and max(map(len, members)) <= 32
     for number, documents in enumerate(members):
@@ -90,6 +90,12 @@ def test_the_first_sample_reads_one_group(large, monkeypatch):
     samples = large.samples(16, packing="best_fit")
     assert samples[0].any() and len(read) == 1
     assert len(samples) > 200 and len(read) == 7
+
+
+@pytest.mark.parametrize("seq_len", [200, 500, 5000])
+def test_long_rows_get_larger_groups_and_so_little_more_padding(large, seq_len):
+    rows, at_once = (len(large.samples(seq_len, packing="best_fit", pack_in_groups=each)) for each in (True, False))
+    assert rows <= at_once + at_once // grouping.FEWEST_GROUP_ROWS
 
 
 def test_a_small_source_keeps_its_order_beside_a_large_one(large):

@@ -4,7 +4,7 @@ Stretches of consecutive documents are dealt to groups, so that each group has s
 epoch takes the groups in an order of its own, and shuffles the rows within each. So a run needs one group at a time.
 To find a place in an epoch takes the row counts of the groups before it, which are worked out when they are needed.
 
-The three sizes here decide the order of samples, so they are never tuned.
+The four sizes here decide the order of samples, so they are never tuned.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from tokenloom.order.permutation import permute, subkeys, unpermute
 MOST_DOCUMENTS_AT_ONCE = 1 << 24  # a source with more is packed in groups
 STRETCH_DOCUMENTS = 1 << 11
 GROUP_STRETCHES = 1 << 8
+FEWEST_GROUP_ROWS = 1 << 8  # a group has more stretches if that takes more, as its last row may be nearly all padding
 
 GROUP_ROWS = 1 << 40  # row r of group g is row `g * GROUP_ROWS + r` of the source
 _SALT = 0x67726F757073  # sets these keys apart from those that shuffle whole epochs
@@ -25,9 +26,11 @@ _SALT = 0x67726F757073  # sets these keys apart from those that shuffle whole ep
 class DocumentGroups:
     """The stretches are dealt in rounds, one to each group. Each round begins at another group."""
 
-    def __init__(self, num_documents: int) -> None:
+    def __init__(self, num_documents: int, num_rows: int) -> None:
+        """`num_rows` is how many the tokens would fill."""
         stretches = -(-num_documents // STRETCH_DOCUMENTS)
-        self._num_documents, self.count = num_documents, -(-stretches // GROUP_STRETCHES)
+        self._num_documents = num_documents
+        self.count = max(min(-(-stretches // GROUP_STRETCHES), num_rows // FEWEST_GROUP_ROWS), 1)
         rounds = np.arange(-(-stretches // self.count))
         self._turns = (subkeys(_SALT, rounds) % np.uint64(self.count)).astype(np.int64)
 

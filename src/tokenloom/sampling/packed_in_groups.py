@@ -42,7 +42,7 @@ class PackedInGroups(PicklesLightly):
 
     def __init__(self, stream: Stream, seq_len: int, rules: PackingRules) -> None:
         self._stream, self._seq_len, self._rules = stream, seq_len, rules
-        self.groups = DocumentGroups(stream.num_documents)
+        self.groups = DocumentGroups(stream.num_documents, stream.num_tokens // seq_len)
         self._counted: dict[int, tuple[Waste, int]] = {}
         self.rows = GroupedRows(self.groups.count, self._rows_in)
 

@@ -48,6 +48,10 @@ class Loader:
         prefetch: groups of steps that a background thread keeps ready; 0 for no thread.
     """
 
+    _timeline: Timeline
+    _step: int
+    _late: Late
+
     def __init__(
         self,
         samples: Samples,
@@ -168,7 +172,7 @@ class Loader:
 
     def _start_over(self) -> None:
         self._timeline, self._step = self._planned, 0
-        self._late: Late = {}
+        self._late = {}
         self._was_placed = False  # by a state or by `skip`, with no batch yielded since
 
     def _begin_pass(self) -> None:
