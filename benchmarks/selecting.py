@@ -72,6 +72,16 @@ def first_sample(path: str) -> dict:
     return {"seconds": time.perf_counter() - start}
 
 
+def write_state(path: str, out: str, epochs: float) -> None:
+    """That of a run which has taken so many epochs, in steps of 1,024 rows."""
+    import tokenloom as tl
+
+    dataset = tl.load(path)
+    state = tl.Loader(dataset.samples(2048, num_samples=1 << 50), 1024).state_dict()
+    steps = int(epochs * dataset.num_tokens) // (2048 * 1024)
+    Path(out).write_text(json.dumps(state | {"step": steps, "position": 1024 * steps}))
+
+
 def count_documents(path: str) -> dict:
     import tokenloom as tl
 
@@ -125,6 +135,18 @@ def _beside_datatrove(bench: Bench, scored: Path, data: Path) -> Row:
     return Row(work, *figures, peer.seconds / ours.seconds, 100, ours.peak_mb, chart="select vs datatrove")
 
 
+def _seen(bench: Bench, data: Path, size: str) -> Row:
+    """Half an epoch is the most work: the rows of any other share, or those that are left, are fewer."""
+    state, runs = bench.scratch / "loader.json", []
+    for epochs in (0.5, 1000.5):
+        measure_function(write_state, data, state, epochs)
+        runs.append(_select(data, bench.scratch / "unseen", "--state", str(state), "--where", f"seen < {epochs}"))
+    shutil.rmtree(bench.scratch / "unseen")
+    figures = f"{runs[0].seconds:.0f} s after half an epoch, {runs[1].seconds:.0f} s after 1,000 more"
+    peak = max(run.peak_mb for run in runs)
+    return Row(f"`select` by `seen`, {size}", figures, "", peak_mb=peak, note="target: 60 s and 2,000 MB")
+
+
 def _at_scale(bench: Bench, documents: int) -> list[Row]:
     sparse, out = bench.scratch / "sparse", bench.scratch / "long"
     measure_function(write_sparse, sparse, documents)
@@ -142,6 +164,7 @@ def _at_scale(bench: Bench, documents: int) -> list[Row]:
     return [
         Row(f"`select` half of {size}", ours, f"a tenth of them: {tenth.seconds:.1f} s", peak_mb=whole.peak_mb),
         Row("The same with `--repeat 1.5` and `--tokens`", f"{drawn.seconds:.1f} s", "", peak_mb=drawn.peak_mb),
+        _seen(bench, sparse / "all.json", size),
         Row(f"First sample of half of {size}", *starts, parent.seconds / selected.seconds, 1 / 3),
         Row(
             "Memory",
