@@ -426,3 +426,21 @@ def test_parts_that_run_together_and_ray_give_the_same_result(monkeypatch):
     assert all(seen(each) == expected for each in parts)
     with local_ray(1):
         assert seen(rebuild("ray", engine="ray")) == expected
+
+
+def test_functions_that_share_a_name_go_by_their_folders():
+    odd = tl.score("crawl/june", lambda texts: [len(text) % 2 for text in texts])
+    long = tl.score("crawl/june", lambda texts: [len(text) // 150 for text in texts])
+    first = tl.select("crawl/june", "clean", without=[tl.select(each, where="score > 0") for each in (odd, long)])
+    with pytest.raises(tl.TokenloomError, match=r"(?s)'step-1'.*'step-3'"):
+        tl.rebuild("clean", "again", functions={"score": vowels})
+    functions = {
+        "step-1": lambda texts: [len(text) % 2 for text in texts],
+        "step-3": lambda texts: [len(text) // 150 for text in texts],
+    }
+    assert seen(tl.rebuild("clean", "again", functions=functions)) == seen(first)
+
+
+def test_the_stored_sample_is_rebuilt():
+    sample = FORMATS / "selection-v2-splits"
+    assert documents_of(tl.rebuild(sample, "again")) == documents_of(tl.load(sample))

@@ -29,7 +29,7 @@ from tokenloom.inspection.chain import (
 from tokenloom.loading.load import load_node
 from tokenloom.loading.selection_files import MODEL, OWN_NAME, STEPS, SelectionRecord
 from tokenloom.scanning.recording import dataset_input, recorded_fields
-from tokenloom.settings.curation import RebuildSettings
+from tokenloom.settings.curation import RebuildSettings, ScoreSettings
 from tokenloom.tree.node import Node
 from tokenloom.tree.steps import Step, StepInput, in_order_made, with_inputs
 
@@ -46,9 +46,11 @@ class PlannedStep:
 
 
 class RebuildPlan:
-    """Attributes:
-    steps: in the order in which they run.
-    changes: a sentence for each input that is not as it was, so that the result may differ.
+    """Making one raises an error that lists all that cannot be repeated.
+
+    Attributes:
+        steps: in the order in which they run.
+        changes: a sentence for each input that is not as it was, so that the result may differ.
     """
 
     def __init__(self, settings: RebuildSettings) -> None:
@@ -70,8 +72,9 @@ class RebuildPlan:
         self.changes = list(dict.fromkeys(self.changes))
 
     def _check_out(self) -> None:
-        on = self._settings.on
-        read = [each.path for each in self._results] + [None if on is None else dataset_input(self._load_on(), on).path]
+        read = [each.path for each in self._results]
+        if self._settings.on is not None:
+            read.append(dataset_input(self._load_on(), self._settings.on).path)
         for path in filter(None, read):
             if _holds(path, self.out) or _holds(self.out, path):
                 raise TokenloomError(
@@ -103,7 +106,7 @@ class RebuildPlan:
         if given.step:
             return StepInput("dataset", given.name, self._folders[given.key])
         if given.kind == "function":
-            return self._function_for(result, step, given)
+            return self._function_for(result, given)
         is_data = given is step.arguments["data"]
         opening = opening_of(step) if is_data else {}
         if (on := self._settings.on) is not None:
@@ -119,7 +122,8 @@ class RebuildPlan:
         if given.path is None:
             self._obstacles.append(f"{name_of(result)} read {given.name}, which is not stored. {_BY_HAND}")
         elif change and not change.is_there:
-            self._obstacles.append(f"{name_of(result)} read {name_of(given)}, which {change.how}. Restore it.")
+            remedy = "Restore it, or pass `on`." if self._is_root(given) else "Restore it."
+            self._obstacles.append(f"{name_of(result)} read {name_of(given)}, which {change.how}. {remedy}")
         else:
             self.changes += [f"{name_of(given)} {change.how} than when it was read."] if change else []
             if on is not None and (is_data or (given.kind == "dataset" and step.command == "select")):
@@ -149,13 +153,15 @@ class RebuildPlan:
                 "of `on`. Add the new data to it."
             )
 
-    def _function_for(self, result: StepInput, step: Step, given: StepInput) -> StepInput:
-        """A record only names a function, and nothing is ever imported by that name."""
-        functions, column = self._settings.functions or {}, step.arguments.get("name", "score")
-        namesakes = sum(
-            each.key == given.key for other in self._results if other.step for _, each in other.step.inputs()
-        )
-        names = [given.name, column] if given.name.isidentifier() and namesakes == 1 else [column]
+    def _function_for(self, result: StepInput, given: StepInput) -> StepInput:
+        """A record only names a function, and nothing is ever imported by that name.
+
+        A name that several steps share stands for none. Such a function goes by the folder of its new result.
+        """
+        functions = self._settings.functions or {}
+        others = {name for each in self._results if each is not result for name in _names_of_function(each)}
+        folder = storage.name(self._folders[result.key])
+        names = [name for name in _names_of_function(result) if name not in others] or [folder]
         standing = dataclasses.replace(given)
         if name := next((each for each in names if each in functions), None):
             self._in_memory[standing] = functions[name]
@@ -201,6 +207,15 @@ def _why_unknown(step: Step) -> str | None:
     known = recorded_fields(SETTINGS[step.command]) if step.command in SETTINGS else {}
     unknown = [name for name in step.arguments if name not in known]
     return f"was made by {step.command} with {unknown[0]}, which this version lacks. Upgrade it." if unknown else None
+
+
+def _names_of_function(result: StepInput) -> list[str]:
+    """Its own, unless it is a lambda, and its column's. Nothing for a result that no function scored."""
+    arguments = result.step.arguments if result.step else {}
+    if "function" not in arguments:
+        return []
+    own = arguments["function"].name
+    return [own] * own.isidentifier() + [arguments.get("name", ScoreSettings.name)]
 
 
 def _folders_for(results: list[StepInput], out: str) -> dict[str, str]:

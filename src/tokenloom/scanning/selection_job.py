@@ -189,7 +189,7 @@ class _IntoFolder:
             notes=notes,
             parent_identity=self._parent.identity.parts(self.rests_on),
             evidence_checksum=self._evidence_checksum,
-            step=step and as_stored(step, self._out, self.stored_steps),
+            step=as_stored(step, self._out, self.stored_steps) if step else None,
             splits=self.splits,
             split=self.split,
         )

@@ -5,7 +5,7 @@ All of it is plain data. docs/formats.md describes the stored form.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from tokenloom import storage
@@ -116,7 +116,7 @@ def from_stored(content: dict[str, Any], folder: str) -> Step:
 
     def step_of(stored: dict[str, Any]) -> Step:
         arguments = {name: value_of(value) for name, value in stored["arguments"].items()}
-        return Step(**stored | {"arguments": arguments})
+        return replace(Step(**stored), arguments=arguments)
 
     for each in content["inputs"]:
         path, step = each.get("path"), each.get("step")
