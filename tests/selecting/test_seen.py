@@ -216,7 +216,11 @@ def test_a_run_goes_on_twice_with_a_stricter_filter_and_a_new_source(root, data,
 @pytest.mark.parametrize("sampling", [{"shuffle": True}, {"shuffle": "documents"}, {"packing": "best_fit"}])
 def test_edited_and_joined_documents_count_by_their_own_tokens(versions, sampling):
     texts, edited, joined = versions
-    for run in (edited, joined):
+    for run in (
+        edited,
+        joined,
+        blend([joined], [1], {"from_tokens": 1100, "exclude": [texts.select(range(0, 66, 5))]}),
+    ):
         documents = documents_of(run)
         counts = [np.zeros(len(tokens)) for tokens in documents]
         with small_groups():

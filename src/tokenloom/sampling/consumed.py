@@ -2,7 +2,7 @@
 
 An epoch has the same tokens as any other, but for the tail that fills no row. So whole epochs cost one pass over the
 documents together, and then a tail each. An epoch that was drawn in part costs the rows that were drawn, or those that
-were not if they are fewer.
+were not if they are fewer. Where only some documents are asked about, each is traced to its rows instead.
 """
 
 from collections import defaultdict
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Int64s, ranges
+from tokenloom.arrays import Int64s, numbers_in_blocks, ranges
 from tokenloom.order.runs import Runs
 from tokenloom.sampling.sample_order import Order
 
@@ -22,10 +22,10 @@ _SORTED_ROWS = 1 << 24  # rows that are looked up in their order find their docu
 
 
 class Consumed(NamedTuple):
-    """Tokens `[begin, begin + length)` of each of these documents of a source were inputs `times` more often."""
+    """`lengths` tokens of each of these documents of a source were inputs `times` more often."""
 
     documents: Int64s
-    begins: Int64s
+    begins: Int64s  # in the document; close enough to tell which parts of a joined one the tokens lie in
     lengths: Int64s
     times: int  # negative where an earlier term has counted too many
 
@@ -33,8 +33,11 @@ class Consumed(NamedTuple):
         return Consumed(self.documents[places], self.begins[places], self.lengths[places], self.times)
 
 
-def consumed(order: Order, source: int, stretches: list[range]) -> Iterator[Consumed]:
-    """What ascending stretches of the run's tokens take from a source, as terms of a sum. It ignores exclusions."""
+def consumed(order: Order, source: int, stretches: list[range], only: Int64s | None = None) -> Iterator[Consumed]:
+    """What ascending stretches of the run's tokens take from a source, as terms of a sum. It ignores exclusions.
+
+    With `only`, the sums are right for those documents alone.
+    """
     draws = []
     for tokens in stretches:
         first, end = -(-tokens.start // order.window), tokens.stop // order.window
@@ -45,7 +48,7 @@ def consumed(order: Order, source: int, stretches: list[range]) -> Iterator[Cons
             if 0 < high - low < order.window:
                 yield from _part_of_a_window(order, source, window, low, high)
     if draws := list(filter(None, draws)):
-        yield from _of_draws(order, source, draws)
+        yield from _of_draws(order, source, draws, only)
 
 
 def _part_of_a_window(order: Order, source: int, window: int, low: int, high: int) -> Iterator[Consumed]:
@@ -57,19 +60,25 @@ def _part_of_a_window(order: Order, source: int, window: int, low: int, high: in
         yield _term(runs, documents[runs.row], 1)
 
 
-def _of_draws(order: Order, source: int, draws: list[range]) -> Iterator[Consumed]:
+def _of_draws(order: Order, source: int, draws: list[range], only: Int64s | None) -> Iterator[Consumed]:
     # Of a first epoch that is less than half drawn, it does not matter how long it is.
     size = int(order.drawing.rows_per_epoch(np.array([source]), beyond=2 * draws[-1].stop)[0])
     whole, turns_by_epoch = _by_epoch(draws, size)
     for epoch, turns in turns_by_epoch.items():
-        if 2 * sum(map(len, turns)) <= size:
+        edges = [edge for each in turns for edge in (each.start, each.stop)]
+        if only is not None:
+            yield from _of_documents(order, source, epoch, epoch * size + np.array(edges), only)
+        elif 2 * sum(map(len, turns)) <= size:
             yield from _of_turns(order, source, epoch, turns, 1)
         else:
             whole.append(range(epoch, epoch + 1))
-            edges = [0, *(edge for each in turns for edge in (each.start, each.stop)), size]
-            yield from _of_turns(order, source, epoch, list(map(range, edges[::2], edges[1::2])), -1)
+            left = list(map(range, [0, *edges[1::2]], [*edges[::2], size]))
+            yield from _of_turns(order, source, epoch, left, -1)
     if count := sum(map(len, whole)):
-        yield from _of_whole_epochs(order, source, count)
+        num_documents = order.sources[source].stream.num_documents if only is None else len(only)
+        for block in numbers_in_blocks(num_documents, _DOCUMENTS_AT_ONCE):
+            documents = block if only is None else only[block]
+            yield Consumed(documents, np.zeros_like(block), order.layout.kept_lengths(source, documents), count)
         if order.packings[source] == "concat":
             for numbers in _in_blocks(whole, _rows_at_once(order)):
                 epochs = order.drawing.epochs(np.full_like(numbers, source), numbers)
@@ -87,12 +96,18 @@ def _by_epoch(draws: list[range], size: int) -> tuple[list[range], dict[int, lis
     return whole, turns
 
 
-def _of_whole_epochs(order: Order, source: int, count: int) -> Iterator[Consumed]:
-    num_documents = order.sources[source].stream.num_documents
-    for first in range(0, num_documents, _DOCUMENTS_AT_ONCE):
-        end = min(first + _DOCUMENTS_AT_ONCE, num_documents)
-        lengths = order.layout.kept_lengths(source, first, end)
-        yield Consumed(np.arange(first, end), np.zeros_like(lengths), lengths, count)
+def _of_documents(order: Order, source: int, epoch: int, edges: Int64s, documents: Int64s) -> Iterator[Consumed]:
+    """`edges` holds the first draw and the end of each stretch that was drawn."""
+    in_turn = documents[order.layout.tracing_order(source, documents)]
+    for block in np.split(in_turn, range(_DOCUMENTS_AT_ONCE, len(in_turn), _DOCUMENTS_AT_ONCE)):
+        parts = order.sources[source].stream.parts_of(block)  # each by itself, as a row does not tell them apart
+        owners = block[parts.owner]
+        epochs = order.drawing.epochs(np.full_like(owners, source), np.full_like(owners, epoch))
+        places = order.layout.places(source, epochs, owners, parts.begin, parts.begin + parts.length)
+        draws = order.drawing.draws_of(epochs.pick(places.which), places.row)
+        places = places.pick(np.flatnonzero(edges.searchsorted(draws, "right") % 2))
+        inputs = np.minimum(places.high, order.window) - places.low
+        yield Consumed(owners[places.which], parts.begin[places.which], inputs, 1)
 
 
 def _of_turns(order: Order, source: int, epoch: int, turns: list[range], times: int) -> Iterator[Consumed]:

@@ -45,9 +45,13 @@ class Layout(PicklesLightly, ABC):
         Where an epoch is concatenated, the row after its last stands for its tail: the tokens that are no input.
         """
 
-    def kept_lengths(self, source: int, first: int, end: int) -> Int64s:
-        """How many tokens of documents `[first, end)` each epoch has, its tail included."""
-        return np.diff(self._streams[source].offset_range(first, end))
+    def kept_lengths(self, source: int, documents: Int64s) -> Int64s:
+        """How many tokens of these documents each epoch has, its tail included."""
+        return self._streams[source].lengths_of(documents)
+
+    def tracing_order(self, source: int, documents: Int64s) -> Int64s:
+        """In which order to give these documents to `places`, if that is done a block at a time."""
+        return np.arange(len(documents))
 
     @abstractmethod
     def keeping_tails(self) -> "Layout":
@@ -222,12 +226,17 @@ class WholeDocuments(Layout):
         runs, documents = self._packed[source].pieces(epochs, rows, within_documents=True)
         return runs._replace(length=np.minimum(runs.length, self._seq_len)), documents
 
-    def kept_lengths(self, source: int, first: int, end: int) -> Int64s:
-        lengths = super().kept_lengths(source, first, end)
+    def kept_lengths(self, source: int, documents: Int64s) -> Int64s:
+        lengths = super().kept_lengths(source, documents)
         if source not in self._rules or self._rules[source].overlong == "split":
             return lengths
-        kept = KeptWidths.of(self._streams[source].slice(first, end), self._seq_len, self._rules[source])
+        kept = KeptWidths.of(self._streams[source].select(documents), self._seq_len, self._rules[source])
         return np.minimum(lengths, kept.widths.astype(np.int64))
+
+    def tracing_order(self, source: int, documents: Int64s) -> Int64s:
+        if source not in self._in_groups:
+            return super().tracing_order(source, documents)
+        return np.argsort(self._in_groups[source].groups.locate(documents)[0], kind="stable")  # each is packed once
 
     def _rows_beside(self, others: Concat) -> Int64s:
         rows = others.rows_per_epoch.copy()

@@ -241,9 +241,7 @@ class Order(PicklesLightly):
                 f'"{self.sources[source].name}" is repeated {num_epochs:,} times in this run, and at most 2^28 draws '
                 f"of documents can be traced; {len(documents):,} document(s) have more. Ask of a shorter run."
             )
-        packed, in_turn = self.layout.packed.get(source), np.arange(len(documents))
-        if isinstance(packed, PackedInGroups):  # so that each group is packed once in an epoch
-            in_turn = np.argsort(packed.groups.locate(documents)[0], kind="stable")
+        in_turn = self.layout.tracing_order(source, documents)
         for block in numbers_in_blocks(total, _AT_ONCE):
             numbers, asked = block // len(documents), in_turn[block % len(documents)]
             epochs = self.drawing.epochs(np.full_like(numbers, source), numbers)

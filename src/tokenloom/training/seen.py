@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenloom.arrays import Array, Int64s, groups
+from tokenloom.arrays import Array, Int64s, groups, numbers_in_blocks
 from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.stream import Stream
 from tokenloom.order.runs import Runs
@@ -12,6 +12,7 @@ from tokenloom.sampling.consumed import Consumed, consumed
 from tokenloom.sampling.sample_order import Order
 from tokenloom.training.state import ExclusionRecord, State
 
+_DOCUMENTS_AT_ONCE = 1 << 18
 _ROUNDING_ERROR = 1e-6  # of a token
 
 
@@ -65,13 +66,20 @@ class Seen:
     def _count(self, order: Order, source: int, saved: State, exclusions: list[tuple[int, Stream]]) -> None:
         """Each document is counted up to the first exclusion that has it, or else up to the state."""
         stream = order.sources[source].stream
-        tests = [(at, stream.matches(each)) for at, each in exclusions if any(stand_ins(stream.shards, each.shards))]
-        for end in {saved.tokens, *(start for start, _ in tests)}:
-            for term in consumed(order, source, saved.trained_before(end)):
-                ends = np.full(len(term.documents), saved.tokens)
-                for start, is_shut_out in tests:
-                    ends[is_shut_out(term.documents) & (ends > start)] = start
-                self._add(stream, term.pick(np.flatnonzero(ends == end)) if tests else term)
+        exclusions = [(at, each) for at, each in exclusions if any(stand_ins(stream.shards, each.shards))]
+        ends = sorted({saved.tokens, *(start for start, _ in exclusions)}, reverse=True)
+        end_of = np.zeros(stream.num_documents, np.min_scalar_type(len(ends)))  # a place in `ends`
+        for start, excluded in sorted(exclusions, key=lambda each: -each[0]):
+            is_shut_out = stream.matches(excluded)
+            for block in numbers_in_blocks(stream.num_documents, _DOCUMENTS_AT_ONCE):
+                end_of[block[is_shut_out(block)]] = ends.index(start)
+        for place, end in enumerate(ends):
+            only = np.flatnonzero(end_of == place) if place else None
+            if only is None or len(only):
+                for term in consumed(order, source, saved.trained_before(end), only):
+                    self._add(
+                        stream, term.pick(np.flatnonzero(end_of[term.documents] == place)) if exclusions else term
+                    )
 
     def _add(self, stream: Stream, term: Consumed) -> None:
         firsts = np.array([self._firsts[shard] for shard in stream.shards])
