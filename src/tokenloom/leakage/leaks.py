@@ -137,6 +137,6 @@ def _example(stream: Stream, tokenizer: Tokenizer, finder: OverlapFinder, row: A
     """The document from where its first match with the item begins."""
     document = int(row["document"])
     batch = TextBatch.read(stream, np.array([document]))
-    begin = min(finder.spans_of(batch, np.zeros(1, np.int64), np.array([row["item"]])).begins.tolist(), default=0)
+    begin = finder.first_character(batch, int(row["item"]))
     text = batch.characters(tokenizer, begin, begin + _SHOWN_CHARACTERS)
     return described(stream, document) | {"overlap": float(row["overlap"]), "text": text}

@@ -138,7 +138,7 @@ class OverlapFinder:
         found = distinct(rows["document"])
         spans = Spans.none(0)
         if len(found):
-            spans = self.spans_of(batch.take(found), found.searchsorted(rows["document"]), rows["item"])
+            spans = self._spans_of(batch.take(found), found.searchsorted(rows["document"]), rows["item"])
         rows["document"] = batch.numbers[rows["document"]]
         return with_spans(rows, spans)
 
@@ -163,25 +163,37 @@ class OverlapFinder:
         rows = rows[np.lexsort((-rows["overlap"], rows["item"], rows["document"]))]
         return rows[firsts_in(rows["document"], rows["item"])]
 
-    def spans_of(self, batch: TextBatch, documents: Int64s, items: Int64s) -> Spans:
-        """Where documents of the batch match these items. Both ascend."""
-        wanted, count, placed = _pairs(documents, items), len(batch.numbers), []
-        listed = set(zip(documents.tolist(), items.tolist(), strict=True))
+    def first_character(self, batch: TextBatch, item: int) -> int:
+        """Of an item's first match in a batch of one document, which is read no further than that."""
+        firsts = []
         for search in filter(None, (self._words, self._symbols)):
-            found = [np.zeros((3, 0), np.int64)]
-            for hits in search.hits_in(batch.documents):
-                found.append(search.letters_of(hits, self._item_of_text, wanted))
-                for document, item, overlap, letters in self._short_texts_at(hits) if search is self._words else ():
-                    if overlap >= self._threshold and (document, item) in listed:
-                        found.append(np.array([(document, *each) for each in letters]).T)
-            rows, starts, ends = np.concatenate(found, axis=1)
+            found = self._matches(search, batch.documents, np.zeros(1, np.int64), np.array([item]))
+            if (matches := next((each for each in found if each.size), None)) is not None:
+                letter = Spans(matches[1].min(keepdims=True), matches[1].min(keepdims=True) + 1, np.arange(2))
+                firsts.append(int(_in_characters(letter, batch, self._decoder, search.speller).begins[0]))
+        return min(firsts)
+
+    def _spans_of(self, batch: TextBatch, documents: Int64s, items: Int64s) -> Spans:
+        count, placed = len(batch.numbers), []
+        for search in filter(None, (self._words, self._symbols)):
+            found = self._matches(search, batch.documents, documents, items)
+            rows, starts, ends = np.concatenate([np.zeros((3, 0), np.int64), *found], axis=1)
             if len(rows):
-                spans = _in_characters(
-                    Spans.of(rows, starts, ends, count).merged(), batch, self._decoder, search.speller
-                )
+                letters = Spans.of(rows, starts, ends, count).merged()
+                spans = _in_characters(letters, batch, self._decoder, search.speller)
                 placed.append(np.stack([spans.rows, spans.begins, spans.ends]))
         rows, begins, ends = np.concatenate(placed, axis=1)
         return Spans.of(rows, begins, ends, count).merged()
+
+    def _matches(self, search: _Search, batch: Documents, documents: Int64s, items: Int64s) -> Iterator[Array]:
+        """The documents, first letters and ends of the matches of these documents with these items. Both ascend."""
+        wanted, listed = _pairs(documents, items), set(zip(documents.tolist(), items.tolist(), strict=True))
+        for hits in search.hits_in(batch):
+            found = [search.letters_of(hits, self._item_of_text, wanted)]
+            for document, item, overlap, letters in self._short_texts_at(hits) if search is self._words else ():
+                if overlap >= self._threshold and (document, item) in listed:
+                    found.append(np.array([(document, *each) for each in letters]).T)
+            yield np.concatenate(found, axis=1)
 
     def _short_texts_at(self, hits: _Hits) -> Iterator[_Near]:
         chosen = self._is_anchor[hits.entries]
@@ -235,4 +247,6 @@ def _in_characters(letters: Spans, batch: TextBatch, decoder: Tokenizer, speller
             placed[is_open] = (found.clip(lows, highs) - lows + excerpt.first_character)[is_open]
         if excerpt.own is not None:
             before += int(totals[own.stop] - totals[own.start])
+            if before > letters.ends.max():
+                break
     return Spans(begins, ends, letters.offsets)
