@@ -267,6 +267,8 @@ def test_no_code_point_outside_the_lists_is_encoded_differently(name):
         known = {tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]}
         alphabet = [byte for byte in pre_tokenizers.ByteLevel.alphabet() if byte in model["vocab"]]
         joins = [(lead, byte) for lead in "a1!A" for byte in sorted(alphabet) if (lead, byte) not in known]
+        if name == SMOLLM:  # with tokens of several digits it would have no fast path
+            joins = [pair for pair in joins if not set(pair) <= set("0123456789")]
         for left, right in joins:
             model["vocab"].setdefault(left + right, len(model["vocab"]))
         model["merges"] = [*map(list, joins), *(m.split(" ") if isinstance(m, str) else m for m in model["merges"])]

@@ -134,11 +134,14 @@ class TurnFinder:
         """Whether each message stands whole where its tracer does, and all else, the marks too, is the same."""
         if not all(map(_PLAIN_KEYS.issuperset, messages)):
             return False
-        form = self._form_of(tuple([message["role"] for message in messages]))
-        return form is not None and form % tuple([message["content"] for message in messages]) == "".join(pieces)
+        if (form := self._form_of(tuple([message["role"] for message in messages]))) is None:
+            return False
+        filled = form.copy()
+        filled[1::2] = [message["content"] for message in messages]
+        return "".join(filled) == "".join(pieces)
 
-    def _learn_form(self, roles: tuple[str, ...]) -> str | None:
-        """The marked rendering of these roles, with `%s` for each message. None unless it passes the tracers' check."""
+    def _learn_form(self, roles: tuple[str, ...]) -> list[str] | None:
+        """The marked rendering of these roles, in which every second item is a tracer. None if it fails their check."""
         tracers = [OWN if role == "assistant" else OTHERS for role in roles]
         messages = [{"role": role, "content": tracer} for role, tracer in zip(roles, tracers, strict=True)]
         try:
@@ -146,8 +149,8 @@ class TurnFinder:
             marked = "".join(self.template.marked_pieces(messages))
         except RecordError:
             return None
-        is_in_order = re.findall(f"[{OWN}{OTHERS}]", marked) == tracers
-        return marked.replace("%", "%%").replace(OWN, "%s").replace(OTHERS, "%s") if is_in_order else None
+        form = re.split(f"([{OWN}{OTHERS}])", marked)
+        return form if form[1::2] == tracers else None
 
     def _trace(self, traced: Traced, tools: Any) -> set[str]:
         """The tracers that are lost. Raises if a message's text lands on the wrong side of the mask."""
