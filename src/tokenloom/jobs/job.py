@@ -145,7 +145,7 @@ def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait
 def share_of(units: Sequence[U], settings: RunSettings) -> Sequence[U]:
     """Those that this process runs."""
     number, count = parse_part(settings.part) or (0, 1)
-    return units[number::count]
+    return [unit for unit in units if unit.number % count == number]
 
 
 @contextlib.contextmanager
