@@ -122,6 +122,7 @@ def test_on_more_data_it_equals_the_commands_by_hand_and_scans_only_what_is_new(
     assert not scanned
 
 
+@pytest.mark.slow
 def test_work_that_is_dropped_or_damaged_is_done_again(scanned):
     whole = all_scanned()
     shutil.rmtree("first/scored/work-1")
@@ -233,6 +234,7 @@ def test_it_never_writes_over_what_it_reads_or_what_is_not_its_own(out):
     assert files_in(".") == before
 
 
+@pytest.mark.slow
 def test_copies_sought_in_more_than_the_root_must_cover_the_new_data():
     tl.select("crawl/june", "clean", without=tl.duplicates("all.yaml", out="copies"))
     prepared(Path("crawl/august"), records(OLD[:5]), keep="id")
