@@ -102,7 +102,7 @@ def test_windows_give_the_ids_of_the_whole_edited_text(name, cases):
     text = Spelled(tokenizer, Documents.from_lists(ids))
     assert text.lengths.tolist() == list(map(len, texts))
     stretches = text.stretches(Spans.of(rows, begins, ends, len(cases)))
-    spliced = splicer.spliced(text, stretches, inserted, stretches.pick(rows[:0]))
+    spliced = splicer.spliced(text, stretches, inserted, stretches.pick(rows[:0]), np.zeros(len(ids), np.bool_))
     is_old = spliced.old != NEW
     assert np.array_equal(text.documents.tokens[spliced.old[is_old]], spliced.tokens.tokens[is_old])
     for window, row in reversed(list(enumerate(spliced.windows.row))):
@@ -186,12 +186,11 @@ def test_groups_stand_in_order_and_keep_their_markers_masks_and_origins(data, ed
     assert sum(end - begin for begin, end in edited.spans(0)["loss_masking_spans"]) == masks[0].count(False)
 
 
-@pytest.mark.parametrize("mmap", [True, False])
 @pytest.mark.parametrize(
     "how", [{}, {"shuffle": "documents"}, {"packing": "best_fit"}, {"packing": "in_order", "pad_documents_to": 4}]
 )
-def test_every_packing_serves_it_and_leads_back_to_the_rows(edited, how, mmap):
-    loaded = tl.load(node_of(edited).selection.folder, mmap=mmap)
+def test_every_packing_serves_it_and_leads_back_to_the_rows(edited, how):
+    loaded = tl.load(node_of(edited).selection.folder, mmap="shuffle" not in how)
     samples = pickle.loads(pickle.dumps(loaded.samples(24, num_samples=24, **how)))
     batch, documents = next(iter(tl.Loader(samples, 24))), documents_of(edited)
     assert ord("a") in batch.input_ids and ord("a") not in batch.targets and ord("b") in batch.targets
@@ -293,8 +292,9 @@ def test_edits_that_overlap(cut, first, second, mask, wanted, tmp_path):
 
 def test_a_token_with_any_masked_character_takes_no_loss_beside_a_seam_too(tmp_path):
     data = tl.load(prepared(tmp_path / "data", ["of the Work or Xcense, and"], tokenizer=tokenizer_of("qwen2")))
-    result = tl.select(data, mask=with_spans(data, "rk|ense"), replace=[(with_spans(data, "X"), "Li")])
-    assert result.decode(result.document(0)[~result.loss_mask(0)]) == " Work License"
+    mask, replace = with_spans(data, "rk|ense"), [(with_spans(data, "X"), "Li")]
+    for result in (tl.select(data, mask=mask, replace=replace), tl.select(tl.select(data, mask=mask), replace=replace)):
+        assert result.decode(result.document(0)[~result.loss_mask(0)]) == " Work License"
 
 
 def test_where_sees_the_new_length_and_what_is_emptied_is_counted(cli, tmp_path):

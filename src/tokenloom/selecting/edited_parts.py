@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -30,39 +31,35 @@ class EditedParts:
     def __init__(self, stream: Stream, documents: Int64s, parts: Parts, starts: Int64s, splicer: Splicer) -> None:
         self._stream, self._parts, self._starts, self._splicer = stream, parts, starts, splicer
         self._documents = documents[parts.owner]
+        self._has_prompt = np.array([shard.has_loss_mask or shard.holds_prompts for shard in stream.shards])[
+            parts.place
+        ]
         self._tokens = stream.take_parts(self._documents, starts, starts + parts.length, masks=True)
         self._before, self._after = marker_counts_in(stream.shards, parts.place, self._tokens, splicer.tokenizer)
         self._text = Spelled(splicer.tokenizer, self._tokens.trimmed(self._before, self._after))
 
     def edited(self, sources: list[SpanSource], counts: list[Counter[str]]) -> tuple[Runs, Int64s, Array]:
         """In order: the runs, with a row for each part; their kinds; and the tokens of those that are seams."""
-        found = [self._spans_of(*each) for each in zip(sources, counts, strict=False)]
-        cuts, replaced, masked = (
-            [(number, spans) for number, spans in enumerate(found) if sources[number].asked.option == option]
-            for option in ("cut", "replace", "mask")
-        )
+        found: dict[str, dict[int, Spans]] = {"cut": {}, "replace": {}, "mask": {}}
+        for number, source in enumerate(sources):
+            found[source.asked.option][number] = self._spans_of(source, counts[number])
         count = len(self._starts)
-        cut = _together([spans for _, spans in cuts], count).merged(touching=True)
+        cut, masked = (_together(found[option].values(), count).merged(touching=True) for option in ("cut", "mask"))
         is_gone = np.zeros(count, np.bool_)
         is_gone[cut.rows[cut.ends - cut.begins == self._text.lengths[cut.rows]]] = True
-        masks = _together([spans for _, spans in masked], count).merged(touching=True)
-        spans, inserted = _edits_of(cut, replaced)
-        spans, inserted, masks = (
-            spans.where(~is_gone[spans.rows]),
-            inserted[~is_gone[spans.rows]],
-            masks.where(~is_gone[masks.rows]),
-        )
-        edits, mask_stretches = self._text.stretches(spans), self._text.stretches(masks)
+        spans, inserted = _edits_of(cut, found["replace"])
+        spans, inserted = spans.where(~is_gone[spans.rows]), inserted[~is_gone[spans.rows]]
+        edits, masks = self._text.stretches(spans), self._text.stretches(masked.where(~is_gone[masked.rows]))
         try:
-            self._check_no_pairs(np.append(spans.rows, masks.rows))
+            self._check_no_pairs(np.append(edits.row, masks.row))
             self._check_conversations(spans, edits)
-            spliced = self._splicer.spliced(self._text, edits, inserted, mask_stretches)
+            spliced = self._splicer.spliced(self._text, edits, inserted, masks, self._has_prompt)
         except BadEdit as bad:
             raise TokenloomError(
                 f"{self._describe(bad.row)}: an edit {bad.reason}. Narrow the spans, or leave such documents out: "
                 "select with `without` first, and edit the result."
             ) from None
-        return self._runs_of(spliced, mask_stretches, is_gone)
+        return self._runs_of(spliced, masks, is_gone)
 
     def _spans_of(self, source: SpanSource, counts: Counter[str]) -> Spans:
         spans, changed = source.spans_for(self._stream, self._parts, self._tokens)
@@ -82,9 +79,8 @@ class EditedParts:
             raise BadEdit(int(rows[is_pair][0]), "would break a preference pair")
 
     def _check_conversations(self, spans: Spans, edits: Stretches) -> None:
-        """The splicer guards the control tokens. This guards what else sets the turns apart."""
-        is_talk = np.array([shard.has_loss_mask or shard.holds_prompts for shard in self._stream.shards])
-        rows = np.flatnonzero(is_talk[self._parts.place] & (spans.counts > 0))
+        """The splicer guards the special tokens. This guards what else sets the turns apart."""
+        rows = np.flatnonzero(self._has_prompt & (spans.counts > 0))
         if not len(rows):
             return
         tokenizer, documents = self._splicer.tokenizer, self._text.documents
@@ -96,7 +92,7 @@ class EditedParts:
                     raise BadEdit(row, f"would break the conversation's marker {marker[0].strip()}")
         firsts, ends = edits.tokens
         trained = np.diff(offsets_of(documents.trained)[np.stack([firsts, ends])], axis=0)[0]
-        if len(mixed := edits.row[is_talk[self._parts.place[edits.row]] & (trained > 0) & (trained < ends - firsts)]):
+        if len(mixed := edits.row[self._has_prompt[edits.row] & (trained > 0) & (trained < ends - firsts)]):
             raise BadEdit(int(mixed[0]), "would reach from text that takes no loss into text that does")
 
     def _runs_of(self, spliced: Spliced, masks: Stretches, is_gone: Bools) -> tuple[Runs, Int64s, Array]:
@@ -146,23 +142,21 @@ def _runs_in_windows(spliced: Spliced) -> tuple[Runs, Int64s]:
     return Runs(windows.row, windows.tokens[0], old[firsts], np.diff(bounds)), kinds
 
 
-def _together(several: list[Spans], count: int) -> Spans:
-    fields = (
-        [np.zeros(0, np.int64), *(getattr(each, name) for each in several)] for name in ("rows", "begins", "ends")
-    )
-    rows, begins, ends = map(np.concatenate, fields)
+def _together(several: Iterable[Spans], count: int) -> Spans:
+    tables = [np.zeros((3, 0), np.int64), *(np.stack([each.rows, each.begins, each.ends]) for each in several)]
+    rows, begins, ends = np.concatenate(tables, axis=1)
     return Spans.of(rows, begins, ends, count)
 
 
-def _edits_of(cut: Spans, replaced: list[tuple[int, Spans]]) -> tuple[Spans, Int64s]:
+def _edits_of(cut: Spans, replaced: dict[int, Spans]) -> tuple[Spans, Int64s]:
     """All spans that go, and for each the number of the text that comes, or `NO_TEXT`.
 
     Replacements that overlap become one, with the text that was given first. One that lies within a cut goes with it.
     """
-    merged = _together([spans for _, spans in replaced], len(cut)).merged()
+    merged = _together(replaced.values(), len(cut)).merged()
     width = int(max(cut.ends.max(initial=0), merged.ends.max(initial=0))) + 1
     begins, texts = merged.rows * width + merged.begins, np.full(len(merged.begins), NO_TEXT)
-    for number, spans in reversed(replaced):
+    for number, spans in reversed(replaced.items()):
         texts[begins.searchsorted(spans.rows * width + spans.begins, "right") - 1] = number
     cuts_begun = (cut.rows * width + cut.begins).searchsorted(begins, "right")
     texts[np.append(0, cut.rows * width + cut.ends)[cuts_begun] >= merged.rows * width + merged.ends] = NO_TEXT

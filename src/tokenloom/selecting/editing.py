@@ -103,7 +103,8 @@ class Editor:
 
     def _edit_all(self, name: str, fast_path: bool) -> None:
         self._counts = [Counter() for _ in self._asked]
-        splicer = self._tokenizer and Splicer(self._tokenizer, [each.text for each in self._asked], fast_path)
+        texts = [each.text for each in self._asked]
+        splicer = None if self._tokenizer is None else Splicer(self._tokenizer, texts, fast_path)
         writer, lists = self._writer(name), []
         for number, stream in enumerate(self._sources):
             listed, bounds = (GrowingArray(f"{self._scratch}/{name}-{number}-{each}") for each in ("list", "bounds"))

@@ -126,7 +126,7 @@ def _has_broken_characters(spellings: TokenBytes, documents: Documents) -> Bools
 @lru_cache(maxsize=2)
 def _is_partial(spellings: TokenBytes) -> Bools:
     """For each id, whether its bytes are not whole characters, or none at all."""
-    is_partial = spellings.lengths == 0
+    is_partial: Bools = spellings.lengths == 0
     wide = np.unique(spellings.offsets.searchsorted(np.flatnonzero(spellings.data >= 0x80), "right") - 1)
     tokens = strings_over(spellings.data, spellings.offsets)
     is_partial[wide] = [not is_valid(tokens[number : number + 1]) for number in wide.tolist()]

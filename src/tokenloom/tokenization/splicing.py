@@ -40,10 +40,13 @@ class Splicer:
         self.tokenizer, self._texts, self._fast_path = tokenizer, texts, fast_path
         self._finder = WindowFinder(tokenizer)
 
-    def spliced(self, text: Spelled, edits: Stretches, inserted: Int64s, masks: Stretches) -> Spliced:
+    def spliced(
+        self, text: Spelled, edits: Stretches, inserted: Int64s, masks: Stretches, has_prompt: Bools
+    ) -> Spliced:
         """Each edit puts the text with its number in `inserted` in the place of its stretch.
 
-        Edits may overlap. `masks` ascend and do not.
+        Edits may overlap. `masks` ascend and do not. `has_prompt` says for each document whether its loss mask is
+        that of `prepare`, where a token takes loss if a part of it does. In one that an edit made, it is the other way.
         """
         if not len(edits.row):
             return Spliced(edits, Documents(edits.row, np.zeros(1, np.int64)), edits.row, np.zeros(0, np.bool_))
@@ -60,7 +63,9 @@ class Splicer:
             is_masked = masks.begin.searchsorted(origins, "right") > masks.end.searchsorted(origins, "right")
             is_untrained = self._within(is_masked, texts, encoded)
         if (trained := text.documents.loss_mask) is not None:
-            is_trained = self._within(trained.take(origins >> BYTE_BITS, mode="clip"), texts, encoded)
+            is_trained = self._trained(
+                trained.take(origins >> BYTE_BITS, mode="clip"), texts, encoded, has_prompt[windows.stretches.row]
+            )
             old[is_trained != trained[old]] = NEW
             is_untrained |= ~is_trained & (old == NEW)
         kept, offsets = self._without_contexts(encoded, windows)
@@ -116,6 +121,10 @@ class Splicer:
         lows, highs = np.repeat([firsts, ends - 1], new.lengths, axis=1)
         old = np.clip(origins.take(last_bytes, mode="clip") >> BYTE_BITS, lows, highs)
         return np.where(text.documents.tokens[old] == new.tokens, old, NEW)
+
+    def _trained(self, by_byte: Bools, texts: Any, encoded: Documents, has_prompt: Bools) -> Bools:
+        if_any, if_all = self._within(by_byte, texts, encoded), ~self._within(~by_byte, texts, encoded)
+        return np.where(np.repeat(has_prompt, encoded.lengths), if_any, if_all)
 
     def _within(self, is_flagged: Bools, texts: Any, encoded: Documents) -> Bools:
         """From a flag for each byte to one for each token, by the rule by which `prepare` places loss masks."""
