@@ -14,7 +14,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e '.[curate]'
+	$(BIN)/pip install --quiet -e '.[curate,learn]'
 	touch $@
 
 .venv/test: pyproject.toml | $(BIN)/pip
@@ -25,7 +25,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --no-deps --target $@ tokenizers==1.0.0
 
 demo: .venv/core
-	$(BIN)/python examples/demo.py
+	rm -rf data/demo
+	$(BIN)/python examples/curate.py --demo --out data/demo
 
 test: .venv/test .venv/tokenizers-1
 	$(BIN)/ruff check .

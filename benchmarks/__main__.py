@@ -12,6 +12,7 @@ from benchmarks import corpus, report
 from benchmarks.harness import ROOT, Bench
 
 SUITES = [
+    *("headline", "training"),
     *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "passages", "editing"),
     *("scoring", "learning", "rebuilding", "blending", "loading", "reading", "packing", "chunking", "characters"),
     *("prompting", "scaling"),

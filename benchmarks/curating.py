@@ -131,8 +131,8 @@ def python_re(path):
     return {"seconds": time.process_time() - start, "spans": spans}
 
 
-def datatrove(path, folder):
-    """Its defaults. Only the first of its four stages is timed."""
+def datatrove_signatures(path, folder):
+    """The first of its four stages, with its defaults. Returns the documents, and the CPU seconds."""
     import xxhash
     from datatrove.data import Document
     from datatrove.pipeline.dedup import minhash
@@ -144,7 +144,14 @@ def datatrove(path, folder):
     signing.get_shingles("so that loading its word tokenizer is not timed")
     start = time.process_time()
     signing.run(documents)
-    seconds, count = time.process_time() - start, signing.config.num_buckets
+    return documents, time.process_time() - start
+
+
+def datatrove(path, folder):
+    from datatrove.pipeline.dedup import minhash
+
+    documents, seconds = datatrove_signatures(path, folder)
+    count = minhash.MinhashConfig().num_buckets
     for rank in range(count):
         minhash.MinhashDedupBuckets(f"{folder}/signatures", f"{folder}/buckets").run(None, rank, count)
     minhash.MinhashDedupCluster(f"{folder}/buckets", f"{folder}/removed").run()

@@ -84,6 +84,7 @@ def main():
     parser.add_argument("--stop-at", type=int, help="stop when so many steps are done")
     parser.add_argument("--seq-len", type=int, default=64)
     parser.add_argument("--global-batch-size", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=0, help="of the order of the samples, and of the first weights")
     parser.add_argument("--init-method", default="env://", help="how the ranks find each other")
     options = parser.parse_args()
 
@@ -91,11 +92,12 @@ def main():
     if world_size > 1:
         dist.init_process_group("gloo", options.init_method, rank=rank, world_size=world_size)
     dataset = tl.load(options.data)
-    samples = dataset.samples(options.seq_len, seed=0, num_samples=options.steps * options.global_batch_size)
+    num_samples = options.steps * options.global_batch_size
+    samples = dataset.samples(options.seq_len, seed=options.seed, num_samples=num_samples)
     loader = tl.Loader(samples, options.global_batch_size)  # it reads RANK and WORLD_SIZE too
     validation = validation_data(options, rank)
 
-    torch.manual_seed(0)
+    torch.manual_seed(options.seed)
     vocab_size = tl.info(dataset)["tokenizer"]["vocab_size"]
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocab_size, **SIZES))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

@@ -141,16 +141,23 @@ def test_links_lead_somewhere(page):
     assert page.parent == ROOT or f"docs/{page.name}" in PAGES[0].read_text()
 
 
-@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("offline", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_demo(tmp_path, offline):
     environment = os.environ | ({"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")} if offline else {})
-    shown = subprocess.check_output(
-        [sys.executable, ROOT / "examples/demo.py"], cwd=tmp_path, env=environment, text=True
-    )
-    dataset = tl.load(tmp_path / "data/demo/good")
-    found, masked = (re.findall(r"\d+", line.partition("steps")[2]) for line in shown.splitlines()[-2:])
-    assert masked == [step for step in found if int(step) >= 40] != []
-    assert ("Falling back" in shown) == offline and dataset.decode(dataset.samples(128)[0]) in shown
+    command = [sys.executable, ROOT / "examples/curate.py", "--demo", "--out", tmp_path / "demo"]
+    shown = subprocess.check_output(command, env=environment, text=True)
+    assert ("Falling back" in shown) == offline and Path(shown.split()[-1]).is_file()
+
+    def text_of(name):
+        dataset = tl.load(tmp_path / "demo" / name)
+        return "\n".join(dataset.texts(range(dataset.num_documents)))
+
+    best, clean = text_of("second/steps/best"), text_of("second")
+    address, leak, passage = "email-sig@python.org", "Return the median (middle value)", "    streamwriter=StreamWriter"
+    assert address in best and address not in clean and "# Contact: <EMAIL>" in clean
+    assert leak in best and leak not in clean
+    assert 0 < clean.count(passage) < text_of("second/steps/unique").count(passage)
+    assert "class TextWrapper" in clean and "class TextWrapper" not in text_of("first/clean")
 
 
 @pytest.mark.parametrize("name", reference.PAGES)
