@@ -121,7 +121,7 @@ class SelectSettings(OpenSettings):
         None,
         "Join the documents for which this SQL expression is equal into one, in their order. A null joins nothing.",
         "SQL",
-        if_repeated='Put several keys in brackets: "(repo, branch)".',
+        if_repeated="Join keys with commas.",
     )
     tokenizer: TokenizerLike | None = setting(
         None, "For editing shards that do not record their tokenizer.", "TOKENIZER"
