@@ -60,7 +60,11 @@ def find(json: bool, **arguments: Any) -> None:
     """Find the documents that hold a phrase or a pattern, and the steps that train on them."""
     what = "hold the phrase" if len(arguments["phrases"]) + len(arguments["ids"]) == 1 else "hold a phrase"
     what = "have a match" if arguments["regex"] else what
-    _print_findings(tl.find(**arguments), arguments, json, _print_phrases, what)
+    found = tl.find(**arguments)
+    _print_findings(found, arguments, json, _print_phrases, what)
+    if arguments["regex"] and found is not None and found.num_documents and not (json or "run" in found.report):
+        replacing = shlex.quote(f"{arguments['out'] or 'found'}=TEXT")
+        say(f"To keep the documents and replace only the matches, pass --replace {replacing} in place of --without.")
 
 
 def _print_phrases(report: dict[str, Any]) -> None:

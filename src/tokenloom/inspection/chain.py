@@ -59,7 +59,8 @@ def chain_of(node: Node, with_phrases: bool = True) -> list[dict[str, Any]]:
             hidden = {name: ["…"] for name in _SOUGHT if name in step.arguments}
             step = dataclasses.replace(step, arguments=step.arguments | hidden)
         command = command_of(step, places[result.key], places)
-        chain.append({"name": result.name, "tool": result.step.command, "command": command, **sizes})
+        kind = {"passages": True} if step.arguments.get("passages") else {}
+        chain.append({"name": result.name, "tool": result.step.command, "command": command, **kind, **sizes})
     return chain
 
 
@@ -69,6 +70,8 @@ def outcome_of(step: dict[str, Any]) -> str:
     all_documents, all_tokens = step["parent_documents"], step["parent_tokens"]
     if step["tool"] == "score":
         return f"scored {documents:,} documents"
+    if step.get("passages"):  # the documents' tokens would be taken for those of the passages
+        return f"found repeated passages in {documents:,} of {all_documents:,} documents"
     if step["tool"] not in ("select", ""):
         share = percent(tokens / max(all_tokens, 1))
         return f"found {documents:,} of {all_documents:,} documents, with {share} of the tokens"

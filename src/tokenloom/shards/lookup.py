@@ -42,7 +42,7 @@ def open_shard(path: str, options: OpenOptions, files: Container[str] = _OnDisk(
         if OUR_NAME.match(storage.name(path)) and _is_our_folder(storage.parent(path)):
             raise TokenloomError(f"{path} is missing. Copy it again, or run the same `tokenloom prepare` again.")
         names = [name.removesuffix(".idx") for name in storage.list_folder(storage.parent(path))]
-        raise TokenloomError(f"{path}: no such shard. Check the path.{suggest(storage.name(path), names)}")
+        raise TokenloomError(f"{path}: no such dataset or shard. Check the path.{suggest(storage.name(path), names)}")
     stem, _, suffix = (found + ".idx" if found + ".idx" in files else found).rpartition(".")
     readers = _readers_of("." + suffix.lower())
     shard = next(reader for reader in readers if reader.recognises(found, options))(found, options)
