@@ -15,7 +15,7 @@ SUITES = [
     *("headline", "training"),
     *("preparing", "cores", "tokenizing", "finetuning", "selecting", "curating", "passages", "editing"),
     *("scoring", "learning", "rebuilding", "blending", "loading", "reading", "packing", "chunking", "characters"),
-    *("prompting", "scaling"),
+    *("prompting", "scaling", "deduplicating", "tenfold"),
 ]
 
 parser = argparse.ArgumentParser(description=__doc__)

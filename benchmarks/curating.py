@@ -26,6 +26,7 @@ CASES = 400  # of each kind
 ITEMS, ITEM_WORDS = 20_000, 50
 MANY_ITEMS_BYTES = 100_000_000
 PEER_BYTES = 40_000_000
+DUPLICATES_RATE = 80  # the target, in MB per CPU second
 
 
 def _write(path, records):
@@ -265,8 +266,9 @@ class _Suite:
         )
         slow = measure_function(datatrove, copies, self.scratch / "datatrove")
         rate, quality = _rate(self.corpus, ours.cpu_seconds), _quality(self.planted("duplicates", "copies"), CASES)
+        fast_rate = _rate(head, fast.seconds)
         peers = [
-            ("rensa", _rate(head, fast.seconds), measure_function(rensa, copies), 2),
+            ("rensa", fast_rate, measure_function(rensa, copies), max(2, DUPLICATES_RATE / fast_rate)),
             ("datatrove", _rate(copies, slow.seconds), slow, 100),
         ]
         return [

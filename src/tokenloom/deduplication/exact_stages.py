@@ -114,4 +114,5 @@ def may_recur(hashes: Array) -> Bools:
     ordered, low_bits = np.sort(hashes), np.uint64((1 << _FILTER_BITS) - 1)
     is_marked = np.zeros(1 << _FILTER_BITS, np.bool_)
     is_marked[ordered[~firsts_in(ordered)] & low_bits] = True
-    return is_marked.take(np.bitwise_and(hashes, low_bits, out=ordered).view(np.int64))
+    recurs: Bools = is_marked.take(np.bitwise_and(hashes, low_bits, out=ordered).view(np.int64))
+    return recurs

@@ -93,8 +93,10 @@ class NearCopies:
 
     def _store_parts(self, place: int, parts: list[Part]) -> None:
         offset = self._file.seek(self._file_size)
-        for role, *arrays in parts:
-            self._file_size += sum(map(self._file.write, [_PART_HEAD.pack(role, *map(len, arrays)), *arrays]))
+        for role, words, shingles, in_order in parts:
+            arrays = words, shingles, in_order
+            self._file_size += self._file.write(_PART_HEAD.pack(role, *map(len, arrays)))
+            self._file_size += sum(self._file.write(each.data) for each in arrays)
         self._in_file[place] = offset, self._file_size - offset
 
     def _stored_parts(self, place: int) -> list[Part]:
