@@ -4,6 +4,7 @@ Ours are whole commands on the whole corpus. The peers run on a slice, and their
 corpus. Each also runs on a few documents, and that time is taken off, so that its start-up does not count.
 """
 
+import itertools
 import re
 import shutil
 import time
@@ -16,7 +17,8 @@ from benchmarks.harness import GPT2, TOKENLOOM, Bench, Row, measure, measure_fun
 from benchmarks.preparing import tokenizer_file
 
 KEEP, KEEP_INSTEAD = 0.7, 0.8
-PEER_BYTES, FEW_BYTES = 50_000_000, 30_000
+PEER_BYTES = 50_000_000
+FEW = slice(1000, 1010)  # documents past those that the benchmark's items are taken from
 MINHASH_BYTES = 1_500_000  # datatrove's would take minutes on the slice
 EXAMPLE_BYTES = 2_000_000
 CPU_TARGET, DISK_TARGET = 30, 10
@@ -112,6 +114,8 @@ def tokenize_with_gigatoken(folder, definition):
     import gigatoken
 
     tokenizer = gigatoken.Tokenizer(definition)
+    _write(f"{folder}-warm-up.jsonl", [{"text": "Its first call builds tables, which is not timed."}])
+    tokenizer.encode_files(gigatoken.JsonlFileSource([f"{folder}-warm-up.jsonl"]))
     start = time.process_time()
     tokenizer.encode_files(gigatoken.JsonlFileSource([f"{folder}/clean/all.jsonl"]))
     return {"seconds": time.process_time() - start}
@@ -202,7 +206,8 @@ def run(bench: Bench) -> list[Row]:
     ours |= our_chain(scored, KEEP, first, evals)
     ours_again = our_chain(scored, KEEP_INSTEAD, second, evals, earlier=first)
 
-    few, head = (bench.head("mixed.jsonl", size) for size in (FEW_BYTES, PEER_BYTES))
+    few, head = scratch / "few.jsonl", bench.head("mixed.jsonl", PEER_BYTES)
+    _write(few, itertools.islice(_read(head), FEW.start, FEW.stop))
     scale, model = corpus.stat().st_size / head.stat().st_size, scratch / "fasttext.bin"
     _, scoring = (measure_function(score_with_fasttext, raw, model, f"{raw}.scores") for raw in (few, head))
     start_ups = peers_chain(few, f"{few}.scores", KEEP, scratch / "peers-few", evals)
