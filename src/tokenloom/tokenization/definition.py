@@ -79,7 +79,8 @@ class Definition:
         """With its vocabulary and its merges."""
         with collector_paused():
             parsed: Json = json.loads(self._text[self._model_place])
-        return parsed | self.pipeline["model"]
+        parsed.update(self.pipeline["model"])
+        return parsed
 
     @cached_property
     def vocab(self) -> dict[str, int]:

@@ -77,7 +77,8 @@ class FastEncoder:
         self._count, self._text_bytes = 1, 0
         self._lock = threading.Lock()
         self._dtype = np.min_scalar_type(plan.separator_id)
-        known = dict(plan.respelled.expansions if plan.respelled else []) | {plan.separator_id: []}
+        known: dict[int, list[int]] = dict(plan.respelled.expansions if plan.respelled else [])
+        known[plan.separator_id] = []
         ours = range(plan.vocab_size, plan.separator_id + 1)
         self._is_unknown = np.array([number not in known for number in ours])
         expansions = [np.array(known.get(number, []), self._dtype).tobytes() for number in ours]
