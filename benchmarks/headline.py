@@ -20,6 +20,7 @@ KEEP, KEEP_INSTEAD = 0.7, 0.8
 PEER_BYTES = 50_000_000
 FEW = slice(1000, 1010)  # documents past those that the benchmark's items are taken from
 MINHASH_BYTES = 1_500_000  # datatrove's would take minutes on the slice
+DECON_ITEMS = 1000  # to index all would take longer than its scan, and leave too much noise when taken off
 EXAMPLE_BYTES = 2_000_000
 CPU_TARGET, DISK_TARGET = 30, 10
 
@@ -60,7 +61,7 @@ def write_inputs(corpus, others, scratch):
     rebuilding.write_items(Path(corpus), scratch / "items.jsonl")
     fixed, items = {"eval_key": "items", "split": "test"}, enumerate(_read(scratch / "items.jsonl"))
     records = (fixed | {"eval_instance_index": n, "doc_id": n + 1, "question": item["text"]} for n, item in items)
-    _write(scratch / "evals/items.jsonl", records)
+    _write(scratch / "evals/items.jsonl", itertools.islice(records, DECON_ITEMS))
 
 
 def score_with_fasttext(raw, model, out):
@@ -159,7 +160,7 @@ def tokenloom(*words):
     return measure(TOKENLOOM, *words).cpu_seconds
 
 
-def our_chain(scored, keep, folder, evals, earlier=None):
+def our_chain(scored, keep, folder, items, earlier=None):
     """The CPU seconds of each step after scoring. Scans reuse the work in `earlier`."""
 
     def step(name, *words):
@@ -171,7 +172,7 @@ def our_chain(scored, keep, folder, evals, earlier=None):
     return {
         "best": step("best", "select", scored, "--where", f"percentile(score) >= {1 - keep:g}"),
         "copies": step("copies", "duplicates", best),
-        "leaks": step("leaks", "leaks", best, "--against", evals / "items.jsonl", "--fields", "question"),
+        "leaks": step("leaks", "leaks", best, "--against", items),
         "unique": step("unique", "select", best, "--without", folder / "copies", "--without", folder / "leaks"),
         "repeats": step("repeats", "duplicates", unique, "--passages"),
         "clean": step("emails", "find", unique, "--regex", curating.EMAIL) + step("clean", "select", unique, *edits),
@@ -203,8 +204,8 @@ def run(bench: Bench) -> list[Row]:
     ours = {"tokenize": tokenloom("prepare", corpus, "--tokenizer", GPT2, "--out", shards)}
     tokenloom("prepare", scratch / "good.jsonl", "--tokenizer", GPT2, "--out", scratch / "good")
     ours["score"] = tokenloom("score", shards, "--like", scratch / "good", "--out", scored)
-    ours |= our_chain(scored, KEEP, first, evals)
-    ours_again = our_chain(scored, KEEP_INSTEAD, second, evals, earlier=first)
+    ours |= our_chain(scored, KEEP, first, scratch / "items.jsonl")
+    ours_again = our_chain(scored, KEEP_INSTEAD, second, scratch / "items.jsonl", earlier=first)
 
     few, head = scratch / "few.jsonl", bench.head("mixed.jsonl", PEER_BYTES)
     _write(few, itertools.islice(_read(head), FEW.start, FEW.stop))
