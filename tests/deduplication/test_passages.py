@@ -167,6 +167,11 @@ def test_one_line_over_and_over_makes_few_spans(tmp_path):
     assert found_texts(prepared(tmp_path / "data", ["\n" * 5000])) == {0: ["\n" * 50] * 99}
 
 
+def test_lines_of_any_size_keep_their_places(tmp_path):
+    texts = [f"{'x' * size}\n{FOOTER}" for size in (0, 253, 254, 255, 256, 70_000)]
+    assert found_texts(prepared(tmp_path / "data", texts)) == {number: [FOOTER] for number in range(1, 6)}
+
+
 def test_a_last_line_needs_no_line_end_and_none_is_made_up(tmp_path):
     bare = FOOTER.removesuffix("\n")
     assert found_texts(prepared(tmp_path / "a", [f"{FOOTER}One", f"Two\n{bare}"])) == {1: [bare]}
@@ -192,7 +197,8 @@ def test_equal_hashes_are_not_trusted(tmp_path, monkeypatch):
 
 def test_spans_are_true_even_if_most_hashes_are_equal(tmp_path, monkeypatch):
     monkeypatch.setattr(line_hashes, "_BASE", np.uint64(1))
-    monkeypatch.setattr(line_windows, "_powers", lambda base, count: np.ones(count, np.uint64))
+    monkeypatch.setattr(line_windows, "_BASE", 1)
+    monkeypatch.setattr(line_windows, "_INVERSE", 1)
     texts = mixed_lines(0)
     spans = spans_in(tl.duplicates(prepared(tmp_path / "data", texts), passages=True, min_tokens=5))
     check_sound(texts, spans)
@@ -243,12 +249,25 @@ def test_a_special_token_ends_a_passage(tmp_path):
     assert found_texts(data) == {1: [f"{FOOTER}Über", FOOTER.upper()]}
 
 
-def test_lines_are_not_hashed_again_for_another_length(tmp_path, monkeypatch):
-    data = prepared(tmp_path / "data", mixed_lines(2))
+def test_lines_are_not_hashed_again_for_a_greater_length(tmp_path, monkeypatch):
+    data = prepared(tmp_path / "data", [FOOTER, f"One\n{FOOTER}", FOOTER[:60] + "\n", FOOTER[:60] + "\n"])
     tl.duplicates(data, out=tmp_path / "first", passages=True)
-    expected = spans_in(tl.duplicates(data, passages=True, min_tokens=8))
     monkeypatch.setattr(line_hashes.LineHasher, "__call__", None)
-    assert spans_in(tl.duplicates(data, passages=True, min_tokens=8, reuse=tmp_path / "first")) == expected
+    assert found_texts(data, min_tokens=70, reuse=tmp_path / "first") == {1: [FOOTER]}
+
+
+def test_kept_work_takes_few_bytes_for_a_line(tmp_path):
+    data = prepared(tmp_path / "data", ["".join(f"{document} {line}\n" for line in range(2000)) for document in "abc"])
+    tl.duplicates(data, out=tmp_path / "found", passages=True)
+    assert 3 * 6000 < sum(each.stat().st_size for each in tmp_path.glob("found/work-*/*")) < 6 * 6000
+
+
+@pytest.mark.parametrize("least", [10, 50])
+def test_a_line_that_is_a_passage_by_itself_keeps_a_wide_hash(least, tmp_path, monkeypatch):
+    """With 31 bits alone, one such line would hide the copies of another in any large corpus."""
+    as_table, lines = line_hashes.lines_as_table, [letter * (least - 1) + "\n" for letter in "abb"]
+    monkeypatch.setattr(line_hashes, "lines_as_table", lambda hashes, *rest: as_table(hashes & 0xFFFFFFFF, *rest))
+    assert found_texts(prepared(tmp_path / "data", lines), min_tokens=least) == {2: lines[2:]}
 
 
 def test_the_summary_lists_the_costliest_safely_and_its_command_cuts_them(small_steps, tmp_path, cli, monkeypatch):

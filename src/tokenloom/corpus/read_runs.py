@@ -50,7 +50,9 @@ def _read_together(shard: Shard, begins: Int64s, ends: Int64s, is_far: Bools, ma
     def without_gaps(values: Array) -> Array:
         if np.array_equal(begins[1:], ends[:-1]):
             return values
-        return np.concatenate([values[low:high] for low, high in zip(begins.tolist(), ends.tolist(), strict=True)])
+        view = values.data  # whose slices cost a fraction of an array's
+        pieces = [view[low:high] for low, high in zip(begins.tolist(), ends.tolist(), strict=True)]
+        return np.frombuffer(bytearray().join(pieces), values.dtype)
 
     mask = None
     if masks and shard.has_loss_mask:

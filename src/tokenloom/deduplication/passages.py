@@ -2,7 +2,7 @@
 
 The scan hashes each line (`line_hashes.py`), and stages follow:
 
-1. The lines' hashes are dealt to partitions, which tell each unit those of its own that occur more than once.
+1. Hashes of pairs of lines are dealt to partitions, which tell each unit those of its own that occur more than once.
 2. Only such lines can be in a passage. Windows of them (`line_windows.py`) are dealt to partitions by their hash.
 3. There each window is paired with the first of its hash, its source, and sent back to its document.
 4. Windows that go on from one another are joined (`joined_windows.py`). No hash is trusted: each passage is read and
@@ -25,8 +25,9 @@ from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, scramb
 from tokenloom.datasets.dataset import node_of
 from tokenloom.deduplication.joined_windows import COPY, verified_passages
 from tokenloom.deduplication.line_hashes import LineHasher
-from tokenloom.deduplication.line_windows import WINDOW, lines_of, windows_of
-from tokenloom.deduplication.places import BYTE_BITS, Places, read_unmarked
+from tokenloom.deduplication.line_windows import WINDOW, windows_of
+from tokenloom.deduplication.lines import Lines
+from tokenloom.deduplication.places import BYTE_BITS, Places, read_marked
 from tokenloom.deduplication.same_document import are_one_stored, file_numbers
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.scanning.findings import Findings, described
@@ -41,10 +42,11 @@ from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
 
-VERSION = 1
+VERSION = 2
 
 _PACE = Pace(unit_tokens=1 << 24, batch_tokens=1 << 19)
 _TOKENS_PER_WINDOW = 20  # where half the lines of code occur twice; prose has fewer windows
+_LONG_BYTES = 50
 _BLOCK_ROWS = 1 << 19
 _LISTED, _SHOWN_TOKENS = 5, 100
 
@@ -59,11 +61,13 @@ def find_passages(scan: Scan, settings: DuplicatesSettings) -> Findings | None:
             raise TokenloomError(f"{option(name)} is for whole documents, not for `passages`. Run them apart.")
     min_tokens, node = check_integer("min_tokens", settings.min_tokens, minimum=1), node_of(scan.dataset)
     tokenizer = known_tokenizer(node, settings.tokenizer) or node.tokenizer
-    hasher = LineHasher(tokenizer)
+    long_bytes = min(min_tokens, _LONG_BYTES)  # so a line that is a window by itself is long
+    hasher = LineHasher(tokenizer, long_bytes)
     _check_has_passages(node, tokenizer, hasher)
     scan = dataclasses.replace(scan, pace=_PACE)
-    search, key = _Search(node, tokenizer, min_tokens, scan.num_units), ["passages", VERSION, tokenizer.digest]
-    read = functools.partial(read_unmarked, tokenizer)
+    search = _Search(node, tokenizer, min_tokens, scan.num_units)
+    key = ["passages", VERSION, tokenizer.digest, long_bytes]
+    read = functools.partial(read_marked, tokenizer)
     return scan.run("duplicates", [*key, min_tokens], Reusable(hasher, key), search.conclude, read, search.stages)
 
 
@@ -105,7 +109,7 @@ class _Search:
 
     def _deal_lines(self, unit: StageUnit) -> None:
         """The unit's number takes the place of each hash's low bits. At worst, a few more lines then seem shared."""
-        hashes = lines_of(unit.rows())[0]["hash"] & ~self._unit_bits | np.uint64(unit.number)
+        hashes = Lines(unit.rows()).pair_hashes() & ~self._unit_bits | np.uint64(unit.number)
         hashes.sort()
         hashes = np.append(hashes[:2], hashes[2:].compress(hashes[2:] != hashes[:-2]))  # two say as much as more
         unit.send(self._lines, hashes, partition_of(hashes, self._lines.partitions))
@@ -116,13 +120,14 @@ class _Search:
         unit.send(self._shared_lines, shared, (shared & self._unit_bits).view(np.int64))
 
     def _deal_windows(self, unit: StageUnit) -> None:
-        (lines, offsets), shared = lines_of(unit.rows()), unit.read(self._shared_lines)
+        lines, shared = Lines(unit.rows()), unit.read(self._shared_lines)
         # A table by the high bits is far quicker than a search. About one line in 16 is let through by mistake.
         shift = np.uint64(64 - (16 * len(shared) + 1).bit_length())
         is_shared = np.zeros(1 << 64 - int(shift), np.bool_)
         is_shared[(shared >> shift).view(np.int64)] = True
-        is_shared = is_shared.take((lines["hash"] >> shift).view(np.int64))
-        for windows in windows_of(lines, offsets, is_shared, self._min_tokens):
+        is_shared = is_shared.take((lines.pair_hashes() >> shift).view(np.int64))
+        is_shared[1:] |= is_shared[:-1]  # the second line of each pair
+        for windows in windows_of(lines, is_shared, self._min_tokens):
             windows["document"] += unit.documents.start
             unit.send(self._windows, windows, partition_of(windows["hash"], self._windows.partitions))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Bools, Int64s, distinct, offsets_of, text_buffers
+from tokenloom.arrays import Array, Bools, Int64s, distinct, offsets_of, text_buffers
 from tokenloom.arrow_buffers import as_flags, is_valid, looked_up, strings_over, trimmed_runs
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import marker_counts
@@ -21,17 +21,24 @@ from tokenloom.tokenization.text_map import TextMap
 from tokenloom.tokenization.token_bytes import Decoding
 
 BYTE_BITS = 16
+BYTE_MASK = (1 << BYTE_BITS) - 1
 LINE_END = ord("\n")
 
-_BYTE_MASK = (1 << BYTE_BITS) - 1
-_PIECE_TOKENS = 1 << 17
+_PIECE_TOKENS = 1 << 16
 
 
-class Unmarked(NamedTuple):
-    """Documents without their markers."""
+class Marked(NamedTuple):
+    """Documents as they are stored, and how many tokens at the start of each and at its end are markers."""
 
     documents: Documents
-    skipped: Int64s  # the markers that stood before each
+    before: Int64s
+    after: Int64s
+
+    def first_tokens(self) -> Documents:
+        """Of each text, if it has any."""
+        is_filled = self.documents.lengths > self.before + self.after
+        firsts = self.documents.offsets[:-1] + self.before
+        return Documents(self.documents.tokens[firsts[is_filled]], offsets_of(is_filled))
 
 
 class Stretches(NamedTuple):
@@ -42,11 +49,9 @@ class Stretches(NamedTuple):
     ends: Int64s
 
 
-def read_unmarked(tokenizer: Tokenizer, stream: Stream, numbers: Int64s) -> Unmarked:
+def read_marked(tokenizer: Tokenizer, stream: Stream, numbers: Int64s) -> Marked:
     stored = stream.take(numbers, masks=True)
-    before, after = marker_counts(stream, numbers, stored, tokenizer)
-    mask = None if stored.loss_mask is None else trimmed_runs(stored.loss_mask, stored.offsets, before, after)[0]
-    return Unmarked(Documents(*trimmed_runs(stored.tokens, stored.offsets, before, after), mask), before)
+    return Marked(stored, *marker_counts(stream, numbers, stored, tokenizer))
 
 
 class Places:
@@ -56,7 +61,7 @@ class Places:
         self._stream, self._tokenizer, self._spelling = stream, tokenizer, tokenizer.token_bytes
         data, offsets = self._spelling.data, self._spelling.offsets
         self._running_characters = offsets_of(data & 0xC0 != 0x80)
-        self._characters = np.diff(self._running_characters[offsets])
+        self._characters = np.diff(self._running_characters[offsets]).astype(np.int32)
         tokens = map(self._spelling.__getitem__, range(len(self._spelling)))
         self._is_partial = np.array([each.decode(errors="ignore").encode() != each for each in tokens], np.bool_)
 
@@ -65,7 +70,7 @@ class Places:
         both, count = Stretches(*map(np.append, ours, theirs)), len(ours.documents)
         tokens = self._tokens_of(both)
         ids = strings_over(np.ascontiguousarray(tokens.tokens), tokens.offsets * tokens.tokens.itemsize)
-        is_cut_alike = ((ours.begins ^ theirs.begins) | (ours.ends ^ theirs.ends)) & _BYTE_MASK == 0
+        is_cut_alike = ((ours.begins ^ theirs.begins) | (ours.ends ^ theirs.ends)) & BYTE_MASK == 0
         is_equal, lacks_end = as_flags(pc.equal(ids[:count], ids[count:])) & is_cut_alike, np.zeros(count, np.bool_)
         if len(unlike := np.flatnonzero(~is_equal)):  # other tokens may still spell the same
             (our_text, we_close), (their_text, they_close) = (
@@ -87,38 +92,38 @@ class Places:
     def _spelled(self, tokens: Documents, begins: Int64s, ends: Int64s) -> tuple[pa.Array, Bools]:
         """The bytes between places, less a line end that they close with; and which of them had one."""
         data, offsets = text_buffers(self._spelling.spell(tokens))
-        in_last = ends & _BYTE_MASK
+        in_last = ends & BYTE_MASK
         beyond = np.where(in_last, self._spelling.lengths[tokens.tokens[tokens.offsets[1:] - 1]] - in_last, 0)
         is_closed = data[offsets[1:] - beyond - 1] == LINE_END
-        return strings_over(*trimmed_runs(data, offsets, begins & _BYTE_MASK, beyond + is_closed)), is_closed
+        return strings_over(*trimmed_runs(data, offsets, begins & BYTE_MASK, beyond + is_closed)), is_closed
 
     def characters_before(self, documents: Int64s, places: Int64s) -> Int64s:
         """How many of its document's text come before each place."""
         numbers, rows = np.unique(documents, return_inverse=True)
-        bare, skipped = read_unmarked(self._tokenizer, self._stream, numbers)
-        tokens, dropped = (places >> BYTE_BITS) - skipped[rows], dropped_at_the_start(self._tokenizer, bare)
-        firsts = bare.offsets[rows]
-        if self._spelling.decoding is Decoding.OTHER or (dropped < 0).any() or not self._are_whole(bare):
+        marked = stored, before, after = read_marked(self._tokenizer, self._stream, numbers)
+        dropped = dropped_at_the_start(self._tokenizer, marked.first_tokens())
+        tokens, firsts = (places >> BYTE_BITS) - before[rows], (stored.offsets[:-1] + before)[rows]
+        if self._spelling.decoding is Decoding.OTHER or (dropped < 0).any() or not self._are_whole(stored):
             # Half a character is decoded in each tokenizer's own way, so only the text itself can tell.
             order, counts = np.argsort(rows, kind="stable"), np.empty_like(tokens)
-            heads = Spans.of(rows, np.zeros_like(tokens), tokens, len(bare))
-            counts[order] = TextMap(self._tokenizer, bare).tokens_to_characters(heads).ends
+            heads = Spans.of(rows, np.zeros_like(tokens), tokens, len(stored))
+            counts[order] = TextMap(self._tokenizer, stored.trimmed(before, after)).tokens_to_characters(heads).ends
             counts -= np.where(tokens == 0, np.maximum(dropped[rows], 0), 0)
         else:
-            own, first = self._running_count(bare, np.stack([firsts + tokens, firsts]))
+            own, first = self._running_count(stored.tokens, np.stack([firsts + tokens, firsts]))
             counts = own - first - dropped[rows]
-        holders = self._spelling.offsets[bare.tokens.take(firsts + tokens, mode="clip")]
-        counts += self._running_characters[holders + (places & _BYTE_MASK)] - self._running_characters[holders]
+        holders = self._spelling.offsets[stored.tokens.take(firsts + tokens, mode="clip")]
+        counts += self._running_characters[holders + (places & BYTE_MASK)] - self._running_characters[holders]
         return counts
 
-    def _running_count(self, documents: Documents, tokens: Int64s) -> Int64s:
-        """The characters of the batch before each of these tokens."""
-        cuts = distinct(np.append(tokens, np.arange(0, len(documents.tokens), _PIECE_TOKENS)))
+    def _running_count(self, ids: Array, tokens: Int64s) -> Int64s:
+        """The characters of these ids before each of these tokens."""
+        cuts = distinct(np.append(tokens, np.arange(0, len(ids), _PIECE_TOKENS)))
         counts = []
-        for first in range(0, len(documents.tokens), _PIECE_TOKENS):
-            piece = looked_up(self._characters, documents.tokens[first : first + _PIECE_TOKENS])
+        for first in range(0, len(ids), _PIECE_TOKENS):
+            piece = looked_up(self._characters, ids[first : first + _PIECE_TOKENS])
             own = cuts[cuts.searchsorted(first) : cuts.searchsorted(first + len(piece))]
-            counts.append(np.add.reduceat(piece, own - first))
+            counts.append(np.add.reduceat(piece, own - first, dtype=piece.dtype))
         return offsets_of(np.concatenate(counts))[cuts.searchsorted(tokens)]
 
     def _are_whole(self, documents: Documents) -> bool:
