@@ -7,7 +7,7 @@ import time
 
 import tokenloom as tl
 from benchmarks.harness import GPT2, TOKENLOOM, Bench, Row, measure, measure_function
-from tokenloom.jobs import engines
+from tokenloom.jobs import job
 
 WORKERS, ESTIMATED_CORES = 8, 64
 RECORDS = 1_000_000
@@ -20,8 +20,8 @@ COMMANDS = {
 
 def cpu_of_parent_and_children(command: str, data: str, out: str) -> dict:
     """The parent's is counted from when it starts its processes, and so without its own start-up."""
-    began, run_locally = [], engines._run_locally
-    engines._run_locally = lambda *given, **named: (began.append(time.process_time()), run_locally(*given, **named))
+    began, run_units = [], job.run_units
+    job.run_units = lambda *given, **named: (began.append(time.process_time()), run_units(*given, **named))
     COMMANDS[command](data, out)
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return {"parent": time.process_time() - began[0], "children": children.ru_utime + children.ru_stime}

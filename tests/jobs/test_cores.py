@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -16,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenloom as tl
-from tokenloom.jobs import crew, engines, machine
+from tokenloom.jobs import crew, engines, machine, threads
 from tokenloom.scanning import scan
 
 GB = 1 << 30
@@ -50,10 +51,10 @@ def test_the_default_is_the_least_of_affinity_quota_and_memory(monkeypatch, tmp_
 
 @given(st.lists(st.integers(1, 1 << 40), min_size=1, max_size=80), st.integers(1, 300))
 def test_a_crew_has_a_thread_for_each_core_and_no_member_without_a_unit(sizes, cores):
-    threads = engines.crew_for(sizes, cores)
-    assert sum(threads) == cores
-    assert len(threads) <= len(sizes)
-    assert min(threads) > 0
+    counts = engines.crew_for(sizes, cores)
+    assert sum(counts) == cores
+    assert len(counts) <= len(sizes)
+    assert min(counts) > 0
 
 
 def test_a_large_archive_gets_its_share_of_the_cores():
@@ -95,6 +96,35 @@ def test_progress_and_warnings_reach_the_parent():
         crew.run_in_crew(work, [SimpleNamespace(number=n, size=10) for n in range(6)], done.__setitem__, [2, 2])
     assert done == dict.fromkeys(range(6), 20)
     assert sorted(str(each.message) for each in caught) == [f"unit {number}" for number in range(6)]
+
+
+def test_a_fault_that_is_no_exception_and_cannot_be_pickled_reaches_the_parent():
+    def work(unit, mapper, report):
+        raise BaseException("a panic in a library", threading.Lock())
+
+    with pytest.raises(RuntimeError, match="a panic in a library"):
+        crew.run_in_crew(work, [SimpleNamespace(number=0, size=1)], print, [1])
+
+
+@pytest.mark.parametrize("in_processes", [False, True])
+def test_ctrl_c_drops_the_tasks_that_are_waiting(tmp_path, in_processes):
+    def slow(task):
+        (tmp_path / str(task.number)).touch()
+        time.sleep(30 if in_processes else 0.2)  # a thread cannot be stopped in the middle of one
+        (tmp_path / f"{task.number}-ended").touch()
+
+    def work(unit, mapper, report):
+        list(mapper(slow, (SimpleNamespace(number=number, size=1) for number in range(4))))
+
+    def units():
+        yield SimpleNamespace(number=0, size=1)
+        while not (tmp_path / "0").exists():
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.run_here(work, units(), print, 1, in_processes)
+    assert not (tmp_path / ("0-ended" if in_processes else "3")).exists()
 
 
 # Each unit notes its process, and then works until it is stopped.

@@ -22,7 +22,7 @@ from tokenloom.datasets.dataset import node_of
 from tokenloom.inputs.options import ReadOptions
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.storage import remote, s3
-from tokenloom.storage.random_access import PageCache
+from tokenloom.storage.page_cache import PageCache
 
 TEXTS = some_texts(300)
 SMALL = {"tokenizer": "bytes", "shard_size": 8000}

@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from typing import Any, cast
 import cloudpickle
 from loky.backend import get_context
 
+from tokenloom.errors import TokenloomError
 from tokenloom.jobs.processes import start_worker, worker_died
 from tokenloom.jobs.threads import run_here
 from tokenloom.jobs.work import Mapper, Report, U, Work
@@ -31,7 +33,7 @@ class _Member:
 
 
 def run_in_crew(work: Work[U], units: Sequence[U], report: Report, threads: list[int]) -> None:
-    """`threads` are those of each member, the most first."""
+    """`threads` has the number of threads of each member, in descending order."""
     waiting = deque(sorted(units, key=lambda unit: -unit.size))
     with _started(threads) as crew:
 
@@ -46,7 +48,8 @@ def run_in_crew(work: Work[U], units: Sequence[U], report: Report, threads: list
             for pipe in crew:
                 pipe.send_bytes(orders)
                 hand_out(pipe)
-            # With a second unit, the threads have work while the first is committed. A very large one is left alone.
+            # A second unit keeps a member's threads busy while the first is committed. A member with far more
+            # threads than the others has a very large unit, and a second would only wait behind it.
             for pipe in crew:
                 if 1 < crew[pipe].threads < 2 * threads[len(threads) // 2]:
                     hand_out(pipe)
@@ -67,7 +70,7 @@ def run_in_crew(work: Work[U], units: Sequence[U], report: Report, threads: list
 
 @contextlib.contextmanager
 def _started(threads: list[int]) -> Iterator[dict[Connection, _Member]]:
-    """None of them is left at the end, so none writes to a folder that is no longer held."""
+    """Start the members. All have ended on exit, so that none writes to a folder that is no longer locked."""
     crew: dict[Connection, _Member] = {}
     try:
         for count in threads:
@@ -97,7 +100,7 @@ def _send(pipe: Connection, message: object) -> None:
 
 
 def _serve(pipe: Connection, threads: int) -> None:
-    """All that a member does."""
+    """The main function of a member: receive the work, and then run units until the pipe closes."""
     start_worker()
     os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # or `tokenizers` would start one for each core
     sending = threading.Lock()
@@ -114,8 +117,10 @@ def _serve(pipe: Connection, threads: int) -> None:
         try:
             work(unit, mapper, report)
             tell("ended")
-        except Exception as error:
+        except (TokenloomError, MemoryError) as error:
             tell("error", error)
+        except BaseException:  # as text, since the parent would wait for ever for one that cannot be pickled
+            tell("error", RuntimeError(f"A worker process failed:\n{traceback.format_exc()}"))
 
     warnings.showwarning = lambda message, *place, **more: tell("warning", message)
     with contextlib.suppress(EOFError, ConnectionError):

@@ -1,11 +1,9 @@
 """Where work units run: on this machine's cores or on Ray, and shared out among parts or not."""
 
-import functools
 import multiprocessing
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from tokenloom.errors import TokenloomError, check_choice, check_integer
 from tokenloom.jobs.machine import usable_cores
@@ -18,39 +16,29 @@ _THREADS_PER_PROCESS = 4  # more would wait for each other's share of the GIL
 _BYTES_FOR_A_CREW = 512 << 20  # less is done before the processes have paid for their start
 
 
-class Engine(Protocol):
-    def __call__(self, work: Work[U], units: Sequence[U], report: Report) -> None:
-        """Returns once every unit is done, or raises the first error."""
-
-
-def engine_for(
-    settings: RunSettings, wants_processes: Callable[[int], bool] = lambda size: False, uploads: bool = False
-) -> Engine:
-    """`wants_processes` is told the bytes of work, and says if the local engine should use processes for threads.
-
-    `uploads` says that the units write to a bucket.
-    """
+def check_engine(settings: RunSettings) -> None:
     check_choice("engine", settings.engine, ("local", "ray"))
     if settings.workers is not None:
         check_integer("workers", settings.workers, 1)
-    if settings.engine == "ray":
-        from tokenloom.jobs.ray import run_on_ray
-
-        return functools.partial(run_on_ray, workers=settings.workers, address=settings.ray_address)
-    if settings.ray_address:
+    if settings.ray_address and settings.engine != "ray":
         raise TokenloomError('`ray_address` needs `engine="ray"`.')
-    return functools.partial(_run_locally, workers=settings.workers, wants_processes=wants_processes, uploads=uploads)
 
 
-def _run_locally(
+def run_units(
     work: Work[U],
     units: Sequence[U],
     report: Report,
-    workers: int | None,
+    settings: RunSettings,
     wants_processes: Callable[[int], bool],
     uploads: bool,
 ) -> None:
-    workers, sizes = workers or usable_cores(), [unit.size for unit in units]
+    """Returns once every unit is done, or raises the first error. `uploads` says that the units write to a bucket."""
+    if settings.engine == "ray":
+        from tokenloom.jobs.ray import run_on_ray
+
+        run_on_ray(work, units, report, settings.workers, settings.ray_address)
+        return
+    workers, sizes = settings.workers or usable_cores(), [unit.size for unit in units]
     may_have_children = workers > 1 and not multiprocessing.current_process().daemon  # a DataLoader's worker may not
     if may_have_children and wants_processes(sum(sizes)):
         run_here(work, units, report, workers, in_processes=True, uploads=uploads)
@@ -63,9 +51,9 @@ def _run_locally(
 
 
 def crew_for(sizes: Sequence[int], cores: int) -> list[int]:
-    """The threads of each process. The first starts on the largest unit, the second on the next, and so on.
+    """How many threads each process gets. The first starts on the largest unit, the second on the next, and so on.
 
-    Each has a few, or more if its unit is a large share of the work, as an archive that cannot be cut may be.
+    Each gets a few, or more if its unit is a large share of the work, as an archive that cannot be cut may be.
     """
     crew: list[int] = []
     size_left = sum(sizes)
@@ -88,7 +76,7 @@ def parse_part(part: str | None) -> tuple[int, int] | None:
 
 
 def _part_from_environment() -> str:
-    """A job array, and the tasks or ranks within each of its jobs."""
+    """As I/N, from two levels: the job within a Slurm array, and the rank or task within that job."""
     numbers = {name: int(value) for name, value in os.environ.items() if value.isdecimal()}
     levels = []
     if "SLURM_ARRAY_TASK_ID" in numbers and "SLURM_ARRAY_TASK_COUNT" in numbers:

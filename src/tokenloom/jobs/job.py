@@ -17,7 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from tokenloom import storage
 from tokenloom.errors import TokenloomError
 from tokenloom.jobs import locks
-from tokenloom.jobs.engines import engine_for, parse_part
+from tokenloom.jobs.engines import check_engine, parse_part, run_units
 from tokenloom.jobs.ledger import WORK, KeyedUnit, Ledger, Plan, R, ended_units
 from tokenloom.jobs.work import Work, WorkUnit, progress_bar
 from tokenloom.settings import RunSettings
@@ -26,7 +26,6 @@ from tokenloom.storage.waiting import pause
 
 _WRITERS = "writers"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 30  # in seconds, between looks at the other parts' receipts
-_BYTES_FOR_PROCESSES = 16 << 20  # each takes about a second to start
 
 
 class Unit(KeyedUnit, WorkUnit, Protocol):
@@ -42,7 +41,7 @@ class OtherPlan(TokenloomError):
 
 
 class Job(ABC, Generic[U, R, Result]):
-    """What one command has to say of its work. `run_job` does the rest."""
+    """The part of a job that differs from command to command. `run_job` does the rest."""
 
     plan: Plan
     units: Sequence[U]
@@ -53,15 +52,15 @@ class Job(ABC, Generic[U, R, Result]):
 
     @abstractmethod
     def work(self) -> Work[U]:
-        """What writes a unit's files, and then its receipts."""
+        """The function that runs one unit: it writes the unit's files, and then its receipts."""
 
     @abstractmethod
     def result(self, share: Sequence[U]) -> Result | None:
-        """If the folder holds this plan's finished result, with no file of the `share` lost."""
+        """The finished result, if the folder holds that of this plan and no file of the `share` is lost."""
 
     @abstractmethod
     def finished_plan(self) -> Plan | None:
-        """That of the finished result that the folder holds. A copy of one may lack its ledger."""
+        """The plan of the finished result in the folder, read from the result itself: a copy may lack the ledger."""
 
     @abstractmethod
     def leftovers(self, names: Collection[str], earlier: Plan | None) -> list[Collection[str]]:
@@ -72,7 +71,7 @@ class Job(ABC, Generic[U, R, Result]):
 
     @abstractmethod
     def finish(self, receipts: list[R]) -> Result:
-        """Where there are no locks, several parts may do this at once. So they must all write the same bytes."""
+        """Write the result. Without locks several parts may do this at once, so all must write the same bytes."""
 
     def describe(self, earlier: Plan) -> str:
         """Another job's work, for the sentence "The folder holds ..."."""
@@ -82,18 +81,14 @@ class Job(ABC, Generic[U, R, Result]):
         """Raise what can be known before anything is written."""
 
     def claimed(self) -> None:
-        """Room has been made, and the plan is about to be recorded."""
+        """Called when an earlier job's files are gone, just before the plan is recorded."""
 
     def begin(self, missing: Sequence[U], done: list[R]) -> None:
-        """The folder is ours. Of this process's share, the `missing` units are about to be run."""
-
-    def holds_the_gil(self) -> bool:
-        """Whether its tasks are mostly Python."""
-        return False
+        """Called once the folder is claimed, before this process runs the `missing` units of its share."""
 
     def wants_processes(self, size: int) -> bool:
-        """Whether so many bytes of its units should run in processes, and not on threads."""
-        return size > _BYTES_FOR_PROCESSES and self.holds_the_gil()
+        """Whether units with so many bytes in all should run in processes, because their tasks are mostly Python."""
+        return False
 
     def to_redo(self, done: dict[int, list[R]]) -> set[int]:
         """Units that the others' receipts show to be unsound. They are undone, and `work` is run on them again."""
@@ -101,12 +96,12 @@ class Job(ABC, Generic[U, R, Result]):
 
 
 def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait: bool = False) -> Result | None:
-    """None for a part that others have yet to follow. `wait` queues behind another run, instead of refusing."""
-    out, engine, part = (
-        job.ledger.out,
-        engine_for(settings, job.wants_processes, storage.is_url(job.ledger.out)),
-        parse_part(settings.part),
-    )
+    """Returns the result, or None if this is one part and others have not ended yet.
+
+    With `wait`, it queues behind another run that holds the folder, instead of refusing.
+    """
+    check_engine(settings)
+    out, part = job.ledger.out, parse_part(settings.part)
     if part and overwrite:
         raise TokenloomError(
             "`overwrite=True` would delete other parts' work. Empty the folder first, or pick a new one."
@@ -122,7 +117,7 @@ def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait
         begun = sum(stage[0].number <= units[0].number for stage in job.later_stages if stage)
         title = f"Stage {begun + 1} of {len(job.later_stages) + 1}" if begun else ""
         with progress_bar(sum(unit.size for unit in units), settings.progress, title) as report:
-            engine(job.work(), units, report)
+            run_units(job.work(), units, report, settings, job.wants_processes, storage.is_url(out))
 
     if (result := finished()) is None:
         job.check()
@@ -143,14 +138,14 @@ def run_job(job: Job[U, R, Result], settings: RunSettings, overwrite: bool, wait
 
 
 def share_of(units: Sequence[U], settings: RunSettings) -> Sequence[U]:
-    """Those that this process runs."""
+    """The units that this process runs: all, unless it is one `part`."""
     number, count = parse_part(settings.part) or (0, 1)
     return [unit for unit in units if unit.number % count == number]
 
 
 @contextlib.contextmanager
 def _holding(job: Job[Any, Any, Any], *, is_part: bool, overwrite: bool, wait: bool) -> Iterator[None]:
-    """Only a run that is surely alone may remove what killed writers left."""
+    """Keep other jobs out of the folder. Only a run that is surely alone may remove what killed writers left."""
     out, is_new = job.ledger.out, not storage.exists(job.ledger.out)
     with locks.locked(out, shared=is_part, wait=wait) as has_lock, contextlib.ExitStack() as stack:
         is_alone = has_lock and not is_part
@@ -198,7 +193,10 @@ def _claim(job: Job[U, R, Any], *, is_part: bool, overwrite: bool) -> None:
 
 
 def _kept_after_mending(job: Job[U, R, Any], earlier: Plan, *, is_finished: bool, is_part: bool) -> set[str]:
-    """A run that failed may be changed and started again, so long as all the files that it committed still hold."""
+    """The files of an `earlier` run that stay, when it failed and is started again with a change.
+
+    That is allowed only if the new plan would write all the committed files just as they are.
+    """
     remedy = "pick another `out`, or pass `overwrite=True` to replace what tokenloom wrote there"
     if not is_finished:
         receipts, keys = job.ledger.receipts(job.ledger.names()), {unit.number: unit.key for unit in job.units}
@@ -263,7 +261,7 @@ def _has_ended(stage: Sequence[Unit], names: list[str]) -> bool:
 
 
 def _wait_for(job: Job[U, R, Result], stage: Sequence[U], finished: Callable[[], Result | None]) -> Result | None:
-    """Until the other parts have ended the stage; or the whole job, whose result is then returned."""
+    """Wait until the other parts have ended the stage. If they have finished the whole job, return its result."""
     seconds = _SHORTEST_PAUSE
     while not _has_ended(stage, job.ledger.names()):
         if (result := finished()) is not None:

@@ -24,7 +24,10 @@ _IDLE_SECONDS = 30  # after which a worker ends, so that none outlives a run tha
 
 @contextlib.contextmanager
 def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
-    """Gives a way to submit tasks for a function. That travels once, as it holds a tokenizer that is slow to load."""
+    """Gives `submitter`, which takes a function and returns a way to submit tasks for it.
+
+    The function reaches each process once, through a file, since it may hold a tokenizer that is slow to load.
+    """
     import cloudpickle
     import loky
 
@@ -50,6 +53,9 @@ def process_pool(workers: int) -> Iterator[Callable[[Callable[[Any], Any]], Subm
             yield submitter
         except BrokenExecutor as error:
             raise worker_died() from error
+        except KeyboardInterrupt:
+            pool.shutdown(kill_workers=True)  # a task of the user's function may take minutes
+            raise
 
 
 def worker_died() -> TokenloomError:

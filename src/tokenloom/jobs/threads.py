@@ -15,7 +15,7 @@ _BYTES_PER_TASK_AHEAD = 6 << 20  # where tasks are larger, fewer are read ahead
 
 
 class _Stopped(Exception):
-    pass
+    """Ends a unit early, because another has failed."""
 
 
 def _threads(workers: int, name: str, abandoned: threading.Event) -> ThreadPoolExecutor:
@@ -24,8 +24,11 @@ def _threads(workers: int, name: str, abandoned: threading.Event) -> ThreadPoolE
 
 @contextlib.contextmanager
 def _thread_pool(workers: int, abandoned: threading.Event) -> Iterator[Callable[[Callable[[Any], Any]], Submit]]:
-    with _threads(workers, "tokenloom-work", abandoned) as pool:
+    pool = _threads(workers, "tokenloom-work", abandoned)
+    try:
         yield lambda function: lambda task: pool.submit(function, task)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def run_here(
@@ -35,7 +38,8 @@ def run_here(
 
     All hand their tasks to one pool, so a single large archive keeps every core busy just as many files do. The pool
     is of threads, since parsing, tokenizing and decompressing release the GIL; or else it is `in_processes`.
-    A unit that `uploads` its files gives up its turn after its last task, so that the next is read meanwhile.
+    At most `workers` units have a turn to read. One that `uploads` its files gives up its turn after its last task, so
+    that the next is read during the upload.
     """
     stop, abandoned = threading.Event(), threading.Event()  # Ctrl-C sets both, and an error the first
     if in_processes:
@@ -78,7 +82,8 @@ def run_here(
         finally:
             end_turn(unit)
 
-    with pool as submitter, _threads(2 * workers, "tokenloom-unit", abandoned) as readers:
+    # The pool closes first. After Ctrl-C it drops its tasks, so the readers do not wait for them.
+    with _threads(2 * workers, "tokenloom-unit", abandoned) as readers, pool as submitter:
         try:
             running = []
             for unit in units:

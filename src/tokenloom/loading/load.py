@@ -14,7 +14,8 @@ from tokenloom.settings.datasets import LoadSettings
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import DTYPES, shard_at
-from tokenloom.storage.random_access import Access, PageCache
+from tokenloom.storage.page_cache import PageCache
+from tokenloom.storage.random_access import Access
 from tokenloom.tree.names import is_all_splits, refuse_split, splits_in
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import check_one_tokenizer

@@ -36,6 +36,7 @@ from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME, Description
 from tokenloom.shards.writer import written_suffixes
 
+_BYTES_FOR_PROCESSES = 16 << 20  # each takes about a second to start
 _SHARD_FILE = re.compile(f"{OUR_NAME.pattern}({'|'.join(map(re.escape, written_suffixes()))})")
 
 
@@ -92,8 +93,10 @@ class PrepareJob(Job[Unit, ShardReceipt, dict[str, Any]]):
     def work(self) -> UnitWork:
         return UnitWork(self._preparation)
 
-    def holds_the_gil(self) -> bool:
-        """Only a record tells whether a prompt is a string or a conversation. Reading one may use up an iterator."""
+    def wants_processes(self, size: int) -> bool:
+        if size <= _BYTES_FOR_PROCESSES:
+            return False
+        # Only a record tells whether a prompt is a string or a conversation. Reading one may use up an iterator.
         recipe, input = self._preparation.recipe, self._found.inputs[0]
         records = (
             first_records(input, self._preparation.options) if input.size and recipe.fields[0].role != TEXT else []

@@ -10,7 +10,7 @@ from tokenloom.display import printable
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.finding.find import find
 from tokenloom.inspection.chain import SETTINGS, loaded
-from tokenloom.jobs.engines import engine_for, parse_part
+from tokenloom.jobs.engines import check_engine, parse_part
 from tokenloom.jobs.locks import FolderInUse
 from tokenloom.leakage.leaks import leaks
 from tokenloom.loading.load import load, load_node
@@ -49,7 +49,7 @@ def rebuild(settings: RebuildSettings) -> Dataset | None:
 
 
 def checked_plan(settings: RebuildSettings) -> RebuildPlan:
-    engine_for(settings)
+    check_engine(settings)
     if settings.part is not None and settings.overwrite:
         raise TokenloomError("`overwrite=True` would delete other parts' work. Pick a new `out`.")
     plan = RebuildPlan(settings)

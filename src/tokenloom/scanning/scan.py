@@ -22,7 +22,7 @@ from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError
 from tokenloom.jobs import locks
-from tokenloom.jobs.engines import engine_for
+from tokenloom.jobs.engines import check_engine
 from tokenloom.jobs.job import run_job
 from tokenloom.jobs.ledger import MAKE_IT_ANEW, Ledger, Receipt, ended_units
 from tokenloom.jobs.work import Mapper, Work
@@ -233,7 +233,7 @@ class Scan:
     @classmethod
     def of(cls, settings: ScanSettings) -> Self:
         dataset, out = load(settings.data, **settings.opening), settings.out
-        engine_for(settings)
+        check_engine(settings)
         if out is None and (settings.part is not None or settings.ray_address):
             given = option("ray_address" if settings.part is None else "part")
             raise TokenloomError(f"{given} needs a folder that every worker can write to. Pass `out`.")

@@ -50,6 +50,7 @@ def stop_waiting_when(abandoned: threading.Event) -> None:
 
 
 def check_still_wanted() -> None:
+    """Long work on a worker's thread calls this now and then, so that Ctrl-C need not wait for its end."""
     if hasattr(_this_thread, "abandoned") and _this_thread.abandoned.is_set():
         raise Abandoned
 
@@ -104,12 +105,7 @@ def overlapped(function: Callable[[T], R], items: Iterable[T], wanted: bool) -> 
     if not wanted or len(items) < 2 or is_overlapped():
         return [function(item) for item in items]
     readers, abandoned = _pool(_READER, CONCURRENT_READS, os.getpid()), threading.Event()
-
-    def call(item: T) -> R:
-        stop_waiting_when(abandoned)
-        return function(item)
-
-    futures = [readers.submit(functools.partial(call, item)) for item in items]
+    futures = [readers.submit(functools.partial(_while_wanted, abandoned, function, item)) for item in items]
     try:
         return [_result_of(future) for future in futures]
     except BaseException:
@@ -121,12 +117,13 @@ def overlapped(function: Callable[[T], R], items: Iterable[T], wanted: bool) -> 
 
 def begun(request: Callable[[], R], abandoned: threading.Event) -> Callable[[], R]:
     """Start a request on another thread. What is returned waits for its result."""
+    future = _pool(_AHEAD, math.inf, os.getpid()).submit(functools.partial(_while_wanted, abandoned, request))
+    return functools.partial(_result_of, future)
 
-    def call() -> R:
-        stop_waiting_when(abandoned)
-        return request()
 
-    return functools.partial(_result_of, _pool(_AHEAD, math.inf, os.getpid()).submit(call))
+def _while_wanted(abandoned: threading.Event, function: Callable[..., R], *arguments: Any) -> R:
+    stop_waiting_when(abandoned)
+    return function(*arguments)
 
 
 def finish_within(seconds: float, request: Callable[[], R]) -> R:
