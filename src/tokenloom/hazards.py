@@ -25,6 +25,7 @@ HAZARDS = {
     "ignored-masks": "Masked text becomes targets: `load_chunks`, JSONL and another tokenizer keep no mask.",
     "ignored-weights": "Each document of a blend is written once, so its sources count by their sizes.",
     "lost-text": "A dataset gets another tokenizer from its decoded text, which may differ from the raw text.",
+    "lost-origins": "A joined document that gets another tokenizer keeps only the file and row of its first part.",
     "control-tokens": "Control tokens within a document reach another tokenizer as plain text.",
     "images": "Only the text of a record with images is stored.",
     "loss-keys": "A key of a message that looks like a switch for loss is not obeyed.",
@@ -38,7 +39,7 @@ HAZARDS = {
     "inexact-lengths": "Chat prompts are counted with a template that vLLM does not use for the model.",
     "wrong-vocabulary": "A `TextDataset` gives `<unk>` for much of a text that its vocabulary does not fit.",
     "mixed-releases": "A folder keeps what an earlier release made of messages that are now read otherwise.",
-    "changed-function": "`tl.score` keeps stored values that its function no longer gives, as with a random one.",
+    "changed-function": "`tl.score` keeps stored values, though its function has changed since, or is random.",
 }
 # The first release only warned of these, and its folders count them under other names.
 _UNUSED_FIELDS = ("system", "system_prompt", "tools", "functions", "input", "context", "history", "reasoning")

@@ -72,7 +72,10 @@ def test_a_selection_equals_the_same_selection_of_the_raw_text(root, tmp_path, g
         hits = tl.find(root / name, regex=r"mail\d+@x\.org", split="all", out=tmp_path / f"hits-{name}")
         steps = {"where": "id % 5 > 0", "repeat": "1 + id % 2", "order_by": "id desc", "group_by": group_by}
         tl.select(root / name, tmp_path / name, replace=[(hits, "<MAIL>")], **steps)
-    tl.prepare(tmp_path / "bytes", tmp_path / "new", tokenizer=small("llama3"))
+    if group_by:
+        with pytest.raises(tl.TokenloomError, match=r'joined documents.*allow="lost-origins"'):
+            tl.prepare(tmp_path / "bytes", tmp_path / "new", tokenizer=small("llama3"))
+    tl.prepare(tmp_path / "bytes", tmp_path / "new", tokenizer=small("llama3"), allow=group_by and "lost-origins")
     assert_same(tmp_path / "new", tmp_path / "llama")
     for split in ("train", "validation"):
         assert all(text.endswith(" <MAIL>") for text in tl.load(tmp_path / "new", split=split).texts([0, 1, 2]))
@@ -132,7 +135,13 @@ def test_hazards_stop_it_until_they_are_allowed(tmp_path):
     letters, llama = tl.Vocabulary(["<unk>", "a", "\n"]), small("llama3")
     pair = {"prompt_field": "q", "completion_field": "a", "tokenizer": "bytes"}
     cases = [
-        ("lost-text", r"turns 'cafe\\u0301' into", ["e\u0301"], {"tokenizer": small("qwen2")}, "é"),
+        (
+            "lost-text",
+            r"turns 'cafe\\u0301' into.*perhaps nothing was lost",
+            ["e\u0301"],
+            {"tokenizer": small("qwen2")},
+            "é",
+        ),
         ("lost-text", "row 2: .* stored <unk>", ["aa", "ab"], {"tokenizer": letters}, "a<unk>"),
         ("lost-text", "not valid UTF-8", [{"ids": [97, 195]}], {"tokenizer": "bytes", "ids_field": "ids"}, "a\ufffd"),
         ("control-tokens", "token <s>", ["a<s>b"], {"tokenizer": llama, "parse_special_tokens": True}, "a<s>b"),

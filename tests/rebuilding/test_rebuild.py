@@ -191,8 +191,7 @@ def test_steps_that_were_only_in_memory_and_a_function_given_by_name(scanned):
     def lengths(texts):
         return [len(text) / 1000 for text in texts]
 
-    with pytest.warns(tl.TokenloomWarning, match="all documents are scored again"):
-        changed = tl.rebuild("third", "fourth", functions={"vowels": lengths})
+    changed = tl.rebuild("third", "fourth", functions={"vowels": lengths})
     assert seen(changed) == seen(curated("all.yaml", "by-lengths", lengths))
 
 
@@ -441,6 +440,28 @@ def test_functions_that_share_a_name_go_by_their_folders():
         "step-3": lambda texts: [len(text) // 150 for text in texts],
     }
     assert seen(tl.rebuild("clean", "again", functions=functions)) == seen(first)
+
+
+def test_a_config_gives_the_validation_split_that_was_the_benchmark():
+    for name, texts in (("old", OLD), ("new", NEW + OLD)):
+        prepared(Path(name), records(texts), splits="train=0.7,validation=0.3", split_by="id")
+    Path("both.yaml").write_text("{type: concatenated, datasets: [{type: file, path: old}, {type: file, path: new}]}")
+    how = {"words": 2, "common": 50, "threshold": 0.1}
+    tl.leaks("old", "old", against_split="validation", out="leaked", **how)
+    by_hand = tl.leaks("both.yaml", tl.load("both.yaml", split="validation"), **how)
+    assert documents_of(tl.rebuild("leaked", "again", on="both.yaml")) == documents_of(by_hand) != []
+
+
+def test_a_state_stays_that_of_the_run_on_the_old_data():
+    loader = tl.Loader(tl.load("crawl/june").samples(64), global_batch_size=4)
+    next(iter(loader))
+    Path("state.json").write_text(json.dumps(loader.state_dict()))
+    rest = tl.select("crawl/june", "rest", state="state.json", where="seen = 0")
+    assert rest.num_documents < len(OLD)
+    expected = documents_of(rest) + documents_of(tl.load("crawl/july"))
+    again = tl.rebuild("rest", "again", on="all.yaml")
+    assert sorted(documents_of(again)) == sorted(expected)
+    assert documents_of(tl.rebuild("again", "third", on="all.yaml")) == documents_of(again)
 
 
 def test_the_stored_sample_is_rebuilt():

@@ -69,6 +69,8 @@ def test_tokens_and_batch_size(data):
             list,
             lambda n: {"a": 1, "b": None} if n < 2 else {"a": None, "b": n},
         ),
+        (lambda n: {}, list, lambda n: None),
+        (lambda n: {"a": [{}]} if n > 101 else {}, list, lambda n: {"a": [None]} if n > 101 else None),
         (lambda n: n % 2 == 0, np.array, None),
         (lambda n: [n, 0.5], np.array, None),
         (lambda n: str(n), pa.array, None),
@@ -108,8 +110,33 @@ def test_a_fault_names_the_document_and_keeps_the_work(data, tmp_path, result, m
     with pytest.raises(tl.TokenloomError, match=rf"document 150 \(.*data.jsonl, line 151\), the function .*{message}"):
         tl.score(data, faulty, tmp_path, batch_size=1)
     seen = []
-    mended = tl.score(data, lambda texts: seen.extend(texts) or lengths(texts), tmp_path, batch_size=1)
+    mended = tl.score(
+        data, lambda texts: seen.extend(texts) or lengths(texts), tmp_path, batch_size=1, allow="changed-function"
+    )
     assert column(mended) == LENGTHS and 50 < len(seen) < 75
+
+
+@pytest.mark.parametrize("part", [None, "0/2"])
+def test_a_change_that_shows_in_one_document_never_gives_old_values(data, tmp_path, part):
+    def but_for_one(texts):
+        return [0 if text == TEXTS[7] else len(text) for text in texts]
+
+    tl.score(data, lengths, tmp_path / "old", part=part)
+    with pytest.raises(tl.TokenloomError, match=r"values of another function.*overwrite=True"):
+        tl.score(data, but_for_one, tmp_path / "old", batch_size=1)
+    tl.score(data, lengths, tmp_path / "old")
+    assert column(tl.score(data, but_for_one, reuse=tmp_path / "old", batch_size=1)) == but_for_one(TEXTS)
+
+
+def test_a_file_that_the_function_reads_is_checked_by_its_values(data, tmp_path):
+    def scaled(texts):
+        return [len((tmp_path / "weights").read_text()) * len(text) for text in texts]
+
+    (tmp_path / "weights").write_text("1")
+    tl.score(data, scaled, tmp_path / "old")
+    (tmp_path / "weights").write_text("22")
+    with pytest.warns(tl.TokenloomWarning, match="all documents are scored again"):
+        assert column(tl.score(data, scaled, reuse=tmp_path / "old")) == [2 * each for each in LENGTHS]
 
 
 @pytest.mark.parametrize("part", [None, "0/2"])

@@ -54,7 +54,10 @@ def retokenize(data: Loadable, settings: Settings) -> Summary:
         refuse_own_folder(each, out)
         _refuse_all_but_text(each, any(manifest.get("counts", {}).get("conversations") for manifest in manifests))
     recipe = _Retokenizing(settings, node.tokenizer)
-    Allowed(settings.allow).check([*recipe.lost_text(node), *_lost_masks(list(nodes.values())), *_lost_sampling(node)])
+    splits = list(nodes.values())
+    Allowed(settings.allow).check(
+        [*recipe.lost_text(node), *_lost_masks(splits), *_lost_origins(splits), *_lost_sampling(node)]
+    )
 
     found, contents = FoundInputs(), {split: AllDocuments(each) for split, each in nodes.items()}
     if root := manifests[0].get("named_input"):  # from which `source_name` is told
@@ -121,6 +124,15 @@ def _lost_masks(nodes: list[Node]) -> Iterator[Hazard]:
         yield Hazard("ignored-masks", f"{cause} Prepare the data from before it was masked.")
 
 
+def _lost_origins(nodes: list[Node]) -> Iterator[Hazard]:
+    if joined := [node for node in nodes if node.stream.has_parts]:
+        yield Hazard(
+            "lost-origins",
+            f'"{joined[0].name}" has joined documents, and a folder keeps one file and row for each: those of its '
+            "first part. Prepare the data from before `group_by`, and join its documents in the new folder.",
+        )
+
+
 def _lost_sampling(node: Node) -> Iterator[Hazard]:
     remedy = " The new folder has a column member, by which to select each member and blend them again."
     yield from lost_weights(node, remedy if len(blend_of(node).members) > 1 else "")
@@ -156,7 +168,9 @@ class _Retokenizing(TextRecipe):
             yield Hazard(
                 "lost-text",
                 f'"{node.name}" was tokenized with {self.old.name}, which turns {loss.text!a} into {loss.decoded!a}. '
-                f"Its tokens cannot tell where that happened. {_FROM_RAW_TEXT}",
+                "Tokens do not show whether the raw text had anything like that, so perhaps nothing was lost. If you "
+                f"go on, the new ids are those of the text as {self.old.name} changed it, and differ from the raw "
+                "text's only round such places. To be sure of exact ids, prepare the raw text instead.",
             )
 
     def tokenize(self, block: Block) -> Tokenized:

@@ -75,13 +75,13 @@ def read_benchmarks(against: Any, reading: Reading) -> tuple[list[Benchmark], It
     """The items count on across the benchmarks."""
     benchmarks, parts, found_fields, all_inputs = [], [], set[str](), list[Input]()
     sources = _sources(against)
-    if changed_values(HubSettings, reading.part) and not any(map(_has_parts, sources)):
+    if changed_values(HubSettings, reading.part) and not any(_has_parts(each, reading) for each in sources):
         raise TokenloomError(
-            "`against_split` and `against_config` pick a part of a prepared folder or a Hugging Face dataset, "
-            "and `against` names neither. Leave them out."
+            "`against_split` and `against_config` pick a part of a prepared folder, a config or a Hugging Face "
+            "dataset, and `against` names none of these. Leave them out."
         )
     for source in sources:
-        part = reading.part if _has_parts(source) else HubSettings()
+        part = reading.part if _has_parts(source, reading) else HubSettings()
         if _is_dataset(source, reading):
             benchmark, items = _from_dataset(source, part.split, reading)
         else:
@@ -142,8 +142,10 @@ def _inputs_of(source: Any, part: HubSettings, files: ReadSettings) -> list[Inpu
     return found.inputs
 
 
-def _has_parts(source: Any) -> bool:
-    return isinstance(source, str) and (source.startswith(hub.SCHEME) or storage.is_folder(storage.absolute(source)))
+def _has_parts(source: Any, reading: Reading) -> bool:
+    if isinstance(source, str) and (source.startswith(hub.SCHEME) or storage.is_folder(storage.absolute(source))):
+        return True
+    return not isinstance(source, Dataset) and _is_dataset(source, reading)
 
 
 def _check_size(letters: int) -> None:

@@ -97,6 +97,8 @@ class RebuildPlan:
         arguments = with_inputs(arguments, lambda given: self._now(result, step, given))
         if step.model:
             arguments["model"] = self._model_of(result, step)
+        if self._settings.on is not None and "state" in arguments and "run" not in arguments:
+            arguments |= self._run_behind(result, step)
         line = command_of(Step(step.command, arguments), shown_path(out), {})
         values = with_inputs(arguments, lambda given: self._in_memory.get(given, short_path(given.path or "")))
         return PlannedStep(step.command, values, out, result.path, line)
@@ -129,6 +131,18 @@ class RebuildPlan:
             if on is not None and (is_data or (given.kind == "dataset" and step.command == "select")):
                 self._check_covers_new_data(result, given, opening)
         return dataclasses.replace(given, path=place_now(given))
+
+    def _run_behind(self, result: StepInput, step: Step) -> dict[str, StepInput]:
+        """A state that has not changed is still of a run on the old data, which is no longer what the step reads."""
+        state, data = step.arguments["state"], step.arguments["data"]
+        if state.path is None or change_in(state):
+            return {}
+        if data.path is None or change_in(data, **opening_of(step)):
+            self._obstacles.append(
+                f"{name_of(result)} read the state of a run on {name_of(data)}, which is no longer as it was. "
+                "Restore it."
+            )
+        return {"run": dataclasses.replace(data, path=place_now(data), step=None)}
 
     def _is_root(self, given: StepInput) -> bool:
         is_at_its_place = given.path is not None and given.path == self.root.path

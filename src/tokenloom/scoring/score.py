@@ -21,11 +21,11 @@ from tokenloom.loading.held_out import HeldOut, held_out_of, refuse_all_splits
 from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.rows import joined_tables
-from tokenloom.scanning.scan import Scan, ScanFolder, Scanned, evenly_chosen, units_of
+from tokenloom.scanning.scan import Scan, ScanFolder, Scanned, Unit, evenly_chosen, units_of
 from tokenloom.scanning.selection_job import SelectionWriter
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
-from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer
+from tokenloom.scoring.scorer import MADE_BY, DocumentsToScore, ScoreKernel, Scorer
 from tokenloom.scoring.stats import Stats
 from tokenloom.scoring.user_function import UserFunction
 from tokenloom.settings.curation import ScoreSettings
@@ -110,13 +110,16 @@ class _Scoring:
             ):
                 numbers = self._first_batch(unit.first, unit.end)
                 self._scorer.check_earlier(self._read(self._scan.stream, numbers), table.rows(numbers, names))
+            self._scorer.check_makers(scored.report.get("made_by", []))
         return scored
 
     def _start(self, folder: ScanFolder) -> Reusable:
         self._folder, self._fitted = folder, folder.once(self._scorer.fit)
-        for unit in folder.some_finished(_CHECKED_UNITS):
+        finished = folder.some_finished(_CHECKED_UNITS)
+        for unit in finished:
             numbers = self._first_batch(unit.first, unit.end)
             self._scorer.check_earlier(self._read(self._scan.stream, numbers), folder.rows_of(unit)[: len(numbers)])
+        self._checked_makers(finished)
         kernel = functools.partial(_checked_rows, self._scorer.kernel(self._fitted), self._taken)
         key = [self._scorer.reuse_key(self._fitted), self._tokenizer and self._tokenizer.digest]
         return Reusable(kernel, key, self._still_gives, self._scorer.update(self._fitted))
@@ -126,14 +129,29 @@ class _Scoring:
         first = next(batches_of(self._scan.stream.lengths_of(numbers), self._scan.pace.batch_tokens))
         return self._scorer.still_gives(self._read(self._scan.stream, numbers[first]), rows)
 
+    def _checked_makers(self, units: Iterable[Unit]) -> list[int]:
+        """The functions that scored these units."""
+        assert self._folder
+        if self._scorer.made_by is None:
+            return []
+        makers = {maker for unit in units for maker in self._folder.rows_of(unit)[MADE_BY].unique().to_pylist()}
+        self._scorer.check_makers(makers)
+        return sorted(makers)
+
+    def _values_of(self, unit: Unit) -> pa.Table:
+        assert self._folder
+        rows = self._folder.rows_of(unit)
+        return rows if self._scorer.made_by is None else rows.drop_columns(MADE_BY)
+
     def _first_batch(self, first: int, end: int) -> Int64s:
         numbers = np.arange(first, end)
         return numbers[next(batches_of(self._scan.stream.lengths_of(numbers), self._scan.pace.batch_tokens))]
 
     def _conclude(self, scanned: Scanned) -> dict[str, Any]:
         assert self._folder
+        makers = self._checked_makers(self._folder.units)
         # Only all units together tell a column's type, so they are read twice.
-        no_rows = _no_rows(map(self._folder.rows_of, self._folder.units), self._scorer.columns)
+        no_rows = _no_rows(map(self._values_of, self._folder.units), self._scorer.columns)
         parts = [node_of(self._scan.dataset), *self._held_out.splits.values()]
         bounds = offsets_of([part.num_documents for part in parts]).tolist()
         for name, first, end in zip(self._held_out.splits, bounds[1:], bounds[2:], strict=False):
@@ -142,7 +160,7 @@ class _Scoring:
             )
         scanned.writer.leave_out_splits(self._held_out.missing)
         report: dict[str, Any] = self._write(no_rows, 0, bounds[1], scanned.writer)["report"]
-        return report | self._scorer.conclude(self._fitted, scanned.writer)
+        return report | ({"made_by": makers} if makers else {}) | self._scorer.conclude(self._fitted, scanned.writer)
 
     def _write(self, no_rows: pa.Table, first: int, end: int, writer: SelectionWriter) -> dict[str, Any]:
         """Documents `[first, end)` of the scan, which are one split. Returns the notes on them."""
@@ -152,7 +170,7 @@ class _Scoring:
         for unit in self._folder.units:
             low, high = max(first, unit.first), min(end, unit.end)
             if low < high:
-                rows = joined_tables([no_rows, self._folder.rows_of(unit)[low - unit.first : high - unit.first]])
+                rows = joined_tables([no_rows, self._values_of(unit)[low - unit.first : high - unit.first]])
                 rows = pa.Table.from_arrays(list(map(nan_as_null, rows.columns)), rows.column_names)
                 writer.add(np.arange(low, high) - first, rows)
                 for summary, values in zip(summaries, rows.columns, strict=True):

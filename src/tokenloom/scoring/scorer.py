@@ -1,7 +1,7 @@
 """What each way of scoring has to say of itself. `score` does the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ from tokenloom.scanning.scan import Pace
 from tokenloom.scanning.selection_job import SelectionWriter
 
 DEFAULT_NAME = "score"
+MADE_BY = "made by this function"  # a column that a kernel may add to its rows, which is no part of the result
 
 
 class DocumentsToScore(NamedTuple):
@@ -27,6 +28,7 @@ class Scorer(ABC):
     columns: Sequence[str] = ()  # as far as they are known before any work
     column_of_classes: str | None = None  # the report counts the documents of each
     pace = Pace()
+    made_by: int | None = None  # its value in the column `MADE_BY`, if its `question` does not pin it down
 
     def fit(self) -> bytes:
         """What it has to learn first. A resumed run, and every part, is given the bytes that the first one made."""
@@ -53,6 +55,9 @@ class Scorer(ABC):
 
     def check_earlier(self, batch: DocumentsToScore, rows: pa.Table) -> None:  # noqa: B027
         """For a scorer that its `question` does not pin down: raise if it would not give these stored rows again."""
+
+    def check_makers(self, makers: Collection[int]) -> None:  # noqa: B027
+        """Raise unless rows with these values of `MADE_BY` may be kept."""
 
 
 def column_name(name: str, one_of_several: str) -> str:

@@ -3,7 +3,7 @@
 import math
 import pickle
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,8 @@ from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.sampling.provenance import place_of
 from tokenloom.scanning.rows import joined_tables
 from tokenloom.scanning.scan import Pace
-from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer, column_name
+from tokenloom.scoring.function_digest import function_digest
+from tokenloom.scoring.scorer import MADE_BY, DocumentsToScore, ScoreKernel, Scorer, column_name
 from tokenloom.spans import SPANS
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all
@@ -48,8 +49,9 @@ class UserFunction(Scorer, PicklesLightly):
         if not callable(self.function):
             raise TokenloomError(f"`function` must be a function or a class; got {self.function!r:.80}.")
         self.batch_size = check_integer("batch_size", self.batch_size, 1)
-        # Not the function's name or code: one that was mended must be able to go on where it failed.
+        # The function is no part of the question, so that a mended one can be allowed to go on where it failed.
         self.question = ["function", self.name]
+        self.made_by = function_digest([self.function, self.decoder is None])
         self.pace = Pace(max(self.stream.num_tokens // _UNITS, _LEAST_UNIT_TOKENS), _BATCH_TOKENS, in_processes=True)
         self._types: dict[str, pa.DataType] = {}  # of the columns so far
 
@@ -64,10 +66,10 @@ class UserFunction(Scorer, PicklesLightly):
         return super().__getstate__()
 
     def kernel(self, fitted: bytes) -> ScoreKernel:
-        return self._rows_of
+        return self._signed_rows_of
 
     def reuse_key(self, fitted: bytes) -> object:
-        return [self.question, self.decoder is None]
+        return [self.question, self.made_by]
 
     def still_gives(self, batch: DocumentsToScore, rows: pa.Table) -> bool:
         if change := self._change_from(batch, rows):
@@ -76,14 +78,22 @@ class UserFunction(Scorer, PicklesLightly):
 
     def check_earlier(self, batch: DocumentsToScore, rows: pa.Table) -> None:
         if change := self._change_from(batch, rows):
-            remedy = "To score all documents again, pass `overwrite=True`, or pick another `out`."
-            self.allowed.check([Hazard("changed-function", f"{change} {remedy}")])
+            self._refuse(change)
+
+    def check_makers(self, makers: Collection[int]) -> None:
+        if any(maker != self.made_by for maker in makers):
+            self._refuse("`out` holds values of another function: its code differs, or a value that the code uses.")
+
+    def _refuse(self, change: str) -> None:
+        remedy = "To score all documents again, pass `overwrite=True`, or pick another `out`."
+        self.allowed.check([Hazard("changed-function", f"{change} {remedy}")])
 
     def _change_from(self, batch: DocumentsToScore, rows: pa.Table) -> str | None:
         """The first value of one call that is not as stored, in a sentence."""
         count = min(self.batch_size, len(batch.numbers))
         again = self._rows_of(DocumentsToScore(batch.numbers[:count], batch.documents.take(np.arange(count))))
-        for number, then, now in zip(batch.numbers.tolist(), rows[:count].to_pylist(), again.to_pylist(), strict=False):
+        stored = rows[:count].select([name for name in rows.column_names if name != MADE_BY])
+        for number, then, now in zip(batch.numbers.tolist(), stored.to_pylist(), again.to_pylist(), strict=False):
             if not _is_close(then, now):
                 return (
                     f"The function now gives {now!r:.200} for document {number:,}, and the stored result has "
@@ -100,6 +110,10 @@ class UserFunction(Scorer, PicklesLightly):
         except Exception as error:
             raise TokenloomError(f"{self.function.__name__}() raised {_described(error)}.") from error
         return built
+
+    def _signed_rows_of(self, batch: DocumentsToScore) -> pa.Table:
+        """Runs and parts that share a folder may each have another function, so every row says which made it."""
+        return self._rows_of(batch).append_column(MADE_BY, as_arrow(np.full(len(batch.numbers), self.made_by)))
 
     def _rows_of(self, batch: DocumentsToScore) -> pa.Table:
         if self.decoder:
@@ -165,7 +179,7 @@ class UserFunction(Scorer, PicklesLightly):
         which = f"document {first:,} (" if first == last else f"documents {first:,} to {last:,} (from "
         return TokenloomError(
             f"For {which}{place_of(self.stream, first)}), the function {what}. "
-            "Mend it and call again: with `out`, the work that is done is kept."
+            'Mend it and call again. To keep the work that is done in `out`, pass `allow="changed-function"`.'
         )
 
 
@@ -184,7 +198,14 @@ def _as_column(values: Any) -> pa.Array:
         items = [each for (each,) in items]
     if (kinds := set(map(type, items))) == {float} or (kinds == {int} and max(map(abs, items)) < 2**63):
         return as_arrow(np.array(items))  # `pa.array` would import pandas
-    return pa.array([each.tolist() if hasattr(each, "tolist") else each for each in items])
+    return pa.array([each.tolist() if hasattr(each, "tolist") else _none_for_empty_dicts(each) for each in items])
+
+
+def _none_for_empty_dicts(value: Any) -> Any:
+    """Parquet cannot store a column of dicts that have no keys."""
+    if isinstance(value, dict):
+        return {key: _none_for_empty_dicts(each) for key, each in value.items()} or None
+    return list(map(_none_for_empty_dicts, value)) if isinstance(value, list | tuple) else value
 
 
 def _described(error: Exception) -> str:
