@@ -464,6 +464,25 @@ def test_a_state_stays_that_of_the_run_on_the_old_data():
     assert documents_of(tl.rebuild("again", "third", on="all.yaml")) == documents_of(again)
 
 
+def test_a_model_for_another_tokenizer_is_named_before_any_work():
+    prepared(Path("letters"), ["ab"], tokenizer=tl.Vocabulary(["a", "b"]), eos=False)
+    with pytest.raises(tl.TokenloomError, match=r"nothing was written:\s+The model in first/scored was learned on"):
+        tl.rebuild("first/scored", "again", on="letters", dry_run=True)
+
+
+def test_a_mended_function_goes_on_only_if_that_is_allowed(monkeypatch):
+    monkeypatch.setattr(scan, "UNIT_TOKENS", 11_000)
+    tl.select(tl.score("crawl/june", vowels, "scored", allow="changed-function"), "clean", where="score > 0")
+    rebuild = functools.partial(tl.rebuild, "clean", "again")
+    with pytest.raises(tl.TokenloomError, match="ZeroDivisionError"):
+        rebuild(functions={"vowels": lambda texts: vowels(texts) if OLD[39] not in texts else 1 / 0})
+    with pytest.raises(tl.TokenloomError, match="unfinished rebuild"):
+        tl.load("again")
+    with pytest.raises(tl.TokenloomError, match="values of another function"):
+        rebuild(functions={"vowels": vowels})
+    assert seen(rebuild(functions={"vowels": vowels}, allow="changed-function")) == seen("clean")
+
+
 def test_the_stored_sample_is_rebuilt():
     sample = FORMATS / "selection-v2-splits"
     assert documents_of(tl.rebuild(sample, "again")) == documents_of(tl.load(sample))

@@ -9,7 +9,7 @@ from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.jobs.ledger import refuse_unfinished
-from tokenloom.loading.selection_files import OWN_NAME, SELECTION
+from tokenloom.loading.selection_files import OWN_NAME, SELECTION, STEPS
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME
@@ -80,6 +80,8 @@ def configs_of_other_folder(path: str) -> dict[str, str]:
         return configs
     if any(map(OWN_NAME.fullmatch, names)):
         raise TokenloomError(f"{path} is an unfinished selection: it has no {SELECTION}. Make it, or copy it, again.")
+    if STEPS in names and all(name == STEPS or name.startswith(".") for name in names):
+        raise TokenloomError(f"{path} is an unfinished rebuild. Run the same `tokenloom rebuild` again.")
     raise TokenloomError(
         f"{path} is not a prepared folder. For a tree of shards, run `tokenloom discover`; for text, "
         "`tokenloom prepare`."

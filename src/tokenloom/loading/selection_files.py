@@ -143,7 +143,7 @@ def _open(folder: str, record: SelectionRecord, suffix: str, access: Access) -> 
 def _stale(folder: str, parent: Node, how: str) -> TokenloomError:
     return TokenloomError(
         f'{folder}: its parent "{parent.name}" has changed since the selection was made ({how}). Restore the parent, '
-        "or make the selection again, overwriting it."
+        "or make the selection again, overwriting it. `tokenloom rebuild` makes it again in a new folder."
     )
 
 

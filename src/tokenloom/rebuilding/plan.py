@@ -27,8 +27,10 @@ from tokenloom.inspection.chain import (
     shown_path,
 )
 from tokenloom.loading.load import load_node
-from tokenloom.loading.selection_files import MODEL, OWN_NAME, STEPS, SelectionRecord
+from tokenloom.loading.selection_files import MODEL, OWN_NAME, STEPS, SelectionRecord, stored_model
 from tokenloom.scanning.recording import dataset_input, recorded_fields
+from tokenloom.scanning.stored_tokens import known_tokenizer
+from tokenloom.scoring.linear_model import LinearModel
 from tokenloom.settings.curation import RebuildSettings, ScoreSettings
 from tokenloom.tree.node import Node
 from tokenloom.tree.steps import Step, StepInput, in_order_made, with_inputs
@@ -192,9 +194,23 @@ class RebuildPlan:
         for folder in filter(None, [result.path, applied and place_now(applied)]):
             record = SelectionRecord.read(folder)
             if record and record.files.get(MODEL, {}).get("xxh3") == step.model:
+                self._check_model_fits(folder, step)
                 return StepInput("file", storage.name(folder), folder)
         self._obstacles.append(f"{name_of(result)} no longer holds the model that it was scored by. Restore it.")
         return result
+
+    def _check_model_fits(self, folder: str, step: Step) -> None:
+        if self._settings.on is None or "tokenizer" in step.arguments:
+            return
+        data = self._load_on()
+        if not (tokenizer := known_tokenizer(data, None)):
+            return
+        learned_on = LinearModel.from_bytes(folder, stored_model(folder) or b"").tokenizer
+        if not tokenizer.extends(learned_on["fingerprint"], learned_on["vocab_size"]):
+            self._obstacles.append(
+                f"The model in {shown_path(folder)} was learned on the ids of {learned_on['name']}, and `on` has those "
+                f"of {tokenizer.name}. Rebuild on data with the old tokenizer, and `tokenloom prepare` the result."
+            )
 
 
 _BY_HAND = "Run that step and those after it by hand; `tokenloom info` prints them."

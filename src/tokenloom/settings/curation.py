@@ -247,7 +247,7 @@ class LeaksSettings(ScanSettings, FileSettings):
         5, "Text that so many items of a benchmark have, such as an instruction, does not count.", "N"
     )
     against_split: str | None = setting(
-        None, "Which split of a prepared folder or a Hugging Face dataset in `against`.", "NAME"
+        None, "Which split of a prepared folder, a config or a Hugging Face dataset in `against`.", "NAME"
     )
     against_config: str | None = setting(None, "Which config of a Hugging Face dataset in `against`.", "NAME")
     document_per: str | None = like(
@@ -311,7 +311,10 @@ class ScoreSettings(ScanSettings, ExampleSettings, _Scored):
     )
     batch_size: int = setting(64, "The most documents that the function is given at once.", has_flag=False)
     allow: str | Sequence[str] | None = setting(
-        None, '"changed-function" keeps stored values, though the function no longer gives them.', has_flag=False
+        None,
+        '"changed-function" keeps the values that are in `out`, though the function has changed since.',
+        has_flag=False,
+        is_recorded=False,
     )
 
 
@@ -328,6 +331,7 @@ class RebuildSettings(RunSettings):
     functions: Mapping[str, Callable[..., Any]] | None = setting(
         None, "The functions that `score` was given, each by its own name or by that of its column.", has_flag=False
     )
+    allow: str | Sequence[str] | None = like(ScoreSettings, "allow")
     reuse: bool = setting(True, "Take over the work that the earlier steps did on the same shards.")
     keep_work: bool = like(ScanSettings, "keep_work", help="Keep in `out` what a later rebuild can reuse.")
     together: bool = setting(False, "With `part`: all parts run at the same time, so they wait for one another.")
