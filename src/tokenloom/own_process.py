@@ -12,24 +12,25 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as glibc's malloc.h numbers them
 
 def start_and_end_quickly() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we multiply no matrices; idle threads slow the start
-    gc.set_threshold(100_000)  # most objects are made by imports and live to the end,
-    atexit.register(gc.freeze)  # where there is no use in searching them for cycles
+    gc.set_threshold(100_000)  # most objects are made by imports and never become garbage
+    atexit.register(gc.freeze)  # spares the last search for cycles, at exit
 
 
 @contextlib.contextmanager
 def ending_at_once() -> Iterator[None]:
     """Leave a command's objects for the system to free: to take a tokenizer apart costs a twentieth of a small job.
 
-    Python still joins all threads first, and runs every exit handler that is registered within.
+    Python still joins all threads first, and runs every exit handler that is registered within. A command flushes what
+    it prints and reports any failure itself, so only what a library may have printed is left to flush here.
     """
     status: list[int] = []
 
     def end() -> None:
         if status:
-            with contextlib.suppress(OSError):  # Python then tries again, and reports it
-                for stream in filter(None, (sys.stdout, sys.stderr)):
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                with contextlib.suppress(OSError):
                     stream.flush()
-                os._exit(status[0])
+            os._exit(status[0])
 
     atexit.register(end)
     try:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tokenloom.display import CONTROL, printable
+from tokenloom.errors import TokenloomError
 
 _LISTED = 10
 
@@ -18,7 +19,17 @@ def say(text: object = "", style: str = "", end: str = "\n") -> None:
         Console(soft_wrap=True).print(Text(printable(text), style), end=end)
     else:
         encoding = sys.stdout.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end)
+        _write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + end)
+
+
+def _write(text: str) -> None:
+    """Flushes at once, since a write that fails only as Python exits can leave the exit code at 0."""
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:  # as after `| head`; Click ends quietly on it
+        raise
+    except OSError as error:
+        raise TokenloomError(f"Cannot write the output: {error.strerror}. Send it somewhere else.") from error
 
 
 def notice(kind: str, message: str) -> None:
@@ -27,7 +38,7 @@ def notice(kind: str, message: str) -> None:
 
 def print_json(content: Any) -> None:
     text = json.dumps(content, ensure_ascii=(sys.stdout.encoding or "utf-8").lower() != "utf-8", indent=2)
-    print(CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+    _write(CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
