@@ -44,3 +44,10 @@ def test_the_files_are_those_of_one_record_at_a_time(tmp_path, monkeypatch, name
         {file.name: file.read_bytes() for file in (tmp_path / way).glob("[a-z]*.*")} for way in ("columns", "records")
     )
     assert columns == by_record and "skipped.jsonl" in columns
+
+
+def test_a_blank_part_of_a_prompt_is_left_out_in_every_block(tmp_path, monkeypatch):
+    (source := tmp_path / "pairs.jsonl").write_text('{"q": " ", "a": "a", "more": null}\n' * 400)
+    monkeypatch.setattr("tokenloom.preparation.planning.BLOCK_BYTES", 3000)
+    tl.prepare(source, tmp_path / "out", tokenizer="bytes", prompt_field="q,more", completion_field="a")
+    assert set(tl.load(tmp_path / "out").texts(range(400))) == {"a"}

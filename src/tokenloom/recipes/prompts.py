@@ -123,11 +123,13 @@ class PairRecipe(PromptedRecipe):
 
     def _tokenize_columns(self, block: Block) -> Tokenized | None:
         """Plain pairs, with no Python for each record. None if any record needs a closer look."""
+        if self._is_chat or self._chat_settings or len(self._prompt_names) > 1:
+            return None
         others = {role: block.column(role, ValueColumn) for role in block.columns}
         prompts, completions = others.pop("prompt").strings, others.pop("completion").strings
         if prompts is None or completions is None or not all(column.is_absent for column in others.values()):
             return None
-        if self._is_chat or self._chat_settings or any(map(_may_hold_messages, (prompts, completions))):
+        if any(map(_may_hold_messages, (prompts, completions))):
             return None
         texts = pc.binary_join_element_wise(prompts, completions, strings_of([""])[0])
         encoder = self._encoder(self._parse_special)
