@@ -1,6 +1,7 @@
 """A scan in stages, which finds the documents that are as long as an earlier one. The oracle is a set of lengths."""
 
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from tokenloom.arrays import firsts_in, scramble
 from tokenloom.scanning import scan, spool, stages
 from tokenloom.scanning.stages import Exchange, Stage, partition_of
 from tokenloom.settings.curation import ScanSettings
+from tokenloom.storage import waiting
 
 ROW = np.dtype([("document", "<i8"), ("length", "<u8")])
 TEXTS = some_texts(40, longest=20) * 2
@@ -61,6 +63,22 @@ def units_run(monkeypatch):
     numbers, run_unit = [], scan._Work.__call__
     monkeypatch.setattr(scan._Work, "__call__", lambda *given: numbers.append(given[1].number) or run_unit(*given))
     return numbers
+
+
+def test_a_unit_that_is_no_longer_wanted_ends_when_it_next_sends(tmp_path):
+    exchange, abandoned, sent = Exchange("rows", ROW, 1), threading.Event(), []
+
+    def run(unit):
+        for number in range(3):
+            unit.send(exchange, np.zeros(1, ROW))
+            sent.append(number)
+            abandoned.set()  # as Ctrl-C does
+
+    unit = stages.StageUnit(None, Stage(1, run, [exchange]), 0, None, None)
+    with ThreadPoolExecutor(1, initializer=waiting.stop_waiting_when, initargs=[abandoned]) as pool:
+        assert isinstance(pool.submit(unit.run, str(tmp_path / "sent")).exception(), waiting.Abandoned)
+    assert sent == [0]
+    assert not list(tmp_path.iterdir())
 
 
 def check(found):

@@ -74,13 +74,12 @@ def duplicates(settings: DuplicatesSettings) -> Findings | None:
     if rules.key is not None:
         return scan.run("duplicates", question, _no_rows, conclude, _no_tokens, stages)
     # The roles of tokens take the high bits of 32.
-    is_masked = any(map(has_prompts, stream.shards))
-    narrowest = np.uint32 if is_masked else np.uint8
+    narrowest = np.uint32 if compared.is_masked else np.uint8
     id_type = np.result_type(narrowest, *{shard.tokens.dtype.str.replace("i", "u") for shard in stream.shards})
     left_out = xxhash.xxh3_64_hexdigest(compared.shared.tobytes())
     signer = Reusable(
-        Signer(compared, id_type.str, least, is_masked),
-        [VERSION, on, least, decoder and decoder.digest, id_type.str, is_masked, left_out],
+        Signer(compared, id_type.str, least),
+        [VERSION, on, least, decoder and decoder.digest, id_type.str, compared.is_masked, left_out],
     )
     return scan.run("duplicates", question, signer, conclude, Stream.whole, stages)
 
@@ -98,7 +97,7 @@ def _no_rows(nothing: None) -> Array:
 
 
 def _check_has(on: str, stream: Stream) -> None:
-    """That no document is a copy would be a misleading answer."""
+    """Refuse to compare a part that no document has. To report no copies would mislead."""
     if stream.shards and on == "prompt" and not any(map(has_prompts, stream.shards)):
         raise TokenloomError('`on="prompt"`: the data has no loss mask, and so no prompts. Leave `on` out.')
     if stream.shards and on == "trained" and all(shard.holds_prompts for shard in stream.shards):
@@ -106,20 +105,20 @@ def _check_has(on: str, stream: Stream) -> None:
 
 
 def _compared(on: str, stream: Stream, tokenizer: Tokenizer | None) -> Compared:
-    none_shared = np.zeros(0, np.uint64)
+    is_masked, none_shared = any(map(has_prompts, stream.shards)), np.zeros(0, np.uint64)
     if tokenizer is None:
-        return Compared(on, IdsAsWords(), np.zeros(0, np.int64), none_shared)
+        return Compared(on, is_masked, IdsAsWords(), np.zeros(0, np.int64), none_shared)
     # Other special tokens are words, as they may be all that a document says: codes of audio, for one.
     markers = {marker for kind in ("bos", "eos") if (marker := tokenizer.marker(kind)) is not None}
     markers |= recorded_markers(stream.shards)
     special_ids = np.array([*markers, *tokenizer.special_tokens.values()], np.int64)
-    return Compared(on, WordHasher(tokenizer, markers), special_ids, none_shared)
+    return Compared(on, is_masked, WordHasher(tokenizer, markers), special_ids, none_shared)
 
 
 def _write_found(
     scanned: Scanned, grouping: ExactStages, tokenizer: Tokenizer | None, has_similarity: bool
 ) -> dict[str, Any]:
-    """Returns the counts and examples."""
+    """Add the copies to the selection. Returns the counts and examples for the report."""
     evidence = ["duplicate_of", "similarity"] if has_similarity else ["duplicate_of"]
     counts = np.zeros(len(KINDS), np.int64)
     shown: dict[int, list[Any]] = {EXACT: [], NEAR: []}

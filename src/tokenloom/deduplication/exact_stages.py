@@ -11,7 +11,7 @@ import numpy as np
 from tokenloom.arrays import Array, Bools, Int64s, firsts_in
 from tokenloom.deduplication.copy_rules import CopyRules
 from tokenloom.deduplication.same_document import are_of_one_record, are_one_stored, file_numbers
-from tokenloom.deduplication.signatures import Compared, has_prompts
+from tokenloom.deduplication.signatures import Compared
 from tokenloom.scanning.stages import Exchange, Stage, StageUnit, partition_of, rows_with
 from tokenloom.scanning.stored_tokens import batches_of
 
@@ -25,7 +25,7 @@ _FILTER_BITS = 22
 
 
 class ExactStages:
-    """They end in `found`. Each exchange has a partition for each of the scan's `units`, whose size is bounded."""
+    """The last stage sends the copies to `found`. Other exchanges have a partition for each of the scan's `units`."""
 
     def __init__(self, rules: CopyRules, compared: Compared, units: int) -> None:
         self.stream, self.compared, self.units = rules.node.stream, compared, units
@@ -39,7 +39,7 @@ class ExactStages:
         return [*self.grouping(), Stage(self.units, self._report_copies, [self.found])]
 
     def grouping(self) -> list[Stage]:
-        """Those after which `suspects` can be asked."""
+        """The stages that group documents by hash. Any later stage can call `suspects`."""
         ranking = [Stage(self.units, _only_scan, []), Stage(1, self._rank, [self._ranks])]
         grouping = [Stage(self.units, self._deal, [self._hashed]), Stage(self.units, self._group, [self._copies])]
         return grouping if self._rules.first_stays else ranking + grouping
@@ -49,7 +49,7 @@ class ExactStages:
             unit.send(self._ranks, ranks, unit.unit_of(documents))
 
     def ranks_of(self, unit: StageUnit, documents: Int64s) -> Int64s:
-        """For documents of the unit's own."""
+        """The ranks of some of the unit's documents. Of copies, the one with the lowest stays."""
         return documents if self._rules.first_stays else unit.read(self._ranks)[documents - unit.documents.start]
 
     def _deal(self, unit: StageUnit) -> None:
@@ -75,7 +75,7 @@ class ExactStages:
         return in_order(unit.read(self._copies))
 
     def confirmed(self, suspects: Array) -> Array:
-        """Those that have their originals' tokens too."""
+        """The suspects that have their originals' tokens too."""
         is_equal = np.ones(len(suspects), np.bool_)
         for batch in batches_of(self.stream.lengths_of(suspects["document"])):
             ours, theirs = (
@@ -91,11 +91,11 @@ class ExactStages:
         self.report(unit, rows_with(FOUND, copies["document"], copies["original"], 1, EXACT))
 
     def report(self, unit: StageUnit, found: Array) -> None:
-        """All that was found among the unit's documents."""
+        """Send on all the copies among the unit's documents, with those marked that are only listed twice."""
         found = in_order(found)
         pairs = found["document"], found["duplicate_of"]
         found["kind"][are_one_stored(self.stream, self._files, *pairs)] = REPEAT
-        if self._rules.key is not None and any(map(has_prompts, self.stream.shards)):
+        if self._rules.key is not None and self.compared.is_masked:
             # The turns of one conversation all have its key.
             found = found[(found["kind"] == REPEAT) | ~are_of_one_record(self.stream, *pairs)]
         unit.send(self.found, found)

@@ -18,7 +18,7 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of
 from tokenloom.corpus.stream import Stream
 from tokenloom.deduplication.same_document import are_of_one_record
-from tokenloom.deduplication.signatures import Compared, has_prompts
+from tokenloom.deduplication.signatures import Compared
 from tokenloom.deduplication.similarity import Part, parts_of, similarity
 from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.storage.files import naming_failures
@@ -37,7 +37,7 @@ _Buckets = list[tuple[list[int], int]]  # of one document: what each remembers, 
 
 
 def mapped_zeros(path: str, shape: tuple[int, ...], dtype: type[np.generic] = np.int64) -> Array:
-    """They are written out first: in a file with holes, a full disk would kill the process when a page is touched."""
+    """An array in a file. It is written out in full: with holes, a full disk would kill the process on a write."""
     count = math.prod(shape)
     with naming_failures(path):
         with open(path, "wb") as file:
@@ -47,21 +47,20 @@ def mapped_zeros(path: str, shape: tuple[int, ...], dtype: type[np.generic] = np
 
 
 class NearCopies:
-    """Each document is read once. What is compared of those that stay is kept in files, as memory may not hold it."""
+    """Compares candidates. Each is read once, and the parts of those that stay are kept in files, to spare memory."""
 
     def __init__(
         self, stream: Stream, compared: Compared, threshold: float, documents: Int64s, buckets: Array, file: BinaryIO
     ) -> None:
-        """All the `documents` and `buckets`, ascending, are known by their places. Other files go beside `file`."""
+        """`documents` and `buckets` list all that will come, ascending. `file` is scratch, in a folder of its own."""
         self._stream, self._compared, self._threshold = stream, compared, threshold
         self._documents, self._buckets, self._file, self._file_size = documents, buckets, file, 0
-        self._has_prompts = any(map(has_prompts, stream.shards))
         # Places are stored plus one, so that zeros are free.
         self._remembered = np.asarray(mapped_zeros(f"{file.name}-buckets", (len(buckets), _REMEMBERED)))
         self._in_file = np.asarray(mapped_zeros(f"{file.name}-places", (len(documents), 2)))  # offsets and sizes
 
     def among(self, candidates: Array) -> Iterator[Array]:
-        """They are all the rows of some documents, by rank, and follow those of the call before."""
+        """The near copies among `candidates`: all rows of some documents, in order of rank from call to call."""
         bounds = np.append(np.flatnonzero(firsts_in(candidates["document"])), len(candidates))
         for batch in batches_of(self._stream.lengths_of(candidates["document"][bounds[:-1]])):
             rows = candidates[bounds[batch.start] : bounds[batch.stop]]
@@ -116,13 +115,13 @@ class NearCopies:
 
     def _goes_on_from(self, place: int, other: int) -> bool:
         """Whether both are turns of one conversation, so that the prompt of one holds that of the other."""
-        if self._compared.on == "trained" or not self._has_prompts:
+        if self._compared.on == "trained" or not self._compared.is_masked:
             return False
         return bool(are_of_one_record(self._stream, self._documents[[place]], self._documents[[other]])[0])
 
 
 def _as_lists(rows: Array) -> list[list[int]]:
-    """Without the -1 that fills each up."""
+    """Each row as a list, without the -1 that pads it."""
     values, bounds = rows[rows >= 0].tolist(), offsets_of((rows >= 0).sum(axis=1)).tolist()
     return [values[first:end] for first, end in itertools.pairwise(bounds)]
 
@@ -134,7 +133,7 @@ def _as_rows(lists: list[list[int]]) -> Array:
 
 
 def _likeliest(buckets: _Buckets) -> list[int]:
-    """Pages of one template fill their buckets, so to share a full one says little."""
+    """The documents most worth comparing with. Pages of one template fill their buckets, so a full one says little."""
     weights: dict[int, int] = defaultdict(int)
     for bucket, bands in buckets:
         weight = 64 * bands if len(bucket) < _REMEMBERED else bands

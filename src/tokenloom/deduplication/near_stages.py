@@ -29,7 +29,7 @@ from tokenloom.deduplication.copy_rules import TIERS
 from tokenloom.deduplication.exact_stages import COPY, EXACT, FOUND, NEAR, ExactStages, in_order, may_recur
 from tokenloom.deduplication.minhash import NO_BAND
 from tokenloom.deduplication.near_copies import CANDIDATE, NEAR_COPY, NearCopies
-from tokenloom.deduplication.signatures import MANY, has_prompts
+from tokenloom.deduplication.signatures import MANY
 from tokenloom.scanning.spool import Spool
 from tokenloom.scanning.stages import Exchange, Stage, StageUnit, joined_rows, partition_of, rows_with
 from tokenloom.storage.files import naming_failures
@@ -44,7 +44,6 @@ _BLOCK_DOCUMENTS = 1 << 16
 class NearStages:
     def __init__(self, exact: ExactStages, threshold: float) -> None:
         self._exact, self._threshold, self._stream, self._units = exact, threshold, exact.stream, exact.units
-        self._has_prompts = any(map(has_prompts, exact.stream.shards))
         self._copies = Exchange("copies by original", COPY, exact.units)
         self._banded = Exchange("banded", _BANDED, exact.units)
         self._members = Exchange("members", _MEMBER, exact.units)
@@ -98,7 +97,7 @@ class NearStages:
         links = members.take(np.lexsort([members["first"], members["document"]]))
         links = links.compress(firsts_in(links["document"], links["first"]) & (links["document"] != links["first"]))
         unit.send(self._links, rows_with(_LINK, links["document"], links["first"]))
-        if self._has_prompts:
+        if self._exact.compared.is_masked:
             crowded = members[members["size"] >= MANY]
             largest_first = crowded[np.lexsort([crowded["band"], crowded["size"], crowded["document"]])[::-1]]
             unit.send(self._crowded, largest_first[firsts_in(largest_first["document"])])
@@ -160,7 +159,7 @@ class NearStages:
 
 @contextlib.contextmanager
 def _scratch_file() -> Iterator[BinaryIO]:
-    """In a folder of its own."""
+    """A temporary file in a folder of its own, so that others can be put beside it."""
     with (
         naming_failures(tempfile.gettempdir()),
         tempfile.TemporaryDirectory(prefix="tokenloom-", ignore_cleanup_errors=True) as folder,

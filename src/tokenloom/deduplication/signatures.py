@@ -36,11 +36,12 @@ _ROUGH_LOSS = 1.25
 
 
 def has_prompts(shard: Shard) -> bool:
-    return shard.has_loss_mask or REJECTED in shard.span_names
+    """Whether it tells the prompt of a document from its answer, by a loss mask or by the spans of a pair."""
+    return shard.has_loss_mask or shard.has_rejected_answers
 
 
 class Turns(NamedTuple):
-    """Those of several documents."""
+    """The turns of several documents."""
 
     content: Documents  # each turn's tokens, or its words
     roles: Array
@@ -80,6 +81,7 @@ class Compared:
     """How documents become what is compared."""
 
     on: str
+    is_masked: bool  # whether any shard of the data `has_prompts`
     words_of: WordHasher | IdsAsWords
     special_ids: Int64s
     shared: Array  # the shingles that are left out, ascending
@@ -93,7 +95,7 @@ class Compared:
         return tokens._replace(content=words).only(words.lengths > 0)
 
     def shingles(self, words: Turns) -> Iterator[Shingles]:
-        """By turn. Only a document with a prompt loses what is shared, so plain text fares the same in any blend."""
+        """The shingles of each turn. Shared ones are left out only of documents with a prompt, never of plain text."""
         loses = words.has_prompt[words.owners]
         for each in shingles_of(Documents(words.joined().tokens, words.content.offsets)):
             if len(self.shared) and loses[each.documents].any():
@@ -102,9 +104,9 @@ class Compared:
 
     def without_common(self, stream: Stream) -> Self:
         """Also leaves out what many documents have in common, as an even sample of those with prompts shows it."""
-        is_masked = np.array([has_prompts(shard) for shard in stream.shards])
-        if not is_masked.any():
+        if not self.is_masked:
             return self
+        is_masked = np.array([has_prompts(shard) for shard in stream.shards])
         documents = np.arange(0, stream.num_documents, stream.num_documents // _SAMPLED_FROM + 1)
         documents = documents[is_masked[stream.locate(documents)[0]]]
         return self.without_shared(stream, documents[:: stream.lengths_of(documents).sum() // _COUNTED_TOKENS + 1])
@@ -133,7 +135,7 @@ class Compared:
 
 
 def _roles_of(documents: Documents) -> Array:
-    """For each token. A pair holds its prompt once more between its two answers."""
+    """The role of each token. A pair holds its prompt once more between its two answers."""
     roles = np.where(documents.trained, np.uint8(TRAINED), np.uint8(PROMPT))
     pairs = zip(
         documents.offsets.tolist(), *(documents.spans.get(name, []) for name in (CHOSEN, REJECTED)), strict=False
@@ -180,7 +182,6 @@ class Signer:
     compared: Compared
     id_type: str  # shards may store the same ids in different widths, so all are hashed in this one
     threshold: float | None  # None for no bands
-    is_masked: bool  # whether any of the data is
 
     def __call__(self, documents: Documents) -> Array:
         turns = self.compared.tokens(documents)
@@ -193,7 +194,7 @@ class Signer:
 
     def _bands(self, tokens: Turns, threshold: float) -> Array:
         """Those of the MinHash, and one of all the words, by which documents meet that have little of their own."""
-        if self.is_masked:
+        if self.compared.is_masked:
             words = self.compared.words(tokens)
             owners, of_all = words.owners, _band_of_all(words.joined())
             shingles = (each._replace(documents=owners[each.documents]) for each in self.compared.shingles(words))

@@ -1,1 +1,1 @@
-"""`find`: the documents that hold a phrase."""
+"""`find`: the documents that hold a phrase, a pattern or a run of ids."""

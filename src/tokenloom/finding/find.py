@@ -1,4 +1,4 @@
-"""`tl.find`: the documents that hold a phrase, and the steps at which they are trained on."""
+"""`tl.find`: the documents that hold a phrase or a pattern, and the steps at which they are trained on."""
 
 import itertools
 from collections.abc import Mapping
@@ -100,6 +100,8 @@ def _sample_of(stream: Stream) -> Array:
 
 
 class _Conclusion:
+    """Writes the documents that the scan found, with their evidence, and returns the report."""
+
     def __init__(
         self, stream: Stream, wanted: list[Wanted], search: Search, decoder: Tokenizer | None, run: TrainingRun | None
     ) -> None:
@@ -149,7 +151,7 @@ class _Conclusion:
         return evidence_of(columns)
 
     def _match_steps(self, run: TrainingRun, documents: Int64s) -> Array:
-        """The scan kept only the first match's tokens, so the others are found again."""
+        """Each document's place with each step that holds a match. The scan kept only the first, so this searches."""
         pairs = [np.zeros((2, 0), np.int64)]
         for found in self._search.matches(TextBatch.read(self._stream, documents)) if len(documents) else ():
             if len(found.tokens.rows):

@@ -38,7 +38,7 @@ class Patterns:
         flags = "(?i)" if ignore_case else ""
         for pattern in patterns.values():
             _check(pattern, flags)
-        literals = {number: _escaped(phrase) for number, phrase in phrases.items()}
+        literals = {number: re2.escape(phrase) for number, phrase in phrases.items()}
         self._patterns = {number: flags + pattern for number, pattern in (patterns | literals).items()}
         # Each group has a pattern that matches wherever one of its members does.
         self._groups = [(self._patterns[number], [number]) for number in patterns]
@@ -55,7 +55,7 @@ class Patterns:
         """For each pattern the bytes of its matches, which do not overlap and are not empty."""
         data, offsets = texts.data.data, texts.offsets.tolist()
         for any_of_them, numbers in self._groups:
-            is_alone = len(self._patterns) == 1  # then all are suspects
+            is_alone = len(self._patterns) == 1  # then `suspects` has already picked these texts for it
             suspects = range(len(offsets) - 1) if is_alone else np.flatnonzero(holds(texts.texts, any_of_them)).tolist()
             for number in numbers if suspects else ():
                 compiled = _compiled(self._patterns[number])
@@ -69,13 +69,8 @@ class Patterns:
                 yield number, spans.where(spans.ends > spans.begins)
 
 
-def _escaped(phrase: str) -> str:
-    escaped: str = re2.escape(phrase)
-    return escaped
-
-
 def _compiled(pattern: str) -> Any:
-    """The binding keeps those that were used last."""
+    """It is cheap to call again, since the binding caches the latest patterns."""
     options = re2.Options()
     options.log_errors, options.never_capture = False, True  # to place groups takes a far slower engine
     return re2.compile(pattern.encode(), options)

@@ -42,7 +42,7 @@ def as_stored(phrase: str, tokenizer: Tokenizer) -> str:
 
 
 class Phrases:
-    """Each by its number. `sample` is some of the data's tokens, and decides only the speed."""
+    """Searches for phrases, which are known by their numbers. `sample`, some of the data, decides only the speed."""
 
     def __init__(self, phrases: dict[int, str], tokenizer: Tokenizer, sample: Array) -> None:
         self._phrases = phrases
@@ -72,9 +72,10 @@ class Phrases:
 
 
 class Anchors:
-    """A placement is a token with a phrase and a start: the byte of the phrase at which the token's first would lie.
+    """Tells from tokens alone where phrases may occur.
 
-    The start is negative for a token that begins before the phrase does.
+    A placement is a way in which a token can overlap a phrase: the token, the phrase, and the byte of the phrase at
+    which the token starts. That start is negative for a token that begins before the phrase does.
     """
 
     def __init__(self, phrases: list[str], tokenizer: Tokenizer, sample: Array) -> None:
@@ -102,7 +103,7 @@ class Anchors:
         self._is_anchor = self._placement_counts > 0
 
     def found_in(self, tokens: Array) -> Iterator[tuple[Int64s, Int64s]]:
-        """Phrases, and for each a token. Among them is one of every occurrence."""
+        """Pairs of a phrase and a place in `tokens`. Every occurrence has one, and some may be no occurrence."""
         for first in range(0, len(tokens), BATCH_TOKENS):
             some = tokens[first : first + BATCH_TOKENS]
             check_ids(some, len(self._vocabulary), self._tokenizer.name)

@@ -38,7 +38,7 @@ class Matches(NamedTuple):
 
 
 class Search:
-    """The kernel of `find`. Only ids need no `decoder`. `sample` is as for `Phrases`."""
+    """The kernel of `find`. Without a `decoder` it can find only ids. `sample` is as for `Phrases`."""
 
     def __init__(self, wanted: list[Wanted], ignore_case: bool, decoder: Tokenizer | None, sample: Array) -> None:
         self._decoder, self._phrases, self._patterns = decoder, None, None
@@ -70,7 +70,7 @@ class Search:
         return with_spans(rows, Spans.of(found.searchsorted(owners), begins, ends, len(found)).merged())
 
     def matches(self, batch: TextBatch) -> Iterator[Matches]:
-        """All of them, a part at a time."""
+        """Every match in the batch, a phrase and an excerpt at a time."""
         if self._decoder is None:
             yield from (Matches(number, batch.numbers, tokens, None) for number, tokens in self._ids_in(batch))
             return
@@ -119,7 +119,7 @@ class Search:
 
 
 def _runs_of(ids: list[int], documents: Documents) -> Spans:
-    """In tokens."""
+    """Where these ids stand in a row, as spans of tokens."""
     tokens, found = documents.tokens, [np.zeros(0, np.int64)]
     places = len(tokens) - len(ids) + 1
     for first in range(0, places, BATCH_TOKENS):

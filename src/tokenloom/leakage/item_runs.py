@@ -40,7 +40,7 @@ class Rules(NamedTuple):
 
 @dataclass(frozen=True)
 class Items:
-    """Of one benchmark or several. Each document of `words` is a text, and each symbol is a word."""
+    """The items of one benchmark or several. Each document of `words` is a text, and each symbol is a word."""
 
     words: Words
     item_of_text: Int64s
@@ -71,7 +71,7 @@ class Runs(NamedTuple):
 
 
 class ShortTexts(NamedTuple):
-    """Those of one item, which a document may hold in any order and with labels between them."""
+    """The short texts of one item, which a document may hold in any order and with labels between them."""
 
     item: int
     anchor: tuple[int, int]  # the range of letters of the one that is looked up. The others must be near it
@@ -85,8 +85,9 @@ class ShortTexts(NamedTuple):
 
 
 class ItemRuns:
-    """Of items that are the same, only the first is looked for. `same_as` has its number for each item.
+    """All that is looked for: runs `of_words`, runs `of_symbols`, and `short_texts`.
 
+    Of items that are the same, only the first is looked for. `same_as` has its number for each item.
     `benchmark_of_item` keeps benchmarks apart: what is common in one is not so in another.
     """
 
@@ -234,7 +235,7 @@ class _Texts:
         return (2 * novel <= own) & (novel < 2 * self._rules.words)
 
     def runs(self, chosen: Bools, is_templated: Bools, size: int) -> Runs:
-        """Of the chosen texts. A choice from a list is often a stock phrase, so it must be a whole run long."""
+        """The runs of the chosen texts. A listed choice is often a stock phrase, so it must be a whole run long."""
         chosen = chosen & ~self.is_stock
         chosen &= self.lengths >= np.where(self._items.is_listed, self._rules.words, self._rules.min_words)
         firsts, lengths = self._stretches(np.repeat(chosen & ~is_templated, self.lengths) & ~self.is_common)
@@ -301,7 +302,7 @@ class _Texts:
 
 
 def _short_texts(texts: _Texts, is_short: Bools, item_of_text: Int64s, rules: Rules) -> Iterator[ShortTexts]:
-    """Only those before an item's first long text: the choices after a long question would prove nothing."""
+    """Each item's short texts before its first long one. The choices after a long question would prove nothing."""
     longer = offsets_of(~is_short)
     firsts, ends = (item_of_text.searchsorted(item_of_text, side) for side in ("left", "right"))
     chosen = np.flatnonzero((longer[1:] == longer[firsts]) & (texts.lengths > 0))

@@ -46,7 +46,7 @@ class _Near(NamedTuple):
 
 
 class _Search:
-    """For some runs, and for `more` ranges of their letters, which are numbered after them."""
+    """Finds `runs` in documents. `more` are further ranges of the same letters, which are numbered after the runs."""
 
     def __init__(self, runs: Runs, speller: Speller, more: Array | None = None, context: int = 0) -> None:
         """Each hit is seen at least once with `context` letters on either side."""
@@ -113,7 +113,7 @@ class OverlapFinder:
     """Gives a row for each document and item whose overlap reaches the threshold, and the spans of their matches."""
 
     def __init__(self, items: ItemRuns, threshold: float, decoder: Tokenizer, speller: Callable[..., Speller]) -> None:
-        """`speller` makes one for the data, given the `Speller`'s options."""
+        """`speller` makes a `Speller` for the data, and takes its options `symbols` and `spaces`."""
         self._threshold, self._item_of_text, self._decoder = threshold, items.item_of_text, decoder
         anchors = np.array([each.anchor for each in items.short_texts], np.int64).reshape(-1, 2).T
         clues = np.stack(items.letters_of_symbols)
@@ -164,7 +164,7 @@ class OverlapFinder:
         return rows[firsts_in(rows["document"], rows["item"])]
 
     def first_character(self, batch: TextBatch, item: int) -> int:
-        """Of an item's first match in a batch of one document, which is read no further than that."""
+        """Where an item's first match begins in a batch of one document, which is read no further than that."""
         firsts = []
         for search in filter(None, (self._words, self._symbols)):
             found = self._matches(search, batch.documents, np.zeros(1, np.int64), np.array([item]))
@@ -216,19 +216,16 @@ def _texts_near(short: ShortTexts, words: Words, start: int) -> list[tuple[int, 
     first, end = words.bounds.searchsorted([low, high + 1])
     bounds, found = set((words.bounds[first:end] - low).tolist()), []
     for text, count in short.texts:
-        places = (
-            [at for at in bounds if at + len(text) in bounds and letters.startswith(text, at)]
-            if text in letters
-            else []
-        )
-        if places:
+        if text not in letters:
+            continue
+        if places := [at for at in bounds if at + len(text) in bounds and letters.startswith(text, at)]:
             nearest = low + min(places, key=lambda at: (abs(low + at - start), at))
             found.append((nearest, nearest + len(text), count))
     return found
 
 
 def _in_characters(letters: Spans, batch: TextBatch, decoder: Tokenizer, speller: Speller) -> Spans:
-    """From the first character that gave any of the letters to the last, with the accents on that."""
+    """Spans of letters as spans of the text's characters. Each takes in the accents that follow its last letter."""
     begins, ends, before = np.zeros_like(letters.begins), np.zeros_like(letters.ends), 0
     for excerpt in batch.excerpts(decoder):
         sizes, is_accent = speller.letters_of(excerpt.text)

@@ -19,7 +19,7 @@ _MOST_PASSING = 0.2  # of the places in a piece. To seek runs round more would c
 
 
 def _hashes_by_width(letters: Array) -> list[Array]:
-    """Of the letters from every eighth on. Use their high bits."""
+    """Hashes of the 8, 16 and 32 letters that begin at every eighth place. Only their high bits are well mixed."""
     eights = letters[: len(letters) // _STEP * _STEP].view("<u8")
     hashes = [eights * MULTIPLIER]
     for half in (1, 2):
@@ -82,7 +82,7 @@ class Suspects:
 
 
 def _sieve_of(letters: Array, starts: Array, kind: int) -> Sieve:
-    """Of the letters of one width that begin at any of the first eight of these runs."""
+    """A sieve of the `_WIDTHS[kind]` letters that begin at each of the first eight letters of these runs."""
     is_wanted = np.zeros(len(letters), np.bool_)
     for runs in numbers_in_blocks(len(starts), AT_ONCE):
         is_wanted[starts[runs, None] + np.arange(_STEP)] = True

@@ -30,7 +30,7 @@ def _eights(letters: Array) -> Array:
     return np.ndarray(len(letters) - 7, "<u8", letters, strides=(1,))
 
 
-def in_blocks(function: Callable[..., Array], *columns: Array) -> Array:
+def _in_blocks(function: Callable[..., Array], *columns: Array) -> Array:
     """Hashes by `function(*columns)`, without its temporary arrays at full size."""
     hashes = np.empty(len(columns[0]), np.uint64)
     for first in range(0, len(hashes), AT_ONCE):
@@ -40,7 +40,7 @@ def in_blocks(function: Callable[..., Array], *columns: Array) -> Array:
 
 def hashes_of_ranges(letters: Array, starts: Array, lengths: Array) -> Array:
     """A 64-bit hash of each range of letters."""
-    return in_blocks(functools.partial(_hashes_of_ranges, letters), starts, lengths)
+    return _in_blocks(functools.partial(_hashes_of_ranges, letters), starts, lengths)
 
 
 def _hashes_of_ranges(letters: Array, starts: Array, lengths: Array) -> Array:
@@ -60,7 +60,7 @@ def _hashes_of_ranges(letters: Array, starts: Array, lengths: Array) -> Array:
 
 
 def _extended(letters: Array, done: int, width: int, hashes: Array, starts: Array) -> Array:
-    """From quick hashes of `done` letters at each start, those of `width` letters. Use their high bits."""
+    """From quick hashes of `done` letters at each start, those of `width` letters. Only the high bits are mixed."""
     for place in range(done, width, 8):
         eight = _eights(letters[place:])[starts]
         if width - place < 8:
@@ -105,9 +105,9 @@ class _Level(NamedTuple):
 
     width: int
     any_run: Sieve  # of all runs that are at least so long
-    own_run: Sieve  # of those that the next level is too wide for, whose
-    beginnings: Array  # ascending hashes,
-    lengths: Array  # and the length of a run that begins so
+    own_run: Sieve  # of this level's own runs: those that are too short for the next level
+    beginnings: Array  # the ascending hashes of the first `width` letters of those
+    lengths: Array  # for each of the beginnings, the length of a run that has it
 
 
 def _level_of(width: int, any_run: Sieve, beginnings: Array, lengths: Array) -> _Level:
@@ -124,7 +124,7 @@ def _level_of(width: int, any_run: Sieve, beginnings: Array, lengths: Array) -> 
 
 
 class RunIndex:
-    """Of runs that are given as ranges of letters, and numbered in that order. Equal runs are one entry."""
+    """An index of runs, which are given as ranges of letters and numbered in that order. Equal runs are one entry."""
 
     def __init__(self, letters: Array, starts: Array, lengths: Array) -> None:
         self.longest = int(lengths.max(initial=0))
@@ -137,7 +137,7 @@ class RunIndex:
         return len(self._runs)
 
     def runs_of(self, entries: Int64s) -> tuple[Int64s, Int64s]:
-        """Each run of these entries, after its entry's place among them."""
+        """All runs of these entries, as two arrays: the place in `entries`, and the run's number."""
         counts = self._hashes.searchsorted(self._hashes[entries], "right") - entries
         return np.repeat(np.arange(len(entries)), counts), self._runs[ranges(entries, counts)].astype(np.int64)
 
@@ -187,5 +187,5 @@ def _levels_of(letters: Array, starts: Array, lengths: Array) -> Iterator[_Level
         is_own = (lengths < 2 * width) | (width == _WIDTHS[-1])
         # Eight letters are read in one step, so that level is worth having even where all runs are longer.
         if is_own.any() or (width == 8 and len(starts)):
-            beginnings, done = in_blocks(functools.partial(_extended, letters, done, width), beginnings, starts), width
+            beginnings, done = _in_blocks(functools.partial(_extended, letters, done, width), beginnings, starts), width
             yield _level_of(width, Sieve(len(starts)).add(beginnings), beginnings[is_own], lengths[is_own])

@@ -31,6 +31,7 @@ class Findings(Dataset):
 
 
 def described(stream: Stream, document: int) -> dict[str, Any]:
+    """A document's number, source and place in the raw input, for an example in a report."""
     dataset = stream.labels_of(np.array([document]))[0]
     return {"document": document, "dataset": dataset, "place": place_of(stream, document)}
 

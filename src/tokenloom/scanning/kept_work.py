@@ -54,7 +54,7 @@ class _File(NamedTuple):
 
 
 class KeptWork:
-    """What a scan of `stream` takes from the `earlier` result, and keeps in the folder `into`."""
+    """Reads rows from the result in the folder `earlier`, and writes them to the folder `into`. Either may be None."""
 
     def __init__(self, stream: Stream, key: object, earlier: str | None, into: str | None) -> None:
         self._stream, self._into = stream, into
@@ -118,7 +118,7 @@ def _is_as_stored(stream: Stream, documents: Int64s) -> Bools:
 
 
 def _as_parquet(rows: Rows, is_scanned: Bools) -> pa.Buffer:
-    """A document without rows was scanned too, so a bit for each says which were."""
+    """The content of a file. A scanned document may have no rows, so `is_scanned` is stored too, as a bit for each."""
     notes: dict[str, Any] = {"scanned": base64.b64encode(np.packbits(is_scanned).data).decode()}
     encodings = {}
     if isinstance(rows, np.ndarray):
@@ -133,7 +133,7 @@ def _as_parquet(rows: Rows, is_scanned: Bools) -> pa.Buffer:
 
 
 def _read(file: _File) -> tuple[NumberedRows, Bools] | None:
-    """Its rows, and which documents of its range were scanned."""
+    """A file's rows, and which documents of its range were scanned. None if it is missing or damaged."""
     try:
         content = storage.read_bytes(file.path)
     except TokenloomError:  # it may be deleted at any time
@@ -152,7 +152,7 @@ def _read(file: _File) -> tuple[NumberedRows, Bools] | None:
 
 
 def _columns_of(rows: Array) -> Iterator[tuple[str, Array]]:
-    """Views of its fields, and of each place in those that are arrays."""
+    """A structured array as named views of one dimension. A field with several values gives one for each."""
     for name in rows.dtype.names or ():
         values = rows[name].view(np.uint8) if rows[name].dtype == np.bool_ else rows[name]
         for place in np.ndindex(values.shape[1:]):

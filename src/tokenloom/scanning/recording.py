@@ -43,13 +43,13 @@ def recorded_fields(settings_class: type) -> dict[str, dataclasses.Field[Any]]:
 
 
 def step_of(command: str, settings: Any, data: Node) -> Step:
-    """`data` is what `settings.data` was loaded as."""
+    """The record of one call of a command, with the arguments that are not defaults. `data` is its loaded input."""
     given, split = settings.data, settings.split
     if isinstance(given, Dataset) and not is_training(data.entry.get("split")):
         given, split = data.entry["path"], data.entry["split"]
     # A selection is one result, whichever of its splits is read.
     is_part_of_a_result = not is_training(split) and (folder := folder_of(given)) and SelectionRecord.read(folder)
-    arguments: dict[str, Any] = {"data": _following(given) if is_part_of_a_result else dataset_input(data, given)}
+    arguments: dict[str, Any] = {"data": _derived_input(given) if is_part_of_a_result else dataset_input(data, given)}
     for name, field in recorded_fields(type(settings)).items():
         value = getattr(settings, name)
         if name != "data" and value is not None and (recorded := _recorded(field, value)) != _plain(field.default):
@@ -60,7 +60,7 @@ def step_of(command: str, settings: Any, data: Node) -> Step:
 
 
 def step_behind(node: Node) -> Step | None:
-    """That which made it, if it is a selection and a config has added nothing."""
+    """The step that made a selection. None for any other node, or if a config has added exclusions to it."""
     selection = node.selection
     if selection is None or node.exclusions != selection.parent.exclusions:
         return None
@@ -73,7 +73,7 @@ def step_behind(node: Node) -> Step | None:
 
 
 def dataset_input(node: Node, given: Any = None) -> StepInput:
-    """`given` is what it was loaded from."""
+    """How a step records a dataset that it read. `given` is the argument that `node` was loaded from."""
     step, path = step_behind(node), None
     if step and node.selection:
         path = node.selection.folder and node.entry.get("path")  # that of the whole selection, for a held-out split
@@ -86,7 +86,7 @@ def dataset_input(node: Node, given: Any = None) -> StepInput:
 
 
 def identity_of_files(path: str) -> dict[str, str]:
-    """Of a file, a folder, a glob or a shard's prefix. Empty if there is no such thing."""
+    """A digest of the content of a file, a folder, a glob or a shard's prefix. Empty if there is no such thing."""
     from tokenloom.inputs.file_search import files_named  # it loads Arrow
 
     # These two hold the checksums of all that lies beside them.
@@ -107,13 +107,13 @@ def _recorded(field: dataclasses.Field[Any], value: Any) -> Any:
     is_several = about.repeatable and isinstance(value, list | tuple)
     if about.stays or (LoadedDataset not in types and os.PathLike in types):
         if is_several and all(map(_is_a_source, value)) and not _are_texts(value):
-            return [_staying(each, about.stays) for each in value]
-        return _staying(value, about.stays)
+            return [_fixed_input(each, about.stays) for each in value]
+        return _fixed_input(value, about.stays)
     if LoadedDataset not in types:
         return _plain(value)
     if tuple in types:  # a dataset, and values that go with it
-        return [[_following(dataset), *map(_plain, rest)] for dataset, *rest in value]
-    return list(map(_following, value)) if is_several else _following(value)
+        return [[_derived_input(dataset), *map(_plain, rest)] for dataset, *rest in value]
+    return list(map(_derived_input, value)) if is_several else _derived_input(value)
 
 
 def _types_in(annotation: Any) -> Iterator[Any]:
@@ -122,12 +122,13 @@ def _types_in(annotation: Any) -> Iterator[Any]:
         yield from _types_in(each)
 
 
-def _following(given: Any) -> StepInput:
+def _derived_input(given: Any) -> StepInput:
+    """A dataset with the steps that made it, which `rebuild` runs again."""
     return dataset_input(load_node(given, mmap=False), given)
 
 
-def _staying(given: Any, may_be_data: bool) -> Any:
-    """What is read as it is, however it was made."""
+def _fixed_input(given: Any, may_be_data: bool) -> Any:
+    """A file, dataset or value that `rebuild` reads as it is, so any steps that made it are left out."""
     if isinstance(given, Dataset):
         node = node_of(given)
         found = dataclasses.replace(dataset_input(node), step=None)
@@ -156,12 +157,12 @@ def _are_texts(items: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def _names_something(path: str) -> bool:
-    """It may also be Megatron's list of weights and prefixes."""
+    """Whether this is one path, and not Megatron's list of weights and prefixes with spaces between them."""
     return len(path.split()) == 1 or storage.exists(path) or shard_at(path) is not None
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it. Of anything else, only what it is."""
+    """The value as plain JSON data. One that JSON cannot hold is recorded only by its name or type."""
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, np.ndarray | np.generic):

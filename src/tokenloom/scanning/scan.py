@@ -39,12 +39,12 @@ from tokenloom.spelling import option
 from tokenloom.tree.evidence import ArrowSink
 
 UNIT_TOKENS = 1 << 27
-_MANY_UNITS, _MOST_GROWTH = 1 << 14, 8  # in place of more units there are larger ones, which saves requests
-_CHECKED_FILES = 3  # of kept work, for a kernel that may have changed
+_MANY_UNITS, _MOST_GROWTH = 1 << 14, 8  # past so many, units grow up to this factor, which saves requests
+_CHECKED_FILES = 3  # of kept work, whose first rows are computed again if the kernel may have changed
 _DOCUMENT_COST = 512  # in tokens. It bounds the documents of a unit, and so the rows that it holds
 
-# A kernel is given what the reader returns, and must be able to be pickled. In an array, its documents count within
-# the batch; in a table, as in the dataset.
+# A kernel is given what the reader returns, and must be able to be pickled. If it returns an array, its "document"
+# counts from the start of the batch. If it returns a table, that column has the dataset's numbers.
 Kernel = Callable[[Any], Rows]
 Reader = Callable[[Stream, Int64s], Any]
 _NPY_MAGIC = b"\x93NUMPY"
@@ -78,7 +78,7 @@ class _Batch(NamedTuple):
 
 
 def units_of(stream: Stream, key: str, tokens: int | None = None) -> list[Unit]:
-    """They follow from the sizes of the stream's shards alone, so no index is read."""
+    """Divide the documents into units of about `tokens`. Only the sizes of the shards are used, so no index is read."""
     costs = stream.token_bounds + _DOCUMENT_COST * stream.document_bounds
     usual = UNIT_TOKENS * min(costs[-1] // (UNIT_TOKENS * _MANY_UNITS) + 1, _MOST_GROWTH)
     steps = np.arange(0, costs[-1], min(tokens, UNIT_TOKENS) if tokens else usual)
@@ -94,6 +94,8 @@ def _token_width(stream: Stream) -> int:
 
 @dataclass(frozen=True)
 class _Work:
+    """Runs one unit: the kernel on its documents if it has any, and then its step of the stages if there are any."""
+
     stream: Stream
     read: Reader
     kernel: Kernel
@@ -175,7 +177,7 @@ class ScanFolder:
 
     @property
     def later_stages(self) -> list[list[Unit]]:
-        """Each is taken to be as much work as the scan."""
+        """The units of each stage after the first. For want of a measure, a stage has the size of the whole scan."""
         size = sum(unit.size for unit in self.units)
         numbers = itertools.starmap(range, itertools.pairwise(self.exchanges.firsts[1:]))
         return [[Unit(number, 0, 0, size // len(each), self.key) for number in each] for each in numbers]
@@ -199,7 +201,7 @@ class ScanFolder:
         return [self.units[number] for number in self.ledger.complete(chosen, names)]
 
     def once(self, make: Callable[[], bytes]) -> bytes:
-        """What all units rest on, such as a model. The first run or part makes it, and the others read it."""
+        """Bytes that all units need, such as a model. The first run or part makes them, and the others read them."""
         path = f"{self.ledger.folder}/{self.key}.shared"
         with locks.locked(self.ledger.out, "starting", wait=True):
             if not storage.exists(path):
@@ -223,6 +225,8 @@ class Scanned(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
+    """A pass over `dataset` that has yet to be run. `of` opens the data, and `run` is given what to do with it."""
+
     dataset: Dataset
     out: str | None
     settings: ScanSettings
@@ -257,7 +261,7 @@ class Scan:
         read: Reader = Stream.take,
         stages: Sequence[Stage] = (),
     ) -> Findings | None:
-        """None for a part that others have yet to follow.
+        """Returns the selection, or None if this is one part and others have not ended yet.
 
         Args:
             name: of the command, and of a selection in memory.

@@ -18,12 +18,13 @@ from tokenloom.jobs.ledger import MAKE_IT_ANEW
 from tokenloom.storage.files import naming_failures, store
 
 _HELD_BYTES = 80 << 20
-# The place has a checksum of its own, since a damaged size could ask for any amount of memory.
+# The last two are checksums. Offset and size have one of their own,
+# since a damaged size could ask for any amount of memory.
 _ENTRY = np.dtype([("offset", "<u8"), ("size", "<u8"), ("of_place", "<u8"), ("of_rows", "<u8")])
 
 
 class Spool:
-    """What outgrows a bound waits in `$TMPDIR`. Close it when done."""
+    """Gathers rows by partition: in memory, and past a bound in a file in `$TMPDIR`. Close it when done."""
 
     def __init__(self, partitions: int) -> None:
         self._partitions, self._held_bytes = partitions, 0
@@ -90,7 +91,7 @@ class Spool:
 
 
 def read_partitions(path: str, partitions: range) -> list[Any]:
-    """The bytes of each, from a file that a spool wrote. It takes two requests."""
+    """The bytes of each of these partitions, from a file that a spool wrote. It takes two requests."""
     damaged = TokenloomError(f"{path}: damaged (its checksum is wrong). {MAKE_IT_ANEW}")
     with naming_failures(path):
         index = store(path).read(path, partitions.start * _ENTRY.itemsize, len(partitions) * _ENTRY.itemsize)

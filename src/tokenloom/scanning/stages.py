@@ -19,7 +19,7 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Array, Int64s
 from tokenloom.scanning.spool import Spool, read_partitions
-from tokenloom.storage.waiting import CONCURRENT_READS
+from tokenloom.storage.waiting import CONCURRENT_READS, check_still_wanted
 
 PARTITION_BYTES = 64 << 20
 _RELAYED_FROM = 256  # senders, and as many partitions
@@ -39,17 +39,17 @@ class Stage(NamedTuple):
     sends: Sequence[Exchange]
 
     def first_partition(self, exchange: Exchange) -> int:
-        """In a unit's file, those of all its exchanges follow one another."""
+        """Where an exchange begins in a unit's file, which has the partitions of each exchange in turn."""
         return sum(each.partitions for each in self.sends[: self.sends.index(exchange)])
 
 
 def partitions_for(size: int) -> int:
-    """How many it takes to hold about so many bytes of rows."""
+    """How many partitions it takes to hold about so many bytes of rows."""
     return size // PARTITION_BYTES + 1
 
 
 def partition_of(hashes: Array, partitions: int) -> Int64s:
-    """By their high bits, so that the partitions of ascending hashes ascend too."""
+    """Each hash's partition. It goes by the high bits, so the partitions of ascending hashes ascend too."""
     return ((hashes >> np.uint64(32)) * np.uint64(partitions) >> np.uint64(32)).view(np.int64)
 
 
@@ -69,8 +69,9 @@ def joined_rows(pieces: Iterable[Any], dtype: np.dtype[Any]) -> Array:
 
 
 class _Relays(NamedTuple):
-    """Each takes a range of an exchange's partitions from a group of its senders, and so about a partition's bytes.
+    """A stage between an exchange's senders and its readers, which gathers many small pieces into a few large ones.
 
+    Each relay takes a range of the partitions from a group of the senders, which is about one partition's bytes.
     With n senders and n partitions, that makes 2 n √n fetches in place of n².
     """
 
@@ -151,11 +152,11 @@ class StageUnit:
 
     @property
     def documents(self) -> range:
-        """Those that `rows` are of."""
+        """The documents of the scan's unit that has the same number."""
         return range(*self._bounds[self.number : self.number + 2].tolist())
 
     def unit_of(self, documents: Int64s) -> Int64s:
-        """Where to send rows, so that those of a document meet with its own."""
+        """The unit that scanned each document. Rows sent to that partition meet the kernel's rows for it."""
         return self._bounds.searchsorted(documents, "right") - 1
 
     def pieces(self, exchange: Exchange) -> Iterator[Array]:
@@ -167,11 +168,12 @@ class StageUnit:
 
     def send(self, exchange: Exchange, rows: Array, to: Int64s | int = 0) -> None:
         """`to` is the partition of each row, or of all."""
+        check_still_wanted()  # one unit may rank all documents, or compare a very large family
         assert rows.dtype == exchange.dtype
         self._sent.add(rows, np.atleast_1d(to + self._stage.first_partition(exchange)))
 
     def run(self, path: str) -> int:
-        """Returns the size of the file that it writes."""
+        """Run the stage's function, and write all that it has sent to `path`. Returns that file's size."""
         with contextlib.closing(self._sent):
             self._stage.run(self)
             with storage.NewFile(path) as file:

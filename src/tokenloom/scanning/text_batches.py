@@ -34,7 +34,7 @@ class Excerpt(NamedTuple):
     text: TextMap
     first_tokens: Int64s  # of each document, markers counted
     first_character: int
-    own: range | None  # of a part: the tokens that no other part answers for
+    own: range | None  # if it is a part: its tokens, less those that overlap with the parts on either side
 
     def owns(self, tokens: Int64s) -> Bools:
         if self.own is None:
@@ -42,7 +42,7 @@ class Excerpt(NamedTuple):
         return (tokens >= self.own.start) & (tokens < self.own.stop)
 
     def own_characters(self) -> range:
-        """Of a part."""
+        """The characters of the tokens in `own`."""
         assert self.own is not None
         own = self.text.tokens_to_bytes(Spans(np.array([self.own.start]), np.array([self.own.stop]), np.arange(2)))
         bounds = Spans(np.zeros(2, np.int64), np.append(own.begins, own.ends), np.array([0, 2]))
@@ -65,7 +65,7 @@ class TextBatch:
         return TextBatch(self.stream, self.numbers[rows], self.documents.take(rows))
 
     def excerpts(self, tokenizer: Tokenizer, reach: int | None = 0) -> Iterator[Excerpt]:
-        """Each has `reach` more tokens after its own. With None, no document is divided."""
+        """The decoded text. A very long document comes in parts that overlap by `reach` tokens; with None, whole."""
         tokens, offsets = self.documents.tokens, self.documents.offsets
         before, after = marker_counts(self.stream, self.numbers, self.documents, tokenizer)
         if len(self.numbers) > 1:
@@ -99,7 +99,7 @@ class TextBatch:
 
 
 def _cut_between_characters(tokenizer: Tokenizer, tokens: Array, near: int, direction: int) -> int:
-    """Half a character at its end would make a decoder spoil a text, or at least make it slow to place."""
+    """The first token from `near` on, in this direction, that begins a character. A cut one would be misdecoded."""
     spelling = tokenizer.token_bytes
     for cut in range(near, near + direction * _CUTS_TRIED, direction):
         if not 0 < cut < len(tokens):
@@ -111,7 +111,10 @@ def _cut_between_characters(tokenizer: Tokenizer, tokens: Array, near: int, dire
 
 
 def with_spans(rows: Array, spans: Spans) -> pa.Table:
-    """What a kernel returns. `rows` ascend by "document", and `spans` has a row for each document among them."""
+    """A kernel's rows as a table, in which the first row of each document also has its spans.
+
+    `rows` ascend by "document", and `spans` has a row for each document among them.
+    """
     counts = np.zeros(len(rows), np.int64)
     counts[firsts_in(rows["document"])] = spans.counts
     columns = {name: as_arrow(rows[name]) for name in rows.dtype.names or ()}

@@ -55,7 +55,7 @@ class Words:
         return cls(letters, places.compress(firsts_in(places)), places[plain.take(gaps) == DOCUMENT_END])
 
     def last(self, count: int) -> tuple[Array, int]:
-        """The plain text of the last `count` letters, as far as they follow the last document's end; and the first."""
+        """The plain text of the open document's last `count` letters, and the place of the first of those letters."""
         size = len(self.letters) - PADDING
         first = max(size - count, int(self.document_ends[-1]) if len(self.document_ends) else 0)
         spaces = self.bounds[self.bounds.searchsorted(first) :] - first
