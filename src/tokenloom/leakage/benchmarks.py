@@ -77,8 +77,8 @@ def read_benchmarks(against: Any, reading: Reading) -> tuple[list[Benchmark], It
     sources = _sources(against)
     if changed_values(HubSettings, reading.part) and not any(_has_parts(each, reading) for each in sources):
         raise TokenloomError(
-            "`against_split` and `against_config` pick a part of a prepared folder, a config or a Hugging Face "
-            "dataset, and `against` names none of these. Leave them out."
+            "`against_split` picks a part of a prepared folder, a config file or a Hugging Face dataset, and "
+            "`against_config` only of the last. `against` names nothing that has such a part. Leave them out."
         )
     for source in sources:
         part = reading.part if _has_parts(source, reading) else HubSettings()
@@ -145,7 +145,7 @@ def _inputs_of(source: Any, part: HubSettings, files: ReadSettings) -> list[Inpu
 def _has_parts(source: Any, reading: Reading) -> bool:
     if isinstance(source, str) and (source.startswith(hub.SCHEME) or storage.is_folder(storage.absolute(source))):
         return True
-    return not isinstance(source, Dataset) and _is_dataset(source, reading)
+    return reading.part.split is not None and not isinstance(source, Dataset) and _is_dataset(source, reading)
 
 
 def _check_size(letters: int) -> None:
