@@ -39,7 +39,7 @@ def verified_passages(places: Places, windows: Array, is_inward: Bools) -> tuple
         # A passage that runs into its source or differs from it is halved, and one of a single window is given up.
         is_first[(firsts[wrong] + lasts[wrong] + 1) // 2] = True
         if len(false := firsts[wrong[firsts[wrong] == lasts[wrong]]]):
-            columns = windows, is_inward, is_first, proved_to, lacks_end
+            columns: list[Array] = [windows, is_inward, is_first, proved_to, lacks_end]
             windows, is_inward, is_first, proved_to, lacks_end = (np.delete(each, false) for each in columns)
     return windows, lacks_end
 
@@ -73,7 +73,7 @@ def _fewest_that_cover(passages: Array) -> Int64s:
     while chosen[-1] < len(begins):
         chosen.append(following[chosen[-1] + 1])
     needed = np.array(chosen[:-1], np.int64)
-    return needed[np.diff(ends[needed], prepend=-1) > 0]
+    return needed.compress(np.diff(ends[needed], prepend=-1) > 0)
 
 
 def _compared(places: Places, passages: Array) -> tuple[Bools, Bools]:
