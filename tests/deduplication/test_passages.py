@@ -249,6 +249,12 @@ def test_a_special_token_ends_a_passage(tmp_path):
     assert found_texts(data) == {1: [f"{FOOTER}Über", FOOTER.upper()]}
 
 
+def test_each_part_of_a_joined_document_begins_a_line(tmp_path):
+    records = [{"text": text, "group": group} for group in (1, 2) for text in (f"Part {group}", FOOTER)]
+    data = prepared(tmp_path / "data", records, keep=["group"])
+    assert found_texts(tl.select(data, group_by='"group"')) == {1: [FOOTER]}
+
+
 def test_lines_are_not_hashed_again_for_a_greater_length(tmp_path, monkeypatch):
     data = prepared(tmp_path / "data", [FOOTER, f"One\n{FOOTER}", FOOTER[:60] + "\n", FOOTER[:60] + "\n"])
     tl.duplicates(data, out=tmp_path / "first", passages=True)

@@ -46,7 +46,8 @@ class LineHasher:
         self._tokenizer, spelling = tokenizer, tokenizer.token_bytes
         self._barrier = len(spelling)  # an id of our own
         ids = np.arange(self._barrier + 1)
-        self._is_barrier = np.isin(ids, [self._barrier, *tokenizer.special_tokens.values()])
+        markers = [each for each in (tokenizer.marker("bos"), tokenizer.marker("eos")) if each is not None]
+        self._is_barrier = np.isin(ids, [self._barrier, *tokenizer.special_tokens.values(), *markers])
         spelled = np.where(self._is_barrier, self._barrier, ids)
         lengths = np.append(spelling.lengths, 2)[spelled]
         data = np.append(spelling.data, [LINE_END, LINE_END])[ranges(spelling.offsets[spelled], lengths)]
