@@ -72,7 +72,8 @@ def find_inputs(
             unknown.append(file)
     found.of_unknown_format = [file.path for file in unknown]
     if not taken:
-        left_out = "".join(f"\n  left out {path} ({why})" for path, why in _telling_first(found)[:5])
+        hidden_last = sorted(found.left_out.items(), key=lambda item: item[1] == "hidden")
+        left_out = "".join(f"\n  left out {path} ({why})" for path, why in hidden_last[:5])
         raise TokenloomError(f"No input files, so no documents. Name JSON, Parquet, CSV or text files.{left_out}")
 
     allowed.check(hazards_of(taken, unknown, options))
@@ -83,15 +84,11 @@ def find_inputs(
 
 
 def files_named(path: str) -> list[str]:
-    """Those of a file's name, a folder or a glob, whatever their format. None if it names nothing that can be read."""
+    """The files that a name, a folder or a glob stands for, whatever their format. Empty if none can be read."""
     try:
         return [file.path for file, _ in _expand(path, {}, None)]
     except TokenloomError:
         return []
-
-
-def _telling_first(found: FoundInputs) -> list[tuple[str, str]]:
-    return sorted(found.left_out.items(), key=lambda item: item[1] == "hidden")
 
 
 def _files(given: list[storage.PathLike], left_out: dict[str, str], output: str | None) -> tuple[list[Entry], set[str]]:

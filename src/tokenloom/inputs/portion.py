@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Int64s, digest
+from tokenloom.arrays import Int64s, digest, numbers_in_blocks
 from tokenloom.errors import TokenloomError, and_more
 from tokenloom.inputs.base import Input, RawBlock, numbered_blocks
 from tokenloom.inputs.blocks import BadRecord, Block
@@ -94,8 +94,8 @@ class Portion:
         count = self.count(name, total)
         if self.portion != "random":
             return np.arange(count) if self.portion == "first" else np.arange(total - count, total)
-        steps = (np.arange(first, min(first + _RANKED_AT_ONCE, total)) for first in range(0, total, _RANKED_AT_ONCE))
-        return np.concatenate([step[self.ranks(step, total) < count] for step in steps])
+        blocks = numbers_in_blocks(total, _RANKED_AT_ONCE)
+        return np.concatenate([block[self.ranks(block, total) < count] for block in blocks])
 
 
 class _SomeRecords(Input):

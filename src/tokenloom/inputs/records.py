@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from tokenloom.spelling import option
 
 INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, pass `encoding`."
 SAVE_AS_RECORDS = 'Save the table with an object for each row; in pandas, with to_json(orient="records").'
+UNDECODABLE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of bytes that are not UTF-8
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
 _RECORDS_PER_LOOK = 16  # once there may be enough records, the consumer is shown them this often
 

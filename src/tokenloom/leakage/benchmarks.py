@@ -4,9 +4,9 @@ import array
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -25,6 +25,7 @@ from tokenloom.inputs.options import Field, ReadOptions
 from tokenloom.inputs.records import SAVE_AS_RECORDS
 from tokenloom.inputs.resolve import as_paths_or_records, resolve_inputs
 from tokenloom.leakage.item_runs import Items
+from tokenloom.leakage.item_texts import ItemText, texts_in, texts_of_item
 from tokenloom.loading.load import load
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.sampling.provenance import place_of
@@ -38,11 +39,6 @@ from tokenloom.tree.node import Node
 
 MAX_LETTERS = 100_000_000
 _DEFAULT_FIELD = "text"
-
-_LETTERINGS = ["a b c d e f g h i j", "1 2 3 4 5 6 7 8 9 10", "i ii iii iv v vi vii viii ix x"]
-_LABEL = re.compile(r"(?<!\S)[(\[]?([a-j]|10|[1-9]|[ivx]{1,4})[.:)\]](?!\S)", re.IGNORECASE)
-_SECOND_LABEL = re.compile(r"[.:)\]](?<=[bB2iI].)\s")  # a quick first look
-_LONGEST_WITH_CHOICES = 2000  # characters. A longer text with a numbered list is a page, and not a question
 
 
 @dataclass(frozen=True)
@@ -66,13 +62,8 @@ class Reading:
     tokenizer: Tokenizer  # for a dataset that does not record its own
 
 
-class _Text(NamedTuple):
-    text: str
-    is_listed: bool  # it is one of several in its field, as a choice is
-
-
 def read_benchmarks(against: Any, reading: Reading) -> tuple[list[Benchmark], Items]:
-    """The items count on across the benchmarks."""
+    """Each benchmark, and the items of all, which are numbered on from one benchmark to the next."""
     benchmarks, parts, found_fields, all_inputs = [], [], set[str](), list[Input]()
     sources = _sources(against)
     if changed_values(HubSettings, reading.part) and not any(_has_parts(each, reading) for each in sources):
@@ -209,7 +200,7 @@ def _from_inputs(name: str, inputs: list[Input], reading: Reading, found_fields:
     return Benchmark(storage.without_credentials(name), items.count, _digest(items), describe), items
 
 
-def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[_Text]]]:
+def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Iterator[tuple[int, list[ItemText]]]:
     """Each record's row and texts. Benchmarks name their fields differently, so an input need only have one of them."""
     options = ReadOptions.of(reading.files)
     first = first_records(input, options)
@@ -221,7 +212,7 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
                         f'{input.name} is plain text of several lines. Say what one item is: `document_per="line"`, '
                         '`document_per="paragraph"` or `document_per="file"`.'
                     )
-                yield row, _texts_of_item([text])
+                yield row, texts_of_item([text])
         return
     names = reading.fields or [_DEFAULT_FIELD]
     if len(first) == 1 and not options.records_field:
@@ -234,7 +225,7 @@ def _records_of(input: Input, reading: Reading, found_fields: set[str]) -> Itera
         found_fields |= filled
         has_fields |= bool(filled)
         for row, *values in zip(block.rows.tolist(), *columns, strict=True):
-            yield row, _texts_of_item(values)
+            yield row, texts_of_item(values)
     if first and not has_fields:
         raise _no_such_field(input, names[0], reading)
 
@@ -258,7 +249,7 @@ def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
     sizes: dict[str, int] = {}
     for record in first_records(input, ReadOptions.of(reading.files)):
         for key, value in record.items() if isinstance(record, Mapping) else []:
-            sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in _texts_in(value))
+            sizes[key] = sizes.get(key, 0) + sum(len(text.split()) for text in texts_in(value))
     longest = max(sizes, key=sizes.__getitem__, default="question")
     advice = suggest(name, sizes) or f" Name those that hold the items, as in {option('fields', longest)}."
     if _is_csv(input) and not reading.files.column_names:
@@ -268,61 +259,3 @@ def _no_such_field(input: Input, name: str, reading: Reading) -> TokenloomError:
         advice += " If the top row is an item and not a header, name every column, "
         advice += f"as in {option('column_names', names)}."
     return TokenloomError(f'{input.name}: no field "{name}" (found: {", ".join(sizes) or "none"}).{advice}')
-
-
-def _texts_of_item(values: list[Any]) -> list[_Text]:
-    """The texts in a record's fields, without the letters of its choices, which a copy may write in another way."""
-    texts: list[_Text] = []
-    for value in values:
-        parts = [value] if isinstance(value, str) else list(_texts_in(value))
-        if len(parts) == 1:
-            question, *choices = _cut_at_labels(parts[0])
-            texts.append(_Text(question, False))
-            texts += [_Text(choice, True) for choice in choices]
-        elif parts:
-            texts += (_Text(part, True) for part in _without_labels(parts))
-    if len(texts) > 2 and not texts[-1].is_listed and len(texts[-1].text) == 1:
-        texts.pop()  # the right choice's letter or number
-    return texts
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    """Every text and number in a field, however deep: a list of choices, say, or a conversation."""
-    if isinstance(value, str | int | float):
-        yield str(value)
-    elif isinstance(value, bytes):
-        yield value.decode(errors="replace")
-    elif isinstance(value, Mapping):
-        # Some benchmarks list the letters of their choices under this key, beside the choices' text.
-        yield from _texts_in([each for key, each in value.items() if key != "label" or "text" not in value])
-    elif isinstance(value, Sequence | np.ndarray):
-        for each in value:
-            yield from _texts_in(each)
-
-
-def _without_labels(choices: list[str]) -> list[str]:
-    labels = [_LABEL.match(choice) for choice in choices]
-    return [
-        choice[label.end() :] if label and all(labels) else choice
-        for choice, label in zip(choices, labels, strict=True)
-    ]
-
-
-def _cut_at_labels(text: str) -> list[str]:
-    """A question and the choices that follow it in the same text, if there are any."""
-    if len(text) > _LONGEST_WITH_CHOICES or not _SECOND_LABEL.search(text):
-        return [text]
-    found, longest = list(_LABEL.finditer(text)), list[re.Match[str]]()
-    for lettering in map(str.split, _LETTERINGS):
-        labels: list[re.Match[str]] = []
-        for label in found:
-            if label[1].lower() == lettering[0] and len(labels) == 1:
-                labels = [label]  # the one before ended a sentence of the question
-            elif len(labels) < len(lettering) and label[1].lower() == lettering[len(labels)]:
-                labels.append(label)
-        longest = max(longest, labels, key=len)
-    # Two numbers with full stops may well be the ends of sentences.
-    if len(longest) < 2 or (len(longest) == 2 and longest[0][0] == "1.") or not longest[0].start():
-        return [text]
-    cuts = [0, *(cut for label in longest for cut in label.span()), len(text)]
-    return [text[begin:end] for begin, end in zip(cuts[::2], cuts[1::2], strict=True)]

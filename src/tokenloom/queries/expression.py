@@ -79,7 +79,7 @@ class Expression:
         return values
 
     def _checked_sql(self) -> tuple[str, dict[str, list[str]]]:
-        """Also the arguments of each percentile, by the column that stands for it."""
+        """The SQL to run, in which a column stands for each percentile; and each one's arguments, by that column."""
         used = [*self._own_columns, *self._joined_columns]
         in_select = self._name in ("where", "repeat")  # other commands lack the options that are advised below
         try:

@@ -1,7 +1,6 @@
 """The one way to open DuckDB: in this process, within a bound on memory, and shut off from files and the network."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,19 +14,16 @@ from tokenloom.storage.files import naming_failures
 
 
 @contextlib.contextmanager
-def connect(spill_folder: str | None = None, memory_limit: str = "600MB") -> Iterator[Any]:
+def connect(memory_limit: str = "600MB") -> Iterator[Any]:
     """A connection that sees only the Arrow data that is registered with it, and answers alike on every machine.
 
     Rows come back in no certain order. So each query must carry the documents' numbers, and be ordered by them.
 
-    Tables and sorts that outgrow `memory_limit` spill into a temporary folder, which is made inside the local
-    `spill_folder`, or else in `$TMPDIR`, and removed at the end.
+    Tables and sorts that outgrow `memory_limit` spill into a folder in `$TMPDIR`, which is removed at the end.
     """
     duckdb = import_extra("duckdb", "curate")
-    with naming_failures(spill_folder or tempfile.gettempdir()):
-        if spill_folder:
-            os.makedirs(spill_folder, exist_ok=True)
-        spill = tempfile.TemporaryDirectory(prefix=".tokenloom-spill-", dir=spill_folder)
+    with naming_failures(tempfile.gettempdir()):
+        spill = tempfile.TemporaryDirectory(prefix=".tokenloom-spill-")
     settings = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
@@ -45,8 +41,8 @@ def connect(spill_folder: str | None = None, memory_limit: str = "600MB") -> Ite
             yield connection
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
             raise TokenloomError(
-                f"No room to work ({reason_of(error)}). Check the free space in {os.path.dirname(spill.name)}"
-                f"{'' if spill_folder else ', which $TMPDIR sets'}, or work on a part of the data."
+                f"No room to work ({reason_of(error)}). Check the free space in {tempfile.gettempdir()}, which "
+                "$TMPDIR sets, or work on a part of the data."
             ) from error
 
 
@@ -81,7 +77,7 @@ def store(connection: Any, table: str, blocks: Iterable[pa.Table]) -> None:
 
 
 def rows_of(connection: Any, table: str, documents: Int64s) -> pa.Table:
-    """Of a table with a row for each document. These must ascend, and all rows from the first to the last are read."""
+    """The rows of ascending documents, from a table with one for each. All from the first to the last are read."""
     first, last = (int(documents[0]), int(documents[-1])) if len(documents) else (0, -1)
     query = f"SELECT * EXCLUDE document FROM {table} WHERE document BETWEEN {first} AND {last} ORDER BY document"
     return pa.RecordBatchReader.from_stream(connection.sql(query)).read_all().take(as_arrow(documents - first))

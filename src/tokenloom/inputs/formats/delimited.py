@@ -14,11 +14,10 @@ from tokenloom.inputs.blocks import BadRecord, Block
 from tokenloom.inputs.formats.base import InputFormat, utf8_buffers
 from tokenloom.inputs.formats.cells import Dialect, Hazards, Lines, Unreadable, rows_of
 from tokenloom.inputs.options import ReadOptions
-from tokenloom.inputs.records import INVALID_UTF8, Record, in_blocks, no_such_field
+from tokenloom.inputs.records import INVALID_UTF8, UNDECODABLE, Record, in_blocks, no_such_field
 from tokenloom.spelling import option
 from tokenloom.storage.text import unix_newlines
 
-_UNDECODABLE = re.compile("[\udc80-\udcff]")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
 _TITLE_LINES = 50  # at most, above the header
 _FIRST_ROWS = 20  # that tell the delimiter if no header does, and whether every row ends with one
@@ -176,7 +175,7 @@ def _records(lines: Lines, header: _Header, options: ReadOptions, hazards: Hazar
 
 
 def _has_bad_bytes(cells: list[str], columns: list[int]) -> bool:
-    return any(not cells[column].isascii() and _UNDECODABLE.search(cells[column]) for column in columns)
+    return any(not cells[column].isascii() and UNDECODABLE.search(cells[column]) for column in columns)
 
 
 def _trailing_delimiters(lines: Lines, header: _Header) -> int:

@@ -3,6 +3,7 @@
 Arrow parses a block of such lines when that is provably the same as parsing each line; otherwise Python does.
 """
 
+import codecs
 import functools
 import itertools
 import json
@@ -26,7 +27,6 @@ from tokenloom.storage import compression, text
 from tokenloom.storage.compression import BrokenArchive
 
 _SNIFF_BYTES = 1 << 16
-_BOM = b"\xef\xbb\xbf"
 _EXAMPLE_RECORDS = 100  # of a block, from which the types of its fields are read
 
 
@@ -128,7 +128,7 @@ def _parse(lines: bytes, options: ReadOptions) -> Block:
     if block is None:
         split = lines.split(b"\n")[:-1]
         # Files joined with `cat` carry their byte order marks into the middle.
-        numbered = ((row, line.removeprefix(_BOM)) for row, line in enumerate(split, start=1))
+        numbered = ((row, line.removeprefix(codecs.BOM_UTF8)) for row, line in enumerate(split, start=1))
         block = block_of(((row, line) for row, line in numbered if line.strip()), options, _load)
         block.advance = len(split)
     return block

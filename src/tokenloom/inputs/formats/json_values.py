@@ -9,14 +9,13 @@ from typing import Any
 
 from tokenloom.inputs import blocks
 from tokenloom.inputs.blocks import BadRecord, too_large
-from tokenloom.inputs.records import INVALID_UTF8, Record
+from tokenloom.inputs.records import INVALID_UTF8, UNDECODABLE, Record
 from tokenloom.storage.compression import BrokenArchive
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 # A string cannot hold a raw line end, so a missing quote spoils one line only.
 _STRUCTURE = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[\[\]{},]')
 _OPEN_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+\\?')
-_UNDECODABLE = re.compile("[\udc80-\udcff]")
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -169,7 +168,7 @@ def _next_value(window: _Window) -> tuple[Any, int | None]:
                 continue  # a number may go on in the next buffer
             if end - window.at > blocks.MAX_RECORD_BYTES:
                 return too_large(window.line), end
-            undecodable = not window.text.isascii() and _UNDECODABLE.search(window.text, window.at, end)
+            undecodable = not window.text.isascii() and UNDECODABLE.search(window.text, window.at, end)
             return (BadRecord(window.line, INVALID_UTF8) if undecodable else value), end
         is_syntax = isinstance(fault, json.JSONDecodeError)
         at = getattr(fault, "pos", window.at)
