@@ -1,7 +1,9 @@
 """`tl.score` with the user's function."""
 
+import itertools
 import os
 import random
+import signal
 import threading
 
 import numpy as np
@@ -11,6 +13,7 @@ from helpers import contents, prepared, some_texts
 
 import tokenloom as tl
 from tokenloom.scanning import scan
+from tokenloom.storage import waiting
 
 TEXTS = some_texts(200)
 LENGTHS = list(map(len, TEXTS))
@@ -210,3 +213,21 @@ def test_an_array_with_one_column_gives_numbers_and_a_list_is_told_to_pick(data)
 def test_keys_that_differ_only_in_case_are_the_functions_fault(data):
     with pytest.raises(tl.TokenloomError, match=r"keys \['a', 'A'\].*Mend it"):
         tl.score(data, lambda texts: {"a": texts, "A": texts}, name="new")
+
+
+def test_ctrl_c_does_not_wait_for_the_rest_of_a_batch(data):
+    calls = itertools.count()
+
+    def interrupted(texts):
+        if next(calls) == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            waiting._this_thread.abandoned.wait(60)
+        return [0] * len(texts)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tl.score(data, interrupted, batch_size=1)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert next(calls) == 1

@@ -23,7 +23,7 @@ import tokenloom as tl
 from tokenloom.datasets.dataset import node_of
 from tokenloom.documents import Documents
 from tokenloom.scanning import scan
-from tokenloom.scoring import examples, fitting, linear_model
+from tokenloom.scoring import examples, fitting, linear_model, tasks
 from tokenloom.scoring.linear_model import Ignored, LinearModel, Output
 
 SAMPLE = Path(__file__).parents[1] / "data/formats/model-v1"
@@ -156,7 +156,7 @@ def test_a_bounded_sample_keeps_a_rare_class_and_its_rarity(tmp_path, monkeypatc
     rng = random.Random(0)
     flags = [number % 10 == 0 for number in range(2000)]
     records = [{"text": text(rng, "sea", share=0.15 if flag else 0.05), "flag": flag} for flag in flags]
-    monkeypatch.setattr(examples, "MOST_DOCUMENTS", 400)
+    monkeypatch.setattr(tasks, "MOST_DOCUMENTS", 400)
     scored = tl.score(prepared(tmp_path / "data", records, keep="flag"), learn="flag")
     assert scored.report["model"]["examples"] == {"learned": 320, "held_out": 80, "copies": 0}
     assert 0.05 < np.mean(values(scored)) < 0.16
@@ -179,7 +179,7 @@ def test_near_copies_do_not_pass_for_quality(folder):
 
 def test_copies_with_different_labels_stay_on_one_side(folder):
     node = node_of(tl.load(folder / "sea"))
-    sources = [examples.Drawn(node.stream, np.arange(100), np.full(100, label)) for label in (0, 1)]
+    sources = [tasks.Drawn(node.stream, np.arange(100), np.full(100, label)) for label in (0, 1)]
     is_held_out = examples.examples_of(sources, node.tokenizer).is_held_out
     assert is_held_out[:100].tolist() == is_held_out[100:].tolist() and is_held_out.sum() == 40
 

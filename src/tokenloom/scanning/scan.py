@@ -31,7 +31,8 @@ from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.kept_work import KeptWork, Reusable
 from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.rows import NumberedRows, Rows, joined
-from tokenloom.scanning.selection_job import Choose, SelectionJob, SelectionWriter, ledger_for, plan_key
+from tokenloom.scanning.selection_job import Choose, SelectionJob, ledger_for, plan_key
+from tokenloom.scanning.selection_writer import SelectionWriter
 from tokenloom.scanning.stages import Exchange, Exchanges, Stage, StageUnit
 from tokenloom.scanning.stored_tokens import batches_of
 from tokenloom.settings.curation import ScanSettings
@@ -331,6 +332,9 @@ class _ScanJob(SelectionJob[Unit]):
     def begin(self, missing: Sequence[Unit], done: list[Receipt]) -> None:
         super().begin(missing, done)
         self._work = self._start(self.work_folder)
+
+    def work(self) -> Work[Unit]:
+        return self._work
 
     def wants_processes(self, size: int) -> bool:
         return self._in_processes

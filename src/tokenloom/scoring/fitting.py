@@ -18,8 +18,9 @@ from tokenloom.arrays import Array, Bools, Int64s, firsts_in, groups, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, and_more, warn
 from tokenloom.scanning.stored_tokens import batches_of
-from tokenloom.scoring.examples import Examples, Task, examples_of
+from tokenloom.scoring.examples import Examples, examples_of
 from tokenloom.scoring.linear_model import WEIGHT, LinearModel, Output, bits_for, buckets_of, deviations, trust_in
+from tokenloom.scoring.tasks import Task
 from tokenloom.tokenization.base import Tokenizer
 
 FEWEST_EXAMPLES = 50  # of each class, or of numbers in all

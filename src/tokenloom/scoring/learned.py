@@ -16,10 +16,10 @@ from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.loading.load import load_node
 from tokenloom.loading.recognize import is_tokenized
 from tokenloom.loading.selection_files import SelectionRecord, stored_model
-from tokenloom.scanning.selection_job import SelectionWriter
-from tokenloom.scoring.examples import Task, from_column, kind_of, likeness
+from tokenloom.scanning.selection_writer import SelectionWriter
 from tokenloom.scoring.linear_model import Kind, LinearModel
 from tokenloom.scoring.scorer import DocumentsToScore, ScoreKernel, Scorer
+from tokenloom.scoring.tasks import Task, from_column, kind_of, likeness
 from tokenloom.settings.curation import ScoreSettings
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids

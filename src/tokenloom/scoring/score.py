@@ -22,7 +22,7 @@ from tokenloom.scanning.findings import Findings
 from tokenloom.scanning.kept_work import Reusable
 from tokenloom.scanning.rows import joined_tables
 from tokenloom.scanning.scan import Scan, ScanFolder, Scanned, Unit, evenly_chosen, units_of
-from tokenloom.scanning.selection_job import SelectionWriter
+from tokenloom.scanning.selection_writer import SelectionWriter
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.scoring.learned import model_scorer
 from tokenloom.scoring.scorer import MADE_BY, DocumentsToScore, ScoreKernel, Scorer
@@ -86,6 +86,8 @@ def _way(settings: ScoreSettings) -> str:
 
 
 class _Scoring:
+    """Runs a scorer as a scan, checks what earlier runs have stored, and writes the columns of each split."""
+
     def __init__(self, scan: Scan, held_out: HeldOut, scorer: Scorer, tokenizer: Tokenizer | None, way: str) -> None:
         self._held_out = held_out
         self._scan, self._scorer, self._tokenizer, self._way = scan, scorer, tokenizer, way
@@ -103,13 +105,12 @@ class _Scoring:
         question = [self._scorer.question, self._tokenizer and self._tokenizer.digest]
         question += [[name, part.identity.key] for name, part in self._held_out.splits.items()]
         scored = self._scan.run_started("score", question, self._start, self._conclude, self._read)
-        if scored and not self._folder:
+        if scored and not self._folder:  # the result was already there, but may be another function's
             table, names = DocumentTable(node_of(scored)), [each["name"] for each in scored.report["columns"]]
-            for unit in evenly_chosen(
-                units_of(node_of(scored).stream, "", self._scan.pace.unit_tokens), _CHECKED_UNITS
-            ):
-                numbers = self._first_batch(unit.first, unit.end)
-                self._scorer.check_earlier(self._read(self._scan.stream, numbers), table.rows(numbers, names))
+            units = units_of(node_of(scored).stream, "", self._scan.pace.unit_tokens)
+            for unit in evenly_chosen(units, _CHECKED_UNITS):
+                batch = self._first_batch(np.arange(unit.first, unit.end))
+                self._scorer.check_earlier(batch, table.rows(batch.numbers, names))
             self._scorer.check_makers(scored.report.get("made_by", []))
         return scored
 
@@ -117,8 +118,7 @@ class _Scoring:
         self._folder, self._fitted = folder, folder.once(self._scorer.fit)
         finished = folder.some_finished(_CHECKED_UNITS)
         for unit in finished:
-            numbers = self._first_batch(unit.first, unit.end)
-            self._scorer.check_earlier(self._read(self._scan.stream, numbers), folder.rows_of(unit)[: len(numbers)])
+            self._scorer.check_earlier(self._first_batch(np.arange(unit.first, unit.end)), folder.rows_of(unit))
         self._checked_makers(finished)
         kernel = functools.partial(_checked_rows, self._scorer.kernel(self._fitted), self._taken)
         key = [self._scorer.reuse_key(self._fitted), self._tokenizer and self._tokenizer.digest]
@@ -126,8 +126,7 @@ class _Scoring:
 
     def _still_gives(self, numbers: Int64s, rows: pa.Table) -> bool:
         _check_names(rows.column_names, self._taken)
-        first = next(batches_of(self._scan.stream.lengths_of(numbers), self._scan.pace.batch_tokens))
-        return self._scorer.still_gives(self._read(self._scan.stream, numbers[first]), rows)
+        return self._scorer.still_gives(self._first_batch(numbers), rows)
 
     def _checked_makers(self, units: Iterable[Unit]) -> list[int]:
         """The functions that scored these units."""
@@ -143,9 +142,9 @@ class _Scoring:
         rows = self._folder.rows_of(unit)
         return rows if self._scorer.made_by is None else rows.drop_columns(MADE_BY)
 
-    def _first_batch(self, first: int, end: int) -> Int64s:
-        numbers = np.arange(first, end)
-        return numbers[next(batches_of(self._scan.stream.lengths_of(numbers), self._scan.pace.batch_tokens))]
+    def _first_batch(self, numbers: Int64s) -> DocumentsToScore:
+        first = next(batches_of(self._scan.stream.lengths_of(numbers), self._scan.pace.batch_tokens))
+        return self._read(self._scan.stream, numbers[first])
 
     def _conclude(self, scanned: Scanned) -> dict[str, Any]:
         assert self._folder
@@ -211,7 +210,7 @@ def _no_rows(tables: Iterable[pa.Table], columns: Sequence[str]) -> pa.Table:
 
 
 class _Summary:
-    """Of one new column."""
+    """The figures of one new column, for the report."""
 
     def __init__(self, field: pa.Field, has_classes: bool) -> None:
         self._classes = Counter[str]() if has_classes else None

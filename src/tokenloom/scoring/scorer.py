@@ -1,4 +1,4 @@
-"""What each way of scoring has to say of itself. `score` does the rest."""
+"""The part of `score` that differs from one way of scoring to another."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +9,7 @@ import pyarrow as pa
 from tokenloom.arrays import Int64s
 from tokenloom.documents import Documents
 from tokenloom.scanning.scan import Pace
-from tokenloom.scanning.selection_job import SelectionWriter
+from tokenloom.scanning.selection_writer import SelectionWriter
 
 DEFAULT_NAME = "score"
 MADE_BY = "made by this function"  # a column that a kernel may add to its rows, which is no part of the result
@@ -31,7 +31,7 @@ class Scorer(ABC):
     made_by: int | None = None  # its value in the column `MADE_BY`, if its `question` does not pin it down
 
     def fit(self) -> bytes:
-        """What it has to learn first. A resumed run, and every part, is given the bytes that the first one made."""
+        """Learn or count what the kernel needs. A resumed run, and every part, gets the bytes of the first."""
         return b""
 
     @abstractmethod
@@ -46,7 +46,7 @@ class Scorer(ABC):
         return self.question
 
     def update(self, fitted: bytes) -> Callable[[DocumentsToScore, pa.Table], pa.Table] | None:
-        """If a column depends on the other documents: what brings kept rows up to date. It is pickled."""
+        """For a column that depends on the other documents: a function, to be pickled, that updates kept rows."""
         return None
 
     def still_gives(self, batch: DocumentsToScore, rows: pa.Table) -> bool:

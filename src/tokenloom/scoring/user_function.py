@@ -25,6 +25,7 @@ from tokenloom.scanning.scan import Pace
 from tokenloom.scoring.function_digest import function_digest
 from tokenloom.scoring.scorer import MADE_BY, DocumentsToScore, ScoreKernel, Scorer, column_name
 from tokenloom.spans import SPANS
+from tokenloom.storage.waiting import check_still_wanted
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import decode_all
 
@@ -36,7 +37,7 @@ _TOLERANCE = {"rel_tol": 1e-3, "abs_tol": 1e-6}  # a model's last digits vary wi
 
 @dataclass(eq=False)
 class UserFunction(Scorer, PicklesLightly):
-    """It is its own kernel, and each process that receives it builds a class once."""
+    """Scores by calling `function`. If that is a class, each process makes one instance of it, and calls that."""
 
     function: Callable[..., Any]
     stream: Stream
@@ -125,6 +126,7 @@ class UserFunction(Scorer, PicklesLightly):
         return joined_tables([pa.Table.from_arrays(list(each.values()), list(each)) for each in results])
 
     def _columns_of(self, inputs: list[Any], numbers: Int64s) -> dict[str, pa.Array]:
+        check_still_wanted()  # a batch is many calls, which together may take minutes
         function = self._built
         try:
             result = function(inputs)
@@ -209,7 +211,7 @@ def _none_for_empty_dicts(value: Any) -> Any:
 
 
 def _described(error: Exception) -> str:
-    """With its line, since no traceback comes back from Ray."""
+    """The error with its file and line, since no traceback comes back from Ray."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error!s:.500} ({place.filename}, line {place.lineno})"
 

@@ -24,7 +24,8 @@ from tokenloom.quantities import parse_count
 from tokenloom.queries import sql
 from tokenloom.queries.expression import Expression, Rankings, mentioned_columns, sort_keys
 from tokenloom.scanning.recording import step_of
-from tokenloom.scanning.selection_job import SelectionJob, SelectionWriter, ledger_for, plan_key
+from tokenloom.scanning.selection_job import SelectionJob, ledger_for, plan_key
+from tokenloom.scanning.selection_writer import SelectionWriter
 from tokenloom.selecting.asked import Asked
 from tokenloom.selecting.clusters import (
     COPIES,
