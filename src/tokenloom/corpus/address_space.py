@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of
+from tokenloom.corpus.edits import Untrained
 from tokenloom.corpus.stream import Stream
 from tokenloom.lazy import PicklesLightly
 from tokenloom.order.runs import Runs
@@ -64,9 +65,22 @@ class Gather:
             self._whole_rows_into(rows, np.flatnonzero(is_whole)),
             self._parts_into(rows, np.flatnonzero(~is_whole)),
         ]
-        self.each_into(rows, np.concatenate(unread), lambda shard, begin, end: shard.tokens.slice(begin, end))
+        self._each_into(rows, np.concatenate(unread), lambda shard, begin, end: shard.tokens.slice(begin, end))
 
-    def each_into(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:
+    def untrained_into(self, rows: Bools, masked_shards: Bools) -> None:
+        """Flag the tokens that take no loss. Text that an edit masked has no mask to read: all of it is flagged."""
+        masked, flat, to_read = np.flatnonzero(masked_shards[self.places]), rows.reshape(-1), [self.places[:0]]
+        for shard, low, high in self._by_shard(masked):
+            if not isinstance(shard, Untrained):
+                to_read.append(masked[low:high])
+                continue
+            runs = self.runs.pick(masked[low:high])
+            begins = runs.row * rows.shape[1] + runs.column
+            for begin, end in zip(begins.tolist(), (begins + runs.length).tolist(), strict=True):
+                flat[begin:end] = True
+        self._each_into(rows, np.concatenate(to_read), lambda shard, begin, end: ~shard.loss_mask(begin, end))
+
+    def _each_into(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:
         """Read the runs at `which` one at a time: the way for masks, and for files that are not mapped."""
 
         def fill(run: list[int]) -> None:

@@ -115,7 +115,7 @@ class _Seams(Shard):
         raise NotImplementedError
 
 
-class _Untrained(Shard):
+class Untrained(Shard):
     """The tokens of another shard, of which none takes loss."""
 
     has_loss_mask = True
@@ -124,7 +124,7 @@ class _Untrained(Shard):
         self.path, self.tokens, self.shard = shard.path, shard.tokens, shard
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Untrained) and other.shard is self.shard
+        return isinstance(other, Untrained) and other.shard is self.shard
 
     def __hash__(self) -> int:
         return ~hash(self.shard)
@@ -140,7 +140,7 @@ class _Untrained(Shard):
 
 
 def untrained(shard: Shard) -> Shard:
-    return shard if isinstance(shard, _Untrained) else _Untrained(shard)
+    return shard if isinstance(shard, Untrained) else Untrained(shard)
 
 
 class GrowingArray:

@@ -83,8 +83,7 @@ class Rows:
             untrained |= np.arange(self._width) >= self._filled[:, None]
             np.put(untrained, ranges(self._gaps.row * self._width + self._gaps.column, self._gaps.length), True)
         if self.space.has_loss_mask:
-            masked = np.flatnonzero(self.space.masked_shards[self._gather.places])
-            self._gather.each_into(untrained, masked, lambda shard, begin, end: ~shard.loss_mask(begin, end))
+            self._gather.untrained_into(untrained, self.space.masked_shards)
         if separates:
             rows, columns = self._fresh_starts
             untrained[rows, columns] |= self._separate_documents[rows]
