@@ -28,7 +28,7 @@ from tokenloom.deduplication.line_hashes import LineHasher
 from tokenloom.deduplication.line_windows import WINDOW, windows_of
 from tokenloom.deduplication.lines import Lines
 from tokenloom.deduplication.places import BYTE_BITS, Places, read_marked
-from tokenloom.deduplication.same_document import are_one_stored, file_numbers
+from tokenloom.deduplication.same_document import are_in_a_repeated_part, are_one_stored, file_numbers
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.scanning.findings import Findings, described
 from tokenloom.scanning.kept_work import Reusable
@@ -162,15 +162,23 @@ class _Search:
         for batch in batches_of(np.where(counts > 0, np.diff(offsets), 0)):
             ours = order[bounds[batch.start] : bounds[batch.stop]]
             blocks = (copies.take(ours[first : first + _BLOCK_ROWS]) for first in range(0, len(ours), _BLOCK_ROWS))
-            found = [verified_passages(self._places, windows, self._are_inward(windows)) for windows in blocks]
+            found = [verified_passages(self._places, *self._with_inward(windows)) for windows in blocks]
             if any(len(passages) for passages, _ in found):
                 self._send_spans(unit, *map(np.concatenate, zip(*found, strict=True)))
 
-    def _are_inward(self, windows: Array) -> Bools:
-        """Spans are cut from a stored document wherever it is listed, so a second listing is no copy of the first."""
+    def _with_inward(self, windows: Array) -> tuple[Array, Bools]:
+        """The windows that may be copies, and which of them have their source in their own document.
+
+        Spans are cut from a stored document wherever it is listed, so a second listing is no copy of the first.
+        """
+        if self._stream.has_parts:
+            documents = np.stack([windows["document"], windows["source"]])
+            tokens = np.stack([windows["begin"], windows["source_begin"]]) >> BYTE_BITS
+            windows = windows[~are_in_a_repeated_part(self._stream, self._files, documents, tokens)]
+            return windows, windows["document"] == windows["source"]
         firsts = np.flatnonzero(firsts_in(windows["document"], windows["source"]))
         are_one = are_one_stored(self._stream, self._files, windows["document"][firsts], windows["source"][firsts])
-        return np.repeat(are_one, np.diff(firsts, append=len(windows)))
+        return windows, np.repeat(are_one, np.diff(firsts, append=len(windows)))
 
     def _send_spans(self, unit: StageUnit, passages: Array, lacks_end: Bools) -> None:
         """Where passages overlap, the span of the later one begins at the end of the other."""
