@@ -78,9 +78,12 @@ def prepare_web(root, records, **options):
     prepared(root / "web", records, keep="id,score", splits="train=3,test=1", overwrite=True, **options)
 
 
-def join_scores(root, factor):
+def join_scores(root, factor, *, cut="b", text="X", mask="a", group_by="id // 2"):
+    """The selection is edited too. Other edits can leave its list and all its lengths as they were."""
     write_jsonl(root / "scores.jsonl", [{"id": n, "quality": n * factor % 5} for n in range(len(RECORDS))])
-    tl.select(root / "web", root / "scored", join=root / "scores.jsonl", on="id", overwrite=True)
+    web = root / "web"
+    edits = {"cut": tl.find(web, regex=f"{cut}$"), "replace": [(tl.find(web, " "), text)], "mask": tl.find(web, mask)}
+    tl.select(web, root / "scored", join=root / "scores.jsonl", on="id", **edits, group_by=group_by, overwrite=True)
 
 
 def write_raw(root, name, seed):
@@ -93,6 +96,10 @@ FILES = {
     "kept columns": lambda root: prepare_web(root, [each | {"score": 2 - each["score"]} for each in RECORDS]),
     "origins": lambda root: prepare_web(root, [{"text": "", "id": -1, "score": 0}, *RECORDS]),
     "joined scores": lambda root: join_scores(root, 3),
+    "a cut": lambda root: join_scores(root, 1, cut="ab"),
+    "a replacement": lambda root: join_scores(root, 1, text="Y"),
+    "a mask": lambda root: join_scores(root, 1, mask="c"),
+    "groups": lambda root: join_scores(root, 1, group_by="id // 3"),
     "a selection's list": lambda root: tl.select(root / "web", root / "scored", where="id > 4", overwrite=True),
     "an excluded list": lambda root: tl.select(root / "web", root / "unwanted", where="id < 9", overwrite=True),
     "another tool's tokens": lambda root: shutil.copy(root / "other.bin", root / "raw.bin"),
