@@ -248,6 +248,8 @@ def test_spans_of_another_text_are_refused_and_those_of_the_same_text_apply(data
         tl.select(data, cut=tl.select(late, cut=late))
     with pytest.raises(tl.TokenloomError, match=r"has no spans\. .* pass it as `without`"):
         tl.select(data, mask=data.select([1]))
+    with pytest.raises(tl.TokenloomError, match=r"has no spans\. "):
+        tl.select(data, mask=tl.select(data, group_by="repo"))
 
 
 def test_spans_follow_a_document_through_repeats_and_blends(data, tmp_path):
@@ -260,6 +262,42 @@ def test_spans_follow_a_document_through_repeats_and_blends(data, tmp_path):
     wanted = [text if text == ORIGINALS[0] else text[:-2] + "!" for text in all_texts(twice)]
     assert all_texts(result) == all_texts(tl.load(tmp_path / "out")) == ["other ab"] * 5 + wanted
     assert node_of(result).mix().stages == node_of(blend).mix().stages
+
+
+def test_a_blend_that_lists_a_document_with_and_without_edits_takes_the_spans_found_in_it(data):
+    both = tl.load({"type": "concatenated", "datasets": [data, tl.select(data, cut=with_spans(data, "^1.*?:"))]})
+    pattern = "^1|ab$"
+    result = tl.select(both, replace=[(with_spans(both, pattern), "!")])
+    assert all_texts(result) == [re.sub(pattern, "!", text) for text in all_texts(both)]
+    with pytest.raises(tl.TokenloomError, match="another text than"):
+        tl.select(both, cut=with_spans(data, pattern))
+
+
+def test_a_part_that_stands_in_two_groups_is_no_copy_of_itself(tmp_path):
+    lines, footer = ("".join(f"{name} has line {n}\n" for n in range(20)) for name in ("it", "the footer"))
+    texts = [("x", 1), (lines, 1), ("one\n" + footer, 2), ("two\n" + footer, 2), ("ten\n" + footer, 3)]
+    data = prepared(tmp_path / "data", [{"text": text, "g": g} for text, g in texts], keep="g")
+    groups = tl.select(data, where="source_row < 3", repeat="source_row", group_by="g")
+    assert all_texts(groups) == ["x<eos>" + lines, lines]
+    assert tl.duplicates(groups).num_documents == 0
+    groups = tl.select(data, repeat="if(source_row = 2, 2, 1)", group_by="g")
+    trimmed = tl.select(groups, cut=tl.duplicates(groups, passages=True))
+    assert sorted(all_texts(trimmed)) == sorted(["x<eos>" + lines, lines, f"one\n{footer}<eos>two\n", "ten\n"])
+
+
+def test_each_part_of_a_group_has_the_name_of_its_own_dataset(tmp_path):
+    members = [{"type": "file", "path": str(prepared(tmp_path / name, [name])), "name": name} for name in ("a", "b")]
+    group = tl.select({"type": "concatenated", "datasets": members}, group_by="1")
+    assert [piece.dataset for piece in group.samples(3).locate(0)] == ["a", "b"]
+    assert [piece["dataset"] for piece in tl.show(group, document=0)[0]["pieces"]] == ["a", "b"]
+
+
+def test_chunks_refuse_masked_text(data):
+    masked = tl.select(data, mask=with_spans(data, "a"))
+    with pytest.raises(tl.TokenloomError, match="has masked text and chunks have no mask"):
+        tl.load_chunks(masked, n_ctx=8)
+    chunks = tl.load_chunks(masked, n_ctx=8, allow="ignored-masks")
+    assert np.array_equal(chunks.targets, tl.load_chunks(data, n_ctx=8).targets)
 
 
 def test_a_null_among_several_keys_joins_nothing(data):
@@ -369,6 +407,17 @@ def test_a_conversation_keeps_its_markers_and_its_mask(name, tmp_path):
         with pytest.raises(tl.TokenloomError, match=r"line 1\): an edit would break the conversation's marker"):
             tl.select(data, cut=with_spans(data, pattern))
     assert tl.select(data, cut=with_spans(data, "(?s).+")).num_documents == 0
+
+
+@pytest.mark.parametrize(("asks", "answers"), [("### Instruction:\n", "### Response:\n"), ("USER: ", "ASSISTANT: ")])
+def test_a_conversation_keeps_headings_of_plain_words_but_for_those_in_an_answer(asks, answers, tmp_path):
+    records = [{"prompt": f"{asks}Say it.\n{answers}", "completion": f"Write {answers}now"}]
+    data = tl.load(prepared(tmp_path / "data", records, prompt_field="prompt", completion_field="completion"))
+    for pattern in ("^.", r"(?<=it\.\n)..", r"\w:(?=\sWrite)"):
+        with pytest.raises(tl.TokenloomError, match="would break the conversation's marker"):
+            tl.select(data, cut=with_spans(data, pattern))
+    result = tl.select(data, cut=with_spans(data, f"Say |(?<=Write ){answers}"))
+    assert all_texts(result) == [f"{asks}it.\n{answers}Write now"]
 
 
 def test_pairs_are_neither_edited_nor_joined():

@@ -128,6 +128,12 @@ def load_chunks(source: Any, **settings: Any) -> Chunks:
             "records are raw."
         )
         Allowed(config.allow).check([Hazard("ignored-masks", cause)])
+    if any(edits.has_masks for edits in node_of(dataset).stream.edits):
+        cause = (
+            f'"{dataset.name}" has masked text and chunks have no mask, so that text would be a target. '
+            "Use tl.load(folder).samples(seq_len), or select with `cut` in the place of `mask`."
+        )
+        Allowed(config.allow).check([Hazard("ignored-masks", cause)])
     row_bos = _row_bos(config.tokenizer, dataset) if starts_rows else None
     seq_len = config.n_ctx - 1 if starts_rows else config.n_ctx
     available, wanted = max(dataset.num_tokens - 1, 0) // seq_len, config.n_samples or 1

@@ -6,7 +6,7 @@ from json import dumps
 from typing import Any
 
 import tokenloom as tl
-from tokenloom.cli.declare import JSON, command
+from tokenloom.cli.declare import JSON, command, with_flags
 from tokenloom.cli.output import print_json, say, table
 from tokenloom.display import label_of, percent
 from tokenloom.errors import and_more
@@ -147,7 +147,7 @@ def show_held_out(splits: dict[str, dict[str, Any]]) -> None:
         table(["held out", "documents", "tokens", "of its tokens"], rows)
     for name, each in splits.items():
         if "missing" in each:
-            say(f'It has no split "{name}": {each["missing"]}')
+            say(f'It has no split "{name}": {with_flags(each["missing"])}')
         elif each["unreached"]:
             say(f'The split "{name}" was not searched for {", ".join(each["unreached"])}. A search takes --split all.')
 

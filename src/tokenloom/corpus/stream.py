@@ -319,6 +319,17 @@ class Stream(PicklesLightly):
             labels.append(label)
         return labels
 
+    def labels_of_parts(self, documents: Int64s, places: Int64s) -> list[str]:
+        """`labels_of` for parts of these documents, which come from the shards at these `places`.
+
+        A later part records only its shard. If that is under several names, the part has that of its document.
+        """
+        labels = self.labels_of(documents)
+        if not self.has_parts:
+            return labels
+        known = (self._labels_by_shard[self.shards[place]] for place in places.tolist())
+        return [min(names) if len(names) == 1 else own for own, names in zip(labels, known, strict=True)]
+
     def offsets(self, documents: Int64s) -> Int64s:
         """The first token of each document; `num_documents` stands for the end."""
         if not self.segments:
@@ -492,6 +503,18 @@ class Stream(PicklesLightly):
         for segment in self.segments:
             inner = segment.holder.parent._labels if isinstance(segment.holder, DocumentList) else set()
             labels |= inner if len(inner) > 1 else {segment.label}
+        return labels
+
+    @lazy
+    def _labels_by_shard(self) -> dict[Shard, set[str]]:
+        """Those that `labels_of` can give for the documents of each shard."""
+        labels: dict[Shard, set[str]] = {shard: set() for shard in self.shards}
+        for holder, label in {(segment.holder, segment.label) for segment in self.segments}:
+            if isinstance(holder, Shard):
+                labels[holder].add(label)
+                continue
+            for shard, inner in holder.parent._labels_by_shard.items():
+                labels[shard] |= {each or label for each in inner} if len(holder.parent._labels) > 1 else {label}
         return labels
 
     def _segments_of(self, documents: Int64s) -> Int64s:

@@ -99,15 +99,16 @@ def _row_of_documents(dataset: Dataset, numbers: list[int], speller: _Speller) -
     table = DocumentTable(node)
     records = table.rows(documents).to_pylist()
     shown = [name for name in table.names if name == "parent_document" or name in table.stored_names]
-    positions, labels = offsets_of(node.stream.lengths_of(documents)).tolist(), node.stream.labels_of(documents)
+    positions, parts = offsets_of(node.stream.lengths_of(documents)).tolist(), node.stream.parts_of(documents)
+    labels = node.stream.labels_of_parts(documents[parts.owner], parts.place)
     pieces = []
-    for owner, begin, length, place, number in np.stack(node.stream.parts_of(documents), axis=1).tolist():
+    for (owner, begin, length, place, number), label in zip(np.stack(parts, axis=1).tolist(), labels, strict=True):
         index, shard = int(documents[owner]), node.shards[place]
         if not begin:
             ids, trained = dataset.document(index), dataset.loss_mask(index)
         file, _, row = origin_of(shard, number) or (None, None, None)
         piece = Piece(
-            dataset=labels[owner] or dataset.name,
+            dataset=label or dataset.name,
             shard=shard.path,
             document=number,
             begin=begin,

@@ -78,7 +78,7 @@ class Provenance:
         in_source, begins = documents - self._space.first_documents[sources], runs.start - stream.offsets(documents)
         table = np.stack([runs.row, runs.column, begins, runs.length, sources, in_source, parts.place, parts.number], 1)
         pieces: list[list[Piece]] = [[] for _ in rows.sources]
-        for numbers, label in zip(table.tolist(), stream.labels_of(documents), strict=True):
+        for numbers, label in zip(table.tolist(), stream.labels_of_parts(documents, parts.place), strict=True):
             row, column, begin, length, source_number, number_in_source, place, document = numbers
             source, shard = self._sources[source_number], stream.shards[place]
             file, _, line = origin_of(shard, document) or (None, None, None)

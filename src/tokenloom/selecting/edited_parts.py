@@ -1,8 +1,10 @@
 """From the spans of some documents to the runs that they consist of after the edits."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +25,11 @@ from tokenloom.tokenization.windows import BadEdit
 # What chat templates spell as ordinary text: a role's name after a marker, and markers that are not special tokens.
 _ROLE = r" ?(?:system|developer|user|assistant|model|tool|ipython)\b"
 _TEXT_MARKERS = r"<[|｜][\w▁]+[|｜]>|\[/?INST\]|<</?SYS>>|</?(?:think|tool_call|tool_response)>"
+# Templates such as Alpaca's and Vicuna's open a turn with plain words. An answer may hold the same as its own text.
+_SPEAKER = "System|User|Human|Assistant"
+_HEADINGS = re.compile(
+    rf"(?:### ?(?:{_SPEAKER}|Instruction|Input|Response|Question|Answer)|\b(?:{_SPEAKER}|{_SPEAKER.upper()})):\n*"
+)
 
 
 class EditedParts:
@@ -87,13 +94,26 @@ class EditedParts:
         markers = re.compile(f"(?:{tokenizer.special_pattern.pattern}|{_TEXT_MARKERS})(?:{_ROLE})?\n*")
         for row, text in zip(rows.tolist(), decode_all(tokenizer, documents.take(rows)).to_pylist(), strict=True):
             begins, ends = np.array(spans[row]).T
-            for marker in markers.finditer(text):
+            for marker in [*markers.finditer(text), *self._headings(row, text)]:
                 if ((begins < marker.end()) & (ends > marker.start())).any():
                     raise BadEdit(row, f"would break the conversation's marker {marker[0].strip()}")
         firsts, ends = edits.tokens
-        trained = np.diff(offsets_of(documents.trained)[np.stack([firsts, ends])], axis=0)[0]
+        trained = np.diff(offsets_of(self._trained)[np.stack([firsts, ends])], axis=0)[0]
         if len(mixed := edits.row[self._has_prompt[edits.row] & (trained > 0) & (trained < ends - firsts)]):
             raise BadEdit(int(mixed[0]), "would reach from text that takes no loss into text that does")
+
+    def _headings(self, row: int, text: str) -> list[re.Match[str]]:
+        """Those that take no loss, so that they are no part of an answer."""
+        found = list(_HEADINGS.finditer(text))
+        if not found:
+            return found
+        begins = np.array([each.start() for each in found])
+        tokens, _ = self._text.stretches(Spans.of(np.full_like(begins, row), begins, begins, len(self._starts))).tokens
+        return list(itertools.compress(found, ~self._trained[tokens]))
+
+    @cached_property
+    def _trained(self) -> Bools:
+        return self._text.documents.trained
 
     def _runs_of(self, spliced: Spliced, masks: Stretches, is_gone: Bools) -> tuple[Runs, Int64s, Array]:
         offsets, windows, new = self._text.documents.offsets, spliced.windows, spliced.tokens

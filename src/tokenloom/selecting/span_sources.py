@@ -32,6 +32,9 @@ class SpanSource:
     def __init__(self, asked: Asked, data: Node, tokenizer: Tokenizer, path: str) -> None:
         self.asked, self._tokenizer, found = asked, tokenizer, asked.found
         self._may_differ = any(each.changes_text for each in [*found.stream.edits, *data.stream.edits])
+        # A blend may list a document with and without edits. If all of it was searched, each text has its own spans.
+        searched = found.selection.parent.stream if found.selection and self._may_differ else None
+        self._saw_every_text = searched is not None and _holds_all(searched, data.stream)
         self._twins = dict(zip(data.shards, stand_ins(data.shards, found.shards), strict=True))
         pairs, index = GrowingArray(path), [np.zeros((3, 0), np.int64)]
         for parts, spans, hashes in self._found_by_part():
@@ -55,12 +58,14 @@ class SpanSource:
     def spans_for(self, stream: Stream, parts: Parts, tokens: Documents) -> tuple[Spans, Int64s]:
         """With a row for each part, whose `tokens` include its markers. Also the parts that now have another text."""
         which, rows = self.rows_for(stream, parts)
+        changed = which[:0]
+        if self._may_differ and len(which):
+            fits = _hashes(tokens)[which] == self._hashes[rows]
+            changed = changed if self._saw_every_text else which[~fits]
+            which, rows = which[fits], rows[fits]
         counts = self._offsets[rows + 1] - self._offsets[rows]
         begins, ends = self._pairs.take(ranges(2 * self._offsets[rows], 2 * counts)).reshape(-1, 2).T
-        spans = Spans.of(np.repeat(which, counts), begins, ends, len(tokens))
-        if not self._may_differ or not len(which):
-            return spans, which[:0]
-        return spans, which[_hashes(tokens)[which] != self._hashes[rows]]
+        return Spans.of(np.repeat(which, counts), begins, ends, len(tokens)), changed
 
     def _found_by_part(self) -> Iterator[tuple[Parts, Spans, Int64s]]:
         """The parts that have spans, with those and with a hash of their tokens."""
@@ -76,7 +81,8 @@ class SpanSource:
             for batch in batches_of(stream.lengths_of(documents[listed])):
                 yield self._with_hashes(documents[listed[batch]], spans.take(listed[batch]))
         if not has_values:
-            was_edited = ", since those of its parent do not fit its edited text" if stream.is_edited else ""
+            had_spans = stream.is_edited and spelled_as([SPANS], table.names)
+            was_edited = ", since those of its parent do not fit its edited text" if had_spans else ""
             raise TokenloomError(
                 f"{self.asked.name} has no {SPANS}{was_edited}. `find`, `leaks` and `duplicates` of passages give that "
                 "column. To leave whole documents out, pass it as `without`."
@@ -108,6 +114,12 @@ class SpanSource:
         rows = ranges(first_parts, counts)
         low, high = (np.clip(np.repeat(each, counts), begins[rows], ends[rows]) - begins[rows] for each in (low, high))
         return Spans.of(rows, low, high, len(tokens))
+
+
+def _holds_all(stream: Stream, other: Stream) -> bool:
+    """Whether each segment of `other` is one of its own, with the same edits."""
+    ours, theirs = ({Stream([segment]).content_key for segment in each.segments} for each in (stream, other))
+    return theirs <= ours
 
 
 def _hashes(tokens: Documents) -> Array:
