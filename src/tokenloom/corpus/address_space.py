@@ -15,7 +15,7 @@ from tokenloom.shards.base import Shard
 from tokenloom.storage import overlapped
 from tokenloom.storage.random_access import reads_reach_the_disk
 
-_BYTES_AT_ONCE = 1 << 20  # a gather makes a copy on the way, which at this size stays in the processor's cache
+_BYTES_AT_ONCE = 1 << 18  # a gather makes a copy on the way, which at this size stays in the processor's cache
 
 
 class AddressSpace(PicklesLightly):
