@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-EXTRAS = ("curate", "datasets", "plot", "ray", "s3")
+EXTRAS = ("curate", "datasets", "learn", "plot", "ray", "s3")
 TEST_TOOLS = ("hypothesis", "jsonschema", "moto[server]", "psutil", "pytest", "pytest-xdist")
 TRAINERS = ("accelerate", "megatron", "torch", "torchdata", "transformers", "trl")
 
