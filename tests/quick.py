@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 
 SLOW_TO_IMPORT = {"accelerate", "grain", "lightning", "matplotlib", "megatron", "ray", "torch", "transformers", "trl"}
-SLOW_TO_CALL = ("tokenloom.tokenization.sources._files_on_hub", "tracemalloc.start")
+SLOW_TO_CALL = ("tokenloom.tokenization.hub.files_on_hub", "tracemalloc.start")
 
 
 def _skip_what_is_slow(event, arguments):

@@ -1,4 +1,4 @@
-"""Array types, and the few operations on ragged data (a flat array plus offsets) that every room needs."""
+"""Array types, and common operations on arrays and on ragged data (a flat array plus offsets)."""
 
 import json
 from collections.abc import Iterator

@@ -17,7 +17,7 @@ pc = ImportedOnUse("pyarrow.compute")  # a tenth of the time of a small `prepare
 
 
 def strings_over(data: Any, offsets: Int64s) -> pa.Array:
-    """Without a copy, and without checking that the bytes are UTF-8."""
+    """Bytes and their offsets as an array, without a copy and without checking that they are UTF-8."""
     return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
@@ -65,12 +65,19 @@ def take_runs(values: Array, offsets: Int64s, indices: Int64s) -> Array:
 
 
 def is_valid(texts: pa.Array) -> bool:
-    """Arrow checks UTF-8 faster than Python decodes it, and releases the GIL."""
+    """Whether all the texts are UTF-8. Arrow checks that faster than Python decodes, and releases the GIL."""
     try:
         texts.validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True
+
+
+def which_invalid(texts: pa.Array) -> Bools:
+    """Which texts are not UTF-8. They are checked one by one only if some are not."""
+    if is_valid(texts):
+        return np.zeros(len(texts), np.bool_)
+    return np.array([not is_valid(texts[row : row + 1]) for row in range(len(texts))])
 
 
 def trimmed_runs(values: Array, offsets: Int64s, before: Int64s, after: Int64s) -> tuple[Array, Int64s]:

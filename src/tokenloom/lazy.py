@@ -34,7 +34,7 @@ class PicklesLightly:
 
 @functools.cache
 def listed_class(package: str, place: str) -> Any:
-    """The class at `module:Name` in a package. Tables name classes so, and then `--help` can read them at no cost."""
+    """The class at `module:Name` in a package. A table that names its classes so can be read without importing them."""
     return pkgutil.resolve_name(f"{package}.{place}")
 
 
@@ -50,7 +50,7 @@ class ImportedOnUse:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """While very many objects are made and none is garbage, looking for cycles takes half of the time."""
+    """Switch the garbage collector off while very many lasting objects are made. It would take half of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

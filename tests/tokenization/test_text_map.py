@@ -72,7 +72,7 @@ def test_a_token_starts_where_the_text_before_it_ends(name):
         assert in_bytes[row] == list(
             itertools.pairwise(itertools.accumulate(map(len, map(str.encode, text)), initial=0))
         )
-    tokens = mapped.characters_to_tokens(characters)
+    tokens = mapped.bytes_to_tokens(in_bytes)
     held = mapped.tokens_to_bytes(tokens)
     assert (held.begins <= in_bytes.begins).all() and (held.ends >= in_bytes.ends).all()
     inner = mapped.tokens_to_bytes(Spans(tokens.begins + 1, tokens.ends - 1, tokens.offsets))

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from tokenloom.arrow_buffers import as_flags, strings_over
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import AuditMismatch, Encoder, Tokenizer
-from tokenloom.tokenization.definition import Json, markers_of, stage_of, steps_of
+from tokenloom.tokenization.definition import NFC, Json, markers_of, stage_of, steps_of
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.split_patterns import SPLIT_PATTERNS
@@ -27,11 +27,10 @@ CLASS_OF_MODEL: dict[str | None, str | None] = {
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gpt_neox", "mamba", "mamba2", "mpt", "olmo", "olmoe"), "GPTNeoXTokenizer"),
 }
-_NFC = [{"type": "NFC"}]
 
 
 def rebuilt_by_transformers(tokenizer: Tokenizer) -> Tokenizer | None:
-    """None if no difference is known, or if the user named the very tokenizer.json."""
+    """The tokenizer that transformers runs. None if no difference is known, or if the user named a tokenizer.json."""
     if not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.name.lower().endswith(".json"):
         return None
     pipeline = tokenizer.pipeline | _rebuilt_stages(tokenizer) | {"added_tokens": _added_tokens(tokenizer)}
@@ -76,7 +75,7 @@ def _class_of(config: Json) -> str | None:
 
 
 def _rebuilt_stages(tokenizer: HuggingFaceTokenizer) -> Json:
-    """Those that come out otherwise than in tokenizer.json."""
+    """The stages of the pipeline that transformers builds otherwise than tokenizer.json has them."""
     pipeline, config, model = tokenizer.pipeline, tokenizer.config, tokenizer.pipeline["model"]
     if model["type"] != "BPE" or tokenizer.parsed.is_format_2 or tokenizer.name.lower() == "allenai/dolma2-tokenizer":
         return {}
@@ -88,12 +87,12 @@ def _rebuilt_stages(tokenizer: HuggingFaceTokenizer) -> Json:
         case "GPT2Tokenizer":
             splitters = [byte_level]
         case "GPTNeoXTokenizer":
-            normalizers, splitters = _NFC, [byte_level]
+            normalizers, splitters = [NFC], [byte_level]
             stages |= {"post_processor": None} if any(markers_of(pipeline)) else {}
         case "Qwen2Tokenizer":
             pattern = {"Regex": SPLIT_PATTERNS["Qwen 2"][0]}
             split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-            normalizers, splitters = _NFC, [split, byte_level | {"use_regex": False}]
+            normalizers, splitters = [NFC], [split, byte_level | {"use_regex": False}]
         case "LlamaTokenizer" if model.get("byte_fallback"):
             scheme = "always" if config.get("legacy") else "first"
             scheme = "never" if config.get("add_prefix_space") is False else scheme

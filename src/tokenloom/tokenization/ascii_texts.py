@@ -1,10 +1,11 @@
-"""Normalizing takes most of the time that tokenizers 1.0 spends on BERT's pipeline, and a fifth of that on T5's.
+"""A quick way to normalize ASCII text, on which tokenizers 1.0 spends most of its time for BERT, and a fifth for T5.
 
 Within ASCII those normalizers only replace or remove single characters. So the library is asked once what becomes of
 each, and an ASCII text is then translated by that table and given to the rest of the pipeline.
 """
 
 import itertools
+import json
 from typing import NamedTuple, Self
 
 from tokenloom.tokenization import library
@@ -33,7 +34,7 @@ class AsciiNormalizer(NamedTuple):
         vocab = {token: number for number, token in enumerate([*_ASCII, "<other>"])}
         model = {"type": "BPE", "vocab": vocab, "merges": [], "unk_token": "<other>"}
         spelling = {"version": "1.0", "normalizer": stage_of(tabled, "normalizer"), "model": model}
-        results = [each.ids for each in library.compiled(definition.text_of(spelling)).encode_batch(_ASCII)]
+        results = [each.ids for each in library.compiled(json.dumps(spelling)).encode_batch(_ASCII)]
         if any(len(ids) > 1 or _OTHER in ids for ids in results):
             return None
         table = bytes(ids[0] if ids else 0 for ids in results).ljust(256)
@@ -41,7 +42,7 @@ class AsciiNormalizer(NamedTuple):
         return cls(table, removed, pipeline | {"normalizer": stage_of(steps[len(tabled) :], "normalizer")})
 
     def takes(self, text: str) -> bool:
-        """`Precompiled` reads CR and LF together as one character."""
+        """Whether the table serves this text. Not with a CR, since `Precompiled` reads CR and LF as one character."""
         return text.isascii() and "\r" not in text
 
     def normalized(self, text: str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, text_buffers
-from tokenloom.arrow_buffers import as_arrow, is_valid, strings_of, strings_over, trimmed_runs
+from tokenloom.arrow_buffers import as_arrow, strings_of, strings_over, trimmed_runs, which_invalid
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.tokenization.base import Tokenizer
@@ -32,8 +32,7 @@ def decode_with_exceptions(tokenizer: Tokenizer, documents: Documents) -> tuple[
         doubtful = dropped < 0
         data, offsets = trimmed_runs(data, offsets, np.maximum(dropped, 0), np.zeros_like(dropped))
     texts = strings_over(data, offsets)
-    if not is_valid(texts):  # each decoder has its own way to mark half a character
-        doubtful |= [not is_valid(texts[index : index + 1]) for index in range(len(texts))]
+    doubtful |= which_invalid(texts)  # each decoder has its own way to mark half a character
     if not doubtful.any():
         return texts, doubtful
     places = np.where(doubtful, len(texts) + offsets_of(doubtful)[:-1], np.arange(len(texts)))

@@ -19,6 +19,9 @@ Json = dict[str, Any]
 
 BYTES_DEFINITION = '{"type": "bytes", "version": 1}\n'
 PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+NFC = {"type": "NFC"}
+SPACE_AS_BAR = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}  # SentencePiece's normalizer
+
 _STAGES = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
 _MODEL = re.compile(r'"model"\s*:\s*(?=\{)')
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
@@ -57,7 +60,7 @@ class Definition:
         return derived.remembered([self._hash, *question], work_out)
 
     def _outline(self) -> Json:
-        """Touches all that is read later without the library's help, so that a fault shows here."""
+        """All but the vocabulary and the merges. It reads every part that we use, so that a faulty file fails here."""
         with collector_paused():
             rest, model, place = _cut_out_model(self._text)
         self.model = model | {"type": model.get("type") or _type_of(model)}
@@ -100,7 +103,7 @@ class Definition:
         return bool(self.pipeline.get("version") == "2.0")
 
     def numbered(self, added_tokens: list[Json]) -> list[Json]:
-        """The library ignores the ids in the file: a token keeps the one it has, or else takes the next."""
+        """The added tokens with the library's ids, not the file's: a token's id in the vocabulary, or the next free."""
         next_id = len(self.model["vocab"])
         found: dict[str, Json] = {}
         for token in added_tokens:
@@ -167,7 +170,7 @@ def _cut_out_model(text: str) -> tuple[Json, Json, tuple[int, int]]:
 
 
 def _type_of(model: Json) -> str:
-    """Old files, such as GPT-2's, do not say."""
+    """The type of a model that does not name it, as in GPT-2's file."""
     if "merges" in model:
         return "BPE"
     if isinstance(model["vocab"], list):
@@ -192,7 +195,7 @@ def steps_of(pipeline: Json, stage: str) -> list[Json]:
 
 
 def stage_of(steps: list[Json], stage: str) -> Json | None:
-    """The way back from `steps_of`."""
+    """A stage that runs these steps: the inverse of `steps_of`."""
     return {"type": "Sequence", _KEY_OF_SEQUENCE[stage]: steps} if len(steps) > 1 else next(iter(steps), None)
 
 
@@ -204,7 +207,7 @@ BYTE_LEVEL_ALPHABET = frozenset(as_byte_level(bytes(range(256))))
 
 
 def from_byte_level(token: str) -> bytes:
-    """A token that is not spelled in the byte-level alphabet stands for its own text."""
+    """The bytes of a token. One that is not spelled in the byte-level alphabet stands for its own text."""
     return token.translate(_MOVED_BACK).encode("latin-1") if BYTE_LEVEL_ALPHABET.issuperset(token) else token.encode()
 
 

@@ -90,7 +90,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @cached_property
     def _added_ids(self) -> dict[str, int]:
-        """Markers are nearly always among them, and are then found without the vocabulary."""
+        """The ids of the added tokens. Markers are nearly always among them, so the vocabulary need not be parsed."""
         return {token["content"]: token["id"] for token in self.pipeline["added_tokens"]}
 
     def token_id(self, token: str) -> int | None:
@@ -168,7 +168,7 @@ def _after(step: Json, tokens: list[bytes]) -> tuple[list[bytes], Decoding]:
 
 
 def _after_fusing(step: Json, tokens: list[bytes]) -> tuple[list[bytes], Decoding]:
-    """The step sees one string, so it could reach across tokens."""
+    """As `_after`, once the tokens are one string, in which a step could reach across them."""
     if step["type"] == "Strip" and (step["content"], step["start"], step["stop"]) == (" ", 1, 0):
         return tokens, Decoding.JOINED_BUT_FOR_LEADING_SPACES
     return _after(step, tokens)[0], Decoding.OTHER

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.tokenization import split_patterns
-from tokenloom.tokenization.definition import Definition, Json, steps_of
+from tokenloom.tokenization.definition import SPACE_AS_BAR, Definition, Json, steps_of
 
 LONG_TEXT = 1 << 20
 _STRETCH = 1 << 17
@@ -23,7 +23,6 @@ _ENDINGS = " \n,.，。"
 # These change a character by itself or with its neighbours, and leave a letter and a space what they are.
 _LOCAL_NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Nmt", "Precompiled")
 _LOCAL_PATTERNS = ({"Regex": " {2,}"}, {"String": "``"}, {"String": "''"})
-_SPACE_AS_BAR = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _RESPELLING = ("ByteLevel", "Metaspace")
 
 Encode = Callable[[list[str]], list[list[int]]]
@@ -67,10 +66,10 @@ def safe_endings(definition: Definition) -> str:
     if not all(map(_is_local, normalizers)) or None in endings:
         return ""
     if not any(endings):
-        only_respells = all(step == _SPACE_AS_BAR or step["type"] == "Prepend" for step in normalizers)
+        only_respells = all(step == SPACE_AS_BAR or step["type"] == "Prepend" for step in normalizers)
         is_spelled_plainly = only_respells and all(step["type"] != "ByteLevel" for step in splitters)
         return _never_merged(definition) if is_spelled_plainly else ""
-    if _SPACE_AS_BAR in normalizers:
+    if SPACE_AS_BAR in normalizers:
         return ""
     # Only the first step that cuts is sure to see the text as it is written.
     first = next(each for step, each in zip(splitters, endings, strict=True) if each or step["type"] in _RESPELLING)
@@ -79,7 +78,7 @@ def safe_endings(definition: Definition) -> str:
 
 def _is_local(normalizer: Json) -> bool:
     if normalizer["type"] == "Replace":
-        return normalizer == _SPACE_AS_BAR or normalizer["pattern"] in _LOCAL_PATTERNS
+        return normalizer == SPACE_AS_BAR or normalizer["pattern"] in _LOCAL_PATTERNS
     return normalizer["type"] in (*_LOCAL_NORMALIZERS, "Prepend", "Strip")
 
 
@@ -100,7 +99,7 @@ def _endings_of(splitter: Json) -> str | None:
 
 
 def _never_merged(definition: Definition) -> str:
-    """Llama 2, Mistral and Gemma see a text as one word. But merges cannot cross a place that no token spans."""
+    """The endings that no merge joins to a letter. Llama 2, Mistral and Gemma, which do not split, can be cut there."""
     model = definition.pipeline["model"]
     if model["type"] != "BPE" or not model.get("byte_fallback") or model.get("ignore_merges"):
         return ""

@@ -18,7 +18,7 @@ from tokenloom.arrays import Bools, Int64s, text_buffers
 from tokenloom.arrow_buffers import as_arrow, as_flags, strings_of
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Encoder, Tokenizer
-from tokenloom.tokenization.definition import steps_of
+from tokenloom.tokenization.definition import NFC, steps_of
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 
@@ -81,7 +81,7 @@ def tokens_within_bytes(
 
 
 def _may_gain_bytes(tokenizer: Tokenizer, texts: Any) -> Bools:
-    """Byte-level BPE at most drops bytes. So tokens that are as long as their text spell it, which is quick to see."""
+    """Which texts may be changed without getting shorter. For the others, equal length shows an exact spelling."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return np.ones(len(texts), np.bool_)
     pipeline = tokenizer.pipeline
@@ -90,7 +90,7 @@ def _may_gain_bytes(tokenizer: Tokenizer, texts: Any) -> Bools:
     is_plain = (
         only_cuts and tokenizer.token_bytes.decoding is Decoding.JOINED and not pipeline["model"].get("unk_token")
     )
-    if is_plain and normalizers == [{"type": "NFC"}]:
+    if is_plain and normalizers == [NFC]:
         return ~as_flags(pc.string_is_ascii(texts))
     return np.full(len(texts), not is_plain or bool(normalizers))
 
@@ -138,7 +138,7 @@ def _in_spellings(
 
 
 def _settled(whole: bytes, places: Iterable[int], contexts: list[bytes]) -> list[int]:
-    """Where both sides of an edge went into one character, the edge moves to before it."""
+    """The places, where each that fell within a character made of both its sides has moved to before that character."""
     settled = [0]
     for place, context in zip(places, contexts, strict=True):
         tail = context[-_TAIL_BYTES:]

@@ -1,5 +1,6 @@
-"""Where a character of a decoded text lies among its tokens, told from the ids alone. Hardly any text is decoded.
+"""Where a character of a decoded text lies among its tokens, told from the ids alone.
 
+Edits use this in place of a `TextMap`, which decodes every document. Here only the rare irregular ones are decoded.
 A position is a token's number in the batch and a byte within that token, packed into one number that keeps their order.
 """
 
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges
-from tokenloom.arrow_buffers import is_valid, looked_up, strings_over
+from tokenloom.arrow_buffers import as_arrow, looked_up, strings_over, which_invalid
 from tokenloom.documents import Documents
 from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
@@ -112,15 +113,12 @@ def _leads_of(spellings: TokenBytes) -> tuple[Int64s, Int64s]:
 
 
 def _has_broken_characters(spellings: TokenBytes, documents: Documents) -> Bools:
-    """Only tokens that hold a part of a character are spelled, each with the token that follows it."""
+    """Which documents do not spell UTF-8. Only the tokens with a part of a character, and the next, are looked at."""
     is_wanted = looked_up(_is_partial(spellings), documents.tokens)
     is_wanted = np.append(is_wanted[:1], is_wanted[1:] | is_wanted[:-1])
     wanted = np.flatnonzero(is_wanted)
     texts = spellings.spell(Documents(documents.tokens[wanted], wanted.searchsorted(documents.offsets)))
-    texts = texts.view("large_string")
-    if is_valid(texts):
-        return np.zeros(len(texts), np.bool_)
-    return np.array([not is_valid(texts[row : row + 1]) for row in range(len(texts))])
+    return which_invalid(texts.view("large_string"))
 
 
 @lru_cache(maxsize=2)
@@ -128,6 +126,5 @@ def _is_partial(spellings: TokenBytes) -> Bools:
     """For each id, whether its bytes are not whole characters, or none at all."""
     is_partial: Bools = spellings.lengths == 0
     wide = np.unique(spellings.offsets.searchsorted(np.flatnonzero(spellings.data >= 0x80), "right") - 1)
-    tokens = strings_over(spellings.data, spellings.offsets)
-    is_partial[wide] = [not is_valid(tokens[number : number + 1]) for number in wide.tolist()]
+    is_partial[wide] = which_invalid(strings_over(spellings.data, spellings.offsets).take(as_arrow(wide)))
     return is_partial

@@ -112,7 +112,10 @@ class Splicer:
         return encoded.documents
 
     def _old_tokens(self, text: Spelled, windows: Stretches, origins: Int64s, bounds: Int64s, new: Documents) -> Int64s:
-        """Tokens are placed from the end of their window, as the first may spell a space that its text lacks."""
+        """For each new token, the old token in its place if that has the same id, or else `NEW`.
+
+        Tokens are placed from the end of their window, as the first may spell a space that its text lacks.
+        """
         if not len(origins):
             return np.full(len(new.tokens), NEW)
         starts = offsets_of(self.tokenizer.token_bytes.lengths[new.tokens])

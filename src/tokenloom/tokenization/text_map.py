@@ -58,7 +58,7 @@ class TextMap(Texts):
     """The texts of documents that are without their markers, as `Dataset.texts` gives them."""
 
     def __init__(self, tokenizer: Tokenizer, documents: Documents) -> None:
-        texts, self._exceptions = decode_with_exceptions(tokenizer, documents)
+        texts, self._is_irregular = decode_with_exceptions(tokenizer, documents)
         super().__init__(texts)
         self.tokenizer, self.documents = tokenizer, documents
 
@@ -67,10 +67,10 @@ class TextMap(Texts):
         """Token i of the batch is `data[token_starts[i]:token_starts[i + 1]]`: maybe nothing, or half a character."""
         documents = self.documents
         sizes = self.tokenizer.token_bytes.lengths.take(documents.tokens)
-        for row in np.flatnonzero(self._exceptions & documents.is_filled()).tolist():
+        for row in np.flatnonzero(self._is_irregular & documents.is_filled()).tolist():
             sizes[documents.offsets[row] : documents.offsets[row + 1]] = self._followed(row)
         firsts = documents.offsets[:-1][documents.is_filled()]
-        if len(firsts):  # whatever a text is shorter than its tokens, the first of them has lost
+        if len(firsts):  # spaces that decoding dropped come off each text's first token
             sizes[firsts] -= np.add.reduceat(sizes, firsts) - np.diff(self.offsets)[documents.is_filled()]
         return offsets_of(sizes)
 
@@ -88,9 +88,6 @@ class TextMap(Texts):
     def tokens_to_characters(self, spans: Spans) -> Spans:
         return self.bytes_to_characters(self.tokens_to_bytes(spans))
 
-    def characters_to_tokens(self, spans: Spans) -> Spans:
-        return self.bytes_to_tokens(self.characters_to_bytes(spans))
-
     def _followed(self, row: int) -> Int64s:
         """How many bytes of a text each of its tokens gave."""
         text, ids = self.data[self.offsets[row] : self.offsets[row + 1]].tobytes(), self.documents[row].tolist()
@@ -104,7 +101,7 @@ class TextMap(Texts):
 
 
 def _place_after(spelling: bytes, text: bytes, place: int) -> int:
-    """A decoder keeps each byte, drops it, or puts U+FFFD or a space for it."""
+    """Where a token that starts at `place` ends. A decoder keeps each byte, drops it, or writes U+FFFD or a space."""
     if text.startswith(spelling, place) and not text.startswith(_REPLACEMENT, place):
         return place + len(spelling)
     for byte in spelling.replace(_REPLACEMENT, b"?"):

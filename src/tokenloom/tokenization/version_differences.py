@@ -6,7 +6,7 @@ pipeline with the old tables spelled out. What remains are odd pipelines, for wh
 
 from tokenloom.tokenization import code_points, split_patterns
 from tokenloom.tokenization.code_points import Ranges, character_class
-from tokenloom.tokenization.definition import Definition, Json, as_byte_level, steps_of
+from tokenloom.tokenization.definition import Definition, Json, as_byte_level, stage_of, steps_of
 
 _CHANGED_BY_STEP = {
     **dict.fromkeys(("NFC", "NFD", "NFKC", "NFKD"), code_points.NORMALIZED_SINCE_1),
@@ -43,7 +43,7 @@ def why_versions_may_differ(pipeline: Json) -> str | None:
 
 
 def loses_text_in_version_1(definition: Definition) -> bool:
-    """After `ByteLevel` it does not fall back on `<0x..>` tokens, and so drops a byte that the vocabulary lacks."""
+    """Whether it needs `<0x..>` tokens after `ByteLevel`. Version 1 ignores those, and drops their bytes."""
     pipeline, model = definition.pipeline, definition.pipeline["model"]
     if not model.get("byte_fallback") or model["type"] != "BPE":
         return False
@@ -53,7 +53,7 @@ def loses_text_in_version_1(definition: Definition) -> bool:
 
 
 def changed_characters(pipeline: Json) -> Ranges:
-    """A text that holds none of these needs no help."""
+    """The characters that the two versions treat differently in this pipeline."""
     steps = steps_of(pipeline, "normalizer") + steps_of(pipeline, "pre_tokenizer")
     return [each for step in steps for each in _CHANGED_BY_STEP.get(step["type"], [])]
 
@@ -61,13 +61,10 @@ def changed_characters(pipeline: Json) -> Ranges:
 def with_old_tables(pipeline: Json) -> Json:
     """A pipeline that does in either version what the given one does in 0.23."""
     changed = dict(pipeline)
-    for stage, key, rewrite in [
-        ("normalizer", "normalizers", _old_normalizer),
-        ("pre_tokenizer", "pretokenizers", _old_splitter),
-    ]:
+    for stage, rewrite in [("normalizer", _old_normalizer), ("pre_tokenizer", _old_splitter)]:
         steps = steps_of(pipeline, stage)
         if any(step["type"] in _CHANGED_BY_STEP for step in steps):
-            changed[stage] = {"type": "Sequence", key: [each for step in steps for each in rewrite(step)]}
+            changed[stage] = stage_of([each for step in steps for each in rewrite(step)], stage)
     return changed
 
 

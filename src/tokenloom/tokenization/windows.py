@@ -73,7 +73,7 @@ class WindowFinder:
 
     @cached_property
     def contexts(self) -> list[str]:
-        """Behind one of these, a window is encoded as it would be in its place."""
+        """What to put before a window to encode it as in its place: at the start, after a word, or after a wall."""
         if not isinstance(self._tokenizer, HuggingFaceTokenizer):
             return ["", "", ""]
         return ["", "a", "" if self._starts_afresh_after_walls else "\0"]  # no token joins NUL to anything
@@ -146,7 +146,7 @@ class WindowFinder:
 
 
 def _ends_in_a_letter(token: bytes) -> bool:
-    """By tables so old that every library agrees with them."""
+    """Whether its last character is a letter, by Unicode tables so old that every library agrees with them."""
     if token[-1:].isascii():
         return token[-1:].isalpha()
     last = token.decode(errors="replace")[-1]

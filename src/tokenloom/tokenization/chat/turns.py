@@ -5,7 +5,7 @@ end-of-turn token. Both are learned from a made-up conversation. Every result is
 conversation is rendered again with a tracer in each message, and only the assistant's may land in a turn.
 
 Tracers are noncharacters that are put into a copy of the messages. Its rendering shows what became of each part.
-Most conversations need none of their own: their rendering is that of the tracers alone, with the messages in place.
+The second rendering is spared if the first equals that of bare tracers in the same roles, with each message put in.
 """
 
 import contextlib
@@ -41,8 +41,9 @@ class Traced(NamedTuple):
 
 
 def trace(messages: list[Message]) -> Traced:
-    """Reasoning is traced only where it is to be trained on: many templates rightly drop that of earlier turns.
+    """A copy of the messages with a tracer in each part that a rendering must keep.
 
+    Reasoning is traced only where it is to be trained on: many templates rightly drop that of earlier turns.
     So is the text beside a tool call, which gpt-oss takes for reasoning.
     """
     copies, tracers = [], []
@@ -215,7 +216,7 @@ def _header_in(asked: str, before: str) -> list[str]:
 
 
 def _joined_where_they_touch(regions: list[Span]) -> list[Span]:
-    """Tags may stand round a turn and, apart from it, round the token that ends it."""
+    """Regions that touch become one: a template may have tags round a turn, and others round its end token."""
     joined = regions[:1]
     for begin, end in regions[1:]:
         if begin == joined[-1][1]:

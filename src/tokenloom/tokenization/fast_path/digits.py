@@ -24,13 +24,13 @@ def are_never_joined(vocab: dict[str, int]) -> bool:
 
 
 def added_tokens(vocab: dict[str, int], stand_in: int) -> list[Json]:
-    """The id `stand_in` gives away a document that held a mark itself."""
+    """A token for each digit's mark. The last gets the id `stand_in`, which sends its document to the reference."""
     ids = [*(vocab[digit] for digit in _DIGITS), stand_in]
     return [{"id": number, "content": mark} | PLAIN_TOKEN for number, mark in zip(ids, MARKS, strict=True)]
 
 
 def mark(text: Array) -> None:
-    """In place. To cut before a digit is never wrong, so every byte outside ASCII counts as a space."""
+    """Replace each digit after two spaces, in place. A needless cut is harmless, so non-ASCII counts as a space."""
     may_be_space = text.view(np.int8) <= ord(" ")
     if (is_mark := text - _FIRST_MARK < len(MARKS)).any():
         text[is_mark] = _TAKEN

@@ -18,7 +18,7 @@ from tokenloom.lazy import collector_paused
 from tokenloom.tokenization import library
 from tokenloom.tokenization.base import NO_FRAME, AuditMismatch, Encoded, Encoder, Frame
 from tokenloom.tokenization.code_points import Screen, any_of
-from tokenloom.tokenization.fast_path import SEPARATOR, Unsupported, check_model
+from tokenloom.tokenization.fast_path import SEPARATOR, Unsupported
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 
 if TYPE_CHECKING:
@@ -61,10 +61,8 @@ class GuardedEncoder(Encoder):
         if not fast_path:
             self._give_up("the audit found a wrong id from gigatoken")
             return
-        try:
-            check_model(tokenizer)
-        except Unsupported as reason:
-            self._give_up(str(reason))
+        if reason := _why_never_fast(tokenizer):
+            self._give_up(reason)
             return
         self._give_up("gigatoken is not worth starting for so little text")
         self._bytes_until_start = _BYTES_WORTH_STARTING if library.is_version_1() else 0
@@ -192,9 +190,19 @@ class GuardedEncoder(Encoder):
             raise Unsupported(f"gigatoken and tokenizers disagree on {text[:60]!r}")
 
     def _yields_id_of_any(self, quoted: list[str], framed: Array) -> bool:
-        """As in T5, whose ordinary vocabulary holds `</s>`."""
+        """Whether a quoted special token got its own id all the same, as `</s>` does in T5's ordinary vocabulary."""
         ids = framed[len(self._frame.before) : len(framed) - len(self._frame.after)]
         return any(self._tokenizer.special_tokens[token] in ids for token in quoted)
+
+
+def _why_never_fast(tokenizer: HuggingFaceTokenizer) -> str | None:
+    """The reasons that can be told at once, without the vocabulary. `pipelines.py` looks for the others."""
+    model = tokenizer.pipeline["model"]
+    if model["type"] != "BPE":
+        return f"{model['type']} models have no fast path"
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        return "it marks parts of words with a prefix or suffix"
+    return "gigatoken does not read the files that tokenizers 1 saves" if tokenizer.parsed.is_format_2 else None
 
 
 def _taken(texts: Any, ascending: Int64s) -> Any:

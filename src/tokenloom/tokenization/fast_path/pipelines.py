@@ -4,107 +4,29 @@ gigatoken loads many pipelines that it does not implement and then gives wrong i
 allowed and not of what is known to fail.
 """
 
-import re
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from tokenloom.arrays import Array, Bools, Int64s, offsets_of
-from tokenloom.arrow_buffers import holds, strings_of
-from tokenloom.documents import Documents
 from tokenloom.tokenization import code_points, library
-from tokenloom.tokenization.base import longest_of
-from tokenloom.tokenization.code_points import any_of
-from tokenloom.tokenization.definition import BYTE_LEVEL_ALPHABET, PLAIN_TOKEN, Json, stage_of, steps_of
-from tokenloom.tokenization.fast_path import SEPARATOR, Unsupported, check_model, digits, sentencepiece
+from tokenloom.tokenization.definition import (
+    BYTE_LEVEL_ALPHABET,
+    NFC,
+    PLAIN_TOKEN,
+    SPACE_AS_BAR,
+    Json,
+    stage_of,
+    steps_of,
+)
+from tokenloom.tokenization.fast_path import SEPARATOR, Unsupported, digits, sentencepiece
+from tokenloom.tokenization.fast_path.token_cutter import TokenCutter
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.split_patterns import SPLIT_PATTERNS
 
-# What `lstrip` and `rstrip` remove: Unicode's White_Space, which is less than `str.strip` would.
-_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-
 SPACE_PAIR = "\u07fc"  # unassigned, and two bytes long as well
-_NFC = {"type": "NFC"}
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _PREPEND = {"type": "Prepend", "prepend": "▁"}
-_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
-
-
-@dataclass
-class Pieces:
-    """Text k is `texts[bounds[k]:bounds[k + 1]]`, with one of `tokens` before each piece but the first."""
-
-    texts: Any
-    bounds: Int64s
-    tokens: Array
-
-    @property
-    def follows_token(self) -> Bools:
-        follows = np.ones(len(self.texts), np.bool_)
-        follows[self.bounds[:-1]] = False
-        return follows
-
-    def joined(self, encoded: Documents) -> Documents:
-        """A document per text, from one per piece."""
-        ids = np.insert(encoded.tokens, encoded.offsets[:-1][self.follows_token], self.tokens)
-        return Documents(ids, encoded.offsets[self.bounds] + self.bounds - np.arange(len(self.bounds)))
-
-    def any_per_text(self, flags: Bools) -> Bools:
-        return np.logical_or.reduceat(flags, self.bounds[:-1])
-
-
-class TokenCutter:
-    """Cuts texts at their added tokens, as the reference does first, so that gigatoken sees only what lies between.
-
-    Every conversation holds special tokens. Where gigatoken cannot match those itself (Llama 2, Mistral, Phi-3), all of
-    them would otherwise go to the reference. It serves the tokens that are matched before the text is normalized.
-    """
-
-    def __init__(self, tokens: list[Json], unmatched: list[str]) -> None:
-        self._ids = {token["content"]: token["id"] for token in tokens}
-        self._stripping_left = {token["content"] for token in tokens if token["lstrip"]}
-        self._stripping_right = {token["content"] for token in tokens if token["rstrip"]}
-        self._pattern = re.compile(f"({longest_of(self._ids).pattern})")
-        self._unmatched_pattern = any_of(unmatched)
-
-    @classmethod
-    def of(cls, added_tokens: list[Json], literals: list[str]) -> "TokenCutter | None":
-        """None if gigatoken matches all the tokens, or if their rules are more than this class knows."""
-        tokens = [token for token in added_tokens if not token["normalized"]]
-        texts = [token["content"] for token in tokens]
-        unmatched = sorted(set(texts) & set(literals))
-        strips = any(token["lstrip"] or token["rstrip"] for token in tokens)
-        if not unmatched or any(token["single_word"] for token in tokens):
-            return None
-        if strips and any(text != text.strip() for text in texts):
-            return None
-        return cls(tokens, unmatched)
-
-    def is_needed(self, texts: Any) -> bool:
-        return bool(holds(texts, self._unmatched_pattern).any())
-
-    def cut(self, texts: Any) -> Pieces:
-        pieces: list[str] = []
-        tokens: list[str] = []
-        counts = []
-        for text in texts.to_pylist():
-            parts = self._pattern.split(text)  # piece, token, piece, ...
-            if self._stripping_left or self._stripping_right:
-                self._strip(parts)
-            pieces += parts[::2]
-            tokens += parts[1::2]
-            counts.append(len(parts) // 2 + 1)
-        return Pieces(strings_of(pieces), offsets_of(counts), np.array([self._ids[each] for each in tokens], np.int64))
-
-    def _strip(self, parts: list[str]) -> None:
-        for place in range(1, len(parts), 2):
-            if parts[place] in self._stripping_left:
-                parts[place - 1] = parts[place - 1].rstrip(_WHITE_SPACE)
-            if parts[place] in self._stripping_right:
-                parts[place + 1] = parts[place + 1].lstrip(_WHITE_SPACE)
 
 
 @dataclass
@@ -143,7 +65,6 @@ def plan_fast_path(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) 
 
 def _plan(tokenizer: HuggingFaceTokenizer, parse_special_tokens: bool) -> FastPlan:
     pipeline = tokenizer.pipeline
-    check_model(tokenizer)
     model = tokenizer.parsed.plain_model
     if len(set(model["vocab"].values())) < len(model["vocab"]):
         raise Unsupported("some of its tokens share an id")
@@ -204,7 +125,7 @@ def _completed(plan: FastPlan, given: Json, tokenizer: HuggingFaceTokenizer, sep
 
 
 def _byte_level(normalizers: list[Json], splitters: list[Json]) -> FastPlan:
-    if normalizers not in ([], [_NFC]):
+    if normalizers not in ([], [NFC]):
         raise Unsupported("its normalizer is not NFC")
     *before, last = splitters or [{"type": None}]
     if last["type"] != "ByteLevel" or last["add_prefix_space"]:
@@ -233,9 +154,9 @@ def _sentencepiece(tokenizer: HuggingFaceTokenizer, normalizers: list[Json], spl
         raise Unsupported("it ignores merges, or lacks some of its byte tokens")
     metaspace = {"type": "Metaspace", "replacement": "▁", "split": False}
     schemes = [[metaspace | {"prepend_scheme": scheme}] for scheme in ("first", "always")]
-    if (normalizers == [_PREPEND, _REPLACE] and not splitters) or (not normalizers and splitters in schemes):
+    if (normalizers == [_PREPEND, SPACE_AS_BAR] and not splitters) or (not normalizers and splitters in schemes):
         family = "Llama 2"
-    elif normalizers == [_REPLACE] and splitters in ([], [_IDLE_SPLIT]):
+    elif normalizers == [SPACE_AS_BAR] and splitters in ([], [_IDLE_SPLIT]):
         family = "Gemma"
     else:
         raise Unsupported("its normalizer and pre-tokenizer are not those of Llama 2, Mistral or Gemma")
@@ -245,7 +166,7 @@ def _sentencepiece(tokenizer: HuggingFaceTokenizer, normalizers: list[Json], spl
 
 
 def _with_every_byte(model: Json, vocab_size: int) -> Json:
-    """gigatoken insists on all 256 byte tokens. Missing ones get stand-in ids, which give their documents away."""
+    """gigatoken needs all 256 byte tokens. A missing one gets a made-up id that sends its document to the reference."""
     missing = sorted(byte for byte in BYTE_LEVEL_ALPHABET if byte not in model["vocab"])
     if not missing:
         return model
@@ -258,9 +179,9 @@ def _plain_added_tokens(added: list[Json], normalizers: list[Json], parse_specia
     for token in added:
         text = token["content"]
         rewritten = token["normalized"] and bool(normalizers)
-        if rewritten and (not text.isascii() or (" " in text and normalizers != [_NFC])):
+        if rewritten and (not text.isascii() or (" " in text and normalizers != [NFC])):
             raise Unsupported(f"the normalizer can change its added token {text!r}")
-        has_rules = token["single_word"] or token["lstrip"] or token["rstrip"] or (rewritten and normalizers != [_NFC])
+        has_rules = token["single_word"] or token["lstrip"] or token["rstrip"] or (rewritten and normalizers != [NFC])
         if has_rules or (token["special"] and not parse_special):
             plan.literals.append(text)
         else:
@@ -282,8 +203,9 @@ def _can_overlap(one: str, other: str) -> bool:
 
 
 def _with_space_pairs(added: list[Json], plan: FastPlan) -> list[Json]:
-    """Pythia has a token for each run of 2 to 24 spaces. Searching for those stops at every space and halves the speed,
-    so they are respelled with a rare character. The longest run must be even, or a match could end within a pair.
+    """Respell Pythia's tokens for 2 to 24 spaces with a rare character, since searching for spaces halves the speed.
+
+    The longest run must be even, or a match could end within a pair.
     """
     spaced = sorted((token["content"] for token in added if " " in token["content"]), key=len)
     if len(spaced) % 2 == 0 or spaced != [" " * length for length in range(2, len(spaced) + 2)]:
