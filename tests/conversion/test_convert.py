@@ -14,6 +14,9 @@ from families import GPT2, HARD_TEXT
 from helpers import documents_of, prepared, some_texts, stream_of, texts_of
 
 import tokenloom as tl
+from tokenloom.arrays import digest
+from tokenloom.conversion.converted import AllDocuments
+from tokenloom.datasets.dataset import node_of
 
 RECORDS = [{"text": text, "score": n % 5, "blank": None} for n, text in enumerate(some_texts(200))]
 
@@ -209,6 +212,18 @@ def test_an_export_of_version_1_that_was_killed_is_not_discovered(tmp_path, web)
     max(out.glob("*.bin")).unlink()
     with pytest.raises(tl.TokenloomError, match="unfinished"):
         tl.discover(out, tmp_path / "part.yaml")
+
+
+def test_an_old_export_of_the_unedited_documents_does_not_pass_for_the_edited_ones(tmp_path):
+    data, out = tl.load(prepared(tmp_path / "data", ["a SECRET", "b"])), tmp_path / "out"
+    plain, edited = data.select([0, 1]), tl.select(data, cut=tl.find(data, "SECRET"))
+    tl.convert(plain, out, format="parquet", shard_size=1000)
+    shutil.rmtree(out / ".tokenloom")
+    key = digest([AllDocuments(node_of(plain)).version_in_old_plans, "parquet", 1000])
+    (out / ".tokenloom-export-train.json").write_text(json.dumps({"version": 1, "plan": key}))
+    with pytest.raises(tl.TokenloomError, match="overwrite"):
+        tl.convert(edited, out, format="parquet", shard_size=1000)
+    assert tl.convert(plain, out, format="parquet", shard_size=1000).tokens == plain.num_tokens
 
 
 def test_whatever_reads_documents_leaves_out_the_excluded(tmp_path):

@@ -9,6 +9,7 @@ from tokenloom.conversion.converted import (
     DrawnSamples,
     files_version,
     lost_weights,
+    recorded_split,
     refuse_own_folder,
 )
 from tokenloom.conversion.document_input import DOCUMENTS, DocumentInput
@@ -56,19 +57,15 @@ def convert(settings: ConvertSettings) -> Summary:
     content = _content(node, settings)
     if not content.num_documents:
         raise TokenloomError(f'"{node.name}" has no documents, or excludes them all, so there is nothing to convert.')
-    recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
-    written_split = split or (recorded.pop() if len(recorded) == 1 else "train")
+    written_split = split or recorded_split(node)
     if split is None:
         others = list(held_out_of(settings.path, node, None, settings.dtype).splits) if folder_of(settings.path) else []
         _warn_of_other_splits(others, written_split, can_share=format in EXPORTS)
     try:
         return _write(content, out, written_split, settings)
     except OtherPlan as error:
-        if (
-            isinstance(content, DrawnSamples)
-            and settings.packing is None
-            and any(shard.has_loss_mask for shard in node.shards)
-        ):
+        has_masks = any(shard.has_loss_mask for shard in node.shards)
+        if isinstance(content, DrawnSamples) and settings.packing is None and has_masks:
             raise TokenloomError(f'{error} If version 0.2 began it, `packing="concat"` goes on with it.') from None
         raise
 
@@ -154,7 +151,7 @@ def _inputs(content: Converted, as_in_old_plans: bool = False) -> list[Input]:
         width = np.dtype(content.dtype).itemsize
         return [DocumentInput(content, content.name, version, range(content.num_documents), 1, width)]
     inputs: list[Input] = []
-    for segment, first in zip(stream.stretches(), stream.document_bounds.tolist(), strict=False):
+    for segment, first in zip(stream.segments, stream.document_bounds.tolist(), strict=False):
         shard, documents = segment.shard, range(first, first + segment.end_document - segment.first_document)
         if as_in_old_plans:
             version = f"{shard.fingerprint} {segment.first_document} {segment.end_document} {files_version(shard)}"

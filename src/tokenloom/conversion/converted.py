@@ -25,8 +25,9 @@ _WEIGHT_TOLERANCE = 0.01  # relative; weights that people work out from sizes ar
 
 class Converted(PicklesLightly, ABC):
     num_documents: int
-    version: str  # changes with any of them
-    version_in_old_plans: str | None  # as 0.2 spelled it; None where that said too little to go by
+    version: str  # changes whenever a document does
+    # The version as 0.2 worked it out, to finish a folder that it began. None where it would miss a difference.
+    version_in_old_plans: str | None
     has_loss_mask: bool
     span_names: list[str]
 
@@ -37,7 +38,7 @@ class Converted(PicklesLightly, ABC):
 
     @abstractmethod
     def offset(self, document: int) -> int:
-        """The tokens before it."""
+        """How many tokens come before this document."""
 
     @abstractmethod
     def _document_at(self, position: int) -> int: ...
@@ -52,7 +53,7 @@ class Converted(PicklesLightly, ABC):
     @property
     @abstractmethod
     def kept_columns(self) -> list[str]:
-        """Those that a prepared folder would not work out for itself."""
+        """The columns to store: those that a prepared folder does not compute for itself."""
 
     def read(self, first: int, end: int) -> Documents:
         documents = self._read(first, end)
@@ -79,7 +80,8 @@ class AllDocuments(Converted):
         self.num_documents, self.version = included.num_documents, node.identity.key
         has_evidence = any(each.selection and each.selection.evidence for each in node.selections())
         old = digest([node.stream.fingerprint, list(map(_content_version, node.shards))])
-        self.version_in_old_plans = None if has_evidence or included.stream is not node.stream else old
+        is_beyond_old = has_evidence or node.stream.is_edited or included.stream is not node.stream
+        self.version_in_old_plans = None if is_beyond_old else old
         self.has_loss_mask = node.stream.has_loss_mask
         self.span_names = sorted({name for shard in node.shards for name in shard.span_names} - {MASKED})
 
@@ -124,7 +126,8 @@ class DrawnSamples(Converted):
         sizes += ["in groups"] if order.drawing.grouped else []
         self.version = digest([node.identity.key, sizes, order.packings, order.pad_documents_to, order.keep_untrained])
         old = digest([sources, steering, sizes, list(map(_content_version, node.shards))])
-        self.version_in_old_plans = None if order.pad_documents_to or order.keep_untrained else old
+        is_beyond_old = order.pad_documents_to or order.keep_untrained or node.stream.is_edited
+        self.version_in_old_plans = None if is_beyond_old else old
 
     def offset(self, document: int) -> int:
         return document * self._width
@@ -147,7 +150,7 @@ class DrawnSamples(Converted):
 
 
 def lost_weights(node: Node, remedy: str) -> Iterator[Hazard]:
-    """Written once each, the sources of a blend count by their sizes. That is no loss if its weights say the same."""
+    """A hazard if a blend's weights differ from its sources' sizes, which are all that a written copy keeps."""
     mix = node.mix()
     for _, weights in mix.stages:
         for source, weight in zip(mix.sources, weights, strict=True):
@@ -161,18 +164,24 @@ def lost_weights(node: Node, remedy: str) -> Iterator[Hazard]:
                 return
 
 
+def recorded_split(node: Node) -> str:
+    """The split that all its shards say they belong to, or else "train"."""
+    recorded = {shard.description.split if shard.description else "train" for shard in node.shards}
+    return recorded.pop() if len(recorded) == 1 else "train"
+
+
 def refuse_own_folder(node: Node, out: str) -> None:
     if any(storage.parent(shard.path) == out for shard in node.shards):
         raise TokenloomError(f"{out} holds the shards being converted. Pick another `out`.")
 
 
 def _content_version(shard: Shard) -> str:
-    """Of one shard, in old plans."""
+    """A shard's version, as the plans of 0.2 have it."""
     return shard.description_checksum if shard.description and not shard.named_mask else files_version(shard)
 
 
 def files_version(shard: Shard) -> str:
-    """Of a shard's files, in old plans."""
+    """The version of a shard's files, as the plans of 0.2 have it."""
     entry, mask = storage.stat(shard.tokens.file.path), shard.content_key.mask
     named_mask = f" {shard.named_mask.file.path} {mask.version}" if mask and shard.named_mask else ""
     return f"{entry and entry.version}{named_mask}"

@@ -16,7 +16,7 @@ DOCUMENTS = "documents"  # the column of its blocks that holds them
 
 
 class DocumentInput(Input):
-    """`first_row` is what the first of the `documents` is called, and `width` the bytes of a token."""
+    """A range of documents as one input. Origins number them from `first_row`; `width` is the bytes of a token."""
 
     row_word = "document"
 

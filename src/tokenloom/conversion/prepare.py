@@ -28,14 +28,14 @@ def prepare(settings: Settings) -> Summary:
 
 
 def _dataset_in(settings: Settings) -> Any:
-    """None for raw text. Any option that says how to read records makes it that."""
+    """The dataset that `inputs` names, or None for raw text. Any option on how to read records means raw text."""
     given: Any = settings.inputs
     if isinstance(given, list | tuple) and len(given) == 1 and isinstance(as_paths_or_records(given), storage.Paths):
         given = given[0]
     if isinstance(given, str | os.PathLike):
         could_be_one = format_of(os.fspath(given)) is None or os.fspath(given).endswith(".json")
     else:
-        could_be_one = isinstance(given, Mapping) or hasattr(type(given), "token_bytes")
+        could_be_one = isinstance(given, Mapping) or hasattr(type(given), "token_bytes")  # a `Dataset`, not imported
     reading = {
         name for group in (ReadSettings, RecordSettings, HubSettings) for name in changed_values(group, settings)
     }

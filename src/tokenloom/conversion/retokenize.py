@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenloom import storage
 from tokenloom.arrays import Int64s, groups, offsets_of
 from tokenloom.arrow_buffers import as_arrow
-from tokenloom.conversion.converted import AllDocuments, lost_weights, refuse_own_folder
+from tokenloom.conversion.converted import AllDocuments, lost_weights, recorded_split, refuse_own_folder
 from tokenloom.conversion.document_input import DOCUMENTS, DocumentInput
 from tokenloom.corpus.identity import overrides_of
 from tokenloom.corpus.texts import marker_counts_in
@@ -60,7 +60,7 @@ def retokenize(data: Loadable, settings: Settings) -> Summary:
     )
 
     found, contents = FoundInputs(), {split: AllDocuments(each) for split, each in nodes.items()}
-    if root := manifests[0].get("named_input"):  # from which `source_name` is told
+    if root := manifests[0].get("named_input"):  # `source_name` is relative to it
         found.named = storage.Paths([root])
     for split, content in list(contents.items()):
         if excluded := nodes[split].num_documents - content.num_documents:
@@ -71,7 +71,7 @@ def retokenize(data: Loadable, settings: Settings) -> Summary:
     if not contents:
         raise TokenloomError(f'"{node.name}" has no documents, or excludes them all, so there is nothing to prepare.')
 
-    # These two are worked out from the blend and from the old folders, which the new one no longer has.
+    # These two columns are computed from the blend and the old folders. The new folder has neither, so it stores them.
     fixed = ["member"] * (len(blend_of(node).members) > 1) + [SOURCE_NAME] * (len(folders) > 1)
     names = {name.lower(): name for each in contents.values() for name in [*fixed, *each.kept_columns]}
     preparation = Preparation.of(settings, recipe, tuple(map(kept_field, names.values())))
@@ -89,7 +89,7 @@ def retokenize(data: Loadable, settings: Settings) -> Summary:
 
 
 def _splits_of(data: Loadable, settings: Settings) -> dict[str, Node]:
-    """By the name that each is to have. The training split comes first."""
+    """The splits to prepare, by their names in the new folder. The training split comes first."""
     node = load_node(data, split=settings.split, mmap=False)
     refuse_all_splits(settings.split, node)
     held_out = held_out_of(data, node, settings.split, None, mmap=False)
@@ -99,12 +99,11 @@ def _splits_of(data: Loadable, settings: Settings) -> dict[str, Node]:
         )
     for split, reason in held_out.missing.items():
         warn(f'The new folder does not have the split "{split}": {reason}')
-    recorded = {shard.description.split for shard in node.shards if shard.description}
-    return {recorded.pop() if len(recorded) == 1 else "train": node, **held_out.splits}
+    return {recorded_split(node): node, **held_out.splits}
 
 
 def _refuse_all_but_text(node: Node, has_conversations: bool) -> None:
-    """Nothing that makes sense could come of these, so no hazard allows them."""
+    """Refuse conversations, pairs, prompts and unknown tokenizers. No `allow` could make sense of them."""
     if has_conversations or any(shard.holds_pairs or shard.holds_prompts for shard in node.shards):
         raise TokenloomError(
             f'"{node.name}" holds conversations, pairs or prompts. Their template and bounds belong to the old '
@@ -194,7 +193,7 @@ class _Retokenizing(TextRecipe):
 
 
 class _DecodedInput(DocumentInput):
-    """`absent` are the columns that only other splits have."""
+    """A range of documents, decoded to text. `absent` are the columns that only other splits have."""
 
     def __init__(
         self, content: AllDocuments, documents: range, split: str | None, recipe: _Retokenizing, absent: set[str]

@@ -1,23 +1,21 @@
-"""The steps that led to a dataset: as commands to paste, and whether what they read is still the same."""
+"""The steps that led to a dataset, as commands to paste into a shell, each with what it found or removed."""
 
 import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from tokenloom import storage
 from tokenloom.display import CONTROL, one_line, percent
-from tokenloom.errors import TokenloomError
-from tokenloom.loading.load import folder_of, load_node
-from tokenloom.loading.selection_files import OWN_NAME, SelectionRecord
-from tokenloom.scanning.recording import dataset_input, identity_of_files, recorded_fields
+from tokenloom.loading.load import load_node
+from tokenloom.loading.selection_files import OWN_NAME
+from tokenloom.scanning.recording import dataset_input, recorded_fields
 from tokenloom.settings import curation
-from tokenloom.settings.datasets import OpenSettings
 from tokenloom.settings.declare import about_of, flag_of
 from tokenloom.tree.node import Node
-from tokenloom.tree.steps import Step, StepInput, from_stored, in_order_made, with_inputs
+from tokenloom.tree.steps import Step, StepInput, results_in_order, with_inputs
 
 SETTINGS: dict[str, type] = {
     "select": curation.SelectSettings,
@@ -27,16 +25,16 @@ SETTINGS: dict[str, type] = {
     "score": curation.ScoreSettings,
 }
 _LONGEST_COMMENT = 500
-_SOUGHT = ("phrases", "ids", "regex")  # they are text of the documents that were found
+_SOUGHT = ("phrases", "ids", "regex")  # arguments that quote the documents that were found
 
 
 def results_behind(node: Node) -> list[StepInput]:
-    """Of every step that its documents came through, side branches included, in the order in which they can run."""
-    return [each for each in in_order_made(*map(dataset_input, _outermost_selections(node))) if each.step]
+    """The result of every step that led to the dataset, side branches included, in an order in which they can run."""
+    return results_in_order(*map(dataset_input, _outermost_selections(node)))
 
 
 def _outermost_selections(node: Node) -> list[Node]:
-    """Those that no other's chain holds, as it ends at a config of selections."""
+    """The selections that are no other's parent. There may be several, as a recorded chain stops at a config."""
     selections = list(node.selections())
     parents = {id(each.selection.parent) for each in selections if each.selection}
     outermost = (each for each in reversed(selections) if id(each) not in parents)
@@ -49,7 +47,7 @@ def chain_of(node: Node, with_phrases: bool = True) -> list[dict[str, Any]]:
     if node.selection and "split" in node.entry:  # the sizes on record are those of training
         return []
     results = results_behind(node)
-    places, chain = places_of(results), []
+    places, chain = _folders_of(results), []
     for result in results:
         assert result.step
         sizes = {"documents": result.documents, "tokens": result.tokens}
@@ -79,7 +77,7 @@ def outcome_of(step: dict[str, Any]) -> str:
     return f"{all_documents:,} documents became {documents:,}, which {change} of the tokens"
 
 
-def places_of(results: Sequence[StepInput]) -> dict[str, str]:
+def _folders_of(results: Sequence[StepInput]) -> dict[str, str]:
     """By its key, the folder of each result. One that never had a folder of its own is given a name."""
     places = {}
     for number, result in enumerate(results, 1):
@@ -93,7 +91,7 @@ def shown_path(path: str) -> str:
 
 
 def short_path(path: str) -> str:
-    """From the working directory, if it lies there."""
+    """The path relative to the working directory, if it lies inside that."""
     if storage.is_url(path) or not path.startswith(os.getcwd().rstrip("/") + "/"):
         return path
     path = os.path.relpath(path)
@@ -101,7 +99,7 @@ def short_path(path: str) -> str:
 
 
 def command_of(step: Step, out: str, places: dict[str, str]) -> str:
-    """A line for a shell. What no command can say is a comment."""
+    """The step as a line for a shell, or as a comment if no command line can express it."""
 
     def spelled(given: StepInput) -> str:
         return places.get(given.key) or (shown_path(given.path) if given.path else given.name)
@@ -124,7 +122,7 @@ def command_of(step: Step, out: str, places: dict[str, str]) -> str:
 
 
 def _words(field: dataclasses.Field[Any], value: Any) -> list[str] | None:
-    """What is typed to give a setting this value. None if nothing is."""
+    """The words of a command line that give a setting this value. None if there is no way to type it."""
     about = about_of(field)
     if switch := next((each for each in about.switches if each.value == value), None):
         return [flag_of(switch.name)]
@@ -158,76 +156,9 @@ def _quoted(word: str) -> str:
 
 
 def _comment(text: str) -> str:
-    """At its prompt, zsh takes no line for a comment."""
+    """A comment that is safe to paste. An interactive zsh would run it, so shell syntax in it is quoted."""
     line = one_line(text, _LONGEST_COMMENT)
     return f"# {_quoted(line) if re.search('[$`;|&<>]', line) else line}"
-
-
-def place_now(given: StepInput) -> str | None:
-    """A file moves with the selection, or stays where it was."""
-    has_stayed = given.path and given.first_path and not identity_of_files(given.path)
-    return given.first_path if has_stayed else given.path
-
-
-def recorded_result(path: Any) -> StepInput | None:
-    """That of a stored selection, which is not loaded for this. So it may be stale, or its data gone."""
-    folder = folder_of(path)
-    record = SelectionRecord.read(folder) if folder else None
-    if not (folder and record and record.step):
-        return None
-    return StepInput("dataset", storage.name(folder), folder, step=from_stored(record.step, folder))
-
-
-def opening_of(step: Step) -> dict[str, Any]:
-    """How it loaded its data."""
-    return {name: value for name, value in step.arguments.items() if hasattr(OpenSettings, name)}
-
-
-def loaded(path: Any, **opening: Any) -> Node | None:
-    try:
-        return load_node(path, **opening, mmap=False)
-    except TokenloomError:
-        return None
-
-
-class Change(NamedTuple):
-    how: str  # the rest of a sentence about the input
-    is_there: bool = True
-
-
-def change_in(given: StepInput, **opening: Any) -> Change | None:
-    """How it differs from when it was read. None if it does not, or if it has no path to look at."""
-    if (path := place_now(given)) is None:
-        return None
-    missing = Change("is missing", is_there=False)
-    if given.kind == "file":
-        now = identity_of_files(path)
-        return None if now == given.identity else Change("has other content") if now else missing
-    try:
-        changes = load_node(path, **opening, mmap=False).identity.changes_since(given.identity)
-    except TokenloomError as error:
-        return Change(f"cannot be loaded ({error})", is_there=False) if storage.exists(path) else missing
-    return Change(f"has other {changes[0]}") if changes else None
-
-
-def kept_copy(data: StepInput, results: Sequence[StepInput]) -> Node | None:
-    """A selection has its own copy of its parent's config, whatever has become of the file."""
-    for result in results:
-        is_its_parent = result.step and result.step.arguments["data"].identity == data.identity
-        node = loaded(result.path) if is_its_parent and result.path else None
-        if node and node.selection and not node.selection.parent.identity.changes_since(data.identity):
-            return node.selection.parent
-    return None
-
-
-def changes_behind(results: Sequence[StepInput]) -> Iterator[tuple[str, Change]]:
-    """For each input of these steps that is not as it was: a sentence that names both, and the change."""
-    for result in results:
-        assert result.step
-        for name, given in result.step.inputs():
-            change = change_in(given, **(opening_of(result.step) if name == "data" and not given.step else {}))
-            if change and not (name == "data" and kept_copy(given, results)):
-                yield f"{name_of(result)} ({result.step.command}): {name_of(given)} {change.how}", change
 
 
 def name_of(given: StepInput) -> str:

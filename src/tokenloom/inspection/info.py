@@ -130,7 +130,7 @@ def _beside(node: Node, parent: Node) -> dict[str, int]:
 
 
 def _columns(node: Node) -> list[str]:
-    """Those beyond the built-in ones. Arrow is slow to import, so it is left alone where there can be none."""
+    """The names of the stored columns. Arrow is slow to import, so it is left alone where there can be none."""
     if not any(map(has_columns, node.shards)) and not any(node.selections()):
         return []
     from tokenloom.tree.table import DocumentTable

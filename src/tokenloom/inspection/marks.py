@@ -14,7 +14,7 @@ from tokenloom.tree.table import DocumentTable
 
 
 class Marks:
-    """A place is kept as a token and the bytes from there to that token's end, which no decoder's context changes."""
+    """Maps `spans` into shown text. An edge is held as a token and the bytes to its end, which no context changes."""
 
     def __init__(self, node: Node, tokenizer: Tokenizer) -> None:
         self._stream, self._table, self._tokenizer = node.stream, DocumentTable(node), tokenizer
@@ -44,7 +44,7 @@ class Marks:
         return {SPANS: _merged(characters.clip(0, length)), "token_spans": _merged(own_tokens)}
 
     def _places_in(self, document: int) -> tuple[Int64s, Int64s]:
-        """A row for the spans' first bytes, and one for their last."""
+        """The token of each edge, and its bytes after the edge. Row 0 is for the spans' begins, and row 1 for ends."""
         number = np.array([document])
         try:
             spans = Spans.from_arrow(self._table.rows(number, [SPANS])[SPANS], str)

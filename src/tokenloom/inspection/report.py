@@ -107,7 +107,7 @@ def _type_of(table: DocumentTable, name: str) -> pa.DataType | None:
 
 
 def _members(node: Node, table: DocumentTable) -> list[dict[str, Any]]:
-    """Not by the column `member`, since a stored one may have taken its place."""
+    """Each member's size and weight. The column `member` is not used, since a stored one may have taken its name."""
     names, _ = members_of(node, np.zeros(0, np.int64))
     documents, tokens = np.zeros((2, len(names)), np.int64)
     for block in table.blocks(["document", "num_tokens"]):
@@ -121,7 +121,7 @@ def _members(node: Node, table: DocumentTable) -> list[dict[str, Any]]:
 
 
 def _selections(node: Node, with_ngrams: bool) -> list[dict[str, Any]]:
-    """Each that the documents came through, after those that it was made from."""
+    """The facts of each selection that the documents came through, oldest first."""
     oldest_first = {each.selection: each for each in reversed(list(node.selections()))}
     shown = ("parent", "parent_documents", "parent_tokens", "documents", "tokens", "steps", "sources")
     named = ((each.name, selection_facts(each) or {}) for each in oldest_first.values())
@@ -132,7 +132,7 @@ def _selections(node: Node, with_ngrams: bool) -> list[dict[str, Any]]:
 
 
 def _column(table: DocumentTable, name: str, quoter: "_Quoter", is_chosen: bool) -> dict[str, Any]:
-    """It has "rows" and "examples", or else "left_out" says why not. A chosen one is a score, or was asked for."""
+    """One column's "rows" and "examples", or why it is "left_out". `is_chosen`: it is a score, or was asked for."""
     kind = _type_of(table, name)
     if kind is None:
         return {"name": name, "left_out": "Its type differs between members."}

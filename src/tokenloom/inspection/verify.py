@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from tokenloom import storage
+from tokenloom.arrays import numbers_in_blocks
 from tokenloom.errors import TokenloomError, and_more
-from tokenloom.inspection.chain import changes_behind, recorded_result, results_behind
+from tokenloom.inspection.chain import results_behind
+from tokenloom.inspection.staleness import changes_behind, recorded_result
 from tokenloom.loading.load import folder_of, load_node
 from tokenloom.loading.selection_files import SelectionRecord, file_path
 from tokenloom.settings.declare import takes_arguments_of
@@ -15,7 +15,7 @@ from tokenloom.shards import folder
 from tokenloom.shards.description import DESCRIPTION, Description
 from tokenloom.tree.node import Node
 from tokenloom.tree.selected import parent_documents
-from tokenloom.tree.steps import StepInput, in_order_made
+from tokenloom.tree.steps import StepInput, results_in_order
 
 _LISTED_FAULTS = 20
 _STEP_DOCUMENTS = 1 << 20
@@ -44,14 +44,11 @@ def verify(settings: VerifySettings) -> dict[str, int]:
             node = load_node(settings.path, dtype=settings.dtype)
         except TokenloomError:
             if recorded := recorded_result(settings.path):
-                _check_steps([each for each in in_order_made(recorded) if each.step])
+                _check_steps(results_in_order(recorded))
             raise
         results = results_behind(node)
-        kept = (
-            [name for name, facts in node.selection.splits.items() if "folder" in facts]
-            if root and node.selection
-            else []
-        )
+        splits = node.selection.splits if root and node.selection else {}
+        kept = [name for name, facts in splits.items() if "folder" in facts]
         nodes = [node, *(load_node(settings.path, split=name, dtype=settings.dtype) for name in kept)]
         shards = [shard for each in nodes for shard in each.shards]
         selections = {place: found for each in nodes for place, found in _stored_selections(each).items()}
@@ -76,7 +73,7 @@ def verify(settings: VerifySettings) -> dict[str, int]:
 
 
 def _check_steps(results: list[StepInput]) -> int:
-    """Returns how many inputs are gone. That is no fault, as a selection needs only its parent."""
+    """Raise if an input of a step has changed. Returns how many are gone: a selection needs only its parent."""
     changes = list(changes_behind(results))
     if stale := [f"\n  {sentence} than when it was read" for sentence, change in changes if change.is_there]:
         raise TokenloomError(f"Stale steps:{''.join(stale)}\nRestore what changed, or run `tokenloom rebuild`.")
@@ -90,7 +87,7 @@ def _refuse(faults: list[str], remedy: str) -> None:
 
 
 def _stored_selections(node: Node) -> dict[str, Node]:
-    """By folder, those that it draws on or excludes."""
+    """The stored selections that the dataset draws on or excludes, by their folders."""
     found = (each for top in [node, *(excluded for _, excluded in node.exclusions)] for each in top.selections())
     return {each.selection.folder: each for each in found if each.selection and each.selection.folder}
 
@@ -102,8 +99,7 @@ def _faults_of_selection(place: str, node: Node) -> list[str]:
     if (faults := list(filter(None, checked))) or selection.edits:
         return faults
     # The fingerprint of another tool's shard does not cover its index.
-    for first in range(0, node.num_documents, _STEP_DOCUMENTS):
-        documents = np.arange(first, min(first + _STEP_DOCUMENTS, node.num_documents))
+    for documents in numbers_in_blocks(node.num_documents, _STEP_DOCUMENTS):
         in_parent = selection.parent.stream.lengths_of(parent_documents(selection, documents))
         if len(differing := documents[in_parent != node.stream.lengths_of(documents)]):
             return [f"{place}: its document {differing[0]:,} has another length in the parent, which has changed"]

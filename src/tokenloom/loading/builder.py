@@ -100,7 +100,7 @@ class Builder:
         return dataset
 
     def _as_prepared(self, path: str, split: str, place: Place, name: Name) -> Node | None:
-        """The split's shards as one source. None unless that is just what its config says: the config names a fault."""
+        """A prepared split, built without parsing its config. None if they disagree: the parser names the fault."""
 
         def node(shard: str) -> Node:
             return self.opened.node(storage.name(shard), shard, self.opened.options)

@@ -240,7 +240,7 @@ def _as_concatenation(config: models.ConcatenatedMemmap, place: Place) -> models
 
 
 def _as_blend_of_slices(config: models.Legacy, place: Place) -> tuple[models.Config, Place]:
-    """Likewise, with the place to build the entry in."""
+    """Fast-LLM's retired type "legacy" as a current entry, with the place to build it in."""
     warn(f'{place}: the type "legacy" is deprecated. Use "blended" and "slice".')
     if config.fim.get("rate"):
         raise TokenloomError(reading.NOT_SUPPORTED["fim"])

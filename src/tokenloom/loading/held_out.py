@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tokenloom import storage
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError
-from tokenloom.loading.load import Loadable, load_node
+from tokenloom.loading.load import Loadable, load_node, try_load_node
 from tokenloom.shards.folder import read_manifest
 from tokenloom.tree.names import is_all_splits, is_training, splits_in
 from tokenloom.tree.node import Node
@@ -18,7 +18,7 @@ class HeldOut:
 
 
 def held_out_of(data: Loadable, node: Node, split: str | None, dtype: str | None, mmap: bool = True) -> HeldOut:
-    """`node` is what `data` was loaded as. There are none if a `split` was picked, or if it is held out itself."""
+    """The held-out splits of `data`, which was loaded as `node`. None are given if a `split` was picked."""
     found, source = HeldOut(), _with_its_splits(data)
     if split is not None or source is None or not all(map(is_training, splits_in(node.shards))):
         return found
@@ -34,14 +34,9 @@ def held_out_of(data: Loadable, node: Node, split: str | None, dtype: str | None
 
 
 def same_split_of(data: Loadable, node: Node, split: str) -> Node:
-    """For what is subtracted from, or applied to, a held-out split: its own split of that name, or else all of it."""
+    """The split of that name of a selection that `select` applies, or all of it (`node`) if it has no such split."""
     source = _with_its_splits(data)
-    if source is None:
-        return node
-    try:
-        return load_node(source, split=split, mmap=False)
-    except TokenloomError:
-        return node
+    return node if source is None else try_load_node(source, split=split) or node
 
 
 def refuse_all_splits(split: str | None, node: Node) -> None:
@@ -50,7 +45,7 @@ def refuse_all_splits(split: str | None, node: Node) -> None:
 
 
 def _with_its_splits(data: Loadable) -> Loadable | None:
-    """A `Dataset` is one split. But a stored selection, as a command returns it, stands for its folder."""
+    """What to load the other splits from. A `Dataset` has none, unless it is a stored selection as it was loaded."""
     if not isinstance(data, Dataset):
         return data
     node = node_of(data)

@@ -51,6 +51,14 @@ def load_node(path: Loadable, **how: Any) -> Node:
     return node_of(load(path, **how))
 
 
+def try_load_node(path: Loadable, **how: Any) -> Node | None:
+    """None if it cannot be loaded. No file is mapped."""
+    try:
+        return load_node(path, **how, mmap=False)
+    except TokenloomError:
+        return None
+
+
 def folder_of(path: Loadable) -> str | None:
     """The folder that was named, if it was a folder."""
     if isinstance(path, str | os.PathLike) and storage.is_folder(storage.absolute(path)):
@@ -59,7 +67,7 @@ def folder_of(path: Loadable) -> str | None:
 
 
 def _check_has_all(node: Node, split: str | None) -> None:
-    """A search of one split would pass for a comparison between several."""
+    """Refuse `split="all"` for data with one split, as a search of it would pass for a comparison of several."""
     if is_all_splits(split) and len(splits := splits_in(node.shards)) < 2 and splits != {"all"}:
         raise TokenloomError(f'"{node.name}" has only one split, so `split="all"` has nothing to join. Leave it out.')
 

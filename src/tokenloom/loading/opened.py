@@ -16,7 +16,7 @@ _MAX_LEVELS = 64
 
 
 class Opened:
-    """It opens each shard once, and refuses more datasets than any real config has."""
+    """The shards and exclusions of one `load`. It opens each shard once, and refuses an absurd number of datasets."""
 
     def __init__(self, options: OpenOptions) -> None:
         self.options, self.manifests = options, Manifests()
@@ -39,7 +39,7 @@ class Opened:
         return self._shards[path, options]
 
     def node(self, name: str, path: str, options: OpenOptions) -> Node:
-        """That of one shard."""
+        """The node of one shard."""
         entry: dict[str, Any] = {"type": "memmap", "path": Location(path)}
         if options.dtype:
             entry["dtype"] = options.dtype
@@ -48,7 +48,7 @@ class Opened:
         return Node(name, Stream.of(self.shard(path, options)), entry)
 
     def check_exclusions(self, whole: Node) -> None:
-        """Once all is built, since a stage shuts documents out of the whole run, whichever entry it stands in."""
+        """Refuse exclusions that miss the data. It needs the whole tree, as a stage excludes from the whole run."""
         for place, excluded in self.exclusions:
             if fault := why_not_subtractable(excluded, whole):
                 raise TokenloomError(

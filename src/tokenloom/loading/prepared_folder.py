@@ -47,7 +47,7 @@ class Manifests:
         return split if manifest and split in manifest["splits"] else None
 
     def shard_paths(self, path: str, split: str) -> list[str]:
-        """Those of a prepared folder's split, as its config names them."""
+        """The shards of a prepared folder's split, as its config names them."""
         manifest = self.of(path) or {}
         suffix = layout_of(manifest["settings"]["format"]).named_by
         return [f"{path}/{name}{suffix}" for name in _shards_of(manifest, split)]

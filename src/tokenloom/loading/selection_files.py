@@ -93,7 +93,7 @@ def split_records(folder: str, wanted: str) -> dict[str, str]:
 
 
 def stored_model(folder: str) -> bytes | None:
-    """The one that gave a selection its scores, if one did. The selection's parent need not be there."""
+    """The model that gave a selection its scores, if one did. The selection's parent need not be there."""
     record = SelectionRecord.read(folder)
     if record is None or MODEL not in record.files:
         return None

@@ -13,29 +13,19 @@ from typing import Any
 from tokenloom import storage
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.errors import TokenloomError
-from tokenloom.inspection.chain import (
-    SETTINGS,
-    change_in,
-    command_of,
-    kept_copy,
-    loaded,
-    name_of,
-    opening_of,
-    place_now,
-    recorded_result,
-    short_path,
-    shown_path,
-)
-from tokenloom.loading.load import load_node
+from tokenloom.inspection.chain import SETTINGS, command_of, name_of, short_path, shown_path
+from tokenloom.inspection.staleness import change_in, kept_copy, opening_of, place_now, recorded_result
+from tokenloom.loading.load import load_node, try_load_node
 from tokenloom.loading.selection_files import MODEL, OWN_NAME, STEPS, SelectionRecord, stored_model
 from tokenloom.scanning.recording import dataset_input, recorded_fields
 from tokenloom.scanning.stored_tokens import known_tokenizer
 from tokenloom.scoring.linear_model import LinearModel
 from tokenloom.settings.curation import RebuildSettings, ScoreSettings
 from tokenloom.tree.node import Node
-from tokenloom.tree.steps import Step, StepInput, in_order_made, with_inputs
+from tokenloom.tree.steps import Step, StepInput, results_in_order, with_inputs
 
-_LEARNING = ("like", "unlike", "text_field", "learn")  # a stored model takes their place
+_BY_HAND = "Run that step and those after it by hand; `tokenloom info` prints them."
+_LEARNING = ("like", "unlike", "text_field", "learn")  # arguments of `score` that the stored model replaces
 
 
 @dataclass(frozen=True)
@@ -48,7 +38,7 @@ class PlannedStep:
 
 
 class RebuildPlan:
-    """Making one raises an error that lists all that cannot be repeated.
+    """The steps of a rebuild. Making a plan raises an error that lists all that cannot be repeated.
 
     Attributes:
         steps: in the order in which they run.
@@ -58,7 +48,7 @@ class RebuildPlan:
     def __init__(self, settings: RebuildSettings) -> None:
         self._settings, self.out = settings, storage.absolute(settings.out)
         last = _last_result(settings.path)
-        self._results = [each for each in in_order_made(last) if each.step]
+        self._results = results_in_order(last)
         self.root = last
         while self.root.step:
             self._first, self.root = self.root, self.root.step.arguments["data"]
@@ -78,7 +68,7 @@ class RebuildPlan:
         if self._settings.on is not None:
             read.append(dataset_input(self._load_on(), self._settings.on).path)
         for path in filter(None, read):
-            if _holds(path, self.out) or _holds(self.out, path):
+            if _contains(path, self.out) or _contains(self.out, path):
                 raise TokenloomError(
                     f"To write {self.out} would change {path}, which it is made from. Pick another `out`."
                 )
@@ -96,7 +86,7 @@ class RebuildPlan:
         arguments = dict(step.arguments)
         if step.model:
             arguments = {name: value for name, value in arguments.items() if name not in (*_LEARNING, "model")}
-        arguments = with_inputs(arguments, lambda given: self._now(result, step, given))
+        arguments = with_inputs(arguments, lambda given: self._input_now(result, step, given))
         if step.model:
             arguments["model"] = self._model_of(result, step)
         if self._settings.on is not None and "state" in arguments and "run" not in arguments:
@@ -105,7 +95,7 @@ class RebuildPlan:
         values = with_inputs(arguments, lambda given: self._in_memory.get(given, short_path(given.path or "")))
         return PlannedStep(step.command, values, out, result.path, line)
 
-    def _now(self, result: StepInput, step: Step, given: StepInput) -> StepInput:
+    def _input_now(self, result: StepInput, step: Step, given: StepInput) -> StepInput:
         """What the step reads this time, in the place of `given`."""
         if given.step:
             return StepInput("dataset", given.name, self._folders[given.key])
@@ -118,7 +108,7 @@ class RebuildPlan:
                 return self._standing_for(load_node(on, **opening), on)
             # The root's own validation split, as a benchmark.
             split = step.arguments.get("against_split")
-            if split and given.path == self.root.path and (node := loaded(on, split=split)):
+            if split and given.path == self.root.path and (node := try_load_node(on, split=split)):
                 return self._standing_for(node, on)
         change = change_in(given, **opening) if given.path else None
         if is_data and on is None and (change or not given.path) and (kept := kept_copy(given, self._results)):
@@ -135,7 +125,7 @@ class RebuildPlan:
         return dataclasses.replace(given, path=place_now(given))
 
     def _run_behind(self, result: StepInput, step: Step) -> dict[str, StepInput]:
-        """A state that has not changed is still of a run on the old data, which is no longer what the step reads."""
+        """The argument `run` for a `select` with `state`: an unchanged state is still of a run on the old data."""
         state, data = step.arguments["state"], step.arguments["data"]
         if state.path is None or change_in(state):
             return {}
@@ -156,9 +146,9 @@ class RebuildPlan:
         return standing
 
     def _check_covers_new_data(self, result: StepInput, given: StepInput, opening: dict[str, Any]) -> None:
-        """What was found in a dataset that holds the root and more would pass over the new documents in silence."""
+        """Refuse a side input that covers the old data and not the new, as the step would miss the new documents."""
         assert self._first.step
-        old = self.root.path and loaded(self.root.path, **opening_of(self._first.step))
+        old = self.root.path and try_load_node(self.root.path, **opening_of(self._first.step))
         if not old or not given.path:
             return
         held = {shard.content_key for shard in load_node(given.path, **opening).shards}
@@ -189,7 +179,7 @@ class RebuildPlan:
         return standing
 
     def _model_of(self, result: StepInput, step: Step) -> StepInput:
-        """Each result keeps the model that it applied."""
+        """The folder that holds the model which this step applied: its own result, or the one that it named."""
         applied = step.arguments.get("model")
         for folder in filter(None, [result.path, applied and place_now(applied)]):
             record = SelectionRecord.read(folder)
@@ -213,9 +203,6 @@ class RebuildPlan:
             )
 
 
-_BY_HAND = "Run that step and those after it by hand; `tokenloom info` prints them."
-
-
 def _last_result(path: Any) -> StepInput:
     found = recorded_result(path) or dataset_input(load_node(path), path)
     if found.step is None:
@@ -226,7 +213,7 @@ def _last_result(path: Any) -> StepInput:
 
 
 def _why_unknown(step: Step) -> str | None:
-    """Only what a result records can be set by a record: never where to write, or a cluster to join."""
+    """Why the step cannot be run, or None. A record may not set what is never recorded, such as `out`."""
     if not step.is_recorded:
         how = (
             f"by an older `tokenloom {step.command}`, which recorded no step"
@@ -240,7 +227,7 @@ def _why_unknown(step: Step) -> str | None:
 
 
 def _names_of_function(result: StepInput) -> list[str]:
-    """Its own, unless it is a lambda, and its column's. Nothing for a result that no function scored."""
+    """The keys of `functions` that can name its function: the function's name, and that of its column."""
     arguments = result.step.arguments if result.step else {}
     if "function" not in arguments:
         return []
@@ -249,7 +236,7 @@ def _names_of_function(result: StepInput) -> list[str]:
 
 
 def _folders_for(results: list[StepInput], out: str) -> dict[str, str]:
-    """The last is `out` itself, and the others lie in it. They keep their names where they can."""
+    """The new folder of each result, by its key: `out` for the last, and one inside it for each of the others."""
     folders = {results[-1].key: out}
     for number, result in enumerate(results[:-1], 1):
         name = storage.name(result.path or "")
@@ -261,6 +248,6 @@ def _folders_for(results: list[StepInput], out: str) -> dict[str, str]:
     return folders
 
 
-def _holds(folder: str, path: str) -> bool:
+def _contains(folder: str, path: str) -> bool:
     outer, inner = (each if storage.is_url(each) else os.path.realpath(each) for each in (folder, path))
     return f"{inner}/".startswith(f"{outer}/")

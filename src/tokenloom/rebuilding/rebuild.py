@@ -9,11 +9,11 @@ from tokenloom.deduplication.duplicates import duplicates
 from tokenloom.display import printable
 from tokenloom.errors import TokenloomError, warn
 from tokenloom.finding.find import find
-from tokenloom.inspection.chain import SETTINGS, loaded
+from tokenloom.inspection.chain import SETTINGS
 from tokenloom.jobs.engines import check_engine, parse_part
 from tokenloom.jobs.locks import FolderInUse
 from tokenloom.leakage.leaks import leaks
-from tokenloom.loading.load import load, load_node
+from tokenloom.loading.load import load, load_node, try_load_node
 from tokenloom.loading.selection_files import SELECTION
 from tokenloom.rebuilding.plan import PlannedStep, RebuildPlan
 from tokenloom.scanning.recording import recorded_fields, step_of
@@ -56,7 +56,7 @@ def checked_plan(settings: RebuildSettings) -> RebuildPlan:
     if (entry := storage.stat(plan.out)) and not entry.is_folder:
         raise TokenloomError(f"{plan.out} is a file. `out` must be a folder.")
     check_is_for_a_selection(plan.out)
-    is_finished = [storage.exists(f"{step.out}/{SELECTION}") for step in plan.steps]
+    is_finished = [_holds_a_selection(step.out) for step in plan.steps]
     if is_finished[-1] and not all(is_finished) and not settings.overwrite:
         raise TokenloomError(f"{plan.out} holds a selection. Pick another `out`, or pass `overwrite=True`.")
     return plan
@@ -86,7 +86,7 @@ def _run(step: PlannedStep, settings: RebuildSettings) -> Dataset | None:
 
 
 def _selected(arguments: dict[str, Any], settings: RebuildSettings) -> Dataset | None:
-    """Unlike a scan, `select` takes no result for finished, and has no parts. None if another part runs it."""
+    """Run `select` unless its result is there, which a scan checks for itself. None if another part is running it."""
     out, part = arguments["out"], parse_part(settings.part)
     if not settings.overwrite and _is_made(SelectSettings(**arguments)):
         return load(out)
@@ -113,7 +113,7 @@ def _holds_a_selection(folder: str | None) -> bool:
 
 
 def _is_made(settings: SelectSettings) -> bool:
-    stored = loaded(settings.out)
+    stored = try_load_node(settings.out)
     if not (stored and stored.selection and stored.selection.step):
         return False
     return stored.selection.step.key == step_of("select", settings, load_node(settings.data, **settings.opening)).key

@@ -38,7 +38,7 @@ def _in_blend(node: Node, documents: Int64s) -> tuple[Node, Int64s]:
 
 
 def _lasting_name(node: Node) -> Name:
-    """A bare shard is called by the path that its config gives, and a stored selection spells that path anew."""
+    """A member's name that stays the same in a stored selection, which spells the path of a bare shard anew."""
     is_bare_shard = not node.full_name and "path" in node.entry
     return node.naming._replace(short=storage.name(node.entry["path"])) if is_bare_shard else node.naming
 

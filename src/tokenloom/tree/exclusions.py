@@ -43,7 +43,7 @@ def without_excluded(node: Node) -> Node:
 
 
 def why_not_subtractable(selection: Node, dataset: Node) -> str | None:
-    """A selection names documents by shard, so it misses those of new shards. A sentence says so, if it would."""
+    """Why the selection would miss documents of the dataset, as it does those of new shards. None if it would not."""
     overlapped(lambda shard: shard.content_key, [*selection.shards, *dataset.shards], dataset.stream.is_remote)
     gone, new = _only_in(selection, dataset), _only_in(dataset, selection)
     if not have_a_shard_in_common(selection, dataset):

@@ -22,7 +22,7 @@ class Name(NamedTuple):
 
 
 def unique_names(names: Sequence[Name]) -> list[str]:
-    """Those that clash take in as much of their full names as parts them, then their split, and then a number."""
+    """A different name for each. Those that clash take in more of their paths, then their split, and then a number."""
     clashing: dict[str, set[Name]] = defaultdict(set)
     for name in names:
         clashing[name.short].add(name)
@@ -42,7 +42,7 @@ def _ending(full: str, length: int) -> str:
 
 
 def longer_names(names: Iterable[Name]) -> dict[Name, str]:
-    """Those that have to change to be told apart. One that is listed twice stays one."""
+    """The new name of each that clashes with another. A name that is listed twice does not clash with itself."""
     distinct = list(dict.fromkeys(names))
     return {name: new for name, new in zip(distinct, unique_names(distinct), strict=True) if new != name.short}
 
@@ -114,7 +114,7 @@ def is_all_splits(split: str | None) -> bool:
 
 
 def splits_in(shards: Iterable[Shard]) -> set[str]:
-    """Those that they record."""
+    """The splits that these shards say they belong to."""
     return {canonical_split(shard.description.split) for shard in shards if shard.description}
 
 
@@ -127,7 +127,7 @@ def pick_split(splits: list[str], wanted: str | None) -> str:
 
 
 def refuse_split(name: str, split: str | None, shards: Sequence[Shard] = ()) -> None:
-    """Serving it anyway would pass training data off as held out. `shards` may all record that they are that split."""
+    """Refuse a held-out split of data that has none, unless all its `shards` say that they are that split."""
     if split is None or is_training(split) or is_all_splits(split):
         return
     recorded = {shard.description and canonical_split(shard.description.split) for shard in shards}

@@ -40,7 +40,7 @@ class SourceSorter:
 
 
 def selected_node(selection: Selection, streams: list[Stream], name: Name) -> Node:
-    """`streams` holds what is left of each source of the parent."""
+    """The node of a selection. `streams` holds what is left of each source of the parent."""
     remaining = iter(streams)
 
     def rebuilt(node: Node) -> Node:
@@ -55,7 +55,7 @@ def selected_node(selection: Selection, streams: list[Stream], name: Name) -> No
 def selected_in_memory(
     parent: Node, documents: Int64s, name: str | None = None, lengths: Int64s | None = None, **known: Any
 ) -> Node:
-    """`known` holds its `evidence`, `notes` and `edits`, if it has any. `lengths` are those after the edits."""
+    """A selection that is not stored. `known` are fields of `Selection`, and `lengths` are those after its edits."""
     sorter = SourceSorter(parent)
     dealt = dict(sorter.deal(documents))
     lists = [dealt.get(place, documents[:0]) for place in range(len(sorter.sources))]

@@ -17,18 +17,18 @@ from tokenloom.lazy import lazy
 class Step:
     command: str  # empty for a list of numbers
     arguments: dict[str, Any]  # those that are not at their default: JSON values, with a `StepInput` for what was read
-    documents: int = 0  # of its data, as it loaded that
+    documents: int = 0  # in the dataset that it was run on
     tokens: int = 0
     is_recorded: bool = True  # if not, it has only the argument "data"
-    model: str = ""  # the checksum of the one that gave its scores
+    model: str = ""  # for `score`: the checksum of the model that it applied
 
     @lazy
     def key(self) -> str:
-        """Equal for the same command on the same inputs."""
+        """A digest that is equal for the same command on the same inputs."""
         return digest([self.command, with_inputs(self.arguments, lambda each: each.key)])
 
     def inputs(self) -> Iterator[tuple[str, "StepInput"]]:
-        """Each with the name of its argument."""
+        """All that the step read, each with the name of its argument."""
         for name, value in self.arguments.items():
             found: list[StepInput] = []
             with_inputs(value, found.append)
@@ -50,7 +50,7 @@ class StepInput:
 
     @lazy
     def key(self) -> str:
-        """Equal wherever in a chain the same thing was read."""
+        """A digest that is equal wherever in a chain the same thing was read."""
         return digest([self.kind, self.path or self.name, self.identity, self.step and self.step.key])
 
 
@@ -78,8 +78,13 @@ def in_order_made(*results: StepInput) -> list[StepInput]:
     return list(ordered.values())
 
 
+def results_in_order(*results: StepInput) -> list[StepInput]:
+    """`in_order_made`, less the inputs that no step made."""
+    return [each for each in in_order_made(*results) if each.step]
+
+
 def as_stored(step: Step, folder: str, stored_since: Mapping[Step | None, str]) -> dict[str, Any]:
-    """With paths relative to `folder`. `stored_since` has the folders of results that were in memory when read."""
+    """The chain as JSON, with paths relative to `folder`. `stored_since` places results that were read in memory."""
     inputs = in_order_made(*(each for _, each in step.inputs()))
     numbers = {each.key: number for number, each in enumerate(inputs)}
 
