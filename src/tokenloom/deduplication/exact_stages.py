@@ -12,7 +12,8 @@ from tokenloom.arrays import Array, Bools, Int64s, firsts_in
 from tokenloom.deduplication.copy_rules import CopyRules
 from tokenloom.deduplication.same_document import are_of_one_record, are_one_stored, file_numbers
 from tokenloom.deduplication.signatures import Compared
-from tokenloom.scanning.stages import Exchange, Stage, StageUnit, partition_of, rows_with
+from tokenloom.scanning.rows import rows_with
+from tokenloom.scanning.stages import Exchange, Stage, StageUnit, partition_of
 from tokenloom.scanning.stored_tokens import batches_of
 
 _HASHED = np.dtype([("document", "<i8"), ("rank", "<i8"), ("low", "<u8"), ("high", "<u8")])

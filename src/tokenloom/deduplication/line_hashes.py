@@ -14,6 +14,7 @@ from tokenloom.arrays import Array, Bools, Int64s, offsets_of, ranges, scramble
 from tokenloom.arrow_buffers import looked_up
 from tokenloom.deduplication.lines import lines_as_table
 from tokenloom.deduplication.places import BYTE_BITS, LINE_END, Marked
+from tokenloom.deduplication.word_hashes import inverses_of
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids, dropped_at_the_start
 
@@ -22,7 +23,7 @@ _PIECE_TOKENS = 1 << 14  # the arrays of so many stay in the processor's cache
 
 
 class _Sums(NamedTuple):
-    """Of stretches of text."""
+    """The hashes of stretches of text, in the form in which they can be joined."""
 
     total: Array
     weight: Array  # of the byte that follows
@@ -91,7 +92,7 @@ class LineHasher:
 
         is_text = closes_text[1:] & (places[1:] > places[:-1])
         kept = np.flatnonzero(is_text | np.append(is_text[1:], False))  # of gaps in a row, the last is enough
-        inverses = _inverse(sums.weight[:-1])
+        inverses = inverses_of(sums.weight[:-1])
         hashes = (np.diff(sums.total) * inverses).take(kept)
         is_long = self._is_long.take((sums.weight[1:] * inverses).take(kept).view(np.int64) & 0xFFFF)
         places = places[1:].take(kept)
@@ -110,7 +111,7 @@ class LineHasher:
         return ids, starts
 
     def _line_ends(self, ids: Array) -> tuple[_Sums, Int64s, Bools]:
-        """For each: the sums of all up to it, the place after it, and whether it closes text."""
+        """For each line end: the sums of all up to it, the place after it, and whether it closes text."""
         tokens = np.flatnonzero(looked_up(self._has_end, ids))
         holders = ids.take(tokens).astype(np.int64)
         counts = self._end_counts.take(holders)
@@ -120,7 +121,7 @@ class LineHasher:
         return sums, (tokens << BYTE_BITS).take(which) + self._place_after.take(ends), self._closes_text.take(ends)
 
     def _sums_before(self, tokens: Int64s, ids: Array) -> _Sums:
-        """Of all the ids that come before each of these ascending tokens."""
+        """The sums of all the ids that come before each of these ascending tokens."""
         found = _Sums(*np.empty((2, len(tokens)), np.uint64))
         # Row k + 1 has the sums of a piece's token k, and row 0 those of all pieces before it.
         sums = np.full((_PIECE_TOKENS + 1, 2), [0, 1], np.uint64)
@@ -136,14 +137,6 @@ class LineHasher:
         return found
 
     def _of_first(self, sizes: Int64s, ids: Array) -> _Sums:
-        """Of so many bytes at the start of each token."""
+        """The sums of so many bytes at the start of each token."""
         starts = self._offsets[ids]
         return _Sums(self._running[starts + sizes] - self._running[starts], self._weights[sizes])
-
-
-def _inverse(odd: Array) -> Array:
-    """Modulo 2 ** 64. The first guess is right in five bits, and each of Newton's steps doubles that."""
-    inverse: Array = (odd * np.uint64(3)) ^ np.uint64(2)
-    for _ in range(4):
-        inverse *= np.uint64(2) - odd * inverse
-    return inverse

@@ -11,7 +11,7 @@ import numpy as np
 from tokenloom.arrays import Array, Bools, Int64s, ranges, true_spans
 from tokenloom.deduplication.lines import Lines
 from tokenloom.deduplication.places import BYTE_BITS
-from tokenloom.scanning.stages import rows_with
+from tokenloom.scanning.rows import rows_with
 
 WINDOW = np.dtype([("document", "<i8"), ("hash", "<u8"), ("begin", "<i8"), ("end", "<i8")])
 
@@ -21,7 +21,7 @@ _INVERSE = pow(_BASE, -1, 1 << 64)
 
 
 def windows_of(lines: Lines, is_shared: Bools, min_tokens: int) -> Iterator[Array]:
-    """Those of lines that are all shared, in the order of the text and some at a time. Documents count from 0."""
+    """The windows whose lines are all shared, in the order of the text and some at a time. Documents count from 0."""
     (begins, stops), running = true_spans(is_shared & lines.is_text()).T, lines.ends()
     is_long = _last_tokens(running[stops - 1]) - _last_tokens(running[begins - 1]) >= min_tokens
     # Each run of shared lines is taken with the line before it, which says where it begins.
@@ -42,12 +42,12 @@ def windows_of(lines: Lines, is_shared: Bools, min_tokens: int) -> Iterator[Arra
 
 
 def _last_tokens(ends: Int64s) -> Int64s:
-    """Their differences count the tokens that begin between them, which is the length of a run of lines."""
+    """The token in which each line ends. The difference of two is the length of the run of lines between them."""
     return ends - 1 >> BYTE_BITS
 
 
 def _shortest_runs(tokens: Int64s, least: int) -> tuple[Int64s, Int64s]:
-    """For each, the line before it and its last line. `tokens` is the running count up to each line's end."""
+    """The line before each window, and its last line. `tokens` is the running count up to each line's end."""
     arriving = np.bincount(tokens.searchsorted(tokens + least), minlength=len(tokens))[: len(tokens)]
     # Where no run arrives, one is added that begins where the latest did: the shortest that ends there.
     last = np.repeat(np.arange(len(tokens)), np.maximum(arriving, 1))
@@ -57,7 +57,7 @@ def _shortest_runs(tokens: Int64s, least: int) -> tuple[Int64s, Int64s]:
 
 
 def _hashes_of(hashes: Array, before: Int64s, last: Int64s) -> Array:
-    """Of these runs of lines."""
+    """The hash of each run of lines, from the line after `before` to `last`."""
     powers, inverses = (np.cumprod(np.full(len(hashes), base, np.uint64)) for base in (_BASE, _INVERSE))
     sums = np.cumsum(hashes * powers)
     of_runs: Array = (sums.take(last) - sums.take(before)) * inverses.take(before)

@@ -30,8 +30,9 @@ from tokenloom.deduplication.exact_stages import COPY, EXACT, FOUND, NEAR, Exact
 from tokenloom.deduplication.minhash import NO_BAND
 from tokenloom.deduplication.near_copies import CANDIDATE, NEAR_COPY, NearCopies
 from tokenloom.deduplication.signatures import MANY
+from tokenloom.scanning.rows import rows_with
 from tokenloom.scanning.spool import Spool
-from tokenloom.scanning.stages import Exchange, Stage, StageUnit, joined_rows, partition_of, rows_with
+from tokenloom.scanning.stages import Exchange, Stage, StageUnit, joined_rows, partition_of
 from tokenloom.storage.files import naming_failures
 
 _BANDED = np.dtype([("document", "<i8"), ("band", "<u8")])

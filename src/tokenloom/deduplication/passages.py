@@ -32,8 +32,9 @@ from tokenloom.deduplication.same_document import are_in_a_repeated_part, are_on
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.scanning.findings import Findings, described
 from tokenloom.scanning.kept_work import Reusable
+from tokenloom.scanning.rows import rows_with
 from tokenloom.scanning.scan import Pace, Scan, Scanned
-from tokenloom.scanning.stages import Exchange, Stage, StageUnit, joined_rows, partition_of, partitions_for, rows_with
+from tokenloom.scanning.stages import Exchange, Stage, StageUnit, joined_rows, partition_of, partitions_for
 from tokenloom.scanning.stored_tokens import batches_of, known_tokenizer
 from tokenloom.settings.curation import DuplicatesSettings
 from tokenloom.spans import SPANS, Spans
@@ -111,7 +112,7 @@ class _Search:
         """The unit's number takes the place of each hash's low bits. At worst, a few more lines then seem shared."""
         hashes = Lines(unit.rows()).pair_hashes() & ~self._unit_bits | np.uint64(unit.number)
         hashes.sort()
-        hashes = np.append(hashes[:2], hashes[2:].compress(hashes[2:] != hashes[:-2]))  # two say as much as more
+        hashes = np.append(hashes[:2], hashes[2:].compress(hashes[2:] != hashes[:-2]))  # two of a hash are enough
         unit.send(self._lines, hashes, partition_of(hashes, self._lines.partitions))
 
     def _find_shared_lines(self, unit: StageUnit) -> None:
@@ -228,7 +229,7 @@ class _Search:
 
 
 def _alike_but_for(low_bits: np.uint64, values: Array) -> Array:
-    """Those whose other bits are another's too, ascending."""
+    """The values that differ from some other value only in their `low_bits`, ascending."""
     values = np.sort(values)
     is_like_next = values[:-1] ^ values[1:] <= low_bits
     return values.compress((np.append(is_like_next, False) | np.append(False, is_like_next))[: len(values)])
@@ -257,7 +258,7 @@ def _paired(hashes: Array, may_stay: Bools) -> tuple[Int64s, Int64s]:
 
 
 def _added(tallies: Array) -> Array:
-    """One for each passage."""
+    """The tallies added up, so that there is one for each passage."""
     tallies = tallies.take(np.argsort(tallies["hash"]))
     firsts = np.flatnonzero(firsts_in(tallies["hash"]))
     totals = tallies.take(firsts)

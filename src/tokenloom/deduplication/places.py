@@ -35,7 +35,7 @@ class Marked(NamedTuple):
     after: Int64s
 
     def first_tokens(self) -> Documents:
-        """Of each text, if it has any."""
+        """The first token of each text, if it has any."""
         is_filled = self.documents.lengths > self.before + self.after
         firsts = self.documents.offsets[:-1] + self.before
         return Documents(self.documents.tokens[firsts[is_filled]], offsets_of(is_filled))
@@ -55,15 +55,13 @@ def read_marked(tokenizer: Tokenizer, stream: Stream, numbers: Int64s) -> Marked
 
 
 class Places:
-    """Those of one stream."""
+    """Compares and measures the text between places in the documents of one stream."""
 
     def __init__(self, stream: Stream, tokenizer: Tokenizer) -> None:
         self._stream, self._tokenizer, self._spelling = stream, tokenizer, tokenizer.token_bytes
         data, offsets = self._spelling.data, self._spelling.offsets
         self._running_characters = offsets_of(data & 0xC0 != 0x80)
         self._characters = np.diff(self._running_characters[offsets]).astype(np.int32)
-        tokens = map(self._spelling.__getitem__, range(len(self._spelling)))
-        self._is_partial = np.array([each.decode(errors="ignore").encode() != each for each in tokens], np.bool_)
 
     def compare(self, ours: Stretches, theirs: Stretches) -> tuple[Bools, Bools]:
         """Which have the same text, but for a line end at the close; and which of ours have one that theirs lack."""
@@ -98,7 +96,7 @@ class Places:
         return strings_over(*trimmed_runs(data, offsets, begins & BYTE_MASK, beyond + is_closed)), is_closed
 
     def characters_before(self, documents: Int64s, places: Int64s) -> Int64s:
-        """How many of its document's text come before each place."""
+        """How many characters of its document's text come before each place."""
         numbers, rows = np.unique(documents, return_inverse=True)
         marked = stored, before, after = read_marked(self._tokenizer, self._stream, numbers)
         dropped = dropped_at_the_start(self._tokenizer, marked.first_tokens())
@@ -128,7 +126,7 @@ class Places:
 
     def _are_whole(self, documents: Documents) -> bool:
         """Whether all are valid UTF-8. That rests on the runs of tokens that hold parts of characters."""
-        at = np.flatnonzero(looked_up(self._is_partial, documents.tokens))
+        at = np.flatnonzero(looked_up(self._spelling.is_partial, documents.tokens))
         is_first = np.diff(at, prepend=-2, append=-2) != 1
         is_first[at.searchsorted(documents.offsets)] = True
         runs = Documents(documents.tokens.take(at), np.flatnonzero(is_first))

@@ -55,7 +55,7 @@ class _HashedTexts(NamedTuple):
         totals[1:] = self.sums
         _hashes_in(totals)[1:] *= scales[:-1]
         sums, scales = np.diff(np.cumsum(totals, out=totals).take(bounds)), scales.take(bounds)
-        inverses = _inverses(scales[:-1])
+        inverses = inverses_of(scales[:-1])
         _hashes_in(sums)[:] *= inverses
         return _HashedTexts(sums, scales[1:] * inverses)
 
@@ -64,11 +64,11 @@ def _hashes_in(sums: Array) -> Array:
     return sums.view(np.uint32)[1::2]
 
 
-def _inverses(odd: Array) -> Array:
-    """Modulo 2**32, by Newton's method: each step doubles the bits that are right, from five."""
-    inverses: Array = (odd * np.uint32(3)) ^ np.uint32(2)
-    for _ in range(3):
-        inverses *= np.uint32(2) - odd * inverses
+def inverses_of(odd: Array) -> Array:
+    """Modulo 2**32 or 2**64, as their type has it. Each of Newton's steps doubles the bits that are right, from 5."""
+    inverses: Array = (odd * 3) ^ 2
+    for _ in range(3 if odd.dtype == np.uint32 else 4):
+        inverses *= 2 - odd * inverses
     return inverses
 
 

@@ -11,6 +11,7 @@ from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.finding.phrases import Phrases, as_stored
 from tokenloom.sampling.provenance import place_of
+from tokenloom.scanning.rows import rows_with
 from tokenloom.scanning.stored_tokens import BATCH_TOKENS
 from tokenloom.scanning.text_batches import Excerpt, TextBatch, with_spans
 from tokenloom.spans import Spans
@@ -59,10 +60,8 @@ class Search:
         hits, spans = [np.zeros(0, HIT)], [np.zeros((3, 0), np.int64)]
         for phrase, documents, tokens, characters in self.matches(batch):
             is_found = tokens.counts > 0
-            rows, firsts = np.empty(np.count_nonzero(is_found), HIT), tokens.offsets[:-1][is_found]
-            rows["document"], rows["phrase"], rows["matches"] = documents[is_found], phrase, tokens.counts[is_found]
-            rows["begin"], rows["end"] = tokens.begins[firsts], tokens.ends[firsts]
-            hits.append(rows)
+            counts, firsts = tokens.counts[is_found], tokens.offsets[:-1][is_found]
+            hits.append(rows_with(HIT, documents[is_found], phrase, counts, tokens.begins[firsts], tokens.ends[firsts]))
             if characters is not None:
                 spans.append(np.stack([documents[characters.rows], characters.begins, characters.ends]))
         rows = first_per(np.concatenate(hits), "document", "phrase")

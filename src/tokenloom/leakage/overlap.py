@@ -16,6 +16,7 @@ from tokenloom.documents import Documents
 from tokenloom.leakage.item_runs import ItemRuns, Runs, ShortTexts
 from tokenloom.leakage.suspects import Suspects
 from tokenloom.leakage.word_runs import RunIndex
+from tokenloom.scanning.rows import rows_with
 from tokenloom.scanning.text_batches import TextBatch, with_spans
 from tokenloom.scanning.words import Speller, Words
 from tokenloom.spans import Spans
@@ -90,10 +91,8 @@ class _Search:
         is_first = firsts_in(document, texts)
         # A text's runs come in order, so each adds the words that lie past the end of the one before.
         added = ends - np.where(is_first, firsts, np.maximum(firsts, np.roll(ends, 1)))
-        rows = np.empty(np.count_nonzero(is_first), OVERLAP)
-        rows["document"], rows["item"] = document[is_first], item_of_text[texts[is_first]]
-        rows["overlap"] = np.bincount(np.cumsum(is_first) - 1, added) / self.runs.judged_words[texts[is_first]]
-        return rows
+        shares = np.bincount(np.cumsum(is_first) - 1, added) / self.runs.judged_words[texts[is_first]]
+        return rows_with(OVERLAP, document[is_first], item_of_text[texts[is_first]], shares)
 
 
 def _letters_of(runs: Runs, more: Array | None) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """What a scan's kernel gives for some documents, and how such rows are picked and joined."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,14 @@ from tokenloom.tree.table import as_numbers
 
 # A structured array or an Arrow table, whose field "document" ascends. A table without one has a row for each document.
 Rows: TypeAlias = Array | pa.Table
+
+
+def rows_with(dtype: np.dtype[Any], *columns: Any) -> Array:
+    """A structured array from a column for each field. Any but the first may be one value for all."""
+    rows = np.empty(len(columns[0]), dtype)
+    for name, column in zip(dtype.names or (), columns, strict=True):
+        rows[name] = column
+    return rows
 
 
 class NumberedRows(NamedTuple):

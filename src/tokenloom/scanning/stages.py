@@ -53,15 +53,8 @@ def partition_of(hashes: Array, partitions: int) -> Int64s:
     return ((hashes >> np.uint64(32)) * np.uint64(partitions) >> np.uint64(32)).view(np.int64)
 
 
-def rows_with(dtype: np.dtype[Any], *columns: Any) -> Array:
-    """A column for each field. Any but the first may be one value for all."""
-    rows = np.empty(len(columns[0]), dtype)
-    for name, column in zip(dtype.names or (), columns, strict=True):
-        rows[name] = column
-    return rows
-
-
 def joined_rows(pieces: Iterable[Any], dtype: np.dtype[Any]) -> Array:
+    """One array of the rows in these pieces, which are arrays or their bytes."""
     rows = bytearray()
     for piece in pieces:
         rows += np.frombuffer(piece, np.uint8).data  # it grows in place, where joining arrays would hold all twice

@@ -17,6 +17,7 @@ from tokenloom.arrow_buffers import as_arrow, trimmed_runs
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import marker_counts
 from tokenloom.documents import Documents
+from tokenloom.scanning.rows import rows_with
 from tokenloom.spans import SPANS, Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
@@ -123,7 +124,5 @@ def with_spans(rows: Array, spans: Spans) -> pa.Table:
 
 def rows_and_spans(table: pa.Table, dtype: np.dtype[np.void]) -> tuple[Array, Spans]:
     """The way back from `with_spans`."""
-    rows = np.empty(len(table), dtype)
-    for name in dtype.names or ():
-        rows[name] = as_numbers(table[name])
+    rows = rows_with(dtype, *(as_numbers(table[name]) for name in dtype.names or ()))
     return rows, Spans.from_arrow(table[SPANS], str).take(np.flatnonzero(firsts_in(rows["document"])))

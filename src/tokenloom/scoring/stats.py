@@ -146,11 +146,9 @@ class _TextSizes:
 
     def __init__(self, spelling: TokenBytes) -> None:
         self._spelling, self._is_letter = spelling, _letter_table()
-        is_split = _sums(spelling.data >= 0x80, spelling.offsets) > 0
-        is_split[is_split] = [not _is_text(spelling[number]) for number in np.flatnonzero(is_split).tolist()]
         characters = _sums(spelling.data & 0xC0 != 0x80, spelling.offsets)
-        letters = self._letters_in(spelling.data, spelling.offsets) * ~is_split
-        fields = np.stack([spelling.lengths, characters, letters, is_split])
+        letters = self._letters_in(spelling.data, spelling.offsets) * ~spelling.is_partial
+        fields = np.stack([spelling.lengths, characters, letters, spelling.is_partial])
         self._packed = np.bitwise_or.reduce(fields << _FIELD_SHIFTS)
         self._most_summed = max(_FIELD // int(spelling.lengths.max(initial=1)), 1)  # so that no field overflows
 
@@ -180,10 +178,6 @@ class _TextSizes:
 _FOLLOWING = np.searchsorted([0xC0, 0xE0, 0xF0], np.arange(256), "right")
 _FIRST_BITS = (np.arange(256) & np.array([0x7F, 0x1F, 0x0F, 0x07])[_FOLLOWING]).astype(np.int32)
 _SPARE_BITS = (6 * (3 - _FOLLOWING)).astype(np.int32)
-
-
-def _is_text(token: bytes) -> bool:
-    return token.decode(errors="ignore").encode() == token
 
 
 @functools.cache

@@ -56,6 +56,14 @@ class TokenBytes:
     def lengths(self) -> Int64s:
         return np.diff(self.offsets)
 
+    @cached_property
+    def is_partial(self) -> Bools:
+        """Which ids hold a part of a character, and so are not UTF-8 by themselves."""
+        is_partial = np.diff(offsets_of(self.data >= 0x80)[self.offsets]) > 0
+        beyond_ascii = (self[number] for number in np.flatnonzero(is_partial).tolist())
+        is_partial[is_partial] = [token.decode(errors="ignore").encode() != token for token in beyond_ascii]
+        return is_partial
+
     def spell(self, documents: Documents) -> Any:
         """The bytes of each document's tokens, back to back, as an Arrow `large_binary` array."""
         from tokenloom.arrow_buffers import as_arrow, strings_over  # it loads Arrow
