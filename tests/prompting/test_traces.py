@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 import tokenloom as tl
 from tokenloom.prompting import formats
-from tokenloom.prompting.traces import levels_of, prefix_tree
+from tokenloom.prompting.shared_prefixes import levels_of, prefix_tree
 
 BOOK = [" ".join(random.Random(0).choices(PROSE.split(), k=30_000)) + "\n"]
 TEMPLATE = "{% for m in messages %}User: {{ m.content }}<|endoftext|>{% endfor %}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Int64s, groups
+from tokenloom.arrays import Array, Int64s, groups, numbers_in_blocks
 from tokenloom.blending.data_path import data_path_of
 from tokenloom.corpus.stream import Mix, Source, Stream
 from tokenloom.errors import TokenloomError
@@ -154,8 +154,7 @@ def _expected_excluded_tokens(order: Order, num_samples: int) -> Int64s:
     for number, source in enumerate(order.sources):
         stream = source.stream
         tests = [stream.matches(shut_out) for _, shut_out in order.exclusions]
-        for first in range(0, stream.num_documents, _BLOCK_DOCUMENTS):
-            documents = np.arange(first, min(first + _BLOCK_DOCUMENTS, stream.num_documents))
+        for documents in numbers_in_blocks(stream.num_documents, _BLOCK_DOCUMENTS):
             for is_shut_out, drawn in zip(tests, drawn_since, strict=True):  # the earliest first
                 found = is_shut_out(documents)
                 totals[number] += drawn[number] * stream.lengths_of(documents[found]).sum() / stream.num_tokens
@@ -170,7 +169,7 @@ def _data_path(mix: Mix) -> list[str]:
             "with `tokenloom convert --tokens`, or give Megatron a tokenloom.integrations.megatron.MegatronDataset."
         )
     weighted = zip(mix.stages[0][1], mix.sources, strict=True)
-    return data_path_of([(weight, source.stream) for weight, source in weighted if weight])
+    return data_path_of([(weight, source.stream) for weight, source in weighted])
 
 
 def _documents_by_epochs(passes: list[tuple[Stream, float]]) -> dict[float, int]:
@@ -211,8 +210,8 @@ def _documents_by_epochs(passes: list[tuple[Stream, float]]) -> dict[float, int]
 
 
 def _listed_documents(stream: Stream) -> Iterator[tuple[Shard, Array]]:
-    for first in range(0, stream.num_documents, _BLOCK_DOCUMENTS):
-        places, numbers = stream.locate(np.arange(first, min(first + _BLOCK_DOCUMENTS, stream.num_documents)))
+    for documents in numbers_in_blocks(stream.num_documents, _BLOCK_DOCUMENTS):
+        places, numbers = stream.locate(documents)
         for place, at in groups(places):
             yield stream.shards[place], numbers[at]
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from tokenloom.arrays import Int64s
 from tokenloom.datasets.dataset import Dataset, node_of
+from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, check_integer, import_extra
 from tokenloom.sampling.provenance import Piece
 from tokenloom.sampling.samples import OutOfRange, Samples, checked_indices, order_of
+from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.token_bytes import Decoding
-
-_CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes that start no character
+from tokenloom.tokenization.text_map import TextMap
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,6 @@ class TokenPlace:
     def context(self) -> str:
         """The token with the text round it."""
         return self.before + self.text + self.after
-
-
-def _characters_of(tokenizer: Tokenizer, ids: Int64s, token: int, text: str) -> tuple[int, int]:
-    """The characters of `text`, the decoded `ids`, that one of them covers. It may cover only a part of some."""
-    spelling = tokenizer.token_bytes
-    if spelling.decoding is Decoding.OTHER:
-        return len(tokenizer.decode(ids[:token])), len(tokenizer.decode(ids[: token + 1]))
-    data, lengths = text.encode(errors="surrogatepass"), spelling.lengths[ids]
-    dropped = max(int(lengths.sum()) - len(data), 0)  # spaces at the start
-    begin, end = (max(int(lengths[:count].sum()) - dropped, 0) for count in (token, token + 1))
-
-    def started_before(place: int) -> int:
-        return len(data[:place].translate(None, _CONTINUATIONS))
-
-    return (started_before(begin + 1) - 1 if begin < min(end, len(data)) else started_before(end)), started_before(end)
 
 
 class Chunks:
@@ -138,15 +123,15 @@ class Chunks:
         return self._place_in(piece, piece.begin + position - piece.position, context)
 
     def _place_in(self, piece: Piece, token: int, context: int) -> TokenPlace:
-        ids, description = (
-            self.dataset.document(piece.index),
-            node_of(self.dataset).stream.find(piece.index)[0].description,
-        )
+        ids = self.dataset.document(piece.index)
+        description = node_of(self.dataset).stream.find(piece.index)[0].description
         markers = description.markers if description else {}
         first, end = len(markers.get("bos", ())), len(ids) - len(markers.get("eos", ()))
         text = self.decode(ids[first:end])
         if first <= token < end:
-            begin, stop = _characters_of(self._tokenizer, ids[first:end], token - first, text)
+            mapped = TextMap(self._tokenizer, Documents.from_lists([ids[first:end]]))
+            one_token = Spans.within(mapped.documents.offsets, np.array([token - first]), 1)
+            ((begin, stop),) = mapped.tokens_to_characters(one_token)[0]
             own = text[begin:stop]
         else:
             begin = stop = 0 if token < first else len(text)

@@ -85,7 +85,7 @@ def info(json: bool, **arguments: Any) -> None:
 
 
 def _show_chain(chain: list[dict[str, Any]]) -> None:
-    """All of it can be pasted into a shell."""
+    """The commands that made a selection, in a form that can be pasted into a shell."""
     from tokenloom.inspection.chain import outcome_of
 
     say("# Made by:", "bold")
@@ -128,28 +128,28 @@ def show_selection(facts: dict[str, Any]) -> None:
     if dropped := facts.get("dropped_with_copies"):
         say(f"Dropped documents whose copies had been removed, though one may have passed: {dropped:,}. {_KEEP_ONE}")
     if len(facts["sources"]) > 1:
-        say()
-        rows = [
-            [each["name"], each["documents"], each["tokens"], percent(each["tokens"] / max(each["parent_tokens"], 1))]
-            for each in facts["sources"]
-        ]
-        table(["source", "documents", "tokens", "of its tokens"], rows)
+        _show_kept("source", [(each["name"], each) for each in facts["sources"]])
     show_held_out(facts.get("splits", {}))
 
 
 def show_held_out(splits: dict[str, dict[str, Any]]) -> None:
-    if kept := {name: each for name, each in splits.items() if "missing" not in each}:
-        say()
-        rows = [
-            [name, each["documents"], each["tokens"], percent(each["tokens"] / max(each["parent_tokens"], 1))]
-            for name, each in kept.items()
-        ]
-        table(["held out", "documents", "tokens", "of its tokens"], rows)
+    if kept := [(name, each) for name, each in splits.items() if "missing" not in each]:
+        _show_kept("held out", kept)
     for name, each in splits.items():
         if "missing" in each:
             say(f'It has no split "{name}": {with_flags(each["missing"])}')
         elif each["unreached"]:
             say(f'The split "{name}" was not searched for {", ".join(each["unreached"])}. A search takes --split all.')
+
+
+def _show_kept(heading: str, parts: list[tuple[str, dict[str, Any]]]) -> None:
+    """How much a selection keeps of each source or split."""
+    say()
+    rows = [
+        [name, each["documents"], each["tokens"], percent(each["tokens"] / max(each["parent_tokens"], 1))]
+        for name, each in parts
+    ]
+    table([heading, "documents", "tokens", "of its tokens"], rows)
 
 
 def _signed(change: int) -> str:

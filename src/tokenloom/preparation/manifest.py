@@ -85,7 +85,7 @@ def finish(
 
 
 def _write(path: str, content: Iterable[bytes]) -> dict[str, Any]:
-    """Its size and checksum. A file that is already there must hold the same."""
+    """Write a file, and return its size and checksum. One that is already there must hold the same."""
     with storage.NewFile(path) as file:
         for piece in content:
             file.write(piece)
@@ -128,7 +128,7 @@ def _refuse_empty(
 def _check_columns(
     preparation: Preparation, first: Input, shards: Iterable[dict[str, Any]], rows_before: dict[str, int]
 ) -> None:
-    """`shards` are as the receipts list them."""
+    """Refuse a kept field that no record has, or whose type differs between the `shards` that receipts list."""
     kinds = {field: pa.null() for field in preparation.kept}
     for shard in shards if preparation.kept else ():
         for field, found in zip(preparation.kept, schema_of(shard["columns"]).types, strict=True):
@@ -153,7 +153,7 @@ def check_folder_fields(preparation: Preparation, units: list[Unit], receipts: l
 
 
 def _check_named_fields(preparation: Preparation, first: Input, counts: Counter[str]) -> None:
-    """A field that every record leaves empty does no harm. One that none has is likely misspelled."""
+    """Stop for an optional field that no record has, which is likely misspelled. One that is always empty passes."""
     Allowed(preparation.options.allow).check(
         Hazard("idle-settings", f"{option(field.setting)}: no record has {absent} {_AGAIN}")
         for field in preparation.recipe.unfilled_fields(counts)
@@ -162,7 +162,7 @@ def _check_named_fields(preparation: Preparation, first: Input, counts: Counter[
 
 
 def check_split_field(preparation: Preparation, input: Input) -> None:
-    """Before the run, since each record would only be told that it lacks the field, and could be skipped."""
+    """Refuse a `split_by` that the first records lack, before the run reports each of them as a bad record."""
     if not preparation.split_by or preparation.skip_bad or not input.size:  # to look into an iterator would use it up
         return
     if first_records(input, preparation.options) and (

@@ -51,7 +51,7 @@ class Summary:
 
 
 def tell_of_records(preparation: Preparation, counts: Counter[str]) -> None:
-    """What was counted in the records, for which the tokenizer need not be built."""
+    """Warn of what was counted in the records, or stop if this run does not allow it. No tokenizer is built."""
     Allowed(preparation.options.allow).check_stored(preparation.out, counts)
     if counts["bad"] and not preparation.skip_bad:
         raise TokenloomError(

@@ -176,7 +176,7 @@ class _UnitWriter:
         return input.error(bad, rows_before, _SKIP_ADVICE if bad.skippable else "")
 
     def _check_for_damage(self) -> None:
-        """In all of the unit's inputs at once, so that it is redone once however many are damaged."""
+        """Start the unit again if an input is damaged. All are checked at once, so that happens only one time."""
         if self._is_checked:
             return
         self._is_checked = True

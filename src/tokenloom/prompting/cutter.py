@@ -13,7 +13,7 @@ from tokenloom.prompting.corpora import Corpus, Weighted
 from tokenloom.prompting.formats import PromptRecord
 from tokenloom.prompting.places import OPENING_TOKENS, Fitted, PlacePicker, Request, warn_of_wrapping
 from tokenloom.prompting.server import Server
-from tokenloom.prompting.traces import Branch, levels_of
+from tokenloom.prompting.shared_prefixes import Branch, levels_of
 
 
 class Workload(NamedTuple):

@@ -235,7 +235,7 @@ class PlacePicker:
 
 
 def warn_of_wrapping(requests: list[Request], what: str) -> None:
-    """Once they have all been drawn."""
+    """Warn if any of these requests, all drawn by now, ran past the end of its corpus."""
     if wrapped := [request for request in requests if request.wraps]:
         warn(
             f"{wrapped[0].corpus.name} is too short for {len(wrapped):,} of the {len(requests):,} {_plural(what)}: "

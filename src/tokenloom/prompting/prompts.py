@@ -18,7 +18,8 @@ from tokenloom.prompting import formats, lengths
 from tokenloom.prompting.corpora import Reading, open_corpora
 from tokenloom.prompting.cutter import Cutter
 from tokenloom.prompting.server import Server, as_served, bypassed_template, warn_of_two_counts
-from tokenloom.prompting.traces import BLOCK_TOKENS, MILLISECONDS_PER, Branch, Trace, prefix_tree, read_trace
+from tokenloom.prompting.shared_prefixes import Branch, prefix_tree
+from tokenloom.prompting.traces import BLOCK_TOKENS, MILLISECONDS_PER, Trace, read_trace
 from tokenloom.quantities import parse_size
 from tokenloom.settings import HubSettings
 from tokenloom.settings.declare import takes_arguments_of, values_of
@@ -162,7 +163,7 @@ def prompts(settings: PromptsSettings) -> Prompts:
 
 
 def _name_for_tools(tokenizer: str) -> str:
-    """They take a folder, or a hub name without a revision."""
+    """The tokenizer as benchmark tools take it: a folder, or a hub name without a revision."""
     if os.path.isfile(tokenizer):
         return storage.parent(tokenizer)
     return tokenizer if os.path.isdir(tokenizer) else tokenizer.partition("@")[0]

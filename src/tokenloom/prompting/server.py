@@ -50,7 +50,7 @@ class Server:
 
 
 def bypassed_template(tokenizer: Tokenizer) -> str | None:
-    """vLLM renders the chats of these models with their makers' libraries. Their control tokens tell them."""
+    """A warning, if the control tokens are those of a model whose chats vLLM renders without its template."""
 
     def has(*tokens: str) -> bool:
         return all(tokenizer.token_id(token) is not None for token in tokens)
@@ -74,7 +74,7 @@ def as_served(written: Tokenizer, format: str) -> Tokenizer:
 
 
 def warn_of_two_counts(written: Tokenizer, rebuilt: Tokenizer, disputed: int, count: int) -> None:
-    """transformers has `rebuilt` the tokenizer, and the two count so many prompts differently."""
+    """Warn if the tokenizer as `written` and as `rebuilt` by transformers count some prompts differently."""
     if disputed:
         others = "SGLang, or another server" if _is_restored_by_sglang(written, rebuilt) else "a server"
         warn(

@@ -102,7 +102,7 @@ class Recipe(PicklesLightly, ABC):
         return False
 
     def hazards_in(self, block: Block) -> dict[int, Hazard]:
-        """For a recipe with such doubts: those that are not allowed, by the record's index. Nothing is tokenized."""
+        """If `doubts_earlier_work`: the hazards that are not allowed, by the record's index. It tokenizes nothing."""
         return {}
 
     @property
@@ -112,7 +112,7 @@ class Recipe(PicklesLightly, ABC):
 
 
 class _AskedMarkers(NamedTuple):
-    """None leaves it to the recipe."""
+    """The markers that the user asked for. None leaves one to the recipe."""
 
     bos: bool | None
     eos: bool | None
@@ -240,7 +240,7 @@ class TokenizerRecipe(Recipe):
         return results, np.array(records, np.int64), refused
 
     def _check_hazards(self, hazards: tuple[Hazard, ...], counts: Counter[str]) -> None:
-        """Those of one name are told together, so that one more try mends them all."""
+        """Count a record's hazards, or raise one that is not allowed, with the causes that share its name."""
         for name in dict.fromkeys(hazard.name for hazard in hazards):
             causes = dict.fromkeys(hazard.reason for hazard in hazards if hazard.name == name)
             try:
@@ -256,7 +256,7 @@ class TokenizerRecipe(Recipe):
         return {}
 
     def _build_once(self, key: Hashable, build: Callable[[], T]) -> T:
-        """However many threads ask: an encoder is slow to build, and remembers a failed audit."""
+        """Build it once, however many threads ask: an encoder is slow to build, and must remember a failed audit."""
         with _STARTING:
             if key not in self._built:
                 self._built[key] = build()

@@ -67,7 +67,7 @@ class TemplatedRecipe(MaskedRecipe):
         return same
 
     def _side_fields(self) -> tuple[str, ...]:
-        """Those that are hazards if they are filled and not used."""
+        """The fields that are a hazard if a record fills them and no setting uses them."""
         return *MEDIA, *VERDICTS
 
     def _fields(self, settings: Settings) -> tuple[Field, ...]:

@@ -153,7 +153,7 @@ class Conversations:
             )
 
     def _compile(self, with_tools: bool) -> ChatTemplate:
-        """It is given none of the user's variables yet."""
+        """The template, still without the user's variables."""
         return ChatTemplate(self._tokenizer, self._options.template, with_tools).at(self._options.moment)
 
     def _learn(self, with_tools: bool, variables_as_json: str) -> _Variant:

@@ -82,7 +82,7 @@ class MaskedRecipe(TokenizerRecipe):
         counts["records"] = counts["further_turns"] = len(documents) - int(np.count_nonzero(is_whole))
 
         def contents() -> list[bytes]:
-            """That of a record's last document stands for all of them, so that they stay in one split."""
+            """For each document, the text of its record's last one, so that a record's documents stay in one split."""
             lasts = ["".join(each.text for each in own[-size:]).encode() for own in by_record]
             return [lasts[owner] for owner in owners.tolist()]
 
@@ -147,7 +147,7 @@ class MaskedRecipe(TokenizerRecipe):
         return self._with_markers(Documents(documents.tokens, documents.offsets, mask), first.is_chat), {}
 
     def _with_markers(self, documents: Documents, is_chat: bool) -> Documents:
-        """A marker that the text itself has is not doubled. An empty document stays empty."""
+        """With BOS and EOS. A marker that the text itself has is not doubled, and an empty document stays empty."""
         bos, eos = self.facts.markers["bos"], self.facts.markers["eos"]
         if is_chat:
             bos, eos = bos if self._asked.bos else [], eos if self._asked.eos else []

@@ -65,7 +65,7 @@ def text_of(content: Any, whose: str) -> Any:
 
 
 def _tool(tool: Any, record: Values) -> Any:
-    """Anthropic has its own name for the parameters, and the Responses API does not wrap a function."""
+    """A tool in the form of OpenAI's chat completions. Anthropic's and the Responses API's are converted."""
     is_flat = isinstance(tool, dict) and "name" in tool and "function" not in tool
     if not is_flat or not ("input_schema" in tool or tool.get("type") == "function"):
         return tool
@@ -79,7 +79,7 @@ def _awaits_results(message: Message) -> bool:
 
 
 def _is_plain(given: Any) -> bool:
-    """Most are, and need no work."""
+    """Whether a message has just a known role and a text. Most do, and need no conversion."""
     is_short = type(given) is dict and len(given) == 2
     return is_short and given.get("role") in _OWN_ROLES and type(given.get("content")) is str
 
@@ -177,7 +177,7 @@ def _without_media(content: Any, number: int, record: Values) -> Any:
 
 
 def _without_thoughts_and_calls(parts: list[Any], others: Message, number: int, record: Values) -> list[Any]:
-    """The other parts. These move to their keys in `others`."""
+    """The parts that are neither reasoning nor tool calls. Those two move to their keys in `others`."""
     rest = [part for part in parts if _type_of(part) not in _THOUGHTS + _CALLS]
     record.was_read_otherwise |= any("text" in part for part in parts if _type_of(part) in _THOUGHTS + _CALLS)
     if thoughts := [text for part in parts if _type_of(part) in _THOUGHTS for text in _thoughts(part, number)]:
@@ -236,7 +236,7 @@ def _gather_calls(message: Message, number: int) -> None:
 
 
 def _alias_reasoning(message: Message) -> None:
-    """As transformers does: most templates read `reasoning_content`, and gpt-oss's reads `thinking`."""
+    """Give reasoning both its names, as transformers does: `reasoning_content`, and `thinking` for gpt-oss."""
     if given := [message[key] for key in REASONING_KEYS if key in message]:
         message["reasoning_content"] = reasoning = next(filter(None, given), given[0])
         message["thinking"] = message.get("thinking") or reasoning

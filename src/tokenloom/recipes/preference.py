@@ -127,7 +127,7 @@ def _length_of_shared_prompt(chosen: str, rejected: str) -> int:
 
 
 def _whole_prompt(given: list[Message], shared: list[Message]) -> list[Message]:
-    """Answers that are whole conversations often come with a prompt field that repeats a part of them."""
+    """The prompt field's messages, and then those that both answers start with. A repeated prompt counts once."""
     said = {each["content"].strip() for each in shared}
     if shared and all(each["content"].strip() in said for each in given):
         return shared

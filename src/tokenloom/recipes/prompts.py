@@ -60,7 +60,7 @@ class PromptedRecipe(TemplatedRecipe):
         return self._is_chat or any(holds_messages(record.get(field.name)) for field in self.fields)
 
     def _prompt_fields(self) -> list[Field]:
-        """Alpaca's `input`, and any other part but the first, may be missing."""
+        """A field for each part of the prompt. All but the first may be missing, as Alpaca's `input` may."""
         first, others = self._prompt_names[:1], enumerate(self._prompt_names[1:], start=2)
         return [Field("prompt", name) for name in first] + [
             Field(f"prompt_{number}", name, is_optional=True) for number, name in others
@@ -96,7 +96,7 @@ class PromptedRecipe(TemplatedRecipe):
 
 
 def _is_messages_as_text(value: Any) -> bool:
-    """As CSV holds them."""
+    """Whether it is a list of messages written as JSON text, as in a CSV file."""
     return isinstance(value, str) and value.startswith(_MESSAGES_START) and holds_messages(from_json_text(value))
 
 
@@ -122,7 +122,7 @@ class PairRecipe(PromptedRecipe):
         return self._tokenize_columns(block) or super().tokenize(block)
 
     def _tokenize_columns(self, block: Block) -> Tokenized | None:
-        """Plain pairs, with no Python for each record. None if any record needs a closer look."""
+        """Tokenize plain pairs a column at a time, with no Python for each record. None if any record is not plain."""
         if self._is_chat or self._chat_settings or len(self._prompt_names) > 1:
             return None
         others = {role: block.column(role, ValueColumn) for role in block.columns}
@@ -232,7 +232,7 @@ def _answer_in(value: Any, values: Values) -> str | None:
 
 
 def _answer_of(messages: list[Message]) -> str | None:
-    """One message that only speaks is its text."""
+    """The answer as it is stored: the text of a single message without tool calls, or else the messages as JSON."""
     if len(messages) == 1 and "tool_calls" not in messages[0]:
         return _as_text(messages[0]["content"])
     return _as_text(messages) if messages else None

@@ -102,10 +102,6 @@ class ShardWriter:
         return np.concatenate([np.ones(lengths.sum(), np.bool_) if mask is None else mask for mask, lengths in pairs])
 
 
-def checksummed(data: bytes) -> dict[str, Any]:
-    return {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
-
-
 def write_checksummed(path: str, data: bytes) -> dict[str, Any]:
     storage.write_bytes(path, data)
-    return checksummed(data)
+    return {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
