@@ -231,3 +231,13 @@ def test_ctrl_c_does_not_wait_for_the_rest_of_a_batch(data):
     finally:
         signal.signal(signal.SIGINT, earlier)
     assert next(calls) == 1
+
+
+def test_reused_values_keep_their_types(data, tmp_path):
+    def columns(texts):
+        return {"time": pa.array(map(len, texts), pa.timestamp("s")), "sizes": [[len(text)] for text in texts]}
+
+    fresh = tl.score(data, columns, tmp_path / "fresh")
+    reused = tl.score(data, columns, tmp_path / "reused", reuse=tmp_path / "fresh")
+    assert reused.report == fresh.report
+    assert reused.table() == fresh.table()

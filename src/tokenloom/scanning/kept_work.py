@@ -140,8 +140,10 @@ def _read(file: _File) -> tuple[NumberedRows, Bools] | None:
         return None
     if xxhash.xxh3_64_hexdigest(content) != file.checksum:
         return None
-    table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
-    notes = json.loads(table.schema.metadata[_NOTES])
+    parquet = pq.ParquetFile(pa.BufferReader(content))
+    # Parquet changes some types, such as seconds to milliseconds. The schema that was written says what they were.
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(parquet.metadata.metadata[b"ARROW:schema"])))
+    table, notes = parquet.read(use_threads=False).cast(schema), json.loads(schema.metadata[_NOTES])
     is_scanned = np.unpackbits(np.frombuffer(base64.b64decode(notes["scanned"]), np.uint8)).view(np.bool_)
     rows = table.replace_schema_metadata(None)
     if "fields" in notes:
