@@ -370,6 +370,14 @@ def test_a_bad_answer_is_found_in_any_part_of_a_group(tmp_path):
         tl.select(data, group_by="1").samples(16)
 
 
+def test_an_answer_in_a_later_part_of_a_group_is_not_cut_from_its_prompt(tmp_path):
+    text = prepared(tmp_path / "text", ["some text"])
+    answers = prepared(tmp_path / "answers", [{"q": "1 + 1 = ", "a": "2"}], prompt_field="q", completion_field="a")
+    both = tl.load({"type": "concatenated", "datasets": [tl.load(text), tl.load(answers)]})
+    with pytest.raises(tl.TokenloomError, match="without their prompts"):
+        tl.select(both, group_by="1").samples(8)
+
+
 def test_another_tools_shard_is_edited_with_the_tokenizer_that_is_named(data, tmp_path):
     np.array(stream_of(["one two", "two"]), np.uint16).tofile(tmp_path / "raw.bin")
     raw = tl.load(tmp_path / "raw.bin", dtype="uint16")

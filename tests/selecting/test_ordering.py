@@ -7,7 +7,7 @@ from helpers import prepared, texts_of, write_jsonl
 
 import tokenloom as tl
 from tokenloom.selecting import repeats as select_repeats
-from tokenloom.selecting import select as select_module
+from tokenloom.selecting import steps as select_steps
 
 rng = random.Random(0)
 RECORDS = [
@@ -32,7 +32,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(select_module, "BLOCK_DOCUMENTS", 64)
+    monkeypatch.setattr(select_steps, "BLOCK_DOCUMENTS", 64)
     monkeypatch.setattr(select_repeats, "_COPIES_AT_ONCE", 100)
 
 

@@ -32,8 +32,7 @@ class Converted(PicklesLightly, ABC):
     span_names: list[str]
 
     def __init__(self, node: Node) -> None:
-        self.node, self.name, shards = node, node.name, node.stream.run_shards
-        common = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
+        self.node, self.name, common = node, node.name, node.stream.dtype
         self.dtype = "uint16" if common == np.uint8 else common.name if common.itemsize <= 2 else "int32"
 
     @abstractmethod

@@ -22,8 +22,7 @@ class AddressSpace(PicklesLightly):
     def __init__(self, streams: list[Stream]) -> None:
         self.stream = Stream.join(streams)
         self.first_documents = offsets_of([stream.num_documents for stream in streams])  # of each source
-        shards = self.stream.run_shards
-        dtype = np.result_type(np.uint8, *{shard.tokens.dtype for shard in shards})
+        shards, dtype = self.stream.run_shards, self.stream.dtype
         self.dtype = dtype if dtype.kind in "iu" else np.dtype(np.int64)
         self.masked_shards: Bools = np.array([shard.has_loss_mask for shard in shards])
         self.has_loss_mask = bool(self.masked_shards.any())
@@ -39,9 +38,8 @@ class AddressSpace(PicklesLightly):
     def gather(self, runs: Runs) -> "Gather":
         """The same runs, each within one shard, and in the order of their shards."""
         runs, places = self.stream.in_shards(runs)
-        order = np.argsort(
-            places.astype(np.min_scalar_type(len(self.stream.run_shards))), kind="stable"
-        )  # a radix sort
+        narrow = places.astype(np.min_scalar_type(len(self.stream.run_shards)))  # narrow keys get a radix sort
+        order = np.argsort(narrow, kind="stable")
         return Gather(self.stream, runs.pick(order), places[order])
 
 

@@ -11,10 +11,10 @@ names all that were joined into it.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -146,7 +146,7 @@ class Stream(PicklesLightly):
 
     @lazy
     def shards(self) -> list[Shard]:
-        """Each once, in order. A selection has all of its parent's."""
+        """The shards that its documents come from, each once and in order. A selection has all of its parent's."""
         holders = dict.fromkeys(self._holders)
         each = ([holder] if isinstance(holder, Shard) else holder.parent.shards for holder in holders)
         return list(dict.fromkeys(itertools.chain.from_iterable(each)))
@@ -158,13 +158,13 @@ class Stream(PicklesLightly):
 
     @lazy
     def edits(self) -> list[Edits]:
-        """Those of each selection that its documents come through, where it has any."""
+        """The edits of every selection that its documents come through."""
         found = (edits for each in self._lists for edits in [each.edits, *each.parent.edits])
         return list(dict.fromkeys(filter(None, found)))
 
     @property
     def is_edited(self) -> bool:
-        """If not, each of its documents is just what a shard holds."""
+        """Whether any document may differ from what a shard holds."""
         return bool(self.edits)
 
     @property
@@ -174,8 +174,13 @@ class Stream(PicklesLightly):
 
     @property
     def has_loss_mask(self) -> bool:
-        """A shard's own, or one that an edit made."""
+        """Whether any token may take no loss, by a shard's own mask or by an edit's."""
         return any(shard.has_loss_mask for shard in self.run_shards)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The narrowest type for the ids of all its runs. It is a float if they mix uint64 and a signed type."""
+        return np.result_type(np.uint8, *{shard.tokens.dtype for shard in self.run_shards})
 
     @lazy
     def is_remote(self) -> bool:
@@ -277,7 +282,7 @@ class Stream(PicklesLightly):
         return self.shards[places[0]], int(numbers[0])
 
     def tokens_of(self, document: int) -> Int64s:
-        """For one document at a time, this is far quicker than `take`."""
+        """The ids of one document. For one at a time, this is far quicker than `take`."""
         runs = self._runs_of(document)
         return np.concatenate([shard.tokens.slice(begin, end) for shard, begin, end in runs]).astype(np.int64)
 
@@ -306,8 +311,7 @@ class Stream(PicklesLightly):
 
     def runs_of(self, documents: Int64s) -> Runs:
         """Each document as one run of the stream's tokens, in a row of its own."""
-        begins, ends = self.offsets(np.stack([documents, documents + 1]))
-        return Runs(np.arange(len(documents)), np.zeros_like(begins), begins, ends - begins)
+        return _one_per_row(*self.offsets(np.stack([documents, documents + 1])))
 
     def labels_of(self, documents: Int64s) -> list[str]:
         """For each document, the name of the innermost named dataset round it, or ""."""
@@ -336,7 +340,7 @@ class Stream(PicklesLightly):
             return np.zeros_like(documents)
         segments = self._segments_of(documents)
         numbers = documents + self._document_shifts[segments]
-        offsets = self._ask(self._holders, segments, numbers, lambda holder, at: holder.offsets(at))
+        offsets = self._ask(segments, numbers, lambda holder, at: holder.offsets(at))
         return offsets - self.token_shifts[segments]
 
     def offset_range(self, first: int, end: int) -> Int64s:
@@ -353,7 +357,7 @@ class Stream(PicklesLightly):
         """The document that holds each token."""
         segments = self.token_bounds.searchsorted(positions, "right") - 1
         in_holders = positions + self.token_shifts[segments]
-        found = self._ask(self._holders, segments, in_holders, lambda holder, at: holder.document_at(at))
+        found = self._ask(segments, in_holders, lambda holder, at: holder.document_at(at))
         return found - self._document_shifts[segments]
 
     def lengths_of(self, documents: Int64s) -> Int64s:
@@ -410,12 +414,12 @@ class Stream(PicklesLightly):
 
         With no `documents`, a part may run over several, and none may be empty.
         """
-        wanted = Runs(np.arange(len(begins)), np.zeros_like(begins), begins, ends - begins)
+        wanted = _one_per_row(begins, ends)
         found = read_runs(self.run_shards, *self.in_shards(wanted, documents), is_remote=self.is_remote, masks=masks)
         return replace(found, offsets=offsets_of(wanted.length))
 
     def _named_spans(self, documents: Int64s) -> dict[str, list[Int64s]]:
-        """Those that are no loss mask, by name."""
+        """The documents' stored spans by name, such as the chosen answers. Loss masks are left out."""
         spans: dict[str, list[Int64s]] = {}
         places, numbers = self.locate(documents)
         for place, at in groups(places):
@@ -433,7 +437,7 @@ class Stream(PicklesLightly):
                 yield segment
                 continue
             listed = Stream([segment])
-            for places, numbers in listed._located_blocks():
+            for places, numbers in map(listed.locate, numbers_in_blocks(listed.num_documents, _BLOCK_DOCUMENTS)):
                 breaks = np.flatnonzero((np.diff(places) != 0) | (np.diff(numbers) != 1)) + 1
                 for low, high in itertools.pairwise([0, *breaks.tolist(), len(numbers)]):
                     shard, first, end = listed.shards[places[low]], int(numbers[low]), int(numbers[high - 1]) + 1
@@ -498,7 +502,7 @@ class Stream(PicklesLightly):
 
     @lazy
     def _labels(self) -> set[str]:
-        """Those that `labels_of` can give."""
+        """All labels that `labels_of` can give."""
         labels = set()
         for segment in self.segments:
             inner = segment.holder.parent._labels if isinstance(segment.holder, DocumentList) else set()
@@ -507,7 +511,7 @@ class Stream(PicklesLightly):
 
     @lazy
     def _labels_by_shard(self) -> dict[Shard, set[str]]:
-        """Those that `labels_of` can give for the documents of each shard."""
+        """The labels that `labels_of` can give for the documents of each shard."""
         labels: dict[Shard, set[str]] = {shard: set() for shard in self.shards}
         for holder, label in {(segment.holder, segment.label) for segment in self.segments}:
             if isinstance(holder, Shard):
@@ -520,25 +524,24 @@ class Stream(PicklesLightly):
     def _segments_of(self, documents: Int64s) -> Int64s:
         return self.document_bounds[:-1].searchsorted(documents, "right") - 1
 
-    def _ask(
-        self, holders: Sequence[Holder], places: Int64s, numbers: Int64s, ask: Callable[[Holder, Int64s], Int64s]
-    ) -> Int64s:
-        """Put each number to the holder at its place, with one call for each holder."""
+    def _ask(self, segments: Int64s, numbers: Int64s, ask: Callable[[Holder, Int64s], Int64s]) -> Int64s:
+        """Put each number to the holder of its segment, with one call for each segment."""
         questions, answers = numbers.ravel(), np.empty(numbers.size, np.int64)
-        narrow = places.astype(np.min_scalar_type(len(holders)))  # narrow keys get a radix sort
+        narrow = segments.astype(np.min_scalar_type(len(self.segments)))  # narrow keys get a radix sort
 
         def answer(group: tuple[int, Int64s]) -> None:
-            answers[group[1]] = ask(holders[group[0]], questions[group[1]])
+            answers[group[1]] = ask(self._holders[group[0]], questions[group[1]])
 
         overlapped(answer, groups(np.broadcast_to(narrow, numbers.shape).ravel()), self.is_remote)
         return answers.reshape(numbers.shape)
 
-    def _located_blocks(self) -> Iterator[tuple[Int64s, Int64s]]:
-        return map(self.locate, numbers_in_blocks(self.num_documents, _BLOCK_DOCUMENTS))
+
+def _one_per_row(begins: Int64s, ends: Int64s) -> Runs:
+    return Runs(np.arange(len(begins)), np.zeros_like(begins), begins, ends - begins)
 
 
 def _run_shards_of(holder: DocumentList[Stream]) -> list[Shard]:
-    """Its parent's; then its seams; and then, if it masks anything, all of those again as taking no loss."""
+    """A list's `run_shards`: its parent's, its seams, and if it masks anything, all of those again without loss."""
     if holder.edits is None:
         return holder.parent.run_shards
     shards = [*holder.parent.run_shards, holder.edits.seams]
@@ -550,9 +553,8 @@ def _through_edits(holder: DocumentList[Stream], runs: Runs) -> tuple[Runs, Int6
     runs, kinds = holder.edited_runs(runs)
     seams, found, places = len(holder.parent.run_shards), [], [kinds[:0]]
     for kind, at in groups(kinds.astype(np.uint8)):
-        some, theirs = (
-            (runs.pick(at), np.full(len(at), seams)) if kind & IN_SEAMS else holder.parent.in_shards(runs.pick(at))
-        )
+        some = runs.pick(at)
+        some, theirs = (some, np.full(len(at), seams)) if kind & IN_SEAMS else holder.parent.in_shards(some)
         found.append(some)
         places.append(theirs + (seams + 1) * (kind & UNTRAINED))
     return Runs.join(found), np.concatenate(places)
@@ -563,9 +565,7 @@ def _parts_in(holder: DocumentList[Stream], documents: Int64s) -> Parts | None:
     if holder.edits is None or not holder.edits.has_parts:
         return holder.parent.parts_of(holder.in_parent(documents)) if holder.parent.has_parts else None
     begins, ends = holder.offsets(np.stack([documents, documents + 1])) + holder.first_token
-    parts, addresses = holder.edits.parts.cut(
-        Runs(np.arange(len(begins)), np.zeros_like(begins), begins, ends - begins)
-    )
+    parts, addresses = holder.edits.parts.cut(_one_per_row(begins, ends))
     return Parts(parts.row, parts.column, parts.length, *holder.parent.at_addresses(addresses))
 
 

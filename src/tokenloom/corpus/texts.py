@@ -38,7 +38,7 @@ def marker_counts(
 def marker_counts_in(
     shards: list[Shard], places: Int64s, documents: Documents, tokenizer: Tokenizer | None
 ) -> tuple[Int64s, Int64s]:
-    """The same, for documents that come from the shards at these places."""
+    """`marker_counts`, for documents that come from the shards at these places."""
     before, after = np.zeros((2, len(documents)), np.int64)
     for place, at in groups(places):
         opening, closing = (markers_of(shards[place], kind, tokenizer) for kind in ("bos", "eos"))

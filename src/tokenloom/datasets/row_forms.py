@@ -16,7 +16,8 @@ from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.lazy import lazy
-from tokenloom.sampling.hf_datasets import IGNORED, Columns, id_lists
+from tokenloom.sampling.hf_datasets import Columns, id_lists
+from tokenloom.sampling.rows import IGNORED
 from tokenloom.shards.base import CHOSEN, REJECTED
 from tokenloom.shards.columns import FALSE_VERDICTS, TRUE_VERDICTS, VERDICTS
 from tokenloom.spelling import option

@@ -67,9 +67,7 @@ def documents_as_dataset(
     limit = None if max_length is None else check_integer("max_length", max_length, 1)
     is_kept[included] = _staying(node, included, kind, limit, overlong)
     form = RowForm(node, kind, columns, limit, tokenizer, allowed)
-    if (
-        drop_inexact and num_rows is not None
-    ):  # they go before the draw, so that it gives as many rows as were asked for
+    if drop_inexact and num_rows is not None:  # before the draw, so that it gives as many rows as were asked for
         candidates = np.flatnonzero(is_kept)
         is_kept[candidates] = np.concatenate([form.columns(*block)[1] for block in _read(node, candidates)])
         if not is_kept.any():

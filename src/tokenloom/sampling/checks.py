@@ -125,7 +125,7 @@ def check_pairs_stay_whole(
 def check_masked_documents_fit(
     source: Source, length_name: str, length: int, multiple: int, packing: str | None
 ) -> None:
-    """For a packed source for which no `overlong` was chosen."""
+    """Refuse masked documents that are longer than a row, in a packed source for which no `overlong` was chosen."""
     count, long, longest = _count_long(source.stream, lambda shard: shard.has_loss_mask, length, multiple)
     if long:
         raise TokenloomError(
@@ -144,7 +144,7 @@ def check_parts_cut_no_masks(
     packing: str | None,
     overlong: str | None,
 ) -> None:
-    """For a packed source whose rows are served in parts, unless `overlong` is "split"."""
+    """Refuse a `seq_len` below `max_seq_len` that cuts masked documents, unless `overlong` is "split"."""
     has_mask = [shard.has_loss_mask for shard in source.stream.shards]
     blocks = packed.cut_by(seq_len) if any(has_mask) else ()
     if cut := sum(len(documents_in(source.stream, has_mask, documents)) for documents in blocks):
@@ -183,12 +183,12 @@ def too_short(source: Source, packing: str, length_name: str, length: int) -> To
 
 
 def _choosing(source: Source, overlong: str) -> str:
-    """A source's own choice wins over the argument."""
+    """How to choose this `overlong`: in the config if the source has its own, which wins over the argument."""
     return f"set overlong: {overlong} on it in the config" if source.overlong else f'pass `overlong="{overlong}"`'
 
 
 def _resuming(packing: str | None, if_packed: str) -> str:
-    """No state has been seen yet. But the given `packing` tells what 0.2 did: without one, it concatenated."""
+    """Advice for a run that 0.2 began, which concatenated unless a `packing` was given. It ends an error message."""
     argument = '`packing="concat"`' if packing is None else if_packed
     return f" A run that version 0.2 began with these arguments goes on with {argument}."
 
@@ -234,7 +234,7 @@ def check_no_bad_answers(name: str, stream: Stream, blocks: Iterable[Int64s], al
 
 
 def check_run_draws_no_bad_answers(mix: Mix, allowed: Allowed) -> None:
-    """An exclusion counts if it holds by the time that the source is first drawn on."""
+    """`check_no_bad_answers` for each source, less what is excluded by the time that it is first drawn on."""
     for number, source in enumerate(mix.sources):
         if starts := [start for start, weights in mix.stages if weights[number]]:
             shut_out = [excluded for start, excluded in mix.exclusions if start <= starts[0]]
@@ -270,7 +270,7 @@ def _bad_answers(stream: Stream) -> tuple[str, dict[int, Bools]]:
 
 
 def _verdict_columns(path: str) -> list[str]:
-    """Those that the folder may have. Its manifest tells, which spares all other data the loading of Arrow."""
+    """The folder's columns that may mark bad answers. Its manifest tells, so other data need not load Arrow."""
     manifest = folder.read_manifest(path)
     kept = [column.lower() for column, *_ in manifest["settings"].get("keep", ())] if manifest else VERDICTS
     return [name for name in VERDICTS if name in kept]

@@ -16,12 +16,12 @@ import xxhash
 from tokenloom.arrays import Array, Int64s, numbers_in_blocks
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.sampling.made_for import MadeFor
+from tokenloom.sampling.rows import IGNORED
 from tokenloom.sampling.sample_order import Order
 from tokenloom.storage.files import naming_failures
 
 datasets = import_extra("datasets", "datasets")
 
-IGNORED = -100
 BLOCK_TOKENS = 1 << 21
 TRL_MAX_LENGTH = 1024  # the default in its configs
 

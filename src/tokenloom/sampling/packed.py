@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, groups, numbers_in_blocks, offsets_of, ranges
+from tokenloom.arrays import Array, Bools, Int64s, distinct, groups, numbers_in_blocks, offsets_of, ranges
 from tokenloom.corpus.stream import Stream
 from tokenloom.lazy import lazy
 from tokenloom.order.draws import Epochs
@@ -44,9 +44,12 @@ class PackingRules(NamedTuple):
 
 
 def documents_in(stream: Stream, is_wanted_shard: list[bool], documents: Int64s) -> Int64s:
-    """The places of those among the documents that lie in the wanted ones of the stream's shards."""
+    """The places in `documents` of those that lie in a wanted shard. A joined one does if any of its parts does."""
     if all(is_wanted_shard) or not any(is_wanted_shard):
         return np.arange(len(documents) if any(is_wanted_shard) else 0)
+    if stream.has_parts:
+        parts = stream.parts_of(documents)
+        return distinct(parts.owner[np.array(is_wanted_shard)[parts.place]])
     return np.flatnonzero(np.array(is_wanted_shard)[stream.locate(documents)[0]])
 
 
@@ -61,7 +64,7 @@ def chosen_lengths(stream: Stream, documents: Int64s) -> Int64s:
 
 
 def widths_of(stream: Stream, documents: Int64s, multiple: int) -> Int64s:
-    """Each half of a pair is a sequence, and so is padded by itself."""
+    """The room that each document takes. Each half of a pair is a sequence, and so is padded by itself."""
     lengths = stream.lengths_of(documents)
     chosen = chosen_lengths(stream, documents) if _has_padded_halves(stream, multiple) else np.zeros_like(lengths)
     return rounded_up(chosen, multiple) + rounded_up(lengths - chosen, multiple)

@@ -11,6 +11,8 @@ from tokenloom.lazy import lazy
 from tokenloom.order.runs import Runs, rounded_up
 from tokenloom.sampling.packed import chosen_lengths
 
+IGNORED = -100  # the target that PyTorch's and Hugging Face's losses leave out
+
 # Whether a document of the address space is shut out of a row, for each row and document given.
 ExclusionTest = Callable[[Int64s, Int64s], Bools]
 

@@ -223,7 +223,7 @@ class Order(PicklesLightly):
         return totals
 
     def _shut_out_before(self, source: int, num_samples: int) -> Iterator[Int64s]:
-        """Such documents of a source, and the sample from which each is. Many come together, as they trace quicker."""
+        """Blocks of a source's documents that are excluded before `num_samples`, and the sample from which each is."""
         count, found = self.sources[source].stream.num_documents, np.zeros((2, 0), np.int64)
         for block in numbers_in_blocks(count, _AT_ONCE):
             firsts = self._shut_out.first_samples(block + self.space.first_documents[source])

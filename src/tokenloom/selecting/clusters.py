@@ -67,20 +67,19 @@ class EarlierCopies:
 
 
 class DroppedPages:
-    """Those that a filter drops after their copies were removed, though a copy may have passed. Each counts once."""
+    """Counts the pages that a filter drops after their copies were removed, though a copy might have passed it."""
 
     def __init__(self, node: Node, where: str) -> None:
         self._stream, self._earlier = node.stream, EarlierCopies(node)
         notes = (each.selection.notes for each in node.selections() if each.selection)
         bests = [each.get(KEPT_BEST) for each in notes if each.get(COUNTS_COPIES)]
         self._may_lose = not all(best and _is_lower_bound(where, best) for best in bests)
-        self._starts = offsets_of([shard.num_documents for shard in node.stream.shards] if self._may_lose else [])
-        self._is_dropped = np.zeros(self._starts[-1], np.bool_)
+        addresses = sum(shard.num_documents for shard in node.shards) if self._may_lose else 0
+        self._is_dropped = np.zeros(addresses, np.bool_)
 
     def see(self, dropped: Int64s) -> None:
         if self._may_lose and len(pages := dropped[self._earlier.of(dropped) > 1]):
-            places, numbers = self._stream.locate(pages)
-            self._is_dropped[self._starts[places] + numbers] = True
+            self._is_dropped[self._stream.addresses(*self._stream.locate(pages))] = True
 
     def count(self) -> int:
         return int(np.count_nonzero(self._is_dropped))
@@ -94,7 +93,7 @@ def _is_lower_bound(where: str, best: str) -> bool:
 
 
 class Clusters:
-    """`found` are selections of copies, each with the dataset that was searched."""
+    """Which documents are copies of which. `found` are results of `duplicates`, each with the dataset it searched."""
 
     def __init__(self, node: Node, found: Sequence[tuple[Node, Node]], scratch: str) -> None:
         files = {storage.file_id(shard.tokens.file.path): shard for _, each in found for shard in each.shards}
@@ -115,7 +114,7 @@ class Clusters:
             np.add.at(self._sizes, roots[roots != copies], self._sizes[copies[roots != copies]])
 
     def sizes(self, documents: Int64s) -> Int64s:
-        """Of each document's page, itself included."""
+        """For each document, how many its page has, itself included."""
         return np.maximum(self._sizes[self._next(self._own_addresses(documents))], self._earlier.of(documents))
 
     def see_passing(self, documents: Int64s) -> None:
@@ -126,30 +125,26 @@ class Clusters:
         self._marks[self._next(addresses[is_copy])] |= _A_COPY_PASSED
 
     def count_lost(self) -> int:
-        """The pages of which only copies passed. One that stays in another dataset is not lost."""
+        """How many pages go because only copies passed the filter. One that stays in another dataset is not lost."""
         is_ours = np.isin(self._bounds[:-1], self._starts)
         lost = (block[self._marks[block] == _A_COPY_PASSED] for block in self._blocks())
         return sum(int(is_ours[self._bounds.searchsorted(each, "right") - 1].sum()) for each in lost)
 
     def _link(self, copies: Node, searched: Node) -> None:
         table, earlier, starts = DocumentTable(copies), EarlierCopies(searched), self._starts_of(searched.stream)
-        of_copies, own_starts = (
-            EarlierCopies(copies) if is_counted(searched) else earlier,
-            self._starts_of(copies.stream),
-        )
+        of_copies = EarlierCopies(copies) if is_counted(searched) else earlier
+        own_starts = self._starts_of(copies.stream)
         for rows in table.blocks(["document", _STAYING]):
             numbers, staying = as_numbers(rows[0]), as_numbers(rows[1])
-            ours, theirs = (
-                self._addresses(copies.stream, own_starts, numbers),
-                self._addresses(searched.stream, starts, staying),
-            )
+            ours = self._addresses(copies.stream, own_starts, numbers)
+            theirs = self._addresses(searched.stream, starts, staying)
             self._sizes[ours] = np.maximum(self._sizes[ours], of_copies.of(numbers))
             self._sizes[theirs] = np.maximum(self._sizes[theirs], earlier.of(staying))
             is_new = self._stays_as[ours] == 0
             self._stays_as[ours[is_new]] = theirs[is_new] + 1
 
     def _ends_of_chains(self, addresses: Int64s) -> Int64s:
-        """Two searches may each keep what the other removes. Such a circle ends at its least address."""
+        """Follow each copy to the document that stays. A circle, from two searches, ends at its least address."""
         for _ in range(_LONGEST_CHAIN):
             addresses, before = self._next(addresses), addresses
             if np.array_equal(addresses, before):

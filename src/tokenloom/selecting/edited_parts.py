@@ -38,9 +38,8 @@ class EditedParts:
     def __init__(self, stream: Stream, documents: Int64s, parts: Parts, starts: Int64s, splicer: Splicer) -> None:
         self._stream, self._parts, self._starts, self._splicer = stream, parts, starts, splicer
         self._documents = documents[parts.owner]
-        self._has_prompt = np.array([shard.has_loss_mask or shard.holds_prompts for shard in stream.shards])[
-            parts.place
-        ]
+        with_prompts = np.array([shard.has_loss_mask or shard.holds_prompts for shard in stream.shards])
+        self._has_prompt = with_prompts[parts.place]
         self._tokens = stream.take_parts(self._documents, starts, starts + parts.length, masks=True)
         self._before, self._after = marker_counts_in(stream.shards, parts.place, self._tokens, splicer.tokenizer)
         self._text = Spelled(splicer.tokenizer, self._tokens.trimmed(self._before, self._after))
@@ -103,7 +102,7 @@ class EditedParts:
             raise BadEdit(int(mixed[0]), "would reach from text that takes no loss into text that does")
 
     def _headings(self, row: int, text: str) -> list[re.Match[str]]:
-        """Those that take no loss, so that they are no part of an answer."""
+        """The headings in a conversation that open a turn. One that takes loss is an answer's own text."""
         found = list(_HEADINGS.finditer(text))
         if not found:
             return found
@@ -150,7 +149,7 @@ class EditedParts:
 
 
 def _runs_in_windows(spliced: Spliced) -> tuple[Runs, Int64s]:
-    """With their kinds. The `column` of each is the first token of its window."""
+    """The runs of the text that was encoded again, and their kinds. A run's `column` is its window's first token."""
     old, offsets, is_new = spliced.old, spliced.tokens.offsets, spliced.old == NEW
     is_first = np.append(firsts_in(is_new, spliced.is_untrained), True)
     is_first[1:-1] |= (old[1:] != old[:-1] + 1) & ~is_new[1:]

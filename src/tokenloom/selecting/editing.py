@@ -29,7 +29,7 @@ from tokenloom.tree.table import BLOCK_DOCUMENTS
 
 
 class Editor:
-    """Makes the edits at once. Among them, those `without` come last. `joins` says that documents will be grouped.
+    """Edits all documents when it is made. In `asked`, those `without` come last. `joins`: documents will be grouped.
 
     Attributes:
         edited: all documents of the dataset as they are after the edits. Those with nothing left are empty.
@@ -95,8 +95,8 @@ class Editor:
         )
 
     def _writer(self, name: str) -> EditsWriter:
-        """Seams have the type of the shards, which rows are then copied from most quickly, if it holds every id."""
-        dtype = np.result_type(np.uint8, *{shard.tokens.dtype for shard in self._node.stream.run_shards})
+        """Seams get the type of the shards if it holds every id, since rows are copied most quickly from one type."""
+        dtype = self._node.stream.dtype
         highest = self._tokenizer.vocab_size - 1 if self._tokenizer else 0
         holds_all = dtype.kind in "iu" and highest <= np.iinfo(dtype).max
         return EditsWriter(f"{self._scratch}/{name}", dtype if holds_all else np.dtype(np.int32))
@@ -127,7 +127,7 @@ class Editor:
         splicer: Splicer | None,
         writer: EditsWriter,
     ) -> Int64s:
-        """Returns the documents' new lengths."""
+        """Write the runs of these documents after the edits, and return their new lengths."""
         parts = stream.parts_of(documents)
         for theirs, counts in zip(removed, self._counts[len(self._spans) :], strict=True):
             is_removed = theirs.holds(parts.place, parts.number)

@@ -17,7 +17,7 @@ SEEN = "seen"
 
 
 def warn_of_stored_seen(node: Node, settings: SelectSettings) -> None:
-    """Whoever forgets `state` at a second change of course would replay all that came since the first."""
+    """Warn that a stored `seen` is used. It is out of date, and would replay all that the run has drawn since."""
     runs = [run for each in node.selections() if each.selection and (run := each.selection.notes.get("run"))]
     if runs and settings.state is None and mentioned_columns(str(settings.where or ""), [SEEN]):
         warn(f"The column {SEEN} is as it was stored, after {runs[0]['step']:,} steps. For a later step, pass `state`.")

@@ -27,7 +27,7 @@ from tokenloom.tree.table import DocumentTable, as_numbers
 
 
 class SpanSource:
-    """Holds three numbers for each document that has spans. The spans themselves lie in a file at `path`."""
+    """One selection's spans, by stored document. They lie in a file at `path`, and only an index is in memory."""
 
     def __init__(self, asked: Asked, data: Node, tokenizer: Tokenizer, path: str) -> None:
         self.asked, self._tokenizer, found = asked, tokenizer, asked.found
@@ -45,7 +45,7 @@ class SpanSource:
         self._addresses, self._offsets, self._pairs = addresses[self._rows], offsets_of(counts), pairs.opened()
 
     def rows_for(self, stream: Stream, parts: Parts) -> tuple[Int64s, Int64s]:
-        """Each time that it lists one of these parts with spans: the part's place among them, and its own row."""
+        """A pair for each entry of the index that is for one of these parts: the part's place, and the entry's row."""
         twins = [self._twins[shard] for shard in stream.shards]
         counts = np.array(list(map(len, twins)), np.int64)
         theirs = np.array([twin for each in twins for twin in each], np.int64)
@@ -56,7 +56,7 @@ class SpanSource:
         return np.repeat(which, high - low), self._rows[ranges(low, high - low)]
 
     def spans_for(self, stream: Stream, parts: Parts, tokens: Documents) -> tuple[Spans, Int64s]:
-        """With a row for each part, whose `tokens` include its markers. Also the parts that now have another text."""
+        """The spans of each part, whose `tokens` include its markers; and the parts whose text has changed since."""
         which, rows = self.rows_for(stream, parts)
         changed = which[:0]
         if self._may_differ and len(which):

@@ -9,11 +9,10 @@ import numpy.typing as npt
 from tokenloom.arrays import Bools, Int64s, ranges
 from tokenloom.errors import TokenloomError, check_integer, import_extra
 from tokenloom.lazy import lazy
+from tokenloom.sampling.rows import IGNORED as IGNORED
 from tokenloom.sampling.rows import Rows
 
 _LONG_SEQUENCE = 128
-
-IGNORED = -100  # what PyTorch's and Hugging Face's losses leave out
 
 
 class Batch:

@@ -118,14 +118,14 @@ def run_of(dataset: Dataset, settings: TrainingSettings, tokens: TokenCount | No
 
 
 def order_behind(saved: State, mix: Mix) -> Order:
-    """That of the run which saved the state, if it drew on this mix. The state of another run is refused."""
+    """The order of the run that saved the state. It is refused if that run did not draw on this mix."""
     order = _order(mix, saved.settings["seq_len"], _sampling_of(saved))
     OrderSignature(order, evaluate=False).position_of(saved)
     return order
 
 
 def training_state(state: StateLike) -> State:
-    """From a file or a dict."""
+    """The state in a file or a dict. That of an evaluation loader is refused."""
     saved = _read_state(state)
     if saved.evaluate:
         raise TokenloomError("This is the state of an evaluation loader. Pass that of the training loader.")

@@ -17,7 +17,7 @@ _ROUNDING_ERROR = 1e-6  # of a token
 
 
 class Seen:
-    """Of the run that has this order and saved this state.
+    """The counts of the run that has this order and saved this state.
 
     Counts go by the documents of the run's shards, at 8 bytes each. So copies add up, whichever source they were in.
     """
@@ -26,16 +26,16 @@ class Seen:
         self._shards = order.space.stream.shards
         self._originals = Stream.join(map(Stream.of, self._shards))
         self._firsts = dict(zip(self._shards, self._originals.document_bounds.tolist(), strict=False))
-        self._tokens = np.zeros(self._originals.num_documents)  # how many of each one's have been inputs
+        self._tokens = np.zeros(self._originals.num_documents)  # of each document, how many have been inputs
         exclusions = []
         for start, excluded in order.exclusions:
-            if (record := ExclusionRecord.of(start, excluded)) in saved.exclusions:  # or else it has not held yet
+            if (record := ExclusionRecord.of(start, excluded)) in saved.exclusions:  # or else it has not begun
                 exclusions.append((saved.late.get(record, start), excluded))
         for source in range(len(order.sources)):
             self._count(order, source, saved, exclusions)
 
     def in_stream(self, stream: Stream) -> Callable[[Int64s], Array]:
-        """What gives the count for documents of a stream, which may share any of the run's shards."""
+        """A function that gives `seen` for documents of a stream, which may share any of the run's shards."""
         firsts = [self._originals.document_bounds[each].tolist() for each in stand_ins(stream.shards, self._shards)]
 
         def tokens_of(places: Int64s, numbers: Int64s, lengths: Int64s | None = None) -> Array:
@@ -77,9 +77,8 @@ class Seen:
             only = np.flatnonzero(end_of == place) if place else None
             if only is None or len(only):
                 for term in consumed(order, source, saved.trained_before(end), only):
-                    self._add(
-                        stream, term.pick(np.flatnonzero(end_of[term.documents] == place)) if exclusions else term
-                    )
+                    ours = term.pick(np.flatnonzero(end_of[term.documents] == place)) if exclusions else term
+                    self._add(stream, ours)
 
     def _add(self, stream: Stream, term: Consumed) -> None:
         firsts = np.array([self._firsts[shard] for shard in stream.shards])

@@ -87,7 +87,7 @@ class State:
 
     @property
     def records_skips(self) -> bool:
-        """As from version 3, like the identity of a stage."""
+        """Whether skipped steps are on record. They are from version 3, which is told by a stage having an identity."""
         return bool(self.stages[0].identity)
 
     @property
@@ -222,7 +222,7 @@ class OrderSignature:
         return State(position, step, num_samples, self._settings, self._evaluate, stages, exclusions, timeline, late)
 
     def late_after(self, saved: State) -> Late:
-        """For the states of a run that goes on from this one."""
+        """The late exclusions of a run that goes on from this state: its own, and those that were added since."""
         added = [each for each in self._entered(saved.tokens)[1] if each not in saved.exclusions]
         return saved.late | dict.fromkeys(added, saved.tokens)
 
@@ -266,9 +266,8 @@ class OrderSignature:
 
     def needs_no_groups(self, saved: State) -> bool:
         """Whether the saved run has drawn on a source that it packed at once, and that ours packs in groups."""
-        return not saved.settings["pack_in_groups"] and any(
-            n in self._order.drawing.grouped for n in self._drawn(saved)
-        )
+        grouped = self._order.drawing.grouped
+        return not saved.settings["pack_in_groups"] and any(n in grouped for n in self._drawn(saved))
 
     def _drawn(self, saved: State) -> list[int]:
         """The sources of the stages that the saved run has entered."""
@@ -318,7 +317,7 @@ def _changed_stages(saved: State, stages: list[StageRecord]) -> list[str]:
         else:
             changed = [name for name in ("weights", "sampling") if getattr(old, name) != getattr(new, name)]
             if not changed and old.identity not in ("", new.identity):
-                changed = ["overlong, loss_mask_path or tokenizer of a source"]
+                changed = ["edits, overlong, loss_mask_path or tokenizer of a source"]
             differences += [f"the {name}{where} changed" for name in changed]
     return differences
 

@@ -193,9 +193,8 @@ class DocumentTable:
         spelled = spelled_as(stored, kept.column_names)
         found = {name: kept[theirs].take(as_arrow(documents)) for name, theirs in spelled.items()}
         found |= _origins(shard, documents, of_origin)
-        return _nulls(pa.schema([each for each in wanted if each.name not in found]), len(documents)) | _cast(
-            found, wanted
-        )
+        absent = pa.schema([each for each in wanted if each.name not in found])
+        return _nulls(absent, len(documents)) | _cast(found, wanted)
 
 
 def _origins(shard: Shard, documents: Int64s, wanted: list[str]) -> dict[str, pa.Array]:
