@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 EXTRAS = ("curate", "datasets", "learn", "plot", "ray", "s3")
-TEST_TOOLS = ("hypothesis", "jsonschema", "moto[server]", "psutil", "pytest", "pytest-xdist")
+# Named here, the boto3 that suits the oldest s3fs spares pip a search through hundreds of releases.
+TEST_TOOLS = ("aiobotocore[boto3]<3", "hypothesis", "jsonschema", "moto[server]", "psutil", "pytest", "pytest-xdist")
 TRAINERS = ("accelerate", "megatron", "torch", "torchdata", "transformers", "trl")
 
 
