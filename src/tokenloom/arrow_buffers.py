@@ -31,6 +31,21 @@ def as_arrow(numbers: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
+def in_one_chunk(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """As `combine_chunks`, which may import pandas."""
+    if isinstance(values, pa.ChunkedArray):
+        return pa.concat_arrays(values.chunks or [pa.nulls(0, values.type)])
+    return values
+
+
+def as_numbers(values: pa.Array | pa.ChunkedArray) -> Array:
+    """A column of numbers as a NumPy array. In the place of a null there may be any number."""
+    array = in_one_chunk(values)
+    letter = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
+    dtype = np.dtype(f"{letter}{array.type.byte_width}")
+    return np.frombuffer(array.buffers()[1] or b"", dtype)[array.offset :][: len(array)]
+
+
 def as_flags(booleans: pa.Array) -> Bools:
     bits = np.unpackbits(np.frombuffer(booleans.buffers()[1], np.uint8), bitorder="little")
     return bits[booleans.offset :][: len(booleans)].view(np.bool_)

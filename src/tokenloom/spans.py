@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Bools, Int64s, offsets_of, ranges
-from tokenloom.arrow_buffers import as_arrow, as_flags
+from tokenloom.arrow_buffers import as_arrow, as_flags, as_numbers, in_one_chunk
 from tokenloom.errors import TokenloomError
 
 SPANS = "spans"
@@ -48,10 +48,8 @@ class Spans:
     @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray, describe: Describe) -> Self:
         """From lists of pairs of whole numbers, of any width. A null row has no spans."""
-        if isinstance(column, pa.ChunkedArray):
-            column = pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])  # `combine_chunks` may import pandas
         try:
-            column = column.cast(SPANS_TYPE)
+            column = in_one_chunk(column).cast(SPANS_TYPE)
         except pa.ArrowException as error:
             raise TokenloomError(
                 f"The column {SPANS!r} is of type {column.type}, but must hold a list of [begin, end] pairs of whole "
@@ -65,7 +63,7 @@ class Spans:
             wrong = int(is_wrong.argmax())
             row = int(offsets.searchsorted(wrong, "right")) - 1
             raise TokenloomError(f"{describe(row)}: the span {pairs[wrong].as_py()!r:.80} is not a pair [begin, end].")
-        begins, ends = _numbers_of(numbers).reshape(-1, 2).T
+        begins, ends = as_numbers(numbers).reshape(-1, 2).T
         return cls(begins, ends, offsets)
 
     def to_arrow(self) -> pa.Array:
@@ -133,10 +131,5 @@ class Spans:
 
 
 def _lengths_of(lists: pa.Array) -> Int64s:
-    lengths = np.diff(_numbers_of(lists.offsets)) if len(lists) else np.zeros(0, np.int64)
+    lengths = np.diff(as_numbers(lists.offsets).astype(np.int64)) if len(lists) else np.zeros(0, np.int64)
     return np.where(as_flags(lists.is_null()), 0, lengths) if lists.null_count else lengths
-
-
-def _numbers_of(numbers: pa.Array) -> Int64s:
-    wide = numbers.cast(pa.int64())
-    return np.frombuffer(wide.buffers()[1] or b"", np.int64)[wide.offset :][: len(wide)]

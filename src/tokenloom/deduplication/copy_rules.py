@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Array, Int64s, numbers_in_blocks
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, as_numbers
 from tokenloom.errors import TokenloomError
 from tokenloom.queries.expression import Expression
 from tokenloom.queries.sql import ArrowRows, connect, store
 from tokenloom.tree.names import splits_in
 from tokenloom.tree.node import Node
-from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
 TIERS = 4  # excluded or not, and held out or not
 _MEMORY_LIMIT = "400MB"

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, as_numbers
 from tokenloom.display import label_of
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.inspection.figures import COLORS, GREY, as_label, new_figure
 from tokenloom.lazy import lazy
 from tokenloom.quantities import short_count
 from tokenloom.tree.node import Node
-from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers, nan_as_null
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, nan_as_null
 
 MAX_DISTINCT = 5_000_000
 MAX_DRAWN = 100_000  # different values of a column that a chart sums up

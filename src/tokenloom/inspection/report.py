@@ -11,6 +11,7 @@ import pyarrow as pa
 from tokenloom import storage
 from tokenloom._version import __version__
 from tokenloom.arrays import Int64s, numbers_in_blocks
+from tokenloom.arrow_buffers import as_numbers
 from tokenloom.datasets.dataset import node_of
 from tokenloom.display import label_of, one_line, percent, printable
 from tokenloom.errors import TokenloomError, check_integer
@@ -28,7 +29,7 @@ from tokenloom.tree.computed_columns import blend_of, members_of
 from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
 from tokenloom.tree.recorded_tokenizers import tokenizers_of
-from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
 _LISTED_VALUES = 15
 _EXAMPLE_TOKENS = 1000

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Int64s
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, as_numbers, in_one_chunk
 from tokenloom.errors import TokenloomError, import_extra
 from tokenloom.lazy import lazy
 from tokenloom.queries.parsing import ParsedExpression, Unparsable, split_order
 from tokenloom.queries.sql import ArrowRows, identifier, reason_of, rows_of, store
 from tokenloom.shards.columns import spelled_as
 from tokenloom.spelling import option
-from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
+from tokenloom.tree.table import DocumentTable, nan_as_null
 
 if TYPE_CHECKING:
     from tokenloom.queries.join import JoinedColumns
@@ -137,7 +137,7 @@ class Expression:
         if len(columns) > 1 or self._result not in (None, pa.float64() if is_number else kind):
             found, wanted = " and ".join(str(each.type) for each in columns), _WANTED[self._result]
             raise TokenloomError(f"{self._option} {self._text}: it gives {found}, and must give {wanted}")
-        values = pa.concat_arrays(nan_as_null(columns[0]).chunks or [pa.nulls(0, kind)])
+        values = in_one_chunk(nan_as_null(columns[0]))
         return values if self._result is None else values.cast(self._result, safe=False)
 
     def _explained(self, error: Exception, schema: pa.Schema) -> TokenloomError:

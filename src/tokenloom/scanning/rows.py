@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Array, Int64s, ranges
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, as_numbers
 from tokenloom.errors import TokenloomError
-from tokenloom.tree.table import as_numbers
 
 # A structured array or an Arrow table, whose field "document" ascends. A table without one has a row for each document.
 Rows: TypeAlias = Array | pa.Table

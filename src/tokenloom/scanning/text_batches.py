@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of
-from tokenloom.arrow_buffers import as_arrow, trimmed_runs
+from tokenloom.arrow_buffers import as_arrow, as_numbers, trimmed_runs
 from tokenloom.corpus.stream import Stream
 from tokenloom.corpus.texts import marker_counts
 from tokenloom.documents import Documents
@@ -22,7 +22,6 @@ from tokenloom.spans import SPANS, Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
 from tokenloom.tokenization.text_map import TextMap
-from tokenloom.tree.table import as_numbers
 
 EXCERPT_TOKENS = 1 << 21
 _CONTEXT_TOKENS = 16  # a decoder may change the ends of what it is given

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Int64s, groups, scramble
-from tokenloom.arrow_buffers import as_arrow, as_flags
+from tokenloom.arrow_buffers import as_arrow, as_flags, as_numbers, in_one_chunk
 from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError
 from tokenloom.order.permutation import key_of, permute
 from tokenloom.scoring.linear_model import Kind
 from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
-from tokenloom.tree.table import DocumentTable, as_numbers, nan_as_null
+from tokenloom.tree.table import DocumentTable, nan_as_null
 
 MOST_DOCUMENTS = 200_000
 MOST_CLASSES = 256
@@ -100,7 +100,7 @@ def _labelled(node: Node, column: str, kind: Kind) -> Iterator[tuple[Int64s, pa.
     first = 0
     for block in DocumentTable(node).blocks([column]):
         values = block.column(0).cast(pa.float64() if kind == "number" else pa.large_string(), safe=False)
-        values = pa.concat_arrays(nan_as_null(values).chunks)
+        values = in_one_chunk(nan_as_null(values))
         # An empty cell of a CSV file is no class.
         is_value = pc.is_finite(values) if kind == "number" else pc.binary_length(values).cast(pa.bool_())
         is_wanted = as_flags(pc.and_kleene(values.is_valid(), is_value))

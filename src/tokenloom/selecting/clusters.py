@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s, numbers_in_blocks, offsets_of
-from tokenloom.arrow_buffers import as_flags
+from tokenloom.arrow_buffers import as_flags, as_numbers, in_one_chunk
 from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.stream import Stream
 from tokenloom.deduplication.near_copies import mapped_zeros
 from tokenloom.tree.node import Node, Selection
-from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
 COPIES = "copies"
 COUNTS_COPIES = "counts_copies"  # in the notes of a selection whose column of that name is ours
@@ -62,7 +62,7 @@ class EarlierCopies:
     def of(self, documents: Int64s) -> Int64s:
         if self._table is None or not len(documents):
             return np.ones_like(documents)
-        counts = pa.concat_arrays(self._table.rows(documents, [COPIES])[0].chunks).cast(pa.int64(), safe=False)
+        counts = in_one_chunk(self._table.rows(documents, [COPIES])[0]).cast(pa.int64(), safe=False)
         return np.where(as_flags(counts.is_valid()), as_numbers(counts), 1)  # null in other members of a blend
 
 

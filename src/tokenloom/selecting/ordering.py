@@ -10,12 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Int64s
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, as_numbers
 from tokenloom.queries import join as table_join
 from tokenloom.queries.expression import Expression, SortKey
 from tokenloom.queries.sql import store
 from tokenloom.selecting.repeats import Spool
-from tokenloom.tree.table import as_numbers
 
 
 class Listed(NamedTuple):

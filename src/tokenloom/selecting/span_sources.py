@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges
+from tokenloom.arrow_buffers import as_numbers
 from tokenloom.corpus.document_list import stand_ins
 from tokenloom.corpus.edits import GrowingArray
 from tokenloom.corpus.stream import Parts, Stream
@@ -23,7 +24,7 @@ from tokenloom.spans import SPANS, Spans
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.spelled import Spelled
 from tokenloom.tree.node import Node
-from tokenloom.tree.table import DocumentTable, as_numbers
+from tokenloom.tree.table import DocumentTable
 
 
 class SpanSource:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from tokenloom.arrow_buffers import as_arrow, as_flags
+from tokenloom.arrow_buffers import as_arrow, as_flags, as_numbers
 from tokenloom.errors import TokenloomError
 from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.queries import sql
@@ -33,7 +33,7 @@ from tokenloom.settings.curation import SelectSettings
 from tokenloom.shards.columns import spelled_as
 from tokenloom.tree.exclusions import have_a_shard_in_common
 from tokenloom.tree.node import Node
-from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable, as_numbers
+from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
 if TYPE_CHECKING:  # a selection without edits needs no tokenizer
     from tokenloom.selecting.editing import Editor

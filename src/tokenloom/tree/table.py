@@ -52,16 +52,6 @@ def _nan_as_null(values: pa.Array) -> pa.Array:
     return values
 
 
-def as_numbers(values: pa.Array | pa.ChunkedArray) -> Array:
-    """A column of numbers for NumPy, without the import of pandas that `to_numpy` costs. A null is any number."""
-    array = (
-        pa.concat_arrays(values.chunks or [pa.nulls(0, values.type)]) if isinstance(values, pa.ChunkedArray) else values
-    )
-    letter = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
-    dtype = np.dtype(f"{letter}{array.type.byte_width}")
-    return np.frombuffer(array.buffers()[1] or b"", dtype)[array.offset :][: len(array)]
-
-
 class DocumentTable:
     """A column that only some members of a blend have is null for the others. As in SQL, a name's case is ignored."""
 
