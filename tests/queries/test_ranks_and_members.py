@@ -8,6 +8,7 @@ import pytest
 from helpers import prepared, some_texts, write_jsonl
 
 import tokenloom as tl
+from tokenloom.arrow_buffers import as_numbers
 from tokenloom.datasets.dataset import node_of
 from tokenloom.queries.expression import Expression
 from tokenloom.queries.sql import connect
@@ -81,7 +82,7 @@ def test_a_percentile_is_the_share_of_tokens_with_a_lower_value(mix, sql, value,
     rows = mix.table().to_pylist()
     with connect() as connection:
         expression = Expression(connection, table.DocumentTable(node_of(mix)), "where", sql)
-        documents = table.as_numbers(mix.table(["document"])[0])
+        documents = as_numbers(mix.table(["document"])[0])
         expected = percentiles(rows, value, group)
         assert expression.evaluate(documents).to_pylist() == expected
         assert expression.evaluate(documents[5::7]).to_pylist() == expected[5::7]
