@@ -12,7 +12,7 @@ from tokenloom.arrow_buffers import as_numbers
 from tokenloom.datasets.dataset import node_of
 from tokenloom.queries.expression import Expression
 from tokenloom.queries.sql import connect
-from tokenloom.selecting import select
+from tokenloom.selecting import steps
 from tokenloom.tree import computed_columns, table
 
 rng = random.Random(0)
@@ -35,7 +35,7 @@ def root(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(table, "BLOCK_DOCUMENTS", 64)
-    monkeypatch.setattr(select, "BLOCK_DOCUMENTS", 64)
+    monkeypatch.setattr(steps, "BLOCK_DOCUMENTS", 64)
     monkeypatch.setattr(computed_columns, "_MASK_TOKENS", 16)
 
 
