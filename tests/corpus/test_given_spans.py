@@ -118,3 +118,10 @@ def test_show_marks_spans_in_a_document_and_in_rows(name, tmp_path, cli, monkeyp
 def test_show_takes_a_kept_column_that_only_has_the_name(tmp_path, cli):
     tl.prepare([{"text": "A bridge.", "spans": "river"}], tmp_path / "data", tokenizer="bytes", keep="spans")
     assert '   spans: "river"\nA bridge.' in cli("show", tmp_path / "data", "--document", 0).out
+
+
+@pytest.mark.parametrize("key", ["", "NaN", "1.5"])
+def test_spans_without_a_key_are_not_lost_in_silence(data, tmp_path, key):
+    (file := tmp_path / "a.csv").write_text(f'document,spans\n0,"[[0, 1]]"\n,[]\n{key},"[[0, 1]]"\n')
+    with pytest.raises(tl.TokenloomError, match='record 3 has spans, but its "document" is missing'):
+        tl.select(data, join=file, on="document")

@@ -119,6 +119,14 @@ class JoinedColumns:
         self._store("keys", (self._keys_of(documents, ours) for documents in _all_documents(count)))
         run, keys = self._connection.execute, list(map(identifier, theirs))
         listed, has_key = ", ".join(keys), " AND ".join(f"{key} IS NOT NULL" for key in keys)
+        if SPANS in map(str.lower, self.names):  # what they mark would stay in the text, and no one would know
+            has_spans = f"CAST({SPANS} AS VARCHAR) NOT IN ('', '[]')"
+            [(lost,)] = run(f"SELECT min(rowid) + 1 FROM scores WHERE NOT ({has_key}) AND {has_spans}").fetchall()
+            if lost:
+                raise TokenloomError(
+                    f"{self._name}: record {lost:,} has spans, but its {listed} is missing or can be no document's. "
+                    "Mend it, or remove that record."
+                )
         repeated = f"SELECT {listed} FROM scores WHERE {has_key} GROUP BY ALL HAVING count(*) > 1 LIMIT 1"
         if run(repeated).fetchall():
             run("CREATE OR REPLACE TABLE scores AS SELECT DISTINCT * FROM scores")
