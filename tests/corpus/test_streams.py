@@ -14,6 +14,7 @@ import tokenloom as tl
 from tokenloom.arrays import offsets_of
 from tokenloom.corpus import read_runs
 from tokenloom.corpus.document_list import ListFingerprint
+from tokenloom.corpus.document_set import overlap_test
 from tokenloom.corpus.stream import Stream
 from tokenloom.datasets.dataset import node_of
 from tokenloom.storage.random_access import Access, StoredArray, StoredFile
@@ -119,7 +120,7 @@ def test_matching_documents_through_other_datasets_and_copies(dataset, tmp_path)
     both = Stream.join([whole, copy])
 
     def shared(stream, other):
-        return np.flatnonzero(stream.matches(other)(np.arange(stream.num_documents))).tolist()
+        return np.flatnonzero(overlap_test(stream, other)(np.arange(stream.num_documents))).tolist()
 
     assert shared(whole.select([9, 3, 39, 9]), whole.slice(5, 40).select([4, 34, 0])) == [0, 2, 3]
     assert shared(whole, whole.select([])) == []

@@ -10,7 +10,9 @@ import numpy as np
 from tokenloom import storage
 from tokenloom.arrays import Array, Int64s, groups, numbers_in_blocks
 from tokenloom.blending.data_path import data_path_of
-from tokenloom.corpus.stream import Mix, Source, Stream
+from tokenloom.corpus.document_set import overlap_test
+from tokenloom.corpus.mix import Mix, Source
+from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError
 from tokenloom.inspection.figures import COLORS, GREY, as_label, new_figure, save
 from tokenloom.loading.load import load_node
@@ -153,7 +155,7 @@ def _expected_excluded_tokens(order: Order, num_samples: int) -> Int64s:
     drawn_since = [(at_the_end - order.samples_drawn(start)) * float(order.seq_len) for start in starts]
     for number, source in enumerate(order.sources):
         stream = source.stream
-        tests = [stream.matches(shut_out) for _, shut_out in order.exclusions]
+        tests = [overlap_test(stream, shut_out) for _, shut_out in order.exclusions]
         for documents in numbers_in_blocks(stream.num_documents, _BLOCK_DOCUMENTS):
             for is_shut_out, drawn in zip(tests, drawn_since, strict=True):  # the earliest first
                 found = is_shut_out(documents)

@@ -9,7 +9,8 @@ from fractions import Fraction
 
 from tokenloom import storage
 from tokenloom.arrays import digest
-from tokenloom.corpus.stream import Mix, Source, Stream
+from tokenloom.corpus.mix import Mix, Source
+from tokenloom.corpus.stream import Stream
 from tokenloom.shards.base import Shard, sampled_checksum
 from tokenloom.shards.columns import COLUMNS
 from tokenloom.shards.description import ORIGINS

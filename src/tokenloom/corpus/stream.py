@@ -1,4 +1,4 @@
-"""A stream is documents from shards, back to back. A mix is streams with weights.
+"""A stream is documents from shards, back to back.
 
 A stream is made of segments, and a segment is a range of the documents of a holder: a shard, or a selection's list,
 which in turn points into another stream. So slicing and joining work alike for both, and copy nothing.
@@ -12,8 +12,7 @@ names all that were joined into it.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,7 +20,7 @@ import numpy.typing as npt
 
 from tokenloom import storage
 from tokenloom.arrays import Array, Bools, Int64s, digest, distinct, groups, numbers_in_blocks, offsets_of, true_spans
-from tokenloom.corpus.document_list import ArrayInMemory, DocumentList, DocumentSet, ListFingerprint
+from tokenloom.corpus.document_list import ArrayInMemory, DocumentList, ListFingerprint
 from tokenloom.corpus.edits import IN_SEAMS, UNTRAINED, Edits, untrained
 from tokenloom.corpus.read_runs import read_runs
 from tokenloom.documents import NO_SPANS, Documents
@@ -444,27 +443,6 @@ class Stream(PicklesLightly):
                     first_token, end_token = shard.offsets(np.array([first, end])).tolist()
                     yield Segment(shard, first, end, first_token, end_token, segment.label)
 
-    def matches(self, other: "Stream") -> Callable[[Int64s], Bools]:
-        """A test of whether documents of this stream are also in `other`, however either has edited them.
-
-        A joined document is, if any of its parts is.
-        """
-        shared = self.shared_with(other)
-
-        def any_part(documents: Int64s) -> Bools:
-            parts = self.parts_of(documents)
-            return np.bincount(parts.owner[shared.holds(parts.place, parts.number)], minlength=len(documents)) > 0
-
-        return any_part if self.has_parts else lambda documents: shared.holds(*self.locate(documents))
-
-    def shared_with(self, other: "Stream") -> DocumentSet:
-        """The documents of our shards that `other` holds. It may share any of those shards."""
-        theirs = DocumentSet(other.shards)
-        for block in numbers_in_blocks(other.num_documents, _BLOCK_DOCUMENTS):
-            theirs.add(*(other.parts_of(block)[-2:] if other.has_parts else other.locate(block)))
-        overlapped(lambda shard: shard.content_key, [*self.shards, *other.shards], self.is_remote or other.is_remote)
-        return theirs.within(self.shards)
-
     @lazy
     def shard_places(self) -> Int64s:
         """For each segment, its shard's place in `shards`; -1 for a segment of a list."""
@@ -567,21 +545,3 @@ def _parts_in(holder: DocumentList[Stream], documents: Int64s) -> Parts | None:
     begins, ends = holder.offsets(np.stack([documents, documents + 1])) + holder.first_token
     parts, addresses = holder.edits.parts.cut(_one_per_row(begins, ends))
     return Parts(parts.row, parts.column, parts.length, *holder.parent.at_addresses(addresses))
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    stream: Stream
-    seed: int | None = None  # a config may override the caller's seed,
-    first_shuffled_epoch: float | None = None  # the caller's `shuffle`: 0, 1, or infinity for never,
-    overlong: str | None = None  # and the caller's `overlong`
-    first_documents: tuple[int, ...] = (0,)  # where it starts in `Mix.documents`, for each time that it is listed
-
-
-@dataclass(frozen=True)
-class Mix:
-    sources: list[Source]
-    stages: list[tuple[int, list[Fraction]]]  # each one's first token, ascending from 0, and shares that sum to 1
-    documents: Stream = field(default_factory=lambda: Stream([]))  # all, numbered as `Dataset.document` does
-    exclusions: list[tuple[int, Stream]] = field(default_factory=list)  # documents shut out from a token on

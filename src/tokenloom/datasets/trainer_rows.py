@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Bools, Int64s, groups, offsets_of
-from tokenloom.corpus.stream import Source
+from tokenloom.corpus.mix import Source
 from tokenloom.datasets.row_forms import RowForm
 from tokenloom.documents import Documents
 from tokenloom.errors import TokenloomError, and_more, check_choice, check_integer

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tokenloom.arrays import Array, Int64s, numbers_in_blocks
 from tokenloom.arrow_buffers import as_arrow, as_numbers
+from tokenloom.corpus.document_set import overlap_test
 from tokenloom.errors import TokenloomError
 from tokenloom.queries.expression import Expression
 from tokenloom.queries.sql import ArrowRows, connect, store
@@ -64,7 +65,7 @@ class CopyRules:
 
     def ranks(self) -> Iterator[tuple[Int64s, Int64s]]:
         """Blocks of all documents in order, with ranks below `TIERS` times their count. Of copies the lowest stays."""
-        tests = [self.node.stream.matches(excluded.stream) for _, excluded in self.node.exclusions]
+        tests = [overlap_test(self.node.stream, excluded.stream) for _, excluded in self.node.exclusions]
         comes_later = np.zeros(len(self.node.shards), np.bool_)
         if self.spares_held_out:
             comes_later[:] = [splits_in([shard]) <= {"train"} for shard in self.node.shards]

@@ -113,7 +113,7 @@ def _holds_a_selection(folder: str | None) -> bool:
 
 
 def _is_made(settings: SelectSettings) -> bool:
-    stored = try_load_node(settings.out)
+    stored = None if settings.out is None else try_load_node(settings.out)
     if not (stored and stored.selection and stored.selection.step):
         return False
     return stored.selection.step.key == step_of("select", settings, load_node(settings.data, **settings.opening)).key

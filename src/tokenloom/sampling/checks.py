@@ -7,7 +7,9 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Bools, Int64s, groups, numbers_in_blocks
-from tokenloom.corpus.stream import Mix, Source, Stream
+from tokenloom.corpus.document_set import overlap_test
+from tokenloom.corpus.mix import Mix, Source
+from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError, check_choice, check_integer
 from tokenloom.hazards import Allowed, Hazard
 from tokenloom.sampling.packed import Packed, documents_in, widths_of
@@ -242,7 +244,7 @@ def check_run_draws_no_bad_answers(mix: Mix, allowed: Allowed) -> None:
 
 
 def _included(stream: Stream, shut_out: list[Stream]) -> Iterator[Int64s]:
-    tests = list(map(stream.matches, shut_out))
+    tests = [overlap_test(stream, each) for each in shut_out]
     for documents in numbers_in_blocks(stream.num_documents, _BLOCK_DOCUMENTS):
         for is_shut_out in tests:
             documents = documents[~is_shut_out(documents)]

@@ -7,7 +7,8 @@ import numpy as np
 
 from tokenloom.arrays import Int64s, groups, offsets_of, ranges
 from tokenloom.corpus.document_list import ArrayInMemory
-from tokenloom.corpus.stream import Source, Stream
+from tokenloom.corpus.mix import Source
+from tokenloom.corpus.stream import Stream
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.order import grouping
 from tokenloom.order.draws import Epochs

@@ -8,7 +8,8 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.corpus.address_space import AddressSpace
-from tokenloom.corpus.stream import Source, Stream
+from tokenloom.corpus.mix import Source
+from tokenloom.corpus.stream import Stream
 from tokenloom.sampling.rows import Rows
 from tokenloom.shards.base import Shard
 from tokenloom.shards.columns import has_columns, read_columns

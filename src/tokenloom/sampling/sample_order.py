@@ -14,7 +14,9 @@ import numpy as np
 
 from tokenloom.arrays import Bools, Int64s, numbers_in_blocks, offsets_of
 from tokenloom.corpus.address_space import AddressSpace
-from tokenloom.corpus.stream import Mix, Source, Stream
+from tokenloom.corpus.document_set import overlap_test
+from tokenloom.corpus.mix import Mix, Source
+from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.hazards import Allowed
 from tokenloom.lazy import PicklesLightly, lazy
@@ -51,7 +53,7 @@ class _ShutOut(PicklesLightly):
 
     @lazy
     def _tests(self) -> list[tuple[int, Callable[[Int64s], Bools]]]:
-        return [(first, self._stream.matches(shut_out)) for first, shut_out in self._exclusions]
+        return [(first, overlap_test(self._stream, shut_out)) for first, shut_out in self._exclusions]
 
 
 class Order(PicklesLightly):

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenloom import storage
 from tokenloom.arrays import Int64s, numbers_in_blocks, offsets_of
 from tokenloom.arrow_buffers import as_flags, as_numbers, in_one_chunk
-from tokenloom.corpus.document_list import stand_ins
+from tokenloom.corpus.document_set import stand_ins
 from tokenloom.corpus.stream import Stream
 from tokenloom.deduplication.near_copies import mapped_zeros
 from tokenloom.tree.node import Node, Selection

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Int64s, distinct, groups, numbers_in_blocks, offsets_of, ranges
-from tokenloom.corpus.document_list import DocumentSet
+from tokenloom.corpus.document_set import DocumentSet, shared_documents
 from tokenloom.corpus.edits import IN_SEAMS, UNTRAINED, Edits, EditsWriter, GrowingArray
 from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError
@@ -109,7 +109,7 @@ class Editor:
         for number, stream in enumerate(self._sources):
             listed, bounds = (GrowingArray(f"{self._scratch}/{name}-{number}-{each}") for each in ("list", "bounds"))
             bounds.append(ends := np.zeros(1, np.int64))
-            removed = [stream.shared_with(each.found.stream) for each in self._asked[len(self._spans) :]]
+            removed = [shared_documents(stream, each.found.stream) for each in self._asked[len(self._spans) :]]
             for documents in numbers_in_blocks(stream.num_documents, BLOCK_DOCUMENTS):
                 listed.append(documents)
                 bounds.append(ends := ends[-1] + np.cumsum(self._edit(stream, documents, removed, splicer, writer)))

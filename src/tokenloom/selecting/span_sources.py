@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Int64s, offsets_of, ranges
 from tokenloom.arrow_buffers import as_numbers
-from tokenloom.corpus.document_list import stand_ins
+from tokenloom.corpus.document_set import stand_ins
 from tokenloom.corpus.edits import GrowingArray
 from tokenloom.corpus.stream import Parts, Stream
 from tokenloom.corpus.texts import marker_counts, marker_counts_in

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.arrow_buffers import as_arrow, as_flags, as_numbers
+from tokenloom.corpus.document_set import overlap_test
 from tokenloom.errors import TokenloomError
 from tokenloom.order.permutation import key_of, subkeys
 from tokenloom.queries import sql
@@ -159,7 +160,7 @@ class Steps:
 
     def without(self, blocks: Iterable[Chosen], asked: Asked) -> Iterator[Chosen]:
         asked.check_reaches(self._node)
-        holds, cause = self._node.stream.matches(asked.found.stream), self._tally.cause(asked.flag)
+        holds, cause = overlap_test(self._node.stream, asked.found.stream), self._tally.cause(asked.flag)
         return _stepped(lambda block: cause.apply(block, ~holds(block.documents)), blocks)
 
     def repeat(self, blocks: Iterable[Chosen], text: str) -> Iterator[Chosen]:

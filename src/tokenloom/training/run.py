@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenloom import storage
 from tokenloom.arrays import Int64s
-from tokenloom.corpus.stream import Mix
+from tokenloom.corpus.mix import Mix
 from tokenloom.datasets.dataset import Dataset, node_of
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.order.interleaving import MAX_SAMPLES

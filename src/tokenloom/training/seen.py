@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenloom.arrays import Array, Int64s, groups, numbers_in_blocks
-from tokenloom.corpus.document_list import stand_ins
+from tokenloom.corpus.document_set import overlap_test, stand_ins
 from tokenloom.corpus.stream import Stream
 from tokenloom.order.runs import Runs
 from tokenloom.sampling.consumed import Consumed, consumed
@@ -70,7 +70,7 @@ class Seen:
         ends = sorted({saved.tokens, *(start for start, _ in exclusions)}, reverse=True)
         end_of = np.zeros(stream.num_documents, np.min_scalar_type(len(ends)))  # a place in `ends`
         for start, excluded in sorted(exclusions, key=lambda each: -each[0]):
-            is_shut_out = stream.matches(excluded)
+            is_shut_out = overlap_test(stream, excluded)
             for block in numbers_in_blocks(stream.num_documents, _DOCUMENTS_AT_ONCE):
                 end_of[block[is_shut_out(block)]] = ends.index(start)
         for place, end in enumerate(ends):

@@ -11,6 +11,7 @@ import xxhash
 
 from tokenloom import storage
 from tokenloom.arrays import Bools, numbers_in_blocks
+from tokenloom.corpus.document_set import overlap_test
 from tokenloom.corpus.stream import Stream
 from tokenloom.shards.base import Shard
 from tokenloom.shards.origins import origins_of
@@ -26,7 +27,7 @@ def excluded_documents(node: Node) -> Bools:
     """For each document, whether any of the dataset's stages excludes it."""
     is_excluded = np.zeros(node.num_documents, np.bool_)
     for _, excluded in node.exclusions:
-        matches = node.stream.matches(excluded.stream)
+        matches = overlap_test(node.stream, excluded.stream)
         for block in numbers_in_blocks(node.num_documents, _BLOCK_DOCUMENTS):
             is_excluded[block] |= matches(block)
     return is_excluded

@@ -11,7 +11,8 @@ from tokenloom.arrays import Int64s
 from tokenloom.corpus.document_list import ArrayInMemory
 from tokenloom.corpus.edits import Edits
 from tokenloom.corpus.identity import Identity, overrides_of
-from tokenloom.corpus.stream import Mix, Source, Stream
+from tokenloom.corpus.mix import Mix, Source
+from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError
 from tokenloom.lazy import PicklesLightly, lazy
 from tokenloom.shards.base import Shard
