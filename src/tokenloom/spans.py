@@ -131,5 +131,6 @@ class Spans:
 
 
 def _lengths_of(lists: pa.Array) -> Int64s:
-    lengths: Int64s = np.diff(as_numbers(lists.offsets).astype(np.int64)) if len(lists) else np.zeros(0, np.int64)
+    bounds: Int64s = as_numbers(lists.offsets).astype(np.int64) if len(lists) else np.zeros(1, np.int64)
+    lengths = bounds[1:] - bounds[:-1]
     return np.where(as_flags(lists.is_null()), 0, lengths) if lists.null_count else lengths
