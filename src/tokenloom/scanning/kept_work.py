@@ -8,6 +8,7 @@ what is missing or damaged is worked out again, and so is a document that was ed
 import base64
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ class KeptWork:
     def __init__(self, stream: Stream, key: object, earlier: str | None, into: str | None) -> None:
         self._stream, self._into = stream, into
         # Kernels take the markers of any shard for markers in all.
-        self._key = digest([__version__, key, sorted(recorded_markers(stream.shards))])
+        # What a letter is, and so a word, changes with Python's version of Unicode.
+        self._key = digest([__version__, unicodedata.unidata_version, key, sorted(recorded_markers(stream.shards))])
         self._earlier: dict[str, list[_File]] = defaultdict(list)
         if earlier:
             if (record := SelectionRecord.read(earlier)) is None:

@@ -53,9 +53,6 @@ class Stats(Scorer):
         sizes = _TextSizes(self._tokenizer.token_bytes)
         return _Kernel(list(self.columns), self._tokenizer.name, sizes, _log_frequencies(fitted))
 
-    def reuse_key(self, fitted: bytes) -> object:
-        return [self.question, unicodedata.unidata_version]
-
     def update(self, fitted: bytes) -> Callable[[DocumentsToScore, pa.Table], pa.Table]:
         return functools.partial(_with_new_prior, _log_frequencies(fitted))
 
