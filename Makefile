@@ -8,7 +8,7 @@ export TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 # What depends on its version: the tokenizers themselves, and the masks and quoted markers that rest on their pieces.
 ON_BOTH := tests/tokenization tests/recipes/test_chat.py tests/recipes/test_masked.py
 
-.PHONY: demo test test-quick test-slow test-floors bench reference check-browser check-flair check-server check-trainers
+.PHONY: demo ruff lint test test-quick test-slow test-floors bench reference check-browser check-flair check-server check-trainers
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -28,16 +28,26 @@ demo: .venv/core
 	rm -rf data/demo
 	$(BIN)/python examples/curate.py --demo --out data/demo
 
-test: .venv/test .venv/tokenizers-1
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+# The linters have a venv of their own, so that they run while the large test packages are still being installed.
+.venv-lint/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-lint
+	.venv-lint/bin/pip install --quiet --no-compile -e '.[lint,s3]'
+	touch $@
+
+ruff: .venv-lint/ready
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+
+lint: ruff
+	.venv-lint/bin/mypy
+
+test:
+	$(MAKE) -j2 .venv/test lint
+	$(MAKE) .venv/tokenizers-1
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -q -n 2 -p on_tokenizers_1 $(ON_BOTH)
 
-test-quick: .venv/test
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+test-quick: ruff .venv/test
 	$(BIN)/pytest -q -n 2 --dist loadfile -p quick
 
 test-slow: .venv/test .venv/tokenizers-1

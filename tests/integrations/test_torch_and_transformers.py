@@ -246,6 +246,7 @@ def test_a_model_that_ignores_the_bounds_is_found():
             check_documents_stay_apart(leaking)
 
 
+@pytest.mark.slow
 def test_the_example_stopped_on_two_ranks_and_resumed_on_one_equals_an_unbroken_run(tmp_path, capsys):
     folder = prepared(tmp_path / "texts", some_texts(150, longest=30))
     # torchrun's TCP store would listen on every interface, so both stores are files and gloo is kept to loopback.

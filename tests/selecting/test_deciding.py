@@ -307,7 +307,9 @@ def test_whole_records_from_arrow_are_those_from_python(records):
     parsed = json_columns.parse_records(b"".join(lines), sum(map(len, lines)), lines[:1])
     if parsed is not None:
         assert parsed.to_pylist() == from_values(records, Field.whole_record()).to_pylist()
-        assert parsed.type == from_values(records, Field.whole_record()).type
+        ours, pythons = pa.schema(parsed.type), pa.schema(from_values(records, Field.whole_record()).type)
+        # Equal but for the order of their fields, which older versions of Arrow sort.
+        assert pa.unify_schemas([ours, pythons]) == ours and pa.unify_schemas([pythons, ours]) == pythons
 
 
 @pytest.mark.parametrize("best", [None, "score"])

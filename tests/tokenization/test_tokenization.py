@@ -35,11 +35,12 @@ from tokenloom.tokenization.fast_path import engine
 from tokenloom.tokenization.tokenizer_files import from_definition, load_tokenizer
 
 
+@pytest.mark.parametrize("count", [1000, pytest.param(4000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("parse", [False, True])
 @pytest.mark.parametrize("name", ALL)
-def test_ids_equal_the_reference_on_hard_and_random_text(name, parse):
+def test_ids_equal_the_reference_on_hard_and_random_text(name, parse, count):
     encoder = encoder_for(tokenizer_of(name), parse)
-    texts = HARD_TEXT + random_texts(4000)
+    texts = HARD_TEXT + random_texts(count)
     for text, ours, expected in zip(texts, encode(encoder, texts), reference_ids(name, texts, parse), strict=True):
         assert ours == expected, repr(text)
     assert encoder.description.startswith("gigatoken" if name in FAST else "tokenizers")
@@ -161,16 +162,18 @@ def test_a_merge_that_is_listed_twice():
 FRAMES = [Frame((), (7,), np.uint16), Frame((5,), (7,), np.int32), Frame((5, 6), (), np.uint16), Frame(dtype=np.int32)]
 
 
-@pytest.mark.parametrize("frame", FRAMES)
 @pytest.mark.parametrize("name", [SMOLLM, "llama2", "phrases", BERT])
-def test_markers_stand_round_each_document_that_has_tokens(name, frame):
+def test_markers_stand_round_each_document_that_has_tokens(name):
     texts = ["", "\x04", *random_texts(300), PROSE * 30, "", "a\x04"]  # SmolLM2 and BERT drop that character
-    encoder = encoder_for(tokenizer_of(name), frame=frame)
-    for block in (texts, [text for text in texts if "\uffff" not in text], []):
-        expected = [ids and [*frame.before, *ids, *frame.after] for ids in reference_ids(name, block)]
-        assert encode(encoder, block) == expected
-    assert encoder.encode(strings_of(texts)).documents.tokens.dtype == frame.dtype
-    assert encoder.description.startswith("tokenizers" if name == BERT else "gigatoken")
+    bare = dict(zip(texts, reference_ids(name, texts), strict=True))
+    for frame in FRAMES:
+        encoder = encoder_for(tokenizer_of(name), frame=frame)
+        for block in (texts, [text for text in texts if "\uffff" not in text], []):
+            assert encode(encoder, block) == [
+                bare[text] and [*frame.before, *bare[text], *frame.after] for text in block
+            ]
+        assert encoder.encode(strings_of(texts)).documents.tokens.dtype == frame.dtype
+        assert encoder.description.startswith("tokenizers" if name == BERT else "gigatoken")
 
 
 def test_built_in_tokenizers_take_a_frame_too():
