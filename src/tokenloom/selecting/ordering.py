@@ -96,8 +96,9 @@ def _copies(blocks: Spool, keys: Sequence[SortKey], group: Expression | None) ->
                 "place": as_arrow(on_circle),
                 "document": as_arrow(block.documents[places]),
                 "length": as_arrow(block.lengths[places]),
-                "copy": as_arrow(numbers),
             }
+            if group:
+                columns["copy"] = as_arrow(numbers)
             columns |= {name: each.take(as_arrow(places)) for name, each in values.items()}
             yield pa.Table.from_arrays(list(columns.values()), list(columns))
         before[block.source] += len(block.documents)
