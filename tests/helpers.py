@@ -4,9 +4,19 @@ import json
 import random
 from pathlib import Path
 
+import pytest
+
 import tokenloom as tl
 
 EOS = 256
+
+
+def mostly_slow(cases):
+    """Cases that take a second each. CI runs the first and every third after it, and `make test-slow` the others."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=[pytest.mark.slow] if number % 3 else [])
+        for number, case in enumerate(cases)
+    ]
 
 
 def write_jsonl(path, records):

@@ -10,7 +10,7 @@ import typing
 import numpy as np
 import pyarrow.parquet
 import pytest
-from helpers import contents, documents_of, prepared, some_texts, write_jsonl
+from helpers import contents, documents_of, mostly_slow, prepared, some_texts, write_jsonl
 
 import tokenloom as tl
 from tokenloom.config import models
@@ -217,7 +217,7 @@ def test_a_changed_key(shared, key, tmp_path, monkeypatch):
     check(shared, tmp_path)
 
 
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("file", mostly_slow(FILES))
 def test_a_changed_file(root, file):
     derive_all(root)
     FILES[file](root)

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 from families import BERT, GPT2, HARD_TEXT, INTEROP, PROSE, T5, tokenizer_of
-from helpers import documents_of, prepared
+from helpers import documents_of, mostly_slow, prepared
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -214,7 +214,7 @@ def blend(tmp_path):
     return tmp_path / "mix.yaml"
 
 
-@pytest.mark.parametrize("order", [{}, {"packing": "best_fit"}, {"shuffle": "documents"}])
+@pytest.mark.parametrize("order", mostly_slow([{}, {"packing": "best_fit"}, {"shuffle": "documents"}]))
 def test_the_steps_are_those_at_which_a_loader_gives_the_text(blend, order):
     samples = tl.load(blend).samples(16, seed=3, num_samples=800, **order)
     loader, seen = tl.Loader(samples, global_batch_size=4), {"X": [], "Y": []}

@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 from families import train
-from helpers import EOS, prepared, some_texts
+from helpers import EOS, mostly_slow, prepared, some_texts
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -85,7 +85,7 @@ def take(loader, count):
     return [next(batches) for _ in range(count)]
 
 
-@pytest.mark.parametrize(("workers", "first", "second"), [(0, 3, 2), (2, 3, 4), (3, 1, 1), (2, 0, 2)])
+@pytest.mark.parametrize(("workers", "first", "second"), mostly_slow([(0, 3, 2), (2, 3, 4), (3, 1, 1), (2, 0, 2)]))
 def test_stateful_loader_resumes_twice_on_other_world_sizes(folder, workers, first, second):
     samples = tl.load(folder).samples(32, num_samples=6 * 11, overlong="split")
     unbroken = [batch.targets.tolist() for batch in tl.Loader(samples, 6)]

@@ -12,7 +12,7 @@ import torch
 import transformers
 import trl
 from families import GPT2, INTEROP, PROSE, train
-from helpers import prepared
+from helpers import mostly_slow, prepared
 
 import tokenloom as tl
 from tokenloom.integrations.transformers import TrainerDataset, check_trainer
@@ -118,7 +118,7 @@ def after_datasets_own_methods(rows):
 
 
 @pytest.mark.parametrize("kind", TRAINERS)
-@pytest.mark.parametrize(("family", "as_messages"), [("llama3", True), ("mistral", False)])
+@pytest.mark.parametrize(("family", "as_messages"), mostly_slow([("llama3", True), ("mistral", False)]))
 def test_the_model_reads_what_trls_own_preparation_gives(tmp_path, kind, family, as_messages):
     records, tokenizer = records_for(kind, as_messages), tokenizer_of(family)
     dataset = loaded(tmp_path / "out", kind, records, tokenizer=tokenizer, chat=as_messages)

@@ -10,6 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from families import BERT, GPT2, HARD_TEXT, PROSE, PYTHIA, ROBERTA, SMOLLM, T5, reference_of, tokenizer_of
+from helpers import mostly_slow
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,7 +35,7 @@ def served(name, texts):
     return [encoding.ids for encoding in reference_of(name, parse_special_tokens=True).encode_batch(texts)]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", mostly_slow(NAMES))
 def test_every_prompt_is_an_exact_run_of_the_text(name, tmp_path):
     overhead, trace = len(served(name, [""])[0]), tmp_path / "trace.csv"
     wanted = [overhead + length for length in (1, 2, 3, 15, 16, 17, 100, 333)] * 3

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from families import GPT2, random_texts, tokenizer_of
+from helpers import mostly_slow
 
 import tokenloom as tl
 from tokenloom.inputs.formats import json_files
@@ -26,7 +27,7 @@ ODD = [
 
 
 @pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
-@pytest.mark.parametrize(("name", "parse"), [(GPT2, False), ("llama2", True)])
+@pytest.mark.parametrize(("name", "parse"), mostly_slow([(GPT2, False), ("llama2", True)]))
 def test_the_files_are_those_of_one_record_at_a_time(tmp_path, monkeypatch, name, parse):
     records = [each for number, odd in enumerate(ODD, 1) for each in [*PAIRS[40 * number : 40 * number + 40], odd]]
     (source := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(each) + "\n" for each in PAIRS + records))

@@ -2,6 +2,7 @@ import random
 
 import pytest
 from families import BERT, GPT2, PROSE, SMOLLM, T5, random_texts, reference_ids, tokenizer_of
+from helpers import mostly_slow
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from tokenloom.tokenization import library, long_texts, reference
@@ -18,7 +19,9 @@ def longest_seen(monkeypatch):
     return lambda: max(lengths)
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOLLM, "llama2", "mistral", "gemma", "llama3", "deepseek", "olmo2", T5, BERT])
+@pytest.mark.parametrize(
+    "name", mostly_slow([GPT2, SMOLLM, "llama2", "mistral", "gemma", "llama3", "deepseek", "olmo2", T5, BERT])
+)
 def test_a_long_text_in_pieces_equals_the_whole(name, longest_seen):
     text = PROSE + "".join(random_texts(1500)) + PROSE
     assert tokenizer_of(name).encode_exactly([text], False).tokens.tolist() == reference_ids(name, [text])[0]

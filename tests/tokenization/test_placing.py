@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 from families import GPT2, SMOLLM, T5, reference_of, tokenizer_of
+from helpers import mostly_slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
@@ -16,7 +17,7 @@ WORDS = ["the", " the", "re", " ", "  ", "\n", ":", "12", "é", "e\u0301", "数�
 PLAIN_WORDS = ["the", " the", "re", ":", "12", "é", " Answer"]
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOLLM, "qwen2", "llama2", "mistral", T5])
+@pytest.mark.parametrize("name", mostly_slow([GPT2, SMOLLM, "qwen2", "llama2", "mistral", T5]))
 def test_against_offsets(name):
     tokenizer, reference = tokenizer_of(name), Tokenizer.from_str(reference_of(name).to_str())
     reference.post_processor = None  # it would trim white space off the offsets
