@@ -91,16 +91,21 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("old", nargs="?", help="the corpus: a file, a folder or a glob")
     parser.add_argument("new", nargs="?", help="what is added to it later")
-    parser.add_argument("--like", help="text of the wanted kind")
+    parser.add_argument("--like", help="documents of the wanted kind, such as JSON Lines or a prepared folder")
     parser.add_argument("--against", help="a benchmark, whose items must not be trained on")
     parser.add_argument("--demo", action="store_true", help="take those four from Python's own library and manual")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help='"bytes" needs no download')
     parser.add_argument("--keep", type=float, default=0.7, help="the share of the tokens to keep by their score")
     options = vars(parser.parse_args())
+    if options["out"].exists():
+        parser.error(f"{options['out']} exists: give --out a new folder")
     if options.pop("demo"):
         options |= write_demo_files(options["out"] / "raw")
         options["tokenizer"] = demo_tokenizer(options["tokenizer"], options["out"])
     if None in options.values():
         parser.error("give old, new, --like and --against, or else --demo")
-    main(**options)
+    try:
+        main(**options)
+    except tl.TokenloomError as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -98,8 +98,13 @@ def test_ids_and_masks(tmp_path, name):
         right = theirs(oracle, record, **options) or ("tools" in record and theirs(oracle, as_text, **options))
         if not right:
             assert "the chat template refuses" in result
-        elif isinstance(result, str):  # the known limit: a tool's output within the assistant's turn
-            assert "gemma" in name and "tools" in record and "mask cannot be established" in result
+        elif isinstance(result, str) and "tools" in record:  # the known limit: no header follows a tool's output
+            assert re.search("gemma|mistral_7b_v0_3", name) and "mask cannot be established" in result
+        elif isinstance(result, str):  # its prompt rules out reasoning unless that is switched on, as the error says
+            assert name == "minicpmv4_7" and "enable_thinking" in result
+            switched_on = record | {"chat_template_kwargs": {"enable_thinking": True}}
+            [(ids, _)] = ours(tmp_path / str(RECORDS.index(record)), oracle, [switched_on])
+            assert ids == theirs(oracle, record, enable_thinking=True)["input_ids"]
         else:
             ids, mask = result
             assert ids == right["input_ids"]

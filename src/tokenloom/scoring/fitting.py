@@ -106,8 +106,8 @@ def _left_out(copies: int) -> str:
 def _too_few(task: Task, found: str) -> TokenloomError:
     return TokenloomError(
         f"Too few examples to tell {task.subject}: {found}. It takes {FEWEST_EXAMPLES} different documents"
-        f"{'' if task.kind == 'number' else ' of each kind'}, and thousands are better. If one document holds many "
-        "examples, divide it when you prepare it."
+        f"{'' if task.kind == 'number' else ' of each kind'}, and thousands are better. If a text file holds many "
+        "examples, run `tokenloom prepare FILE --document-per paragraph` with the same tokenizer, and pass its folder."
     )
 
 
