@@ -103,7 +103,7 @@ def test_ids_and_masks(tmp_path, name):
         elif isinstance(result, str):  # its prompt rules out reasoning unless that is switched on, as the error says
             assert name == "minicpmv4_7" and "enable_thinking" in result
             switched_on = record | {"chat_template_kwargs": {"enable_thinking": True}}
-            [(ids, _)] = ours(tmp_path / str(RECORDS.index(record)), oracle, [switched_on])
+            (ids, _), _ = ours(tmp_path / str(RECORDS.index(record)), oracle, [switched_on, RECORDS[-1]])
             assert ids == theirs(oracle, record, enable_thinking=True)["input_ids"]
         else:
             ids, mask = result
