@@ -14,6 +14,7 @@ from benchmarks.harness import GPT2, TOKENLOOM, Bench, Row, measure, measure_fun
 TIMES = 10
 CAP_MB = 1500
 WORKERS = 2  # each holds a partition
+_NO_RESERVE = {"ARROW_DEFAULT_MEMORY_POOL": "system"}  # or the cap would count addresses that Arrow only reserves
 
 
 def multiply(data, out):
@@ -47,7 +48,7 @@ def run(bench: Bench, corpus: str = "mixed.jsonl") -> list[Row]:
     def duplicates(dataset, *flags):
         shutil.rmtree(out, ignore_errors=True)
         command = TOKENLOOM, "duplicates", dataset, "--tokenizer", GPT2, "--workers", WORKERS, "--out", out
-        return measure("prlimit", f"--data={CAP_MB * 10**6}", *command, "--no-keep-work", *flags)
+        return measure("prlimit", f"--data={CAP_MB * 10**6}", *command, "--no-keep-work", *flags, env=_NO_RESERVE)
 
     rows = []
     for work, flags in {"`duplicates`": [], "`duplicates --passages`": ["--passages"]}.items():
