@@ -263,7 +263,7 @@ def test_refusals(folder, tmp_path):
     other = prepared(tmp_path / "other", texts("sea", 3), tokenizer=tokenizer_of(GPT2))
     for options, message in [
         ({"model": folder / "scored"}, "different tokenizer"),
-        ({"like": folder / "sea"}, "different tokenizer"),
+        ({"like": folder / "sea"}, "ids are not those of .* Give `like` the raw text"),
         ({"model": folder / "data"}, "holds no model"),
         ({"unlike": folder / "sea"}, "needs `like`"),
         ({"like": other, "learn": "x"}, "one way at a time"),

@@ -20,9 +20,8 @@ from tokenloom.loading.recognize import is_tokenized
 from tokenloom.preparation.cache import prepare_cached
 from tokenloom.sampling.checks import holds_answers
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import load_tokenizer
 from tokenloom.tree.exclusions import without_excluded
-from tokenloom.tree.recorded_tokenizers import tokenizers_of
+from tokenloom.tree.recorded_tokenizers import fitting_tokenizer, tokenizers_of
 
 Positive = Annotated[Count, Field(gt=0)]
 
@@ -172,14 +171,7 @@ def _part_of_tokenized(config: ChunkConfig) -> Dataset:
 
 
 def _matching_tokenizer(given: Any, dataset: Dataset) -> Tokenizer:
-    tokenizer = load_tokenizer(given)
-    for _, facts in tokenizers_of(node_of(dataset).shards):
-        if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
-            raise TokenloomError(
-                f'"{dataset.name}" was tokenized with {facts["name"]}, whose ids are not those of {tokenizer.name}. '
-                "Leave `tokenizer` out, or name the raw text."
-            )
-    return tokenizer
+    return fitting_tokenizer(given, node_of(dataset).shards, "Leave `tokenizer` out, or name the raw text.")
 
 
 def _row_bos(given: Any, dataset: Dataset) -> int:

@@ -13,6 +13,7 @@ from tokenloom.settings.datasets import SamplesSettings
 from tokenloom.settings.declare import method_takes_arguments_of
 from tokenloom.settings.tokens import TokenizerLike
 from tokenloom.tree.node import Node
+from tokenloom.tree.recorded_tokenizers import fitting_tokenizer
 from tokenloom.tree.selected import selected_in_memory
 
 if TYPE_CHECKING:  # training does not need Arrow
@@ -82,10 +83,9 @@ class Dataset:
             tokenizer: for shards that do not record theirs.
         """
         from tokenloom.corpus.texts import texts_of  # it loads Arrow
-        from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
         numbers = checked_indices(indices, self.num_documents, "documents")
-        decoder = self._node.tokenizer if tokenizer is None else load_tokenizer(tokenizer)
+        decoder = self._node.tokenizer if tokenizer is None else fitting_tokenizer(tokenizer, self._node.shards)
         return [text for block in texts_of(self._node.stream, numbers, decoder) for text in block.to_pylist()]
 
     @property

@@ -23,12 +23,11 @@ from tokenloom.quantities import short_count
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.settings.tools import ReportSettings
 from tokenloom.shards.columns import SOURCE_NAME
-from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
+from tokenloom.tokenization.tokenizer_files import TokenizerLike
 from tokenloom.tree.computed_columns import blend_of, members_of
 from tokenloom.tree.exclusions import excluded_documents
 from tokenloom.tree.node import Node
-from tokenloom.tree.recorded_tokenizers import tokenizers_of
+from tokenloom.tree.recorded_tokenizers import fitting_tokenizer, tokenizers_of
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
 _LISTED_VALUES = 15
@@ -167,7 +166,7 @@ class _Quoter:
         self._node, self._table = node, table
         self.lacks_tokenizer = count > 0 and tokenizer is None and not tokenizers_of(node.shards)
         self._count = 0 if self.lacks_tokenizer else count
-        self._tokenizer: Tokenizer | None = None if tokenizer is None else load_tokenizer(tokenizer)
+        self._tokenizer = None if tokenizer is None else fitting_tokenizer(tokenizer, node.shards)
 
     def examples_of(self, grouping: Grouping) -> dict[str, list[dict[str, Any]]]:
         """From the lowest, the middle and the highest tenth of the tokens."""

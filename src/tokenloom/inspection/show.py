@@ -19,8 +19,8 @@ from tokenloom.sampling.samples import checked_indices
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.settings.tools import ShowSettings
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import load_tokenizer
 from tokenloom.training.run import run_of
+from tokenloom.tree.recorded_tokenizers import fitting_tokenizer
 from tokenloom.tree.table import DocumentTable
 
 _CONTEXT = 4  # tokens decoded before a stretch, since a decoder drops a space that starts its text
@@ -36,8 +36,9 @@ def show(settings: ShowSettings) -> list[dict[str, Any]]:
     """
     dataset = load(settings.path, **settings.opening)
     state, seq_len, tokenizer = settings.state, settings.seq_len, settings.tokenizer
-    decoder = node_of(dataset).tokenizer if tokenizer is None else load_tokenizer(tokenizer)
-    speller = _Speller(decoder, settings.mark_tokens, Marks(node_of(dataset), decoder))
+    node = node_of(dataset)
+    decoder = node.tokenizer if tokenizer is None else fitting_tokenizer(tokenizer, node.shards)
+    speller = _Speller(decoder, settings.mark_tokens, Marks(node, decoder))
     if settings.document is not None:
         if state is not None or settings.step:
             raise TokenloomError("Pass either `document` or a step. `tokenloom find --state` gives a text's steps.")

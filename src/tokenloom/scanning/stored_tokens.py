@@ -8,9 +8,9 @@ import numpy as np
 from tokenloom.arrays import Array, Int64s, offsets_of
 from tokenloom.shards.base import Shard
 from tokenloom.tokenization.base import Tokenizer
-from tokenloom.tokenization.tokenizer_files import TokenizerLike, load_tokenizer
+from tokenloom.tokenization.tokenizer_files import TokenizerLike
 from tokenloom.tree.node import Node
-from tokenloom.tree.recorded_tokenizers import tokenizers_of
+from tokenloom.tree.recorded_tokenizers import fitting_tokenizer, tokenizers_of
 
 BATCH_TOKENS = 1 << 21
 _DOCUMENT_COST = 128  # in tokens: what the work on a document holds, however short it is
@@ -27,7 +27,7 @@ def batches_of(lengths: Int64s, tokens: int | None = None) -> Iterator[slice]:
 def known_tokenizer(node: Node, given: TokenizerLike | None) -> Tokenizer | None:
     """The one that was given, or else the one that the shards record, if they do."""
     if given is not None:
-        return load_tokenizer(given)
+        return fitting_tokenizer(given, node.shards)
     return node.tokenizer if tokenizers_of(node.shards) else None
 
 

@@ -25,7 +25,7 @@ from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.decoding import check_ids
 from tokenloom.tree.exclusions import without_excluded
 from tokenloom.tree.node import Node
-from tokenloom.tree.recorded_tokenizers import tokenizers_of
+from tokenloom.tree.recorded_tokenizers import fitting_tokenizer, tokenizers_of
 
 
 class ModelScorer(Scorer):
@@ -130,17 +130,12 @@ def _learned(task: Callable[[], Task], tokenizer: Tokenizer) -> bytes:
 def _examples(option: str, tokenizer: Tokenizer, settings: ScoreSettings) -> Node:
     given, text_field = getattr(settings, option), settings.text_field
     node = load_node(given) if is_tokenized(given, text_field) else _tokenized(option, given, tokenizer, text_field)
-    recorded = [facts for _, facts in tokenizers_of(node.shards)]
-    if not recorded and settings.tokenizer is None:
+    if not tokenizers_of(node.shards) and settings.tokenizer is None:
         raise TokenloomError(
             f'"{node.name}" does not record its tokenizer. If it is the data\'s, pass it as `tokenizer`.'
         )
-    for facts in recorded:
-        if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
-            raise TokenloomError(
-                f'"{node.name}" was tokenized with {facts["name"]}, and the data with a different tokenizer, '
-                f"{tokenizer.name}. Give `{option}` the raw text, or prepare it with the data's tokenizer."
-            )
+    remedy = f"Give `{option}` the raw text, or prepare it with the data's tokenizer."
+    fitting_tokenizer(tokenizer, node.shards, remedy)
     return without_excluded(node)
 
 

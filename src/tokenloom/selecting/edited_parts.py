@@ -18,7 +18,7 @@ from tokenloom.sampling.provenance import origin_of
 from tokenloom.selecting.span_sources import SpanSource
 from tokenloom.spans import Spans
 from tokenloom.tokenization.decoding import decode_all
-from tokenloom.tokenization.spelled import Spelled, Stretches
+from tokenloom.tokenization.spelled import Spelled, SpelledSpans
 from tokenloom.tokenization.splicing import NEW, NO_TEXT, Spliced, Splicer
 from tokenloom.tokenization.windows import BadEdit
 
@@ -84,7 +84,7 @@ class EditedParts:
         if is_pair.any():
             raise BadEdit(int(rows[is_pair][0]), "would break a preference pair")
 
-    def _check_conversations(self, spans: Spans, edits: Stretches) -> None:
+    def _check_conversations(self, spans: Spans, edits: SpelledSpans) -> None:
         """The splicer guards the special tokens. This guards what else sets the turns apart."""
         rows = np.flatnonzero(self._has_prompt & (spans.counts > 0))
         if not len(rows):
@@ -114,7 +114,7 @@ class EditedParts:
     def _trained(self) -> Bools:
         return self._text.documents.trained
 
-    def _runs_of(self, spliced: Spliced, masks: Stretches, is_gone: Bools) -> tuple[Runs, Int64s, Array]:
+    def _runs_of(self, spliced: Spliced, masks: SpelledSpans, is_gone: Bools) -> tuple[Runs, Int64s, Array]:
         offsets, windows, new = self._text.documents.offsets, spliced.windows, spliced.tokens
         firsts, ends = windows.tokens
         count = len(self._starts)

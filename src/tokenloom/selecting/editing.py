@@ -22,9 +22,8 @@ from tokenloom.selecting.span_sources import SpanSource
 from tokenloom.settings.tokens import TokenizerLike
 from tokenloom.tokenization.base import AuditMismatch, Tokenizer
 from tokenloom.tokenization.splicing import Splicer
-from tokenloom.tokenization.tokenizer_files import load_tokenizer
 from tokenloom.tree.node import Node
-from tokenloom.tree.recorded_tokenizers import tokenizers_of
+from tokenloom.tree.recorded_tokenizers import fitting_tokenizer
 from tokenloom.tree.table import BLOCK_DOCUMENTS
 
 
@@ -42,7 +41,8 @@ class Editor:
         self._tokenizer: Tokenizer | None = None
         self._spans: list[SpanSource] = []
         for number, each in enumerate(each for each in asked if each.option != "without"):
-            self._tokenizer = self._tokenizer or _tokenizer_of(node, given)
+            if self._tokenizer is None:
+                self._tokenizer = node.tokenizer if given is None else fitting_tokenizer(given, node.shards)
             self._spans.append(SpanSource(each, node, self._tokenizer, f"{scratch}/spans-{number}"))
         self._counts: list[Counter[str]] = []  # for each edit, its "changes" and the "documents" that they are in
         self._edits: Edits | None = None
@@ -151,19 +151,6 @@ class Editor:
         if self._node.stream.has_parts:
             writer.add_parts(lengths, stream.addresses(parts.place, parts.number))
         return np.bincount(parts.owner, lengths, len(documents)).astype(np.int64)
-
-
-def _tokenizer_of(node: Node, given: TokenizerLike | None) -> Tokenizer:
-    if given is None:
-        return node.tokenizer
-    tokenizer = load_tokenizer(given)
-    for shard, facts in tokenizers_of(node.shards):
-        if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
-            raise TokenloomError(
-                f"{shard.path} was tokenized with {facts['name']}, whose ids are not those of {tokenizer.name}. "
-                "Leave `tokenizer` out."
-            )
-    return tokenizer
 
 
 def _check_can_be_joined(stream: Stream, documents: Int64s) -> None:

@@ -21,15 +21,15 @@ from tokenloom.tokenization.token_bytes import Decoding, TokenBytes
 BYTE_BITS = 24  # of a position
 
 
-class Stretches(NamedTuple):
+class SpelledSpans(NamedTuple):
     """`[begin, end)` as positions, each within the text of its row."""
 
     row: Int64s
     begin: Int64s
     end: Int64s
 
-    def pick(self, places: Array) -> "Stretches":
-        return Stretches(*(field[places] for field in self))
+    def pick(self, places: Array) -> "SpelledSpans":
+        return SpelledSpans(*(field[places] for field in self))
 
     @property
     def tokens(self) -> tuple[Int64s, Int64s]:
@@ -66,7 +66,7 @@ class Spelled:
         """Of the texts, in characters."""
         return np.diff(self.characters_before[self.documents.offsets]).astype(np.int64)
 
-    def stretches(self, spans: Spans) -> Stretches:
+    def stretches(self, spans: Spans) -> SpelledSpans:
         """`spans` are in characters, with a row for each document."""
         before, offsets, rows = self.characters_before, self.documents.offsets, spans.rows
         leads, first_leads = _leads_of(self.spellings)
@@ -81,7 +81,7 @@ class Spelled:
             )
             return found
 
-        return Stretches(rows, positions(spans.begins), positions(spans.ends))
+        return SpelledSpans(rows, positions(spans.begins), positions(spans.ends))
 
     def starts_with_a_space(self, tokens: Int64s) -> Bools:
         keys = self.keys[tokens]

@@ -16,7 +16,7 @@ from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Encoder, Tokenizer
 from tokenloom.tokenization.encoders import encoder_for
 from tokenloom.tokenization.placing import Edges, tokens_within
-from tokenloom.tokenization.spelled import BYTE_BITS, Spelled, Stretches
+from tokenloom.tokenization.spelled import BYTE_BITS, Spelled, SpelledSpans
 from tokenloom.tokenization.token_bytes import Decoding
 from tokenloom.tokenization.windows import BadEdit, WindowFinder, Windows
 
@@ -27,7 +27,7 @@ NEW = -1  # in the place of the old token that a new one equals
 class Spliced(NamedTuple):
     """The ascending windows of a batch, and the tokens that take their place."""
 
-    windows: Stretches
+    windows: SpelledSpans
     tokens: Documents  # one for each window
     old: Int64s  # for each of those tokens, the number of one in the batch that can stand for it, or `NEW`
     is_untrained: Bools  # for each of them, if the token that stands for it would not say so
@@ -41,7 +41,7 @@ class Splicer:
         self._finder = WindowFinder(tokenizer)
 
     def spliced(
-        self, text: Spelled, edits: Stretches, inserted: Int64s, masks: Stretches, has_prompt: Bools
+        self, text: Spelled, edits: SpelledSpans, inserted: Int64s, masks: SpelledSpans, has_prompt: Bools
     ) -> Spliced:
         """Each edit puts the text with its number in `inserted` in the place of its stretch.
 
@@ -52,7 +52,7 @@ class Splicer:
             return Spliced(edits, Documents(edits.row, np.zeros(1, np.int64)), edits.row, np.zeros(0, np.bool_))
         if text.spellings.decoding is Decoding.JOINED_BUT_FOR_LEADING_SPACES:
             starts = _spaced_starts(text, edits.row)
-            edits = Stretches(*map(np.append, edits, starts))
+            edits = SpelledSpans(*map(np.append, edits, starts))
             inserted = np.append(inserted, np.full_like(starts.row, NO_TEXT))
         windows = self._finder.around(text, edits)
         texts, origins = self._edited_texts(text, windows, edits, inserted)
@@ -73,7 +73,9 @@ class Splicer:
         self._finder.refuse_control_tokens(tokens.tokens, np.repeat(windows.stretches.row, tokens.lengths), "give")
         return Spliced(windows.stretches, tokens, old[kept], is_untrained[kept])
 
-    def _edited_texts(self, text: Spelled, windows: Windows, edits: Stretches, inserted: Int64s) -> tuple[Any, Int64s]:
+    def _edited_texts(
+        self, text: Spelled, windows: Windows, edits: SpelledSpans, inserted: Int64s
+    ) -> tuple[Any, Int64s]:
         """Each window's text behind its context; and for each byte, the position that it had or that it was put at."""
         spellings, (rows, window_begins, window_ends) = text.spellings, windows.stretches
         put_in, put_in_offsets = text_buffers(strings_of([*self._texts, *self._finder.contexts, ""]))
@@ -89,7 +91,7 @@ class Splicer:
         kept_from = np.where(is_first, begins, np.minimum(np.roll(np.maximum.accumulate(ends), 1), begins))
 
         # The text is made of pieces: for each edit, what stays of each token before it, and last what it puts in.
-        first_tokens, end_tokens = Stretches(owners, kept_from, begins).tokens
+        first_tokens, end_tokens = SpelledSpans(owners, kept_from, begins).tokens
         counts = end_tokens - first_tokens + 1
         tokens, last = ranges(first_tokens, counts), np.cumsum(counts) - 1
         keys, token_starts = text.keys.take(tokens, mode="clip"), tokens << BYTE_BITS
@@ -111,7 +113,9 @@ class Splicer:
             raise BadEdit(int(rows[window]), f"gives text that cannot be encoded: {fault.reason.rstrip('.')}")
         return encoded.documents
 
-    def _old_tokens(self, text: Spelled, windows: Stretches, origins: Int64s, bounds: Int64s, new: Documents) -> Int64s:
+    def _old_tokens(
+        self, text: Spelled, windows: SpelledSpans, origins: Int64s, bounds: Int64s, new: Documents
+    ) -> Int64s:
         """For each new token, the old token in its place if that has the same id, or else `NEW`.
 
         Tokens are placed from the end of their window, as the first may spell a space that its text lacks.
@@ -163,7 +167,7 @@ class Splicer:
         return self._encoder.encode(strings_of(self._finder.contexts)).documents
 
 
-def _spaced_starts(text: Spelled, rows: Int64s) -> Stretches:
+def _spaced_starts(text: Spelled, rows: Int64s) -> SpelledSpans:
     """An empty edit at the start of each of these texts that starts with a space.
 
     Decoding has dropped another before it, which encoding may not put back.

@@ -18,7 +18,7 @@ from tokenloom.arrow_buffers import looked_up
 from tokenloom.tokenization.base import Tokenizer
 from tokenloom.tokenization.huggingface import HuggingFaceTokenizer
 from tokenloom.tokenization.long_texts import safe_endings
-from tokenloom.tokenization.spelled import BYTE_BITS, Spelled, Stretches
+from tokenloom.tokenization.spelled import BYTE_BITS, Spelled, SpelledSpans
 from tokenloom.tokenization.token_bytes import Decoding
 
 _UNKNOWN_TOKENS = ("<unk>", "[UNK]")
@@ -34,7 +34,7 @@ class BadEdit(Exception):
 
 
 class Windows(NamedTuple):
-    stretches: Stretches  # of whole tokens. They ascend, and do not overlap
+    stretches: SpelledSpans  # of whole tokens. They ascend, and do not overlap
     contexts: Int64s  # for each, the place in `WindowFinder.contexts` of the text to encode it behind
     skipped: Int64s  # for each, 1 if it starts with a space that the tokenizer put there, and would again
     of_edits: Int64s  # the one that each edit lies in
@@ -54,7 +54,7 @@ class WindowFinder:
         self._is_control = self._is_wall.copy()
         self._is_control[unknown] = False
 
-    def around(self, text: Spelled, edits: Stretches) -> Windows:
+    def around(self, text: Spelled, edits: SpelledSpans) -> Windows:
         lows, highs = self._limits(text, edits)
         # The characters on both sides of a word's end must be ones that the edit leaves.
         begins = self._word_ends(text, (edits.begin - 1) >> BYTE_BITS, lows, -1)
@@ -68,7 +68,7 @@ class WindowFinder:
         contexts = np.where(self._is_wall[text.documents.tokens[begins - 1]], _AFTER_WALL, _AFTER_WORD)
         contexts[begins == text.documents.offsets[rows]] = _AT_START
         is_skipped = (contexts == _AFTER_WALL) & text.starts_with_a_space(begins) & self._puts_a_space_after_walls
-        stretches = Stretches(rows, begins << BYTE_BITS, ends << BYTE_BITS)
+        stretches = SpelledSpans(rows, begins << BYTE_BITS, ends << BYTE_BITS)
         return Windows(stretches, contexts, is_skipped.astype(np.int64), of_edits)
 
     @cached_property
@@ -83,7 +83,7 @@ class WindowFinder:
             token = self._tokenizer.token_text(ids[found[0]])
             raise BadEdit(int(rows[found[0]]), f"would {verb} the special token {token}")
 
-    def _limits(self, text: Spelled, edits: Stretches) -> tuple[Int64s, Int64s]:
+    def _limits(self, text: Spelled, edits: SpelledSpans) -> tuple[Int64s, Int64s]:
         """The tokens past which no edit's window need be sought."""
         (firsts, ends), tokens = edits.tokens, text.documents.tokens
         walls = np.flatnonzero(looked_up(self._is_wall, tokens))

@@ -11,6 +11,7 @@ from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 
 if TYPE_CHECKING:  # training needs no tokenizer
+    from tokenloom.settings.tokens import TokenizerLike
     from tokenloom.tokenization.base import Tokenizer
 
 
@@ -21,6 +22,22 @@ def tokenizers_of(shards: list[Shard]) -> list[tuple[Shard, dict[str, Any]]]:
         if shard.description and (facts := shard.description.tokenizer):
             found.setdefault(facts["fingerprint"], (shard, facts))
     return sorted(found.values(), key=lambda each: -each[1]["vocab_size"])
+
+
+def fitting_tokenizer(
+    given: "TokenizerLike", shards: list[Shard], remedy: str = "Leave `tokenizer` out."
+) -> "Tokenizer":
+    """Load a tokenizer for these shards. Its ids must mean what they do in each shard that records its own."""
+    from tokenloom.tokenization.tokenizer_files import load_tokenizer
+
+    tokenizer = load_tokenizer(given)
+    for shard, facts in tokenizers_of(shards):
+        if not tokenizer.extends(facts["fingerprint"], facts["vocab_size"]):
+            raise TokenloomError(
+                f"{shard.path} was tokenized with {facts['name']}, whose ids are not those of {tokenizer.name}. "
+                f"{remedy}"
+            )
+    return tokenizer
 
 
 def recorded_tokenizer(shard: Shard, facts: dict[str, Any]) -> "Tokenizer":
