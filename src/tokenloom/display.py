@@ -30,5 +30,10 @@ def label_of(row: Mapping[str, Any]) -> str:
     return f"{low} and up" if high is None else f"{low} to under {high}"
 
 
+def counted(count: int, one: str, several: str = "") -> str:
+    """Such as "1 document" or "1,200 documents". `several` is for a plural that does not just add an s."""
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
 def percent(share: float) -> str:
     return f"{share:.2%}" if share >= 1e-4 or not share else f"{100 * share:.2g}%"

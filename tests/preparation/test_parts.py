@@ -52,6 +52,12 @@ def test_configs_appear_with_the_last_part(run, out, whole, cli):
     assert contents(out) == whole
 
 
+def test_a_part_that_differs_is_not_told_to_overwrite_which_it_may_not(run):
+    run("0/2")
+    with pytest.raises(tl.TokenloomError, match="give all parts the same command, or pick another `out`"):
+        run("1/2", eos=False)
+
+
 def test_parts_run_again_or_with_another_n_redo_nothing(run, out, whole):
     assert run("0/2") == run("0/2")
     written = {path: path.stat().st_ino for path in out.glob("train-*")}

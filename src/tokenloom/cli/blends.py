@@ -8,7 +8,7 @@ from typing import Any
 import tokenloom as tl
 from tokenloom.cli.declare import JSON, Flag, command, with_flags
 from tokenloom.cli.output import list_left_out, notice, print_json, say, table
-from tokenloom.display import percent, printable
+from tokenloom.display import counted, percent, printable
 from tokenloom.errors import TokenloomError
 from tokenloom.quantities import short_count
 from tokenloom.settings.declare import About
@@ -52,7 +52,7 @@ def plan(json: bool, **arguments: Any) -> None:
         _print_data_path(planned["data_path"])
         return
     sources, seq_len = planned["sources"], planned["seq_len"]
-    say(f"{short_count(planned['tokens'])} tokens: {planned['samples']:,} samples of {seq_len:,}\n")
+    say(f"{short_count(planned['tokens'])} tokens: {counted(planned['samples'], 'sample')} of {seq_len:,}\n")
     table(["source", "tokens", "share", "drawn", "epochs"], [row for each in sources for row in _source_rows(each)])
     _print_repeats(planned)
     if len(stages := planned["stages"]) > 1:

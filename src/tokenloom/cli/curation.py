@@ -11,7 +11,7 @@ from tokenloom import storage
 from tokenloom.cli.declare import JSON, REQUIRED, command
 from tokenloom.cli.info import excluded_in, show_held_out, show_selection
 from tokenloom.cli.output import print_json, say, table
-from tokenloom.display import one_line, percent, printable
+from tokenloom.display import counted, one_line, percent, printable
 from tokenloom.errors import and_more
 from tokenloom.own_process import reuse_large_buffers
 
@@ -52,7 +52,7 @@ def select(json: bool, **arguments: Any) -> None:
         say(f"Wrote {arguments['out']}")
         if run := facts.get("run"):
             stage = f"add a stage with from_tokens: {run['tokens']}"
-            say(f"The run has taken {run['step']:,} steps. To go on with this selection, {stage}")
+            say(f"The run has taken {counted(run['step'], 'step')}. To go on with this selection, {stage}")
 
 
 @command("settings.curation:FindSettings", json=JSON)
@@ -72,9 +72,10 @@ def _print_phrases(report: dict[str, Any]) -> None:
     table(["phrase", "documents", "matches"], [list(each.values()) for each in report["phrases"]])
     run = report.get("run")
     if run:
-        say(f"\nThe run has {run['steps']:,} steps, which hold {run['documents_in_run']:,} of these documents.")
+        steps = counted(run["steps"], "step, which holds", "steps, which hold")
+        say(f"\nThe run has {steps} {run['documents_in_run']:,} of these documents.")
         if run["steps_taken"] is not None:
-            say(f"It has taken {run['steps_taken']:,} steps, which held {run['documents_passed']:,} of them.")
+            say(f"It has taken {counted(run['steps_taken'], 'step')}, which held {run['documents_passed']:,} of them.")
     for example in report["examples"]:
         count = f" ({example['matches']:,} matches)" if example["matches"] > 1 else ""
         say(f"\n── {_title_of(example)}{count}", "cyan")
@@ -117,7 +118,7 @@ def _print_passages(report: dict[str, Any]) -> None:
     if report["spans"]:
         say(f"Tokens: {report['repeated_tokens']:,}. Spans: {report['spans']:,}. The passages that cost the most:")
     for passage in report["passages"]:
-        copies = "1 copy" if passage["copies"] == 1 else f"{passage['copies']:,} copies"
+        copies = counted(passage["copies"], "copy", "copies")
         say(f"\n── {passage['tokens']:,} tokens in {copies}. It stays in {_title_of(passage['first'])}", "cyan")
         say(one_line(" ".join(passage["text"].split()), _WIDEST))
 
@@ -126,7 +127,9 @@ def _print_copies(report: dict[str, Any]) -> None:
     if report["threshold"] is not None:
         say(f"Exact: {report['exact']:,}. Near (similarity {report['threshold']} or more): {report['near']:,}.")
     if report["repeats"]:
-        say(f"Not counted: {report['repeats']:,} times, the config or selection itself lists a document again.")
+        say(
+            f"Not counted: {counted(report['repeats'], 'time')}, the config or selection itself lists a document again."
+        )
     for example in report["examples"]:
         staying = example["duplicate_of"]
         alike = f"equal {report['key']}" if report.get("key") else f"similarity {example['similarity']:.3f}"
@@ -167,7 +170,7 @@ def score(json: bool, **arguments: Any) -> None:
     elif scored is None:
         say("This part is done. The last part to end stores the result.")
     else:
-        say(f"Scored {scored.num_documents:,} documents ({scored.num_tokens:,} tokens).", "bold")
+        say(f"Scored {counted(scored.num_documents, 'document')} ({counted(scored.num_tokens, 'token')}).", "bold")
         if "model" in scored.report:
             _print_model(scored.report["model"])
         _print_columns(scored.report["columns"])

@@ -8,7 +8,7 @@ from typing import Any
 import tokenloom as tl
 from tokenloom.cli.declare import JSON, command, with_flags
 from tokenloom.cli.output import print_json, say, table
-from tokenloom.display import label_of, percent
+from tokenloom.display import counted, label_of, percent
 from tokenloom.errors import and_more
 
 _BAR_WIDTH = 40
@@ -29,11 +29,9 @@ def info(json: bool, **arguments: Any) -> None:
     if not facts["finished"]:
         missing = facts["missing_units"]
         say(f"Unfinished: {facts['units'] - len(missing):,} of {facts['units']:,} work units are done.")
-        say(
-            f"Missing units: {_as_ranges(missing)}. Unit U belongs to part U mod N."
-            if missing
-            else "Only the configs are missing."
-        )
+        if missing:
+            say(f"Missing units: {_as_ranges(missing)}. Unit U belongs to part U mod N.")
+        say("Unless it is still running, run the same command again to finish it.")
         return
     tokenizer, markers = facts["tokenizer"], facts["markers"]
     lines = {
@@ -118,7 +116,8 @@ def show_selection(facts: dict[str, Any]) -> None:
     kept = ["selected", facts["documents"], facts["tokens"], percent(facts["tokens"] / whole)]
     table(["", "documents", "tokens", "of tokens"], [parent, *steps, kept])
     for edit in facts.get("edits", []):
-        say(f"{edit['edit']}: {edit['changes']:,} {edit['of']} in {edit['documents']:,} documents")
+        changes = counted(edit["changes"], edit["of"].removesuffix("s"))
+        say(f"{edit['edit']}: {changes} in {counted(edit['documents'], 'document')}")
     if masked := facts.get("masked_tokens"):
         say(f"Tokens that now take no loss: {masked:,}")
     if unmatched := facts.get("unmatched_documents"):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenloom import storage
-from tokenloom.display import CONTROL, one_line, percent
+from tokenloom.display import CONTROL, counted, one_line, percent
 from tokenloom.loading.load import load_node
 from tokenloom.loading.selection_files import OWN_NAME
 from tokenloom.scanning.recording import dataset_input, recorded_fields
@@ -67,14 +67,14 @@ def outcome_of(step: dict[str, Any]) -> str:
     documents, tokens = step["documents"], step["tokens"]
     all_documents, all_tokens = step["parent_documents"], step["parent_tokens"]
     if step["tool"] == "score":
-        return f"scored {documents:,} documents"
+        return f"scored {counted(documents, 'document')}"
     if step.get("passages"):  # the documents' tokens would be taken for those of the passages
         return f"found repeated passages in {documents:,} of {all_documents:,} documents"
     if step["tool"] not in ("select", ""):
         share = percent(tokens / max(all_tokens, 1))
         return f"found {documents:,} of {all_documents:,} documents, with {share} of the tokens"
     change = f"{'added' if tokens > all_tokens else 'removed'} {percent(abs(tokens - all_tokens) / max(all_tokens, 1))}"
-    return f"{all_documents:,} documents became {documents:,}, which {change} of the tokens"
+    return f"{counted(all_documents, 'document')} became {documents:,}, which {change} of the tokens"
 
 
 def _folders_of(results: Sequence[StepInput]) -> dict[str, str]:

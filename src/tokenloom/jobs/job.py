@@ -9,13 +9,15 @@ unless the parts run together: then each waits for the others after every stage,
 
 import contextlib
 import itertools
+import math
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokenloom import storage
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, and_more, warn
 from tokenloom.jobs import locks
 from tokenloom.jobs.engines import check_engine, parse_part, run_units
 from tokenloom.jobs.ledger import WORK, KeyedUnit, Ledger, Plan, R, ended_units
@@ -26,6 +28,8 @@ from tokenloom.storage.waiting import pause
 
 _WRITERS = "writers"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 30  # in seconds, between looks at the other parts' receipts
+_SILENT_SECONDS = 60  # after so long, a part says which others it waits for
+_LISTED_PARTS = 10
 
 
 class Unit(KeyedUnit, WorkUnit, Protocol):
@@ -198,6 +202,8 @@ def _kept_after_mending(job: Job[U, R, Any], earlier: Plan, *, is_finished: bool
     That is allowed only if the new plan would write all the committed files just as they are.
     """
     remedy = "pick another `out`, or pass `overwrite=True` to replace what tokenloom wrote there"
+    if is_part:  # which may not overwrite
+        remedy = "give all parts the same command, or pick another `out`"
     if not is_finished:
         receipts, keys = job.ledger.receipts(job.ledger.names()), {unit.number: unit.key for unit in job.units}
         if all(keys.get(receipt.unit) == receipt.key for receipt in receipts):
@@ -216,7 +222,7 @@ def _run_and_finish(
     stage, *later = job.units, *job.later_stages
     done = _run_stage(job, stage, share_of(stage, settings), run)
     while later and job.parts_run_together:
-        if (result := _wait_for(job, stage, finished)) is not None:
+        if (result := _wait_for(job, stage, settings, finished)) is not None:
             return result
         stage = later.pop(0)
         done = _run_stage(job, stage, share_of(stage, settings), run)
@@ -260,16 +266,29 @@ def _has_ended(stage: Sequence[Unit], names: list[str]) -> bool:
     return ended_units(names).issuperset(unit.number for unit in stage)
 
 
-def _wait_for(job: Job[U, R, Result], stage: Sequence[U], finished: Callable[[], Result | None]) -> Result | None:
+def _wait_for(
+    job: Job[U, R, Result], stage: Sequence[U], settings: RunSettings, finished: Callable[[], Result | None]
+) -> Result | None:
     """Wait until the other parts have ended the stage. If they have finished the whole job, return its result."""
-    seconds = _SHORTEST_PAUSE
-    while not _has_ended(stage, job.ledger.names()):
+    seconds, silent_until = _SHORTEST_PAUSE, time.monotonic() + _SILENT_SECONDS
+    while not _has_ended(stage, names := job.ledger.names()):
         if (result := finished()) is not None:
             return result
         job.ledger.check_still_ours(job.plan)
+        if time.monotonic() >= silent_until:
+            _warn_of_late_parts(stage, names, settings)
+            silent_until = math.inf
         pause(seconds)
         seconds = min(seconds * 1.2, _LONGEST_PAUSE)
     return None
+
+
+def _warn_of_late_parts(stage: Sequence[Unit], names: list[str], settings: RunSettings) -> None:
+    _, count = parse_part(settings.part) or (0, 1)
+    missing = {unit.number for unit in stage} - ended_units(names)
+    late = [f"{part}/{count}" for part in sorted({number % count for number in missing})]
+    listed = ", ".join(late[:_LISTED_PARTS]) + and_more(_LISTED_PARTS, len(late))
+    warn(f"Still waiting for other parts: {listed}. If one is not running, start it with the same command.")
 
 
 def _clear_up(job: Job[Any, Any, Any]) -> None:
