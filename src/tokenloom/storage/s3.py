@@ -27,7 +27,7 @@ from tokenloom.storage.paths import Edition, Entry, Replaced
 from tokenloom.storage.remote import RemoteStore, range_header
 from tokenloom.storage.waiting import CONCURRENT_READS, finish_within, is_overlapped, overlapped
 
-PART_BYTES = 16 << 20
+PART_BYTES = 8 << 20
 _MAX_PARTS, _CONCURRENT_PARTS = 10_000, 4
 _SMALL_READ_BYTES = 1 << 20
 _ABORT_SECONDS = 3
