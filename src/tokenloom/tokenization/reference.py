@@ -101,10 +101,7 @@ class _Version1(Reference):
             encoded = self._compiled(variant).encode_batch(list(own.values()), **options)
             for index, encoding in zip(own, encoded, strict=True):
                 encodings[index] = encoding
-        before, after = (np.array(markers, np.uint32) for markers in (frame.before, frame.after))
-        parts = [part for each in encodings if len(each) for part in (before, np.from_dlpack(each.ids_dlpack), after)]
-        tokens = np.concatenate([before[:0], *parts], dtype=frame.dtype or np.uint32, casting="unsafe")
-        return Documents(tokens, offsets_of([length and length + frame.size for length in map(len, encodings)]))
+        return _framed(encodings, frame)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._compiled("whole").decode(ids, skip_special_tokens=False))
@@ -160,6 +157,19 @@ class _Version1(Reference):
         if variant == "after the ASCII table" and self._ascii:
             return self._ascii.rest
         return version_differences.with_old_tables(self._pipeline) if variant == "with old tables" else self._pipeline
+
+
+def _framed(encodings: list[Any], frame: Frame) -> Documents:
+    """The library hands out each document as a new int64 array, which is let go before the next takes its memory."""
+    offsets = offsets_of([length and length + frame.size for length in map(len, encodings)])
+    tokens = np.empty(offsets[-1], frame.dtype or np.uint32)
+    filled = np.flatnonzero(np.diff(offsets))
+    begins, ends = offsets[filled] + len(frame.before), offsets[filled + 1] - len(frame.after)
+    for index, begin, end in zip(filled.tolist(), begins.tolist(), ends.tolist(), strict=True):
+        tokens[begin:end] = np.from_dlpack(encodings[index].ids_dlpack)
+    tokens[offsets[filled, None] + np.arange(len(frame.before))] = frame.before
+    tokens[ends[:, None] + np.arange(len(frame.after))] = frame.after
+    return Documents(tokens, offsets)
 
 
 def reference_for(name: str, definition: Definition) -> Reference:
