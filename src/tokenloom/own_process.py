@@ -16,6 +16,13 @@ def start_and_end_quickly() -> None:
     atexit.register(gc.freeze)  # spares the last search for cycles, at exit
 
 
+def discard_closed_output() -> None:
+    """A stream that was closed at the start, as by `>&-`, is None in Python. What is printed to it goes nowhere."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 (it stays open, as a standard stream does)
+
+
 @contextlib.contextmanager
 def ending_at_once() -> Iterator[None]:
     """Leave a command's objects for the system to free: to take a tokenizer apart costs a twentieth of a small job.
@@ -27,7 +34,7 @@ def ending_at_once() -> Iterator[None]:
 
     def end() -> None:
         if status:
-            for stream in filter(None, (sys.stdout, sys.stderr)):
+            for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError):
                     stream.flush()
             os._exit(status[0])

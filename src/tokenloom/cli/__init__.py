@@ -7,7 +7,7 @@ import click
 from tokenloom import __version__
 from tokenloom.cli import blends, curation, info, prepare, rebuild, texts
 from tokenloom.cli.declare import Command
-from tokenloom.own_process import ending_at_once, start_and_end_quickly
+from tokenloom.own_process import discard_closed_output, ending_at_once, start_and_end_quickly
 
 
 class _InOurOrder(click.Group):
@@ -29,5 +29,6 @@ for module in (prepare, blends, curation, rebuild, info, texts):
 
 def main(arguments: list[str] | None = None) -> None:
     start_and_end_quickly()
+    discard_closed_output()
     with ending_at_once() if arguments is None else contextlib.nullcontext():  # or else a program has called it
         app(arguments, prog_name="tokenloom")

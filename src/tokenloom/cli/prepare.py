@@ -7,6 +7,7 @@ import tokenloom as tl
 from tokenloom import storage
 from tokenloom.cli.declare import JSON, command, with_flags
 from tokenloom.cli.output import list_left_out, print_json, say, table
+from tokenloom.display import counted
 from tokenloom.own_process import reuse_large_buffers
 
 if TYPE_CHECKING:
@@ -39,9 +40,11 @@ def _print_summary(summary: "Summary", as_json: bool) -> None:
     rows = [[name, *(split[column] for column in columns)] for name, split in summary.splits.items()]
     table(["split", *(column.replace("_", " ") for column in columns)], rows)
     skips = f" ({summary.empty:,} empty, {summary.bad:,} bad)" if summary.skipped else ""
-    say(f"\n{summary.records:,} records read = {summary.documents:,} documents + {summary.skipped:,} skipped{skips}")
+    records, documents = counted(summary.records, "record"), counted(summary.documents, "document")
+    say(f"\n{records} read = {documents} + {summary.skipped:,} skipped{skips}")
     if summary.further_turns:
-        say(f"Each turn counts as a record: the input has {summary.records - summary.further_turns:,} conversations")
+        conversations = counted(summary.records - summary.further_turns, "conversation")
+        say(f"Each turn counts as a record: the input has {conversations}")
     if summary.bad and summary.finished:
         say(f"The bad records are listed in {summary.out}/skipped.jsonl")
     if summary.quoting_special_tokens:
