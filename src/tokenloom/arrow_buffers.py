@@ -74,9 +74,14 @@ def between(before: Sequence[int], values: Array, offsets: Int64s, after: Sequen
 def take_runs(values: Array, offsets: Int64s, indices: Int64s) -> Array:
     """The runs of `values` at these indices, back to back, again with one copy per run."""
     runs = strings_over(np.ascontiguousarray(values), offsets * values.itemsize)
-    _, bounds, data = runs.take(as_arrow(indices)).buffers()
-    size = np.frombuffer(bounds, np.int64)[len(indices)] if len(indices) else 0
-    return np.frombuffer(data or b"", np.uint8)[:size].view(values.dtype)
+    return bytes_of(runs.take(as_arrow(indices))).view(values.dtype)
+
+
+def bytes_of(texts: pa.Array) -> Array:
+    """All the bytes of texts that are no slice of a longer array, without a copy."""
+    _, bounds, data = texts.buffers()
+    size = np.frombuffer(bounds, np.int64)[len(texts)] if len(texts) else 0
+    return np.frombuffer(data or b"", np.uint8)[:size]
 
 
 def is_valid(texts: pa.Array) -> bool:

@@ -322,7 +322,7 @@ def test_spans_are_the_text_that_matches_an_item_which_leaked(name, tmp_path, mo
 def test_the_first_look_passes_just_the_documents_that_have_the_letters_of_a_run(draws):
     rng = random.Random(draws.draw(st.integers(0, 999)))
     runs = ["".join(rng.choices("abcdж", k=rng.randrange(4, 45))) for _ in range(4)]
-    texts = [" " * rng.randrange(2) + "x" * rng.randrange(9) + rng.choice(runs)[rng.randrange(2) :] for _ in range(9)]
+    texts = [" " * rng.randrange(2) + "x" * rng.randrange(17) + rng.choice(runs)[rng.randrange(2) :] for _ in range(9)]
     lengths = np.array([len(run.encode()) for run in runs])
     letters = np.frombuffer("".join(runs).encode() + bytes(words.PADDING), np.uint8)
     given_runs = letters, np.cumsum(lengths) - lengths, lengths
@@ -330,7 +330,24 @@ def test_the_first_look_passes_just_the_documents_that_have_the_letters_of_a_run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(words, "_PIECE_TOKENS", draws.draw(st.sampled_from([23, 1000])))
         patch.setattr(suspects, "AT_ONCE", 2)
-        patch.setattr(suspects, "_MOST_PASSING", 1)
+        patch.setattr(suspects, "_BLOCK_LETTERS", draws.draw(st.sampled_from([16, 48, 1024])))
+        patch.setattr(suspects, "_MOST_TRIED", 99)
         look = suspects.Suspects(word_runs.RunIndex(*given_runs), *given_runs, speller)
         found = look.among(Documents.from_lists([list(" ".join(text).encode()) for text in texts]))
     assert found.tolist() == [number for number, text in enumerate(texts) if any(run in text for run in runs)]
+
+
+@pytest.mark.parametrize("symbol", ["", " +"])
+def test_a_leak_is_found_if_it_has_only_runs_of_few_letters_or_needs_them(symbol, tmp_path):
+    """The first look leaves out such runs, unless they are enough alone."""
+    rng = random.Random(0)
+
+    def part(count, size):
+        return ["".join(rng.choices("0123456789", k=size)) + symbol * 2 for _ in range(count)]
+
+    sizes = [(brief, size) for brief in (19, 20, 21) for size in (1, 2, 3)]
+    items = [part(brief, size) + part(40 - brief, 8) for brief, size in sizes]
+    texts = [" ".join(item[:held]) for item, (brief, _) in zip(items, sizes, strict=True) for held in (brief, 23)]
+    found = tl.leaks(prepared(tmp_path / "data", texts), [[" ".join(item) for item in items]], common=99)
+    shares = [held / 40 for brief, _ in sizes for held in (brief, 23)]
+    assert evidence_of(found) == {n: (n // 2, share) for n, share in enumerate(shares) if share >= 0.5}

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenloom.arrays import Array, Int64s, distinct, firsts_in, is_among, offsets_of
+from tokenloom.arrays import Array, Bools, Int64s, distinct, firsts_in, is_among, offsets_of
 from tokenloom.documents import Documents
 from tokenloom.leakage.item_runs import ItemRuns, Runs, ShortTexts
-from tokenloom.leakage.suspects import Suspects
+from tokenloom.leakage.suspects import LEAST_LETTERS, Suspects
 from tokenloom.leakage.word_runs import RunIndex
 from tokenloom.scanning.rows import rows_with
 from tokenloom.scanning.text_batches import TextBatch, with_spans
@@ -87,12 +87,31 @@ class _Search:
     def overlaps(self, document: Int64s, runs: Int64s, item_of_text: Int64s) -> Array:
         """A row for each document and text, from what `runs_in` gave."""
         document, runs = document[runs < len(self.runs.texts)], runs[runs < len(self.runs.texts)]
-        texts, firsts, ends = self.runs.texts[runs], self.runs.firsts[runs], self.runs.ends[runs]
+        texts = self.runs.texts[runs]
         is_first = firsts_in(document, texts)
-        # A text's runs come in order, so each adds the words that lie past the end of the one before.
-        added = ends - np.where(is_first, firsts, np.maximum(firsts, np.roll(ends, 1)))
-        shares = np.bincount(np.cumsum(is_first) - 1, added) / self.runs.judged_words[texts[is_first]]
-        return rows_with(OVERLAP, document[is_first], item_of_text[texts[is_first]], shares)
+        return rows_with(OVERLAP, document[is_first], item_of_text[texts[is_first]], _shares(self.runs, runs, is_first))
+
+
+def _shares(runs: Runs, chosen: Int64s, is_first: Bools) -> Array:
+    """The share of a text that each group of the `chosen` runs covers. A group is of one text, and ascends."""
+    firsts, ends = runs.firsts[chosen], runs.ends[chosen]
+    # Each run adds the words that lie past the end of the one before.
+    added = ends - np.where(is_first, firsts, np.maximum(firsts, np.roll(ends, 1)))
+    shares: Array = np.bincount(np.cumsum(is_first) - 1, added) / runs.judged_words[runs.texts[chosen[is_first]]]
+    return shares
+
+
+def _too_little_alone(runs: Runs, lengths: Array, threshold: float) -> Bools:
+    """Which runs have few letters, and all together cover so little of their text that a leak must hold another too.
+
+    The first look can do without them, and they are the ones that cost it most.
+    """
+    is_spared = np.zeros(len(lengths), np.bool_)
+    for least in LEAST_LETTERS:
+        short = np.flatnonzero(lengths < least)
+        is_first = firsts_in(runs.texts[short])
+        is_spared[short] |= (_shares(runs, short, is_first) < threshold)[np.cumsum(is_first) - 1]
+    return is_spared
 
 
 def _letters_of(runs: Runs, more: Array | None) -> tuple[Array, Array]:
@@ -121,7 +140,13 @@ class OverlapFinder:
         context = max((each.reach for each in items.short_texts), default=0)
         self._words = _Search(items.of_words, speller(), more, context)
         letters, index = items.of_words.words.letters, self._words.index
-        self._suspects = Suspects(index, letters, *_letters_of(items.of_words, more), speller(spaces=False))
+        is_spared = [
+            _too_little_alone(items.of_words, _letters_of(items.of_words, None)[1], threshold),
+            np.zeros(len(items.short_texts), np.bool_),
+            *([_too_little_alone(items.of_symbols, clues[1] - clues[0], threshold)] if self._has_clues else []),
+        ]
+        sought = [each[~np.concatenate(is_spared)] for each in _letters_of(items.of_words, more)]
+        self._suspects = Suspects(index, letters, sought[0], sought[1], speller(spaces=False))
         self._symbols = _Search(items.of_symbols, speller(symbols=True)) if len(items.of_symbols.texts) else None
 
         self._first_clue = len(items.of_words.texts) + len(items.short_texts)

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, ranges, text_buffers
-from tokenloom.arrow_buffers import looked_up, strings_of, take_runs
+from tokenloom.arrow_buffers import as_arrow, between, bytes_of, looked_up, strings_of, strings_over, take_runs
 from tokenloom.documents import Documents
 from tokenloom.spans import Spans
 from tokenloom.tokenization.base import Tokenizer
@@ -27,7 +27,7 @@ from tokenloom.tokenization.text_map import TextMap
 
 PADDING = 40  # zeros after the last letter, so that the letters from any word on can be read several at a time
 
-_PIECE_TOKENS = 1 << 20
+_PIECE_TOKENS = 1 << 21  # as many as a batch has
 _SPACE, DOCUMENT_END = b" \n"  # the only bytes of plain text that are not part of a word
 _OPERATORS = "()[]{}<>+-*/=^|&~#@"
 # Thai and Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Han with kana and bopomofo, Yi, and Han's later blocks.
@@ -84,8 +84,10 @@ class Speller:
         is_blank = (np.diff(offsets) == 1) & (data[offsets[:-1]] == _SPACE)
         self._is_spelled = ~is_blank & (np.diff(offsets) > 0)
         self._steps_to_spaced = (is_blank * len(tokens)).astype(np.int32)
-        self._data = np.concatenate([data, np.insert(data, offsets[:-1], _SPACE)])
-        self._offsets = np.append(offsets[:-1], len(data) + offsets + np.arange(len(offsets)))
+        self._texts = strings_over(
+            np.concatenate([data, np.insert(data, offsets[:-1], _SPACE)]),
+            np.append(offsets[:-1], len(data) + offsets + np.arange(len(offsets))),
+        )
 
     def pieces(self, documents: Documents) -> Iterator[Array]:
         """The documents' plain text, each followed by a line end, in pieces that are cut between characters."""
@@ -111,19 +113,17 @@ class Speller:
         return self._folding.letters_of(codes)
 
     def _spelled(self, tokens: Array, ends: Int64s) -> Array:
+        tokens = tokens.astype(np.min_scalar_type(self._end_id), copy=False)
+        ids = between([], tokens, np.concatenate([[0], ends, [len(tokens)]]), [self._end_id])[:-1]
         if self._spaces:
-            steps = looked_up(self._steps_to_spaced, tokens)
+            steps = looked_up(self._steps_to_spaced, ids)
             is_spelled = steps == 0
             is_spelled[-1:] = True  # it has no next token in this piece
-            tokens = tokens.astype(np.int32)
-            tokens[1:] += steps[:-1]
+            ids = ids.astype(np.int32)
+            ids[1:] += steps[:-1]
         else:
-            is_spelled = looked_up(self._is_spelled, tokens)
-        places = np.flatnonzero(is_spelled)
-        ids: Array = np.insert(
-            tokens.take(places).astype(np.int32, copy=False), places.searchsorted(ends), self._end_id
-        )
-        return take_runs(self._data, self._offsets, ids)
+            is_spelled = looked_up(self._is_spelled, ids)
+        return bytes_of(pc.take(self._texts, as_arrow(ids.compress(is_spelled)), boundscheck=False))
 
 
 class Folding:
