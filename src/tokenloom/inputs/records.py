@@ -20,6 +20,7 @@ INVALID_UTF8 = "the text is not valid UTF-8. If the file has another encoding, p
 SAVE_AS_RECORDS = 'Save the table with an object for each row; in pandas, with to_json(orient="records").'
 UNDECODABLE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of bytes that are not UTF-8
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "a number", float: "a number"}
+_SINGLE_VALUES = {str, int, float, bool, type(None)}  # quicker to tell than whether a value is a `Mapping`
 _RECORDS_PER_LOOK = 16  # once there may be enough records, the consumer is shown them this often
 
 
@@ -44,50 +45,68 @@ def kind_of(value: object) -> str:
 
 
 def no_such_field(field: Field, found: Iterable[str], likely: Iterable[str] = ()) -> RecordError:
-    names = [str(each)[:40] for each in found]
-    listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    advice = f"Pass {option(field.setting, next(iter(likely), 'NAME'))}."
-    return NoSuchField(f'no field "{field.name}" (found: {listed or "none"}).', advice)
+    return NoSuchField(*_words_for_missing(field, tuple(found), next(iter(likely), "NAME")))
 
 
-def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+@functools.lru_cache(maxsize=64)  # most bad records of a file are bad in the same way
+def _words_for_missing(field: Field, found: tuple[str, ...], likeliest: str) -> tuple[str, str]:
+    listed = ", ".join(str(each)[:40] for each in found[:12]) + (", ..." if len(found) > 12 else "")
+    return f'no field "{field.name}" (found: {listed or "none"}).', f"Pass {option(field.setting, likeliest)}."
+
+
+def _leaves(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    leaves = {}
     for key, value in record.items():
-        if isinstance(value, Mapping) and value and prefix.count(".") < 3:
-            yield from _leaves(value, f"{prefix}{key}.")
+        if type(value) not in _SINGLE_VALUES and isinstance(value, Mapping) and value and prefix.count(".") < 3:
+            leaves.update(_leaves(value, f"{prefix}{key}."))
         else:
-            yield f"{prefix}{key}", value
+            leaves[f"{prefix}{key}"] = value
+    return leaves
 
 
 def field_names(record: object) -> list[str]:
     """With dots for those that are nested."""
-    return [name for name, _ in _leaves(record)] if isinstance(record, Mapping) else []
+    return list(_leaves(record)) if isinstance(record, Mapping) else []
 
 
 def pick(record: object, field: Field) -> Any:
     """A field by its dotted path; failing that, by a name that holds dots itself."""
-    if type(record) is dict and field.name in record and field.name and "." not in field.name:
-        return record[field.name]  # the common case, without the slow test for a `Mapping`
-    if not isinstance(record, Mapping):
+    if type(record) is not dict and not isinstance(record, Mapping):
         raise RecordError(f'the record is {kind_of(record)}, not an object with the field "{field.name}".')
-    if not field.name:
+    name = field.name
+    if not name:
         return record
-    value: Any = record
-    for key in field.name.split("."):
-        if not isinstance(value, Mapping) or key not in value:
-            if field.name in record or field.is_optional:
-                return record.get(field.name)
-            _refuse_a_whole_table(record, field)
-            leaves = dict(_leaves(record))
-            lengths = {key: len(leaf) for key, leaf in leaves.items() if isinstance(leaf, str | list)}
-            raise no_such_field(field, leaves, sorted(lengths, key=lambda key: -lengths[key]))
-        value = value[key]
-    return value
+    if "." in name:
+        value: Any = record
+        for key in name.split("."):
+            if not isinstance(value, Mapping) or key not in value:
+                break
+            value = value[key]
+        else:
+            return value
+    if name in record:
+        return record[name]
+    if field.is_optional:
+        return None
+    raise _lacking(record, field)
 
 
-def _refuse_a_whole_table(record: Mapping[str, Any], field: Field) -> None:
+def _lacking(record: Mapping[str, Any], field: Field) -> RecordError:
+    """Why the record has no such field. The advice names its longest text or list."""
+    leaves = _leaves(record)
+    if not _SINGLE_VALUES.issuperset(map(type, record.values())):
+        _refuse_a_whole_table(record, leaves, field)
+    likeliest, longest = "NAME", -1
+    for name, leaf in leaves.items():
+        if isinstance(leaf, (str, list)) and len(leaf) > longest:
+            likeliest, longest = name, len(leaf)
+    return no_such_field(field, leaves, [likeliest])
+
+
+def _refuse_a_whole_table(record: Mapping[str, Any], leaves: dict[str, Any], field: Field) -> None:
     """An object that lacks the field may hold all the records. Another field would then give one of them at most."""
     missing, outer = f'no field "{field.name}"', field.name.partition(".")[0]
-    for key, leaf in _leaves(record):
+    for key, leaf in leaves.items():
         if isinstance(leaf, list) and leaf and isinstance(leaf[0], Mapping) and outer in leaf[0]:
             raise RecordError(f'{missing}, but the items of "{key}" have it.', f"Pass {option('records_field', key)}.")
     by_row = bool(record) and all(isinstance(each, Mapping) and outer in each for each in record.values())

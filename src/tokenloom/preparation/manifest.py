@@ -4,6 +4,7 @@ Before it come the checks that no single record can fail: that each field is the
 shards. A run also makes those at its start that it can.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,7 +24,7 @@ from tokenloom.jobs.ledger import Plan
 from tokenloom.preparation.advice import command_for
 from tokenloom.preparation.kept_columns import schema_of, type_clash
 from tokenloom.preparation.planning import Preparation, Unit
-from tokenloom.preparation.receipts import ShardReceipt, skipped_records
+from tokenloom.preparation.receipts import ShardReceipt, skipped_lines
 from tokenloom.shards import folder
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.columns import read_columns
@@ -57,7 +58,7 @@ def finish(
     summed = totals(preparation, receipts)
     rows_before = _rows_before(units, receipts)
     first_input = units[0].ranges[0].input
-    _refuse_empty(preparation, first_input, summed, skipped_records(preparation.out, receipts, rows_before))
+    _refuse_empty(preparation, first_input, summed, skipped_lines(preparation.out, receipts, rows_before))
     shards = [shard for receipt in receipts for shard in receipt.shards]
     _check_columns(preparation, first_input, shards, rows_before)
     _check_named_fields(preparation, first_input, Counter(summed["counts"]))
@@ -66,8 +67,7 @@ def finish(
     if preparation.recipe.definition:
         contents[folder.TOKENIZER] = [preparation.recipe.definition.encode()]
     if summed["counts"]["bad"]:
-        skipped = skipped_records(preparation.out, receipts, rows_before)
-        contents[folder.SKIPPED] = (storage.json_bytes(each, indent=None) for each in skipped)
+        contents[folder.SKIPPED] = skipped_lines(preparation.out, receipts, rows_before)
     for split in preparation.splits:
         own = [(shard["counts"], shard["name"]) for shard in shards if shard["split"] == split]
         trees = [
@@ -104,13 +104,11 @@ def _rows_before(units: list[Unit], receipts: list[ShardReceipt]) -> dict[str, i
     return before
 
 
-def _refuse_empty(
-    preparation: Preparation, input: Input, summed: dict[str, Any], skipped: Iterator[dict[str, Any]]
-) -> None:
+def _refuse_empty(preparation: Preparation, input: Input, summed: dict[str, Any], skipped: Iterator[bytes]) -> None:
     counts = Counter(summed["counts"])
     documents = sum(split["documents"] for split in summed["splits"].values())
     if not documents:
-        bad = next(skipped, None)
+        bad = json.loads(next(skipped, b"{}").partition(b"\n")[0])
         first = " The first: {}, line or row {}: {}".format(*bad.values()) if bad else ""
         command = command_for(preparation, input, overwrite=True) if bad else ""
         raise TokenloomError(

@@ -1,7 +1,9 @@
 """What `prepare` notes of a commit, a shard for each split: where the next starts, and what was counted or skipped."""
 
+import functools
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -14,6 +16,8 @@ from tokenloom.shards.description import FILES_SHAPE
 
 AUDIT_MISMATCHES = "audit_mismatches"
 SKIP_LOG = ".skipped.jsonl"
+_LINES_AT_ONCE = 1024
+_REMEMBERED_FAULTS = 256
 
 
 @dataclass
@@ -81,12 +85,16 @@ class SkipLog:
         self._path, self._count = path, 0
         self._file: storage.NewFile | None = None
 
-    def add(self, input: Input, bad: BadRecord, rows_before: int, after_unit: int | None) -> None:
-        self._file = self._file or storage.NewFile(self._path)
-        place = {"source": input.name, "row_word": input.row_word, "row": rows_before + bad.row}
-        entry = place | {"after_unit": after_unit, "reason": bad.stored_message}
-        self._file.write(storage.json_bytes(entry, indent=None))
-        self._count += 1
+    def add(self, input: Input, bad: Iterable[BadRecord], rows_before: int, after_unit: int | None) -> None:
+        name, row_word = input.name, input.row_word
+        lines = (
+            _log_line(name, row_word, after_unit, each.reason, each.flag_advice) % (rows_before + each.row)
+            for each in bad
+        )
+        while some := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            self._file = self._file or storage.NewFile(self._path)
+            self._file.write(b"".join(some))
+            self._count += len(some)
 
     def commit(self) -> dict[str, int] | None:
         """What the receipt says of the file, if there is one."""
@@ -100,19 +108,43 @@ class SkipLog:
             self._file.discard()
 
 
-def skipped_records(out: str, receipts: list[ShardReceipt], rows_before: dict[str, int]) -> Iterator[dict[str, Any]]:
-    """Each as `skipped.jsonl` lists it, with its row counted from the top of its file."""
+def _line_format(before: dict[str, Any], key: str, after: dict[str, Any]) -> bytes:
+    """A line of JSON with "%d" for the value of `key`. Most bad records of a file differ in nothing but their row."""
+    start, end = (storage.json_bytes(each, indent=None).replace(b"%", b"%%") for each in (before | {key: 0}, after))
+    return start.removesuffix(b"0}\n") + b"%d, " + end.removeprefix(b"{")
+
+
+@functools.lru_cache(_REMEMBERED_FAULTS)
+def _log_line(source: str, row_word: str, after_unit: int | None, reason: str, flag_advice: str) -> bytes:
+    fault = {"after_unit": after_unit, "reason": BadRecord(0, reason, flag_advice=flag_advice).stored_message}
+    return _line_format({"source": source, "row_word": row_word}, "row", fault)
+
+
+def skipped_lines(out: str, receipts: list[ShardReceipt], rows_before: dict[str, int]) -> Iterator[bytes]:
+    """`skipped.jsonl` in pieces of whole lines, with each row counted from the top of its file."""
+
+    def listing(bad: dict[str, Any]) -> tuple[bytes, int]:
+        line = _line_format({"file": bad["source"]}, bad["row_word"], {"reason": bad["reason"]})
+        return line, rows_before.get(str(bad["after_unit"]), 0)
+
+    @functools.lru_cache(_REMEMBERED_FAULTS)
+    def listing_of_logged(start: bytes, end: bytes) -> tuple[bytes, int]:
+        return listing(json.loads(start + b"," + end))
+
+    def listed(logged: bytes) -> bytes:
+        start, _, rest = logged.partition(b', "row": ')  # within a string, these quotes would be escaped
+        row, _, end = rest.partition(b",")
+        line, before = listing_of_logged(start, end)
+        return line % (before + int(row))
+
     for receipt in receipts:
-        for bad in _logged(out, receipt):
-            row = bad["row"] + rows_before.get(str(bad["after_unit"]), 0)
-            yield {"file": bad["source"], bad["row_word"]: row, "reason": bad["reason"]}
-
-
-def _logged(out: str, receipt: ShardReceipt) -> Iterator[dict[str, Any]]:
-    yield from receipt.bad
-    if receipt.skip_log:
-        with storage.open_stream(path := f"{out}/{receipt.skip_log_name}") as file:
-            try:
-                yield from map(json.loads, file)
-            except ValueError as error:
-                raise TokenloomError(f"{path}: damaged ({error}). {MAKE_IT_ANEW}") from error
+        for bad in receipt.bad:
+            line, before = listing(bad)
+            yield line % (before + bad["row"])
+        if receipt.skip_log:
+            with storage.open_stream(path := f"{out}/{receipt.skip_log_name}") as file:
+                try:
+                    while piece := b"".join(map(listed, itertools.islice(file, _LINES_AT_ONCE))):
+                        yield piece
+                except (ValueError, KeyError) as error:
+                    raise TokenloomError(f"{path}: damaged ({error}). {MAKE_IT_ANEW}") from error

@@ -158,7 +158,7 @@ class _UnitWriter:
                 raise self._error(input, bad, rows_before + input.rows_before(read.start), result)
             if bad.ends_the_input:
                 self._check_for_damage()
-            self._open.skips.add(input, bad, rows_before, after_unit)
+        self._open.skips.add(input, result.bad, rows_before, after_unit)
         for split, rows in result.rows.items():
             if len(rows):
                 for name, row_word, stretch in input.origins(rows + rows_before):
