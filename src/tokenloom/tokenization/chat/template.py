@@ -9,8 +9,8 @@ import datetime
 import json
 import re
 from collections.abc import Mapping
-from types import BuiltinMethodType
-from typing import Any, NoReturn, Self
+from types import BuiltinMethodType, CodeType
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jinja2
 from jinja2 import nodes
@@ -29,9 +29,11 @@ _WRAPPED_METHODS = ("format", "format_map")  # Jinja never hands these out as th
 
 Message = dict[str, Any]
 Span = tuple[int, int]
+Rendering = tuple[str, list[Span]]  # a text and its regions
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode sets aside for a program's internal use
 _MARKS = re.compile(f"([{_OPEN}{_CLOSE}])")
+_NOT_SPACE = re.compile(r"\S")
 _TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _EMITTING = (nodes.Output, nodes.CallBlock, nodes.FilterBlock, nodes.Block)
 _CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.CallBlock, nodes.FilterBlock, nodes.Block)
@@ -128,20 +130,28 @@ def _can_see_marks(tree: nodes.Template) -> bool:
     return any(each.name == _MARKING for node in capturing for each in node.find_all(nodes.Filter))
 
 
-def _compile(source: str, tag: type[Extension], marks_loops: bool = False) -> tuple[jinja2.Template, nodes.Template]:
+class _Compiled(NamedTuple):
+    sandbox: Sandbox
+    tree: nodes.Template
+    code: CodeType
+
+    def template(self) -> jinja2.Template:
+        """It has no globals: they are among the variables, since Jinja would merge the two for each rendering."""
+        return jinja2.Template.from_code(self.sandbox, self.code, {})
+
+
+def _compile(source: str, tag: type[Extension], marks_loops: bool = False) -> _Compiled:
     sandbox = Sandbox(tag)
     sandbox.filters[_MARKING] = _if_assistant
     try:
         tree = sandbox.parse(source)
         if marks_loops:
             _mark_loops(tree)
-        template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+        return _Compiled(sandbox, tree, sandbox.compile(tree.set_environment(sandbox)))  # type: ignore[call-overload]
     except jinja2.TemplateSyntaxError as error:
         raise TokenloomError(f"The chat template, line {error.lineno}: {error.message} Mend it.") from error
     except (SyntaxError, RecursionError) as error:  # of the Python that Jinja turns it into
         raise TokenloomError(f"The chat template cannot be compiled: {error}. Mend it.") from error
-    template.globals = {}  # they are among the variables: Jinja would merge the two for each rendering
-    return template, tree
 
 
 class ChatTemplate:
@@ -155,8 +165,10 @@ class ChatTemplate:
             )
         source = (with_tools and named.get("tool_use")) or named.get("default") or next(iter(named.values()))
         self.has_tags = _TAG.search(source) is not None
-        self._plain, _ = _compile(source, _GenerationTag)
-        self._marked, tree = _compile(source, _MarkedGenerationTag, marks_loops=not self.has_tags)
+        self._plain = _compile(source, _GenerationTag).template()
+        marked = _compile(source, _MarkedGenerationTag, marks_loops=not self.has_tags)
+        self._marked, self._unconverted, tree = marked.template(), marked.template(), marked.tree
+        self._unconverted.root_render_func.__globals__["str"] = lambda value: value  # Jinja has no option for this
         self.names_read = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         self.can_see_marks = _can_see_marks(tree)
         self.variables: dict[str, Any] = dict(self._plain.environment.globals)
@@ -180,18 +192,19 @@ class ChatTemplate:
         """Raises RecordError if the template refuses the conversation."""
         return "".join(self._run(self._plain, messages, tools, add_generation_prompt))
 
-    def render_with_regions(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
+    def render_with_regions(self, messages: list[Message], tools: Any = None) -> Rendering:
         """Also the `[begin, end)` characters within generation tags or, without tags, emitted for the assistant.
 
         A template that `can_see_marks` may be misled by them: compare the text with `render`'s.
         """
-        return self.regions_in(self.marked_pieces(messages, tools))
+        return self.regions_in(self._run(self._marked, messages, tools, False))
 
-    def marked_pieces(self, messages: list[Message], tools: Any = None) -> list[str]:
-        """What the template emits, with a mark where each region opens and closes."""
-        return self._run(self._marked, messages, tools, False)
+    def emitted(self, messages: list[Message]) -> list[Any]:
+        """The marks, the fixed texts and the values that the template emits. The values are not made into strings."""
+        return self._run(self._unconverted, messages, None, False)
 
-    def regions_in(self, pieces: list[str]) -> tuple[str, list[Span]]:
+    def regions_in(self, pieces: list[str]) -> Rendering:
+        """The text and its regions, from the pieces that the template emits with their marks."""
         if self.can_see_marks:  # otherwise each mark is a piece of its own already
             pieces = _MARKS.split("".join(pieces))
         stretches, regions, opened, place = [], [], [], 0
@@ -204,7 +217,11 @@ class ChatTemplate:
             elif opened and (begin := opened.pop()) < place and not opened:
                 regions.append((begin, place))
         text = "".join(stretches)
-        return text, regions if self.has_tags else [(a, b) for a, b in regions if not text[a:b].isspace()]
+        return text, self.without_blanks(text, regions)
+
+    def without_blanks(self, text: str, regions: list[Span]) -> list[Span]:
+        """The regions that hold something. Without tags, white space counts for nothing."""
+        return [(a, b) for a, b in regions if a < b and (self.has_tags or _NOT_SPACE.search(text, a, b))]
 
     def _run(self, template: jinja2.Template, messages: list[Message], tools: Any, asks: bool) -> list[str]:
         """The pieces that the template emits."""

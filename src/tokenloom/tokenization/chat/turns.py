@@ -6,16 +6,17 @@ conversation is rendered again with a tracer in each message, and only the assis
 
 Tracers are noncharacters that are put into a copy of the messages. Its rendering shows what became of each part.
 The second rendering is spared if the first equals that of bare tracers in the same roles, with each message put in.
+Where that is certain beforehand (`forms.py`), so is the first.
 """
 
 import contextlib
-import functools
 import itertools
 import re
 from typing import Any, NamedTuple
 
 from tokenloom.errors import RecordError, TokenloomError
-from tokenloom.tokenization.chat.template import ChatTemplate, Message, Span
+from tokenloom.tokenization.chat.forms import Form
+from tokenloom.tokenization.chat.template import ChatTemplate, Message, Rendering, Span
 
 OTHERS, OWN, REASONING, THINK_BLOCK = "\ufdd2", "\ufdd3", "\ufdd5", "\ufdd6"
 PROBE = [{"role": "user", "content": OTHERS}, {"role": "assistant", "content": OWN}] * 2
@@ -84,7 +85,7 @@ class TurnFinder:
     def __init__(self, template: ChatTemplate, special: re.Pattern[str], bare: ChatTemplate) -> None:
         """`bare` is the same template without the user's variables."""
         self.template, self._special = template, special
-        self._form_of = functools.lru_cache(_REMEMBERED_FORMS)(self._learn_form)
+        self._forms: dict[tuple[Any, ...], Form | None] = {}
         if template.has_tags:
             return
         try:
@@ -107,10 +108,10 @@ class TurnFinder:
         self._long_tails = [tail.rstrip() for tail in tails if tail.startswith(closing) and tail.rstrip() != closing]
 
     def find(self, messages: list[Message], tools: Any = None) -> FoundTurns:
-        pieces = self.template.marked_pieces(messages, tools)
-        text, regions = self.template.regions_in(pieces)
-        if self.template.can_see_marks and text != self.template.render(messages, tools=tools):
-            raise _unknown("the chat template reworks the text of whole turns")
+        form, contents = None if tools else self._form_of(messages), [each["content"] for each in messages]
+        filled = form.filled(contents) if form else None
+        text, regions = filled if filled and form and form.is_certain_for(contents) else self._render(messages, tools)
+        is_verbatim = (text, regions) == filled
         places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         wanted = [is_trained(messages[place]) for place in places]
         tags_decide = self.template.has_tags and all(wanted)
@@ -118,7 +119,7 @@ class TurnFinder:
             regions = _joined_where_they_touch(regions)
         if not regions or (len(regions) != len(places) and not tags_decide):
             raise _unknown(f"the chat template shows {len(regions)} turns for {len(places)} assistant messages")
-        lost = set() if not tools and self._is_verbatim(messages, pieces) else self._trace(trace(messages), tools)
+        lost = set() if is_verbatim else self._trace(trace(messages), tools)
         if not self.template.has_tags:
             headers: dict[str, list[str]] = {"user": self._headers}
             limits = [begin for begin, _ in regions[1:]] + [len(text)]
@@ -131,27 +132,32 @@ class TurnFinder:
         trained = regions if tags_decide else list(itertools.compress(regions, wanted))
         return FoundTurns(text, regions, trained, lost)
 
-    def _is_verbatim(self, messages: list[Message], pieces: list[str]) -> bool:
-        """Whether each message stands whole where its tracer does, and all else, the marks too, is the same."""
-        if not all(map(_PLAIN_KEYS.issuperset, messages)):
-            return False
-        if (form := self._form_of(tuple([message["role"] for message in messages]))) is None:
-            return False
-        filled = form.copy()
-        filled[1::2] = [message["content"] for message in messages]
-        return "".join(filled) == "".join(pieces)
+    def _render(self, messages: list[Message], tools: Any) -> Rendering:
+        text, regions = self.template.render_with_regions(messages, tools)
+        if self.template.can_see_marks and text != self.template.render(messages, tools=tools):
+            raise _unknown("the chat template reworks the text of whole turns")
+        return text, regions
 
-    def _learn_form(self, roles: tuple[str, ...]) -> list[str] | None:
-        """The marked rendering of these roles, in which every second item is a tracer. None if it fails their check."""
-        tracers = [OWN if role == "assistant" else OTHERS for role in roles]
-        messages = [{"role": role, "content": tracer} for role, tracer in zip(roles, tracers, strict=True)]
+    def _form_of(self, messages: list[Message]) -> Form | None:
+        """None if the messages hold more than text, or if bare tracers in their place fail the check."""
+        if not all(map(_PLAIN_KEYS.issuperset, messages)):
+            return None
+        outline = tuple([(each["role"], repr(each.get("weight")), *each) for each in messages])
         try:
-            self._trace(Traced(messages, "".join(tracers)), None)
-            marked = "".join(self.template.marked_pieces(messages))
+            return self._forms[outline]
+        except KeyError:
+            if len(self._forms) >= _REMEMBERED_FORMS:
+                self._forms.clear()
+            return self._forms.setdefault(outline, self._learn_form(messages))
+
+    def _learn_form(self, messages: list[Message]) -> Form | None:
+        bare = [each | {"content": OWN if each["role"] == "assistant" else OTHERS} for each in messages]
+        try:
+            self._trace(Traced(bare, "".join(each["content"] for each in bare)), None)
+            form = Form(self.template, bare)
         except RecordError:
             return None
-        form = re.split(f"([{OWN}{OTHERS}])", marked)
-        return form if form[1::2] == tracers else None
+        return form if form.has_each_once else None
 
     def _trace(self, traced: Traced, tools: Any) -> set[str]:
         """The tracers that are lost. Raises if a message's text lands on the wrong side of the mask."""
