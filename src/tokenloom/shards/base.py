@@ -311,6 +311,6 @@ class ShardLayout(ABC):
     @staticmethod
     @abstractmethod
     def finish(
-        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
+        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: bytes | None, spans: dict[str, Any]
     ) -> dict[str, bytes]:
-        """Complete the file of tokens, and return the other files by suffix."""
+        """Complete the file of tokens, and return the other files by suffix. `mask` is bits, lowest first."""

@@ -7,13 +7,15 @@ import numpy as np
 import xxhash
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Bools, Int64s, digest
+from tokenloom.arrays import Bools, Int64s, digest
 from tokenloom.documents import NO_SPANS, Documents
 from tokenloom.lazy import listed_class
 from tokenloom.shards import formats
 from tokenloom.shards.base import ShardLayout
 from tokenloom.shards.columns import COLUMNS, columns_bytes
 from tokenloom.shards.description import DESCRIPTION, ORIGINS, Description, OriginRecorder
+
+_HIGHEST_BIT_FIRST = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))  # as fingerprints take a mask
 
 
 def layout_of(format: str) -> ShardLayout:
@@ -38,6 +40,33 @@ class TokenFacts:
     prompts: bool = False  # each document is a prompt without its answer
 
 
+class _PackedMask:
+    """A shard's loss mask, kept as bits, lowest first. Documents that come without one take loss on every token."""
+
+    def __init__(self) -> None:
+        self._bits = bytearray()
+        self._rest: Bools | None = None  # the flags that fill no byte yet. None until a mask has come
+        self._tokens = self.num_trained = 0
+
+    def add(self, documents: Documents) -> None:
+        if self._rest is None and documents.loss_mask is not None:
+            self._bits += b"\xff" * (self._tokens // 8)
+            self._rest = np.ones(self._tokens % 8, np.bool_)
+        self._tokens += len(documents.tokens)
+        if self._rest is None:
+            self.num_trained = self._tokens
+            return
+        self.num_trained += int(np.count_nonzero(trained := documents.trained))
+        flags = np.concatenate([self._rest, trained])
+        whole = len(flags) - len(flags) % 8
+        self._bits += np.packbits(flags[:whole], bitorder="little").tobytes()
+        self._rest = flags[whole:].copy()
+
+    def to_bytes(self) -> bytes | None:
+        """None if no document has a mask."""
+        return None if self._rest is None else b"".join([self._bits, np.packbits(self._rest, bitorder="little").data])
+
+
 class ShardWriter:
     def __init__(self, stem: str, split: str, format: str, facts: TokenFacts) -> None:
         self.origins = OriginRecorder()
@@ -46,7 +75,7 @@ class ShardWriter:
         self._tokens.write(layout_of(format).preamble)
         self._hash = xxhash.xxh3_64()
         self._lengths: list[Int64s] = []
-        self._masks: list[Bools | None] = []
+        self._mask = _PackedMask()
         self._spans: dict[str, dict[int, Int64s]] = {}
         self._count = 0
 
@@ -55,7 +84,7 @@ class ShardWriter:
         self._tokens.write(tokens)
         self._hash.update(tokens)
         self._lengths.append(documents.lengths)
-        self._masks.append(documents.loss_mask)
+        self._mask.add(documents)
         for name, spans in documents.spans.items():
             self._spans.setdefault(name, {}).update(enumerate(spans, self._count))
         self._count += len(documents)
@@ -66,7 +95,7 @@ class ShardWriter:
         `columns` is an Arrow table with a row for each document.
         """
         layout, dtype = layout_of(self._format), np.dtype(self._facts.dtype)
-        lengths, mask = np.concatenate(self._lengths), self._whole_mask()
+        lengths, mask = np.concatenate(self._lengths), self._mask.to_bytes()
         spans = {name: [each.get(k, NO_SPANS) for k in range(self._count)] for name, each in self._spans.items()}
         others = layout.finish(self._tokens, dtype, lengths, mask, spans) | {ORIGINS: self.origins.to_bytes()}
         if columns is not None:
@@ -74,7 +103,7 @@ class ShardWriter:
         self._tokens.commit()
         files = {layout.suffixes[0]: {"size": self._tokens.size, "xxh3": self._tokens.checksum}}
         files |= {suffix: write_checksummed(self._stem + suffix, data) for suffix, data in others.items()}
-        parts: list[Array] = [lengths] if mask is None else [lengths, np.packbits(mask)]
+        parts = [lengths.tobytes()] if mask is None else [lengths.tobytes(), mask.translate(_HIGHEST_BIT_FIRST)]
         description = Description(
             name=storage.name(self._stem),
             split=self._split,
@@ -82,8 +111,8 @@ class ShardWriter:
             dtype=dtype.name,
             num_documents=len(lengths),
             num_tokens=int(lengths.sum()),
-            num_trained_tokens=int(lengths.sum() if mask is None else np.count_nonzero(mask)),
-            fingerprint=digest([self._hash.hexdigest(), *(xxhash.xxh3_64_hexdigest(part.data) for part in parts)]),
+            num_trained_tokens=self._mask.num_trained,
+            fingerprint=digest([self._hash.hexdigest(), *map(xxhash.xxh3_64_hexdigest, parts)]),
             tokenizer=self._facts.tokenizer,
             markers=self._facts.markers,
             files=files,
@@ -94,12 +123,6 @@ class ShardWriter:
 
     def discard(self) -> None:
         self._tokens.discard()
-
-    def _whole_mask(self) -> Bools | None:
-        if all(mask is None for mask in self._masks):
-            return None
-        pairs = zip(self._masks, self._lengths, strict=True)
-        return np.concatenate([np.ones(lengths.sum(), np.bool_) if mask is None else mask for mask, lengths in pairs])
 
 
 def write_checksummed(path: str, data: bytes) -> dict[str, Any]:

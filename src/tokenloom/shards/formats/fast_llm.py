@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.arrays import Bools, Int64s, offsets_of, true_spans
+from tokenloom.arrays import Int64s, offsets_of, true_spans
 from tokenloom.errors import TokenloomError
 from tokenloom.shards.base import (
     CHOSEN,
@@ -92,8 +92,9 @@ class FastLlmShard(Shard):
         return counts, whole(self._header.array(at, INT32, 2 * count)).reshape(-1, 2)
 
 
-def _masked_spans(mask: Bools, offsets: Int64s) -> tuple[Int64s, Int64s]:
+def _masked_spans(bits: bytes, offsets: Int64s) -> tuple[Int64s, Int64s]:
     """The runs without loss, cut at document bounds: running counts per document, and pairs within documents."""
+    mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=offsets[-1], bitorder="little").view(np.bool_)
     edges = np.union1d(true_spans(~mask), offsets)
     masked = ~mask[edges[:-1]]
     pairs = np.stack([edges[:-1][masked], edges[1:][masked]], axis=1)
@@ -110,7 +111,7 @@ class FastLlmLayout(ShardLayout):
 
     @staticmethod
     def finish(
-        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
+        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: bytes | None, spans: dict[str, Any]
     ) -> dict[str, bytes]:
         offsets = offsets_of(lengths)
         tokens.write(offsets.tobytes() + b"token end")

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom import storage
-from tokenloom.arrays import Bools, Int64s, offsets_of
+from tokenloom.arrays import Int64s, offsets_of
 from tokenloom.documents import NO_SPANS
 from tokenloom.errors import TokenloomError, check_version
 from tokenloom.shards.base import (
@@ -159,7 +159,7 @@ class MegatronLayout(ShardLayout):
 
     @staticmethod
     def finish(
-        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: Bools | None, spans: dict[str, Any]
+        tokens: storage.NewFile, dtype: np.dtype[Any], lengths: Int64s, mask: bytes | None, spans: dict[str, Any]
     ) -> dict[str, bytes]:
         if lengths.max() >= 1 << 31:
             raise TokenloomError('Megatron shards cannot hold a document of 2^31 tokens. Pass `format="fast-llm"`.')
@@ -168,7 +168,7 @@ class MegatronLayout(ShardLayout):
         starts, bounds = offsets_of(lengths)[:-1] * dtype.itemsize, np.arange(len(lengths) + 1)
         files = {".idx": header + lengths.astype(INT32).tobytes() + starts.tobytes() + bounds.tobytes()}
         if mask is not None:
-            files[MASK] = np.packbits(mask, bitorder="little").tobytes()
+            files[MASK] = mask
         if spans:
             files[SPANS] = _spans_to_bytes(spans, len(lengths))
         return files
