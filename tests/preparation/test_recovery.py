@@ -155,6 +155,18 @@ def test_skipped_records_do_not_gather_in_memory(tmp_path):
     assert listed == list(range(2, 12002)) and peaks[2] - peaks[1] < 8000 * 100
 
 
+def test_each_skip_is_listed_with_its_own_line_and_words(tmp_path):
+    keys = ["100%d", ', "row": 7,', "é\\", "plain"]
+    records = ["good" if number % 5 == 0 else {keys[number % 7 % 4]: 1} for number in range(3000)]
+    source = write_jsonl(tmp_path / '5%s, "row": 1,.jsonl', records)
+    summary = tl.prepare(source, tmp_path / "out", tokenizer="bytes", on_error="skip", shard_size="32kB")
+    listed = [json.loads(line) for line in (tmp_path / "out/skipped.jsonl").read_bytes().splitlines()]
+    assert summary.bad == 2400 and {each["file"] for each in listed} == {str(source)}
+    assert [(each["line"], each["reason"].partition(").")[0]) for each in listed] == [
+        (line, f'no field "text" (found: {min(record)}') for line, record in enumerate(records, 1) if record != "good"
+    ]
+
+
 def test_a_field_flag_given_twice_is_refused(tmp_path, cli):
     outcome = cli("prepare", "a.jsonl", "--out", tmp_path, "--text-field", "title", "--text-field=body")
     assert outcome.code == 1 and "--text-field is given 2 times" in outcome.err
