@@ -22,6 +22,7 @@ ODD = [
     {"q": 1, "a": "a"},
     {"q": "q", "a": "a", "system": "unused"},
     {"q": "q", "a": "a", "label": False},
+    {"q": "[{no messages", "a": '[{"a": 1}]'},
     {"q": '[{"role": "user", "content": "q"}]', "a": "a"},
 ]
 

@@ -65,6 +65,8 @@ class ValueColumn:
 
     @lazy
     def values(self) -> list[Any]:
+        if self.is_absent:
+            return [None] * len(self.held)
         values: list[Any] = self.held if isinstance(self.held, list) else self.held.to_pylist()
         return values
 

@@ -59,7 +59,9 @@ class MaskedRecipe(TokenizerRecipe):
         return self._tokenize(block, compares=False)
 
     def tokenize_first(self, block: Block) -> Tokenized:
-        return self._tokenize(block, compares=not self._is_as_transformers)
+        if self._is_as_transformers or rebuilt_by_transformers(self.tokenizer) is None:
+            return self.tokenize(block)
+        return self._tokenize(block, compares=True)
 
     def _tokenize(self, block: Block, compares: bool) -> Tokenized:
         counts: Counter[str] = Counter()
@@ -102,7 +104,7 @@ class MaskedRecipe(TokenizerRecipe):
             )
 
     def _compare_with_transformers(self, rendered: list[Rendered]) -> Counter[str]:
-        if not rendered or rebuilt_by_transformers(self.tokenizer) is None:
+        if not rendered:
             return Counter()
         parses = rendered[0].is_chat or self._parse_special
         departures = self._build_once((Departures, parses), lambda: Departures(self.tokenizer, parses))

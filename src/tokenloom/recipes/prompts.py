@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tokenloom.arrays import text_buffers
-from tokenloom.arrow_buffers import as_flags, strings_of
+from tokenloom.arrow_buffers import strings_of
 from tokenloom.documents import Documents
 from tokenloom.errors import RecordError, TokenloomError
 from tokenloom.inputs.blocks import Block, ValueColumn
@@ -100,8 +100,9 @@ def _is_messages_as_text(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(_MESSAGES_START) and holds_messages(from_json_text(value))
 
 
-def _may_hold_messages(strings: Any) -> bool:
-    return bool(as_flags(pc.starts_with(strings, _MESSAGES_START)).any())
+def _any_is_messages_as_text(strings: Any) -> bool:
+    suspects = strings.filter(pc.starts_with(strings, _MESSAGES_START))
+    return any(map(_is_messages_as_text, suspects.to_pylist()))
 
 
 def as_messages(value: Any, role: str, name: str, record: Values) -> list[Message]:
@@ -129,7 +130,7 @@ class PairRecipe(PromptedRecipe):
         prompts, completions = others.pop("prompt").strings, others.pop("completion").strings
         if prompts is None or completions is None or not all(column.is_absent for column in others.values()):
             return None
-        if any(map(_may_hold_messages, (prompts, completions))):
+        if any(map(_any_is_messages_as_text, (prompts, completions))):
             return None
         texts = pc.binary_join_element_wise(prompts, completions, strings_of([""])[0])
         encoder = self._encoder(self._parse_special)

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.arrays import Bools, Int64s, text_buffers
-from tokenloom.arrow_buffers import as_arrow, as_flags, strings_of
+from tokenloom.arrays import Array, Bools, Int64s, text_buffers
+from tokenloom.arrow_buffers import as_arrow, as_flags, looked_up, strings_of
 from tokenloom.documents import Documents
 from tokenloom.tokenization.base import Encoder, Tokenizer
 from tokenloom.tokenization.definition import NFC, steps_of
@@ -26,7 +26,6 @@ Edges = Sequence[int]  # ascending places in a text at which a span begins, ends
 
 _CONTEXT = 128  # characters before a stretch that may change its spelling, such as a special token
 _TAIL_BYTES = 8  # before an edge, that may change with what follows it
-_TOKENS_AT_ONCE = 1 << 15
 _CUTTING_STEPS = ("ByteLevel", "Split", "Digits")
 _LONGEST_CHARACTER = 4
 _REST_OF_CHARACTER = re.compile(b"[\x80-\xbf]{0,3}")
@@ -54,11 +53,7 @@ def tokens_within_bytes(
 ) -> Bools:
     """The same, for edges that count the bytes of each text."""
     token_bytes = tokenizer.token_bytes
-    token_starts = np.zeros(len(documents.tokens) + 1, np.int64)
-    for first in range(0, len(documents.tokens), _TOKENS_AT_ONCE):  # `take` copies its indices, eight bytes each
-        some = slice(first, first + _TOKENS_AT_ONCE)
-        token_bytes.lengths.take(documents.tokens[some], out=token_starts[1:][some], mode="clip")
-    np.cumsum(token_starts, out=token_starts)
+    token_starts = _token_starts(documents.tokens, token_bytes.lengths)
     document_starts = token_starts[documents.offsets]
     is_lossless = np.diff(document_starts) == np.diff(text_buffers(encoded)[1])
     doubtful = np.flatnonzero(is_lossless & _may_gain_bytes(tokenizer, encoded))
@@ -78,6 +73,15 @@ def tokens_within_bytes(
     flat = np.fromiter(itertools.chain.from_iterable(placed), np.int64)
     flat += np.repeat(document_starts[:-1], list(map(len, placed)))
     return _flag_tokens(flat, token_starts, text_buffers(spelled)[0].data)
+
+
+def _token_starts(tokens: Array, lengths: Int64s) -> Array:
+    """Where each token starts in what they all spell, and where the last ends."""
+    dtype = np.int32 if len(tokens) * int(lengths.max()) < 1 << 31 else np.int64
+    starts = np.zeros(len(tokens) + 1, dtype)
+    if len(tokens):  # a sum in place, or into another type, would hold the GIL
+        np.cumsum(looked_up(lengths.astype(dtype), tokens), dtype=dtype, out=starts[1:])
+    return starts
 
 
 def _may_gain_bytes(tokenizer: Tokenizer, texts: Any) -> Bools:
@@ -147,8 +151,8 @@ def _settled(whole: bytes, places: Iterable[int], contexts: list[bytes]) -> list
     return settled[1:]
 
 
-def _flag_tokens(edges: Int64s, token_starts: Int64s, spelling: memoryview) -> Bools:
-    next_tokens = np.searchsorted(token_starts, edges)  # each the first that starts at the edge or after it
+def _flag_tokens(edges: Int64s, token_starts: Array, spelling: memoryview) -> Bools:
+    next_tokens = token_starts.searchsorted(edges.astype(token_starts.dtype))  # each at its edge, or the first after
     is_span = np.arange(len(edges) + 1) % 2 == 1
     flags = np.repeat(is_span, np.diff(next_tokens, prepend=0, append=len(token_starts) - 1))
     straddling = np.unique(next_tokens[token_starts[next_tokens] != edges]) - 1
