@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tokenloom as tl
-from tokenloom.deduplication import duplicates, minhash, near_copies, near_stages, signatures, similarity, word_hashes
+from tokenloom.deduplication import duplicates, families, minhash, near_copies, signatures, similarity, word_hashes
 from tokenloom.documents import Documents
-from tokenloom.scanning import scan, stored_tokens
+from tokenloom.scanning import scan, spool, stages, stored_tokens
 from tokenloom.tokenization.tokenizer_files import load_tokenizer
 
 TEMPLATE = (
@@ -309,7 +309,7 @@ def test_each_is_checked_against_one_that_stays_and_no_close_pair_remains(thresh
     assert max(jaccard(one, other) for n, one in enumerate(staying) for other in staying[:n]) < (1 + threshold) / 2
 
     monkeypatch.setattr(scan, "UNIT_TOKENS", 30_000)
-    monkeypatch.setattr(near_stages, "_BLOCK_DOCUMENTS", 20)
+    monkeypatch.setattr(families, "_RANGE", 20)
     monkeypatch.setattr(stored_tokens, "BATCH_TOKENS", 3000)
     assert verdicts_of(tl.duplicates(data, threshold=threshold, workers=3)) == verdicts
     monkeypatch.setattr(scan, "UNIT_TOKENS", 50_000)
@@ -317,17 +317,37 @@ def test_each_is_checked_against_one_that_stays_and_no_close_pair_remains(thresh
     assert verdicts_of(tl.duplicates(data, exact=True)) == {n: (first, 1) for n, first in firsts.items() if first < n}
 
 
-@given(st.lists(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 25)), max_size=12), max_size=4))
-def test_a_family_is_all_that_links_lead_to(blocks):
+@given(
+    st.lists(st.lists(st.sets(st.integers(0, 25), min_size=2, max_size=2), max_size=12), max_size=4), st.integers(1, 30)
+)
+def test_a_family_is_all_that_links_lead_to(blocks, held):
     expected = {}
     for one, other in itertools.chain(*blocks):
         family = expected.get(one, {one}) | expected.get(other, {other})
         expected |= dict.fromkeys(family, family)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(near_stages, "_BLOCK_DOCUMENTS", 4)
-        found = list(near_stages.families(lambda: (np.array(each, near_stages._LINK) for each in blocks)))
-    pairs = [pair for documents, heads in found for pair in zip(documents.tolist(), heads.tolist(), strict=True)]
-    assert pairs == [(document, min(family)) for document, family in sorted(expected.items())]
+        patch.setattr(families, "_RANGE", held)
+        patch.setattr(families, "_BLOCK", 4)
+        patch.setattr(spool, "_HELD_BYTES", 100)
+        links = (np.array([(max(pair), min(pair)) for pair in block], families.LINK) for block in blocks)
+        found = sorted(link for heads in families.families(links, 26) for link in heads.tolist())
+    assert found == [(each, min(family)) for each, family in sorted(expected.items()) if each != min(family)]
+
+
+@pytest.mark.parametrize("tail", [0, 1])
+def test_no_partition_gathers_all_the_copies_of_a_document_or_all_of_a_bucket(tail, tmp_path, monkeypatch):
+    data = of_ids(tmp_path / "data", [[*range(60), 100 + tail * number] for number in range(600)])
+    monkeypatch.setattr(scan, "UNIT_TOKENS", 60_000)
+    read, gathered = stages.StageUnit.read, {}
+
+    def counted(unit, exchange):
+        rows = read(unit, exchange)
+        gathered[exchange.name] = max(gathered.get(exchange.name, 0), len(rows))
+        return rows
+
+    monkeypatch.setattr(stages.StageUnit, "read", counted)
+    assert originals_of(data, workers=1) == dict.fromkeys(range(1, 600), 0)
+    assert gathered.pop("bands") < 600 and max(gathered.values()) < 300
 
 
 def test_a_shared_template_makes_no_copies_hides_none_and_costs_linear_work(tmp_path, compared, monkeypatch):
@@ -387,7 +407,7 @@ def test_equal_hashes_are_not_trusted(tmp_path, monkeypatch):
 def test_a_full_disk_is_an_error_and_the_scan_is_kept(tmp_path, monkeypatch):
     data, out = of_ids(tmp_path / "data", [list(range(99)), list(range(100))]), tmp_path / "out"
     mapped = near_copies.mapped_zeros(str(tmp_path / "zeros"), (1 << 15, 8))
-    assert os.stat(mapped.filename).st_blocks * 512 >= mapped.nbytes
+    assert os.stat(tmp_path / "zeros").st_blocks * 512 >= mapped.nbytes
 
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

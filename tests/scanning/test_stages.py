@@ -74,7 +74,7 @@ def test_a_unit_that_is_no_longer_wanted_ends_when_it_next_sends(tmp_path):
             sent.append(number)
             abandoned.set()  # as Ctrl-C does
 
-    unit = stages.StageUnit(None, Stage(1, run, [exchange]), 0, None, None)
+    unit = stages.StageUnit(None, Stage(1, run, [exchange]), 0, None, list)
     with ThreadPoolExecutor(1, initializer=waiting.stop_waiting_when, initargs=[abandoned]) as pool:
         assert isinstance(pool.submit(unit.run, str(tmp_path / "sent")).exception(), waiting.Abandoned)
     assert sent == [0]

@@ -1,15 +1,17 @@
 """The stages that find documents with the same tokens, or the same key.
 
-1. Each unit of the scan deals its documents out by their hashes. Where not just the first copy stays, one unit ranks
-   all documents before that.
+1. Each unit of the scan finds the copies among its own documents, and deals the others out by their hashes. So a
+   partition gets one row from each unit at most for a document, however many copies that has. Where not just the first
+   copy stays, one unit ranks all documents before that.
 2. Each partition of the hashes tells which documents have the hash of one with a lower rank: their original.
 3. Each unit of the scan compares the tokens of its copies with their originals', and reports them in order.
 """
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, firsts_in
+from tokenloom.arrays import Array, Int64s, firsts_in
 from tokenloom.deduplication.copy_rules import CopyRules
+from tokenloom.deduplication.recurring import rows_that_may_recur
 from tokenloom.deduplication.same_document import are_of_one_record, are_one_stored, file_numbers
 from tokenloom.deduplication.signatures import Compared
 from tokenloom.scanning.rows import rows_with
@@ -22,8 +24,6 @@ FOUND = np.dtype([("document", "<i8"), ("duplicate_of", "<i8"), ("similarity", "
 KINDS = ("exact", "near", "repeats")
 EXACT, NEAR, REPEAT = range(len(KINDS))
 
-_FILTER_BITS = 22
-
 
 class ExactStages:
     """The last stage sends the copies to `found`. Other exchanges have a partition for each of the scan's `units`."""
@@ -33,16 +33,19 @@ class ExactStages:
         self._rules, self._files = rules, file_numbers(self.stream)
         self._ranks = Exchange("ranks", np.dtype("<i8"), units)
         self._hashed = Exchange("hashed", _HASHED, units)
-        self._copies = Exchange("copies", COPY, units)
+        self._own_copies, self._copies = Exchange("own copies", COPY, 1), Exchange("copies", COPY, units)
         self.found = Exchange("found", FOUND, 1)
 
     def stages(self) -> list[Stage]:
         return [*self.grouping(), Stage(self.units, self._report_copies, [self.found])]
 
     def grouping(self) -> list[Stage]:
-        """The stages that group documents by hash. Any later stage can call `suspects`."""
+        """The last two of these stages deal and group the hashes. Any later one can call `suspects`."""
         ranking = [Stage(self.units, _only_scan, []), Stage(1, self._rank, [self._ranks])]
-        grouping = [Stage(self.units, self._deal, [self._hashed]), Stage(self.units, self._group, [self._copies])]
+        grouping = [
+            Stage(self.units, self._deal, [self._own_copies, self._hashed]),
+            Stage(self.units, self._group, [self._copies]),
+        ]
         return grouping if self._rules.first_stays else ranking + grouping
 
     def _rank(self, unit: StageUnit) -> None:
@@ -60,20 +63,20 @@ class ExactStages:
         else:
             documents, hashes = self._rules.hashed_keys(np.arange(unit.documents.start, unit.documents.stop))
         hashed = rows_with(_HASHED, documents, self.ranks_of(unit, documents), *hashes.T)
+        places, copies = _copies_among(hashed)
+        unit.send(self._own_copies, copies)
+        hashed = np.delete(hashed, places)
         unit.send(self._hashed, hashed, partition_of(hashed["low"], self.units))
 
     def _group(self, unit: StageUnit) -> None:
-        rows = unit.read(self._hashed)
-        rows = rows[may_recur(rows["low"])]
-        rows = rows[np.lexsort([rows["rank"], rows["high"], rows["low"]])]
-        is_first = firsts_in(rows["low"], rows["high"])
-        originals = rows["document"][is_first][np.cumsum(is_first) - 1]
-        copies = rows_with(COPY, rows["document"][~is_first], originals[~is_first])
+        _, copies = _copies_among(unit.read(self._hashed))
         unit.send(self._copies, copies, unit.unit_of(copies["document"]))
 
     def suspects(self, unit: StageUnit) -> Array:
         """Those of the unit's documents that have the hash of an original, in order."""
-        return in_order(unit.read(self._copies))
+        own, dealt = unit.read_own(self._own_copies), unit.read(self._copies)
+        own["original"] = followed(unit, dealt["document"], dealt["original"], own["original"])
+        return in_order(np.concatenate([own, dealt]))
 
     def confirmed(self, suspects: Array) -> Array:
         """The suspects that have their originals' tokens too."""
@@ -110,10 +113,19 @@ def in_order(rows: Array) -> Array:
     return rows.take(np.argsort(rows["document"]))
 
 
-def may_recur(hashes: Array) -> Bools:
-    """True for each that occurs more than once, and for a few others. It spares sorting whole rows, which is slow."""
-    ordered, low_bits = np.sort(hashes), np.uint64((1 << _FILTER_BITS) - 1)
-    is_marked = np.zeros(1 << _FILTER_BITS, np.bool_)
-    is_marked[ordered[~firsts_in(ordered)] & low_bits] = True
-    recurs: Bools = is_marked.take(np.bitwise_and(hashes, low_bits, out=ordered).view(np.int64))
-    return recurs
+def followed(unit: StageUnit, sources: Int64s, targets: Int64s, documents: Int64s) -> Int64s:
+    """These documents of the unit, with each that is among the `sources` replaced by its target."""
+    first = unit.documents.start
+    table = np.arange(first, unit.documents.stop)
+    table[sources - first] = targets
+    return table[documents - first]
+
+
+def _copies_among(rows: Array) -> tuple[Int64s, Array]:
+    """The places of the rows that have the hash of one with a lower rank, and those rows as copies of the lowest."""
+    places = rows_that_may_recur(rows["low"])
+    places = places[np.lexsort([rows[name][places] for name in ("rank", "high", "low")])]
+    rows = rows.take(places)
+    is_first = firsts_in(rows["low"], rows["high"])
+    originals = rows["document"][is_first][np.cumsum(is_first) - 1]
+    return places[~is_first], rows_with(COPY, rows["document"][~is_first], originals[~is_first])

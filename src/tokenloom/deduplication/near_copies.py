@@ -10,10 +10,11 @@ import itertools
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
+import numpy.typing as npt
 
 from tokenloom.arrays import Array, Int64s, firsts_in, offsets_of
 from tokenloom.corpus.stream import Stream
@@ -36,28 +37,34 @@ _PART_HEAD = struct.Struct("4q")  # the role, and the length of each array
 _Buckets = list[tuple[list[int], int]]  # of one document: what each remembers, and its bands
 
 
-def mapped_zeros(path: str, shape: tuple[int, ...], dtype: type[np.generic] = np.int64) -> Array:
-    """An array in a file. It is written out in full: with holes, a full disk would kill the process on a write."""
-    count = math.prod(shape)
+def mapped(path: str, blocks: Iterable[Array], dtype: npt.DTypeLike) -> Array:
+    """These blocks as one array in a file, of which the system keeps in memory only what it has room for."""
     with naming_failures(path):
         with open(path, "wb") as file:
-            for first in range(0, count, _ZEROS_AT_ONCE):
-                file.write(bytes(np.dtype(dtype).itemsize * min(_ZEROS_AT_ONCE, count - first)))
-        return np.memmap(path, dtype, "r+", shape=shape)
+            size = sum(file.write(block.view(np.uint8).data) for block in blocks)
+        return np.asarray(np.memmap(path, dtype, "r+")) if size else np.zeros(0, dtype)
+
+
+def mapped_zeros(path: str, shape: tuple[int, ...], dtype: type[np.generic] = np.int64) -> Array:
+    """They are written out in full: with holes, a full disk would kill the process on a write."""
+    count = math.prod(shape)
+    blocks = (np.zeros(min(_ZEROS_AT_ONCE, count - first), dtype) for first in range(0, count, _ZEROS_AT_ONCE))
+    return mapped(path, blocks, dtype).reshape(shape)
 
 
 class NearCopies:
     """Compares candidates. Each is read once, and the parts of those that stay are kept in files, to spare memory."""
 
     def __init__(
-        self, stream: Stream, compared: Compared, threshold: float, documents: Int64s, buckets: Array, file: BinaryIO
+        self, stream: Stream, compared: Compared, threshold: float, count: int, buckets: Array, file: BinaryIO
     ) -> None:
-        """`documents` and `buckets` list all that will come, ascending. `file` is scratch, in a folder of its own."""
+        """`count` documents will come, in these ascending `buckets`. `file` is scratch, in a folder of its own."""
         self._stream, self._compared, self._threshold = stream, compared, threshold
-        self._documents, self._buckets, self._file, self._file_size = documents, buckets, file, 0
-        # Places are stored plus one, so that zeros are free.
-        self._remembered = np.asarray(mapped_zeros(f"{file.name}-buckets", (len(buckets), _REMEMBERED)))
-        self._in_file = np.asarray(mapped_zeros(f"{file.name}-places", (len(documents), 2)))  # offsets and sizes
+        self._buckets, self._file, self._file_size = buckets, file, 0
+        # A row for each that stays, in order of rank: its document, and the offset and size of its parts.
+        self._staying, self._num_staying = mapped_zeros(f"{file.name}-staying", (count, 3)), 0
+        # Places among those are stored plus one, so that zeros are free.
+        self._remembered = mapped_zeros(f"{file.name}-remembered", (len(buckets), _REMEMBERED))
 
     def among(self, candidates: Array) -> Iterator[Array]:
         """The near copies among `candidates`: all rows of some documents, in order of rank from call to call."""
@@ -76,30 +83,33 @@ class NearCopies:
     def _decide(self, documents: Int64s, own_buckets: Iterator[_Buckets]) -> Iterator[tuple[int, int, float]]:
         """Gives the copies. A document that stays is added to what its buckets remember."""
         words = self._compared.words(self._compared.tokens(self._stream.whole(documents)))
-        places = self._documents.searchsorted(documents).tolist()
         cached = functools.lru_cache(_CACHED)(self._stored_parts)
-        for place, parts, buckets in zip(places, parts_of(self._compared, words), own_buckets, strict=True):
+        all_parts = parts_of(self._compared, words)
+        for document, parts, buckets in zip(documents.tolist(), all_parts, own_buckets, strict=True):
             for other in _likeliest(buckets):
-                stored = cached if self._in_file[other, 1] <= _CACHED_BYTES else self._stored_parts
+                stored = cached if self._staying[other, 2] <= _CACHED_BYTES else self._stored_parts
                 found = similarity(parts, stored(other), self._threshold)
-                if found >= self._threshold and not self._goes_on_from(place, other):
-                    yield self._documents[place], self._documents[other], found
+                if found >= self._threshold and not self._goes_on_from(document, self._staying[other, 0]):
+                    yield document, self._staying[other, 0], found
                     break
             else:
-                self._store_parts(place, parts)
+                place = self._store(document, parts)
                 for bucket, _ in buckets:
                     bucket[_REMEMBERED - 1 :] = [place]
 
-    def _store_parts(self, place: int, parts: list[Part]) -> None:
+    def _store(self, document: int, parts: list[Part]) -> int:
+        """Returns its place among those that stay."""
         offset = self._file.seek(self._file_size)
         for role, words, shingles, in_order in parts:
             arrays = words, shingles, in_order
             self._file_size += self._file.write(_PART_HEAD.pack(role, *map(len, arrays)))
             self._file_size += sum(self._file.write(each.data) for each in arrays)
-        self._in_file[place] = offset, self._file_size - offset
+        self._staying[self._num_staying] = document, offset, self._file_size - offset
+        self._num_staying += 1
+        return self._num_staying - 1
 
     def _stored_parts(self, place: int) -> list[Part]:
-        offset, size = self._in_file[place].tolist()
+        _, offset, size = self._staying[place].tolist()
         self._file.seek(offset)
         parts = []
         while size:
@@ -113,11 +123,11 @@ class NearCopies:
             size -= _PART_HEAD.size + narrow_size + wide_size
         return parts
 
-    def _goes_on_from(self, place: int, other: int) -> bool:
+    def _goes_on_from(self, document: int, other: int) -> bool:
         """Whether both are turns of one conversation, so that the prompt of one holds that of the other."""
         if self._compared.on == "trained" or not self._compared.is_masked:
             return False
-        return bool(are_of_one_record(self._stream, self._documents[[place]], self._documents[[other]])[0])
+        return bool(are_of_one_record(self._stream, np.array([document]), np.array([other]))[0])
 
 
 def _as_lists(rows: Array) -> list[list[int]]:

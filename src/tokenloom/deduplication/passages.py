@@ -28,6 +28,7 @@ from tokenloom.deduplication.line_hashes import LineHasher
 from tokenloom.deduplication.line_windows import WINDOW, windows_of
 from tokenloom.deduplication.lines import Lines
 from tokenloom.deduplication.places import BYTE_BITS, Places, read_marked
+from tokenloom.deduplication.recurring import Recurring, rows_that_may_recur
 from tokenloom.deduplication.same_document import are_in_a_repeated_part, are_one_stored, file_numbers
 from tokenloom.errors import TokenloomError, check_integer
 from tokenloom.scanning.findings import Findings, described
@@ -51,7 +52,6 @@ _LONG_BYTES = 50
 _BLOCK_ROWS = 1 << 19
 _LISTED, _SHOWN_TOKENS = 5, 100
 
-_HASH = np.dtype("<u8")
 _SPAN = np.dtype([(name, "<i8") for name in ("document", "begin", "end", "tokens")])  # its bounds are in characters
 _TALLY = np.dtype([("hash", "<u8"), *((name, "<i8") for name in ("tokens", "copies", "source", "begin", "end"))])
 
@@ -88,9 +88,7 @@ class _Search:
         self._excluded_bits = np.packbits(excluded_documents(node), bitorder="little") if node.exclusions else None
         partitions = partitions_for(node.num_tokens // _TOKENS_PER_WINDOW * WINDOW.itemsize)
         self._min_tokens, self._units = min_tokens, units
-        self._lines = Exchange("lines", _HASH, partitions // 2 + 1)
-        self._shared_lines = Exchange("shared lines", _HASH, units)
-        self._unit_bits = np.uint64((1 << units.bit_length()) - 1)
+        self._lines = Recurring("lines", units, partitions // 2 + 1)
         self._windows = Exchange("windows", WINDOW, partitions)
         self._copies = Exchange("copies", COPY, units)
         self._spans = Exchange("spans", _SPAN, 1)
@@ -100,8 +98,8 @@ class _Search:
     @property
     def stages(self) -> list[Stage]:
         return [
-            Stage(self._units, self._deal_lines, [self._lines]),
-            Stage(self._lines.partitions, self._find_shared_lines, [self._shared_lines]),
+            Stage(self._units, self._deal_lines, [self._lines.dealt]),
+            self._lines.stage,
             Stage(self._units, self._deal_windows, [self._windows]),
             Stage(self._windows.partitions, self._pair, [self._copies]),
             Stage(self._units, self._compare, [self._spans, self._tallies]),
@@ -109,24 +107,11 @@ class _Search:
         ]
 
     def _deal_lines(self, unit: StageUnit) -> None:
-        """The unit's number takes the place of each hash's low bits. At worst, a few more lines then seem shared."""
-        hashes = Lines(unit.rows()).pair_hashes() & ~self._unit_bits | np.uint64(unit.number)
-        hashes.sort()
-        hashes = np.append(hashes[:2], hashes[2:].compress(hashes[2:] != hashes[:-2]))  # two of a hash are enough
-        unit.send(self._lines, hashes, partition_of(hashes, self._lines.partitions))
-
-    def _find_shared_lines(self, unit: StageUnit) -> None:
-        shared = _alike_but_for(self._unit_bits, unit.read(self._lines))
-        shared = shared[firsts_in(shared)]
-        unit.send(self._shared_lines, shared, (shared & self._unit_bits).view(np.int64))
+        self._lines.deal(unit, Lines(unit.rows()).pair_hashes())
 
     def _deal_windows(self, unit: StageUnit) -> None:
-        lines, shared = Lines(unit.rows()), unit.read(self._shared_lines)
-        # A table by the high bits is far quicker than a search. About one line in 16 is let through by mistake.
-        shift = np.uint64(64 - (16 * len(shared) + 1).bit_length())
-        is_shared = np.zeros(1 << 64 - int(shift), np.bool_)
-        is_shared[(shared >> shift).view(np.int64)] = True
-        is_shared = is_shared.take((lines.pair_hashes() >> shift).view(np.int64))
+        lines = Lines(unit.rows())
+        is_shared = self._lines.may_recur(unit, lines.pair_hashes())
         is_shared[1:] |= is_shared[:-1]  # the second line of each pair
         for windows in windows_of(lines, is_shared, self._min_tokens):
             windows["document"] += unit.documents.start
@@ -228,13 +213,6 @@ class _Search:
         return {"tokens": tokens, "copies": copies, "text": text, "first": described(self._stream, source)}
 
 
-def _alike_but_for(low_bits: np.uint64, values: Array) -> Array:
-    """The values that differ from some other value only in their `low_bits`, ascending."""
-    values = np.sort(values)
-    is_like_next = values[:-1] ^ values[1:] <= low_bits
-    return values.compress((np.append(is_like_next, False) | np.append(False, is_like_next))[: len(values)])
-
-
 def _at_least(count: int, pieces: Iterator[Array]) -> list[Array]:
     """The next pieces, until they have so many rows."""
     taken = []
@@ -246,10 +224,7 @@ def _at_least(count: int, pieces: Iterator[Array]) -> list[Array]:
 
 def _paired(hashes: Array, may_stay: Bools) -> tuple[Int64s, Int64s]:
     """The rows that come after the first of their hash which may stay, and for each of them that one."""
-    # Sorting values is several times quicker than `argsort`, so each row's number takes the place of its low bits.
-    low_bits = np.uint64((1 << len(hashes).bit_length()) - 1)
-    packed = hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint64)
-    rows = (_alike_but_for(low_bits, packed) & low_bits).view(np.int64)
+    rows = rows_that_may_recur(hashes)
     rows = rows[np.argsort(hashes[rows], kind="stable")]
     is_first = firsts_in(hashes[rows])
     staying = np.minimum.reduceat(np.where(may_stay[rows], rows, len(hashes)), np.flatnonzero(is_first))

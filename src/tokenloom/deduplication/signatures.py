@@ -30,7 +30,7 @@ _FEWEST = 3  # or if there are fewer than that, but at least so many, and all sh
 _COUNTED_TOKENS = 1 << 22  # shared text is looked for in so many at a time
 _SAMPLED_FROM = 1 << 20  # documents
 
-VERSION = 3  # of the rows, and of what makes a copy. Rows and results of another version are never used
+VERSION = 4  # of the rows, and of what makes a copy. Rows and results of another version are never used
 _TOKENS_PER_WORD = 16  # a document with more is mostly symbols
 _ROUGH_LOSS = 1.25
 

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from tokenloom import storage
-from tokenloom.arrays import Array, Int64s, offsets_of
+from tokenloom.arrays import Array, Int64s, firsts_in
 from tokenloom.errors import TokenloomError
 from tokenloom.jobs.ledger import MAKE_IT_ANEW
 from tokenloom.storage.files import naming_failures, store
@@ -32,19 +32,21 @@ class Spool:
         self._spilled: dict[int, list[tuple[int, int]]] = defaultdict(list)  # offsets and sizes
         self._file: IO[bytes] | None = None
 
-    def add(self, rows: Array, to: Int64s) -> None:
-        """`to` is the partition of each row, or of all. Those of a partition keep their order."""
+    def add(self, rows: Array, to: Int64s, first: int = 0) -> None:
+        """`to` is the partition of each row, or of all, counted from `first`. Those of a partition keep their order."""
         if not len(rows):
             return
-        lowest, highest = int(to.min()), int(to.max())
-        assert 0 <= lowest <= highest < self._partitions
-        if lowest == highest:
-            self._held[lowest].append(rows.copy())
+        if (to[1:] >= to[:-1]).all():
+            rows = rows.copy()
         else:
-            narrow = to.astype(np.min_scalar_type(highest))  # narrow numbers are sorted by radix
-            rows, bounds = rows.take(np.argsort(narrow, kind="stable")), offsets_of(np.bincount(to))
-            for partition in np.flatnonzero(np.diff(bounds)).tolist():
-                self._held[partition].append(rows[bounds[partition] : bounds[partition + 1]])
+            assert to.min() >= 0
+            to = to.astype(np.min_scalar_type(to.max()))  # narrow numbers are sorted by radix
+            order = np.argsort(to, kind="stable")
+            rows, to = rows.take(order), to.take(order)
+        assert to[0] >= 0 and first + int(to[-1]) < self._partitions
+        begins = np.flatnonzero(firsts_in(to))
+        for partition, piece in zip(to[begins].tolist(), np.split(rows, begins[1:]), strict=True):
+            self._held[first + partition].append(piece)
         self._held_bytes += rows.nbytes
         if self._held_bytes > _HELD_BYTES:
             self._spill()

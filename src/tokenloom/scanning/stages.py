@@ -43,6 +43,17 @@ class Stage(NamedTuple):
         return sum(each.partitions for each in self.sends[: self.sends.index(exchange)])
 
 
+def as_one(*stages: Stage) -> Stage:
+    """Stages that have as many units, and do not read what the others send."""
+    runs = functools.partial(_run_each, [stage.run for stage in stages])
+    return Stage(stages[0].units, runs, [exchange for stage in stages for exchange in stage.sends])
+
+
+def _run_each(runs: Iterable[Callable[["StageUnit"], None]], unit: "StageUnit") -> None:
+    for run in runs:
+        run(unit)
+
+
 def partitions_for(size: int) -> int:
     """How many partitions it takes to hold about so many bytes of rows."""
     return size // PARTITION_BYTES + 1
@@ -50,7 +61,10 @@ def partitions_for(size: int) -> int:
 
 def partition_of(hashes: Array, partitions: int) -> Int64s:
     """Each hash's partition. It goes by the high bits, so the partitions of ascending hashes ascend too."""
-    return ((hashes >> np.uint64(32)) * np.uint64(partitions) >> np.uint64(32)).view(np.int64)
+    scaled: Array = hashes >> np.uint64(32)
+    scaled *= np.uint64(partitions)
+    scaled >>= np.uint64(32)
+    return scaled.view(np.int64)
 
 
 def joined_rows(pieces: Iterable[Any], dtype: np.dtype[Any]) -> Array:
@@ -139,7 +153,7 @@ class StageUnit:
             bounds: the first document of each unit of the scan, and the count of all.
             rows: gives the kernel's rows, in a stage that has a unit for each of the scan's.
         """
-        self.exchanges, self.number, self.rows = exchanges, number, rows
+        self.exchanges, self.number, self.rows = exchanges, number, functools.cache(rows)
         self._stage, self._bounds = stage, bounds
         self._sent = Spool(sum(each.partitions for each in stage.sends))
 
@@ -159,11 +173,16 @@ class StageUnit:
     def read(self, exchange: Exchange) -> Array:
         return joined_rows(self.pieces(exchange), exchange.dtype)
 
+    def read_own(self, exchange: Exchange) -> Array:
+        """What the unit with this number put by in an earlier stage, in an exchange of one partition."""
+        (pieces,) = self.exchanges.fetch(exchange, slice(self.number, self.number + 1), range(1))
+        return joined_rows(pieces, exchange.dtype)
+
     def send(self, exchange: Exchange, rows: Array, to: Int64s | int = 0) -> None:
         """`to` is the partition of each row, or of all."""
         check_still_wanted()  # one unit may rank all documents, or compare a very large family
         assert rows.dtype == exchange.dtype
-        self._sent.add(rows, np.atleast_1d(to + self._stage.first_partition(exchange)))
+        self._sent.add(rows, np.atleast_1d(to), self._stage.first_partition(exchange))
 
     def run(self, path: str) -> int:
         """Run the stage's function, and write all that it has sent to `path`. Returns that file's size."""
