@@ -6,12 +6,14 @@ similarity. A band is the hash of several bins, and documents that share a band 
 """
 
 import functools
+import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Int64s, ranges, scramble
+from tokenloom.arrays import Array, Bools, Int64s, firsts_in, offsets_of, ranges, scramble
 from tokenloom.deduplication.word_hashes import SINGLE_LETTER
 from tokenloom.documents import Documents
 
@@ -23,7 +25,7 @@ _BIN_BITS = 7
 _BINS = 1 << _BIN_BITS
 _NO_BIN = 0xFF  # all ones
 _MULTIPLIER = 0x9E3779B97F4A7C15
-_CACHED_WORDS, _CACHED_DOCUMENTS = 1 << 16, 1 << 9  # the arrays for so many stay in the processor's cache
+_CACHED_WORDS, _CACHED_DOCUMENTS = 1 << 15, 1000  # the arrays for so many stay in the processor's cache
 _CHANCE_AT_THRESHOLD = 0.9  # that a pair which only just counts shares a band
 # For each round of filling, the bin that each empty bin copies. They are enough to fill all from any one.
 _DONORS = np.argsort(scramble(np.arange(1, 24 * _BINS + 1, dtype=np.uint64)).reshape(-1, _BINS), axis=1)
@@ -48,13 +50,13 @@ def shingles_of(words: Documents, width: int = SHINGLE) -> Iterator[Shingles]:
     powers, inverses = _powers(_MULTIPLIER, _CACHED_WORDS), _powers(pow(_MULTIPLIER, -1, 2**64), _CACHED_WORDS)
     for first in range(0, len(words.tokens), _CACHED_WORDS):
         count = min(_CACHED_WORDS, len(words.tokens) - first)
-        ahead = np.zeros(count + LONG_SHINGLE, np.uint64)
-        read = words.tokens[first : first + len(ahead)]
-        ahead[: len(read)] = read
-        sums = np.zeros(len(ahead) + 1, np.uint64)
-        letters = ahead.astype(np.uint8) & SINGLE_LETTER
-        ahead *= powers[: len(ahead)]
-        np.cumsum(ahead, out=sums[1:])
+        ahead = words.tokens[first : first + count + LONG_SHINGLE]
+        if len(ahead) < count + LONG_SHINGLE:
+            ahead = np.append(ahead, np.zeros(LONG_SHINGLE, ahead.dtype))[: count + LONG_SHINGLE]
+        letters, sums = ahead.astype(np.uint8) & SINGLE_LETTER, np.empty(len(ahead) + 1, np.uint64)
+        sums[0], sums[1:] = 0, ahead
+        sums[1:] *= powers[: len(ahead)]
+        np.cumsum(sums, out=sums)
         hashes = sums[width : width + count] - sums[:count]
 
         all_single = functools.reduce(np.bitwise_and, (letters[skip : skip + count] for skip in range(SHINGLE)))
@@ -68,7 +70,9 @@ def shingles_of(words: Documents, width: int = SHINGLE) -> Iterator[Shingles]:
         hashes *= np.uint64(0xBF58476D1CE4E5B9)
         hashes[_within(too_late, first, count)] = NO_SHINGLE
         low, high = int(offsets.searchsorted(first, "right")) - 1, int(offsets.searchsorted(first + count))
-        yield Shingles(hashes, np.arange(low, high), np.diff(offsets[low : high + 1].clip(first, first + count)))
+        bounds = offsets[low : high + 1] - first
+        bounds[0], bounds[-1] = 0, count
+        yield Shingles(hashes, np.arange(low, high), bounds[1:] - bounds[:-1])
 
 
 def gathered(shingles: Iterable[Shingles], num_words: int) -> Array:
@@ -97,22 +101,34 @@ def bins_per_band(threshold: float) -> int:
 
 def bands_of(shingles: Iterable[Shingles], num_documents: int, threshold: float) -> Array:
     """A row for each document."""
-    least: Array = np.full(num_documents * _BINS, NO_SHINGLE)
-    for hashes, documents, counts in shingles:
-        places = np.repeat(documents * _BINS, counts)
-        places += (hashes >> np.uint64(64 - _BIN_BITS)).view(np.int64)
-        np.minimum.at(least, places, hashes)
     width = bins_per_band(threshold)
     count = _BINS // width
     weights = (scramble(np.arange(1, count * width + 1, dtype=np.uint64)) | np.uint64(1)).reshape(count, width)
-    bands = np.empty((num_documents, count), np.uint64)
-    for first in range(0, num_documents, _CACHED_DOCUMENTS):
-        bins = least[first * _BINS : (first + _CACHED_DOCUMENTS) * _BINS]
+    bands = np.full((num_documents, count), NO_BAND, np.uint64)
+    for first, bins in _bins_of(shingles, num_documents):
         sources, has_shingles = _sources((bins == NO_SHINGLE).reshape(-1, _BINS))
         filled = bins.take(sources[: count * width] + np.arange(0, len(bins), _BINS), mode="clip")
         sums = np.einsum("bwd,bw->bd", filled.reshape(count, width, -1), weights)
         bands[first : first + _CACHED_DOCUMENTS] = np.where(has_shingles, sums, np.uint64(NO_BAND)).T
     return bands
+
+
+def _bins_of(shingles: Iterable[Shingles], num_documents: int) -> Iterator[tuple[int, Array]]:
+    """The first of each block of documents that has words, and the least shingle in each of the block's bins."""
+    for first, pieces in itertools.groupby(_cut_at_blocks(shingles), operator.itemgetter(0)):
+        least = np.full(min(_CACHED_DOCUMENTS, num_documents - first) * _BINS, NO_SHINGLE)
+        for _, (hashes, documents, counts) in pieces:
+            places = np.repeat((documents - first) * _BINS, counts)
+            places += (hashes >> np.uint64(64 - _BIN_BITS)).view(np.int64)
+            np.minimum.at(least, places, hashes)
+        yield first, least
+
+
+def _cut_at_blocks(shingles: Iterable[Shingles]) -> Iterator[tuple[int, Shingles]]:
+    for hashes, documents, counts in shingles:
+        firsts, offsets = documents - documents % _CACHED_DOCUMENTS, offsets_of(counts)
+        for low, high in itertools.pairwise([*np.flatnonzero(firsts_in(firsts)).tolist(), len(firsts)]):
+            yield int(firsts[low]), Shingles(hashes[offsets[low] : offsets[high]], documents[low:high], counts[low:high])
 
 
 def _sources(is_empty: Bools) -> tuple[Array, Bools]:

@@ -3,6 +3,8 @@
 Most occur once. They cost 8 bytes and two sorts here, and no later stage has to carry them with their documents.
 """
 
+import math
+
 import numpy as np
 
 from tokenloom.arrays import Array, Bools, firsts_in
@@ -10,6 +12,7 @@ from tokenloom.scanning.stages import Exchange, Stage, StageUnit, partition_of
 
 _HASH = np.dtype("<u8")
 _FEWEST_SLOTS = 1 << 19
+_BLOCK = 1 << 16  # the arrays for so many hashes stay in the processor's cache
 
 
 class Recurring:
@@ -28,10 +31,10 @@ class Recurring:
         hashes = (hashes & ~self._unit_bits).ravel()
         hashes |= np.uint64(unit.number)
         hashes.sort()
-        is_needed = np.ones(len(hashes), np.bool_)
-        np.not_equal(hashes[2:], hashes[:-2], out=is_needed[2:])  # two of a hash are enough
-        hashes = hashes[is_needed]
-        unit.send(self.dealt, hashes, partition_of(hashes, self.dealt.partitions))
+        for first in range(0, len(hashes), _BLOCK):
+            block = hashes[first : first + _BLOCK]
+            block = np.append(block[:2], block[2:][block[2:] != block[:-2]])  # two of a hash are enough
+            unit.send(self.dealt, block, partition_of(block, self.dealt.partitions))
 
     def _find(self, unit: StageUnit) -> None:
         found = alike_but_for(self._unit_bits, unit.read(self.dealt))
@@ -45,15 +48,21 @@ class Recurring:
         bits = max(16 * len(found), _FEWEST_SLOTS).bit_length()
         is_found, shift = np.zeros(1 << bits, np.bool_), np.uint64(64 - bits)
         is_found[(found >> shift).view(np.int64)] = True
-        recurs: Bools = is_found.take((hashes >> shift).view(np.int64))
+        recurs = np.empty(hashes.shape, np.bool_)
+        step = _BLOCK // math.prod(hashes.shape[1:])
+        for first in range(0, len(hashes), step):
+            recurs[first : first + step] = is_found.take((hashes[first : first + step] >> shift).view(np.int64))
         return recurs
 
 
 def alike_but_for(low_bits: np.uint64, values: Array) -> Array:
     """The values that differ from some other value only in their `low_bits`, ascending. It sorts `values`."""
     values.sort()
-    is_like_next = values[:-1] ^ values[1:] <= low_bits
-    return values.compress((np.append(is_like_next, False) | np.append(False, is_like_next))[: len(values)])
+    is_like_last = np.zeros(len(values) + 1, np.bool_)
+    for first in range(0, len(values), _BLOCK):
+        block = values[first : first + _BLOCK + 1]
+        is_like_last[first + 1 : first + len(block)] = block[:-1] ^ block[1:] <= low_bits
+    return values.compress(is_like_last[:-1] | is_like_last[1:])
 
 
 def rows_that_may_recur(hashes: Array) -> Array:

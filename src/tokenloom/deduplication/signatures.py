@@ -200,11 +200,20 @@ class Signer:
             shingles = (each._replace(documents=owners[each.documents]) for each in self.compared.shingles(words))
             return np.column_stack([bands_of(shingles, len(of_all), threshold), of_all])
         rough = self.compared.words_of.roughly(tokens.content)
-        of_all, symbols = _band_of_all(rough), np.flatnonzero(tokens.content.lengths > _TOKENS_PER_WORD * rough.lengths)
-        if len(symbols):
-            of_all[symbols] = _band_of_all(self.compared.words_of(tokens.content.take(symbols)))
+        of_all = np.full(len(rough), NO_BAND, np.uint64)
         # Symbols are no rough words, so an edit changes a larger share of a document's rough shingles.
-        return np.column_stack([bands_of(shingles_of(rough), len(rough), threshold**_ROUGH_LOSS), of_all])
+        bands = bands_of(_added_to(of_all, shingles_of(rough)), len(rough), threshold**_ROUGH_LOSS)
+        if len(symbols := np.flatnonzero(tokens.content.lengths > _TOKENS_PER_WORD * rough.lengths)):
+            of_all[symbols] = _band_of_all(self.compared.words_of(tokens.content.take(symbols)))
+        return np.column_stack([bands, of_all])
+
+
+def _added_to(sums: Array, shingles: Iterator[Shingles]) -> Iterator[Shingles]:
+    """Passes them on, and adds each to its document's sum. That costs far less than a call for each document."""
+    for each in shingles:
+        has_any = each.counts > 0
+        sums[each.documents[has_any]] += np.add.reduceat(each.hashes, offsets_of(each.counts[has_any])[:-1])
+        yield each
 
 
 def _band_of_all(words: Documents) -> Array:

@@ -24,7 +24,7 @@ from tokenloom.tokenization.decoding import check_ids
 
 SINGLE_LETTER = 1  # this bit is set in the hash of a word of one letter or digit, and in no other
 
-_PIECE_TOKENS = 1 << 20
+_PIECE_TOKENS = 1 << 22
 _CACHED_TOKENS = 1 << 16  # the arrays for so many stay in the processor's cache
 _BASE = 0x9E3779B5
 _PUNCTUATION = b".,;:!?'\""
@@ -36,7 +36,7 @@ _SYMBOLS, _LETTERS, _NEW_WORD, _END, _CLOSED = range(5)
 _END_KIND, _TO_BE_SPELLED = _END | _CLOSED << 4, 255
 _ONE_WORD = re.compile(rb"( *)[0-9a-z\x80-\xff]+( *)|[^0-9a-z\x80-\xff]*")
 _IS_LETTER = np.array([byte > 127 or chr(byte).isalnum() for byte in range(256)])
-_LINE_END = ord("\n")
+_DOCUMENT_END, _LINE_END = b"\0\n"  # plain text has neither
 
 
 class _HashedTexts(NamedTuple):
@@ -91,7 +91,7 @@ def _kind_of(plain: bytes) -> int:
 
 def _texts_of_bytes() -> _HashedTexts:
     lengths = [1 if _IS_LETTER[byte] or byte in _PUNCTUATION else _SYMBOL_LENGTH for byte in range(256)]
-    lengths[ord(" ")] = lengths[_LINE_END] = 0
+    lengths[ord(" ")] = lengths[_DOCUMENT_END] = 0
     hashes = scramble(np.arange(1, 257, dtype=np.uint64)) << np.uint64(32)
     sums = np.where(lengths, hashes + np.array(lengths, np.uint64), np.uint64(0))
     return _HashedTexts(sums, np.array([pow(_BASE, length, 1 << 32) for length in lengths], np.uint32))
@@ -114,10 +114,11 @@ class WordHasher:
         tokens = self._folding.of_ascii_in(tokenizer)
         for marker in markers:
             tokens[marker] = b" "
-        # After the tokenizer's ids come one for each byte of plain text, and one for the end of a document.
-        self._first_byte, self._end = len(tokens), len(tokens) + 256
-        self._id_type = np.min_scalar_type(self._end)
-        self._spellings = text_buffers(strings_of(tokens + [token + b"\n" for token in tokens]))
+        # After the tokenizer's ids come one for each byte of plain text. The first of them ends a document.
+        self._first_byte = self._end = len(tokens)
+        self._id_type = np.min_scalar_type(self._first_byte + 255)
+        spellings = [*tokens, bytes([_DOCUMENT_END])]
+        self._spellings = text_buffers(strings_of(spellings + [each + b"\n" for each in spellings]))
         self._is_inside_character = np.array([b"\x80" <= token[:1] < b"\xc0" for token in tokens])
         is_whole = [token.isascii() or token.decode(errors="ignore").encode() == token for token in tokens]
         text = b"\n".join(token if whole else b"" for token, whole in zip(tokens, is_whole, strict=True))
@@ -125,8 +126,8 @@ class WordHasher:
         # An accent folds to nothing, and must not part the tokens round it.
         kinds = [_kind_of(token) if token else _TO_BE_SPELLED for token in plain]
         single_bytes = [bytes([byte]) for byte in range(256)]
-        self._kinds = np.array([*kinds, *map(_kind_of, single_bytes), _END_KIND], np.uint8)
-        data, offsets = text_buffers(strings_of([*plain, *single_bytes, b""]))
+        self._kinds = np.array([*kinds, _END_KIND, *map(_kind_of, single_bytes[1:])], np.uint8)
+        data, offsets = text_buffers(strings_of([*plain, *single_bytes]))
         self._texts = _texts_of_bytes().take(data).joined(offsets)
         self._rough = _rough_values(data, offsets, self._kinds)
 
@@ -161,18 +162,22 @@ class WordHasher:
             for first in range(0, len(piece) - 1, _CACHED_TOKENS):
                 ids = piece[first : first + _CACHED_TOKENS + 1].astype(np.int64)
                 ids[0], last_id = last_id, ids[-1]
-                values = self._rough.take(ids)
+                values = self._rough.take(ids, mode="wrap")  # the quickest mode
                 marks = values.astype(np.uint8)
                 beginnings = marks[1:] & 3
                 is_last = np.ones(len(ids), np.bool_)  # of its word. The very last word may go on
                 np.greater(beginnings, marks[:-1] >> 2 & 1, out=is_last[:-1])
                 values >>= 3
                 values[0], lasts = open_word, is_last.nonzero()[0]
-                sums = np.cumsum(values, dtype=np.uint32).take(lasts)
+                sums = np.cumsum(values, dtype=np.uint32).take(lasts, mode="wrap")
                 sums[1:] -= sums[:-1].copy()
-                words += (sums[:-1] << 3 | (sums[:-1] & 31 == 1).astype(np.uint32)).data
+                open_word, closed = sums[-1], sums[:-1]
+                is_single = closed & 31 == 1
+                closed <<= 3
+                closed |= is_single
+                words += closed.data
                 ends.append(count + lasts.searchsorted((beginnings == _END).nonzero()[0]))
-                open_word, count = sums[-1], count + len(sums) - 1
+                count += len(closed)
         offsets = np.concatenate(ends)[: len(documents) + 1]
         return Documents(np.frombuffer(words, np.uint32)[: offsets[-1]], offsets)
 
@@ -186,20 +191,22 @@ class WordHasher:
             places = ends[ends.searchsorted(first) : ends.searchsorted(end)] - first
             # One more end follows the last document's, which would otherwise be held back.
             places = np.concatenate([[0], places, places[-1:] if end > len(tokens) else places[:0]])
-            ids, added = tokens[first:end].astype(self._id_type), np.full(len(places), self._end, self._id_type)
-            yield self._spelled_out(spliced(ids, places, places, added, np.arange(len(places)) + 1))
+            yield self._spelled_out(tokens[first:end].astype(self._id_type, copy=False), places)
             first = end
 
-    def _spelled_out(self, ids: Array) -> Array:
+    def _spelled_out(self, ids: Array, ends: Int64s) -> Array:
+        """The ends of documents are put in as if they were spelled too, so that the ids are copied only once."""
         places = np.flatnonzero(looked_up(self._kinds, ids) == _TO_BE_SPELLED)
-        if not len(places):
-            return ids
-        is_last = np.append(np.diff(places) > 1, True)  # of a stretch of such tokens: it is spelled with a line end
-        plain = self._folding.beyond_ascii(take_runs(*self._spellings, ids[places] + is_last * self._first_byte))
+        among = places.searchsorted(ends)
+        spelled = np.insert(ids[places].astype(np.int64), among, self._end)
+        begins = np.insert(places, among, ends)
+        stops = begins + (spelled != self._end)
+        is_last = np.append(begins[1:] > stops[:-1], True)  # of a stretch of them: it is spelled with a line end
+        plain = self._folding.beyond_ascii(take_runs(*self._spellings, spelled + is_last * (self._end + 1)))
         is_line_end = plain == _LINE_END
-        ends = np.flatnonzero(is_line_end)
+        new_ends = np.flatnonzero(is_line_end)
         new = plain.compress(~is_line_end).astype(self._id_type) + self._id_type.type(self._first_byte)
-        return spliced(ids, places[np.roll(is_last, 1)], places[is_last] + 1, new, ends - np.arange(len(ends)))
+        return spliced(ids, begins[np.roll(is_last, 1)], stops[is_last], new, new_ends - np.arange(len(new_ends)))
 
 
 def _counted(sums: Array, beginnings: Array) -> tuple[Array, Int64s]:
