@@ -128,7 +128,10 @@ def _cut_at_blocks(shingles: Iterable[Shingles]) -> Iterator[tuple[int, Shingles
     for hashes, documents, counts in shingles:
         firsts, offsets = documents - documents % _CACHED_DOCUMENTS, offsets_of(counts)
         for low, high in itertools.pairwise([*np.flatnonzero(firsts_in(firsts)).tolist(), len(firsts)]):
-            yield int(firsts[low]), Shingles(hashes[offsets[low] : offsets[high]], documents[low:high], counts[low:high])
+            yield (
+                int(firsts[low]),
+                Shingles(hashes[offsets[low] : offsets[high]], documents[low:high], counts[low:high]),
+            )
 
 
 def _sources(is_empty: Bools) -> tuple[Array, Bools]:

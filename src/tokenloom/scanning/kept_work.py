@@ -7,6 +7,7 @@ what is missing or damaged is worked out again, and so is a document that was ed
 
 import base64
 import json
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -22,7 +23,7 @@ import xxhash
 from tokenloom import storage
 from tokenloom._version import __version__
 from tokenloom.arrays import Array, Bools, Int64s, digest, firsts_in, groups
-from tokenloom.arrow_buffers import as_arrow
+from tokenloom.arrow_buffers import as_arrow, in_one_chunk
 from tokenloom.corpus.identity import shard_identity
 from tokenloom.corpus.stream import Stream
 from tokenloom.errors import TokenloomError
@@ -124,13 +125,16 @@ def _as_parquet(rows: Rows, is_scanned: Bools) -> pa.Buffer:
     notes: dict[str, Any] = {"scanned": base64.b64encode(np.packbits(is_scanned).data).decode()}
     encodings = {}
     if isinstance(rows, np.ndarray):
-        notes["fields"], columns = rows.dtype.descr, dict(_columns_of(rows))
+        notes["fields"], rows = rows.dtype.descr, pa.table({name: _as_column(rows[name]) for name in _fields_of(rows)})
         # Signed fields are counts and places, whose differences are small. Unsigned ones are hashes.
-        encodings = {name: "DELTA_BINARY_PACKED" for name, values in columns.items() if values.dtype.kind == "i"}
-        rows = pa.table({name: as_arrow(values) for name, values in columns.items()})
+        encodings = {
+            field.name: "DELTA_BINARY_PACKED" for field in rows.schema if pa.types.is_signed_integer(field.type)
+        }
     content = pa.BufferOutputStream()
     table = rows.replace_schema_metadata({_NOTES: json.dumps(notes)})
-    pq.write_table(table, content, compression="zstd", use_dictionary=False, column_encoding=encodings)
+    pq.write_table(
+        table, content, compression="zstd", use_dictionary=False, write_statistics=False, column_encoding=encodings
+    )
     return content.getvalue()
 
 
@@ -150,14 +154,19 @@ def _read(file: _File) -> tuple[NumberedRows, Bools] | None:
     rows = table.replace_schema_metadata(None)
     if "fields" in notes:
         rows = np.empty(len(table), list(map(tuple, notes["fields"])))
-        for name, values in _columns_of(rows):
-            values[:] = np.concatenate([values[:0], *map(np.from_dlpack, table[name].chunks)])
+        for name in _fields_of(rows):
+            stored = in_one_chunk(table[name]).buffers()[1] or b""
+            rows[name] = np.frombuffer(stored, rows.dtype[name], len(rows))
     return NumberedRows.among(rows, file.first + np.flatnonzero(is_scanned)), is_scanned
 
 
-def _columns_of(rows: Array) -> Iterator[tuple[str, Array]]:
-    """A structured array as named views of one dimension. A field with several values gives one for each."""
-    for name in rows.dtype.names or ():
-        values = rows[name].view(np.uint8) if rows[name].dtype == np.bool_ else rows[name]
-        for place in np.ndindex(values.shape[1:]):
-            yield "_".join([name, *map(str, place)]), values[:, *place]
+def _fields_of(rows: Array) -> list[str]:
+    return [name for name in rows.dtype.names or () if rows.dtype[name].itemsize]
+
+
+def _as_column(field: Array) -> pa.Array:
+    """Several values for each row are stored as their bytes, which is twice as quick as a column for each."""
+    if field.ndim == 1:
+        return as_arrow(field.view(np.uint8) if field.dtype == np.bool_ else field)
+    kind = pa.binary(field.itemsize * math.prod(field.shape[1:]))
+    return pa.Array.from_buffers(kind, len(field), [None, pa.py_buffer(np.ascontiguousarray(field))])

@@ -157,10 +157,18 @@ def _path_of(ledger: Ledger[Receipt], unit: Unit) -> str:
 
 def _write_rows(file: storage.NewFile, rows: Rows) -> None:
     if isinstance(rows, np.ndarray):
-        np.lib.format.write_array(file, rows, allow_pickle=False)
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(rows))
+        file.write(np.ascontiguousarray(rows).view(np.uint8).data)
         return
     with pa.ipc.new_stream(ArrowSink(file), rows.schema) as writer:
         writer.write_table(rows)
+
+
+def _array_in(data: bytes) -> Array:
+    """The rows of a `.npy` file, read-only. NumPy's own reader would copy them twice."""
+    np.lib.format.read_magic(file := io.BytesIO(data))
+    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -188,7 +196,7 @@ class ScanFolder:
         data = storage.read_bytes(path)
         try:
             if data.startswith(_NPY_MAGIC):
-                return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+                return _array_in(data)
             table = pa.ipc.open_stream(data).read_all()
             table.validate(full=True)
             return table
