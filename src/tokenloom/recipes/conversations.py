@@ -272,8 +272,8 @@ def _generation_prompt(template: ChatTemplate, prompt: list[Message], tools: Any
 
 def _note_calls(conversation: _Conversation, text: str, spoken: list[Span]) -> None:
     """Note it if a tool call's name is missing from the assistant's part of the text."""
-    turns = (each for each in conversation.messages if "tool_calls" in each and each["role"] == "assistant")
-    if names := [str(function_of(call).get("name", "")) for each in turns for call in each["tool_calls"]]:
+    if turns := [each for each in conversation.messages if "tool_calls" in each and each["role"] == "assistant"]:
+        names = [str(function_of(call).get("name", "")) for each in turns for call in each["tool_calls"]]
         said = "".join(text[begin:end] for begin, end in spoken)
         if any(said.count(name) < count for name, count in Counter(names).items()):
             cause = f"the chat template leaves out a tool call. Pass {_OTHER_TEMPLATE}"

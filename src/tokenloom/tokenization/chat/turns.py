@@ -205,8 +205,10 @@ class TurnFinder:
 
     def _end(self, text: str, start: int, end: int, limit: int) -> int:
         turn = text[start:end].rstrip()
-        if tail := next((each for each in self._long_tails if turn.endswith(each)), ""):
-            turn = turn[: len(turn) - len(tail) + self._closing_size]
+        for tail in self._long_tails:
+            if turn.endswith(tail):
+                turn = turn[: len(turn) - len(tail) + self._closing_size]
+                break
         last_tokens: list[str] = self._special.findall(turn, max(len(turn) - _LONGEST_END_TOKEN, 0))
         if not (last_tokens and turn.endswith(last_tokens[-1])):
             # No end-of-turn token. The one that comes next serves: the next role's (GLM), or an EOS after the loop.
