@@ -167,6 +167,14 @@ def test_each_skip_is_listed_with_its_own_line_and_words(tmp_path):
     ]
 
 
+def test_records_with_the_same_keys_may_be_bad_in_different_ways(tmp_path):
+    records = ["good", {"a": 1}, {"a": {"b": 1}}, {"a": [{"text": "x"}]}, {"a": 2}, {"text": 1}, {"text": "fine"}, {}]
+    tl.prepare(write_jsonl(tmp_path / "in.jsonl", records), tmp_path / "out", tokenizer="bytes", on_error="skip")
+    reasons = [json.loads(line)["reason"] for line in (tmp_path / "out/skipped.jsonl").read_bytes().splitlines()]
+    words = ["found: a)", "found: a.b)", 'items of "a"', "found: a)", "is a number", "found: none"]
+    assert all(each in reason for each, reason in zip(words, reasons, strict=True))
+
+
 def test_a_field_flag_given_twice_is_refused(tmp_path, cli):
     outcome = cli("prepare", "a.jsonl", "--out", tmp_path, "--text-field", "title", "--text-field=body")
     assert outcome.code == 1 and "--text-field is given 2 times" in outcome.err
