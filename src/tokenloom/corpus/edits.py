@@ -105,6 +105,8 @@ class _FileInMemory(StoredFile):
 class _Seams(Shard):
     """Only runs point into it. No document is said to come from it."""
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # those in memory have no path to tell them apart
+
     def __init__(self, tokens: StoredArray) -> None:
         self.path, self.tokens = tokens.file.path, tokens
 
@@ -124,7 +126,7 @@ class Untrained(Shard):
         self.path, self.tokens, self.shard = shard.path, shard.tokens, shard
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Untrained) and other.shard is self.shard
+        return isinstance(other, Untrained) and other.shard == self.shard
 
     def __hash__(self) -> int:
         return ~hash(self.shard)

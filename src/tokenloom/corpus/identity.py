@@ -92,7 +92,7 @@ def overrides_of(source: Source) -> list[str]:
 def _documents_of(stream: Stream) -> object:
     """Its fingerprint, and what that leaves out: some facts of each shard, and any edits."""
     of_shards = storage.overlapped(_beyond_the_fingerprint, stream.shards, stream.is_remote)
-    return [stream.fingerprint, of_shards, *(edits.checksum for edits in stream.edits)]
+    return [stream.fingerprint, of_shards, *dict.fromkeys(edits.checksum for edits in stream.edits)]
 
 
 def _beyond_the_fingerprint(shard: Shard) -> object:

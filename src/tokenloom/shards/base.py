@@ -74,6 +74,15 @@ class Shard(PicklesLightly, ABC):
     @abstractmethod
     def __init__(self, path: str, options: OpenOptions) -> None: ...
 
+    def __eq__(self, other: object) -> bool:
+        """Two loads of one shard are equal, so a dataset is the same whether it was loaded whole or put together."""
+        if self is other or not isinstance(other, Shard) or type(other) is not type(self) or other.path != self.path:
+            return self is other
+        return (other.description_checksum, other.content_key) == (self.description_checksum, self.content_key)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
     @classmethod
     def recognises(cls, path: str, options: OpenOptions) -> bool:
         """Whether a file with one of this format's suffixes is in this format."""
