@@ -28,7 +28,7 @@ from tokenloom.storage.waiting import pause
 
 _WRITERS = "writers"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 30  # in seconds, between looks at the other parts' receipts
-_SILENT_SECONDS = 60  # after so long, a part says which others it waits for
+SILENT_SECONDS = 60  # after so long, a part says which others it waits for
 _LISTED_PARTS = 10
 
 
@@ -270,7 +270,7 @@ def _wait_for(
     job: Job[U, R, Result], stage: Sequence[U], settings: RunSettings, finished: Callable[[], Result | None]
 ) -> Result | None:
     """Wait until the other parts have ended the stage. If they have finished the whole job, return its result."""
-    seconds, silent_until = _SHORTEST_PAUSE, time.monotonic() + _SILENT_SECONDS
+    seconds, silent_until = _SHORTEST_PAUSE, time.monotonic() + SILENT_SECONDS
     while not _has_ended(stage, names := job.ledger.names()):
         if (result := finished()) is not None:
             return result

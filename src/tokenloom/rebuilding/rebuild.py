@@ -1,5 +1,7 @@
 """`tl.rebuild`. Each step is a call of its own command, so it resumes and runs on any engine as that does."""
 
+import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ from tokenloom.errors import TokenloomError, warn
 from tokenloom.finding.find import find
 from tokenloom.inspection.chain import SETTINGS
 from tokenloom.jobs.engines import check_engine, parse_part
+from tokenloom.jobs.job import SILENT_SECONDS
 from tokenloom.jobs.locks import FolderInUse
 from tokenloom.leakage.leaks import leaks
 from tokenloom.loading.load import load, load_node, try_load_node
@@ -68,7 +71,7 @@ def results_of(plan: RebuildPlan, settings: RebuildSettings) -> Iterator[Dataset
         try:
             result = _run(step, settings)
             if result is None and settings.together:
-                result = _awaited(step.out)
+                result = _awaited(step.out, "other parts")
         except TokenloomError as error:
             raise TokenloomError(f"Step {number} of {len(plan.steps)}, {step.command}: {error}") from error
         yield result
@@ -91,7 +94,7 @@ def _selected(arguments: dict[str, Any], settings: RebuildSettings) -> Dataset |
     if not settings.overwrite and _is_made(SelectSettings(**arguments)):
         return load(out)
     if part and part[0] and settings.together:
-        _awaited(out)
+        _awaited(out, f"part 0/{part[1]}")
         if _is_made(SelectSettings(**arguments)):
             return load(out)
     try:
@@ -102,8 +105,14 @@ def _selected(arguments: dict[str, Any], settings: RebuildSettings) -> Dataset |
         return None
 
 
-def _awaited(out: str) -> Dataset:
+def _awaited(out: str, writer: str) -> Dataset:
+    silent_until = time.monotonic() + SILENT_SECONDS
     while not _holds_a_selection(out):
+        if time.monotonic() >= silent_until:
+            warn(
+                f"Still waiting for {writer} to write {out}. If a part is not running, start it with the same command."
+            )
+            silent_until = math.inf
         pause(_PAUSE_SECONDS)
     return load(out)
 

@@ -16,8 +16,9 @@ from tokenloom.jobs.work import Work
 from tokenloom.loading import selection_files as files
 from tokenloom.loading.load import load
 from tokenloom.scanning.selection_writer import FolderWriter, MemoryWriter, SelectionWriter
+from tokenloom.spelling import option
 from tokenloom.tree.node import Node
-from tokenloom.tree.steps import Step
+from tokenloom.tree.steps import Step, from_stored, with_inputs
 
 # Adds the documents to the writer, and returns the notes to keep with them. It is also given an empty local folder.
 Choose = Callable[[SelectionWriter, str], dict[str, Any]]
@@ -41,6 +42,22 @@ def check_is_for_a_selection(out: str) -> None:
         raise TokenloomError(f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another `out`.")
 
 
+def _settings_of(step: Step) -> dict[str, Any]:
+    """Its arguments as plain JSON data, in which whatever it read is known by its content."""
+    settings = with_inputs(step.arguments, lambda each: {"input": each.identity or each.name})
+    # The command line gives a list where Python may give its one item.
+    return {name: each[0] if isinstance(each, list) and len(each) == 1 else each for name, each in settings.items()}
+
+
+def _how_it_was(name: str, settings: dict[str, Any]) -> str:
+    if name in ("data", "phrases"):  # they have no flag
+        return f"with other {name}"
+    if name not in settings:
+        return f"without {option(name)}"
+    value = settings[name]
+    return f"with another value of {option(name)}" if isinstance(value, list | dict) else f"with {option(name, value)}"
+
+
 class SelectionJob(Job[U, Receipt, Dataset]):
     """A job whose result is a selection. It may have units, whose files are kept only until it has finished.
 
@@ -61,7 +78,8 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         units: Sequence[U] = (),
     ) -> None:
         self._parent, self._out, self._step, self._choose = parent, out, step, choose
-        self.ledger, self.units, self.plan = ledger, units, Plan(key, len(units), {}, step.command, files.SELECTION)
+        self.ledger, self.units = ledger, units
+        self.plan = Plan(key, len(units), _settings_of(step), step.command, files.SELECTION)
         self._generation = 1
 
     @property
@@ -79,10 +97,18 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         if not storage.exists(f"{self.ledger.out}/{files.SELECTION}"):
             return None
         record = self._record()
-        return self.plan._replace(key=record.notes.get("key", "") if record else "")
+        plan = self.plan._replace(key=record.notes.get("key", "") if record else "")
+        if not (record and record.step):
+            return plan
+        step = from_stored(record.step, self.ledger.out)
+        return plan._replace(command=step.command, settings=_settings_of(step))
 
     def describe(self, earlier: Plan) -> str:
-        return "a selection" if self.finished_plan() else super().describe(earlier)
+        then, now, is_finished = earlier.settings, self.plan.settings, self.finished_plan() is not None
+        differing = [_how_it_was(name, then) for name in then | now if then.get(name) != now.get(name)]
+        if not (then and differing and earlier.command == self.plan.command):
+            return "a selection" if is_finished else super().describe(earlier)
+        return f"{'a selection that was made' if is_finished else 'work that was begun'} {' and '.join(differing)}"
 
     def check(self) -> None:
         out = self.ledger.out
