@@ -247,6 +247,38 @@ def test_copies_sought_in_more_than_the_root_must_cover_the_new_data():
     assert seen(again) == seen(tl.select(both, without=tl.duplicates("all.yaml")))
 
 
+def test_a_side_search_that_misses_new_data_is_told_when_the_root_was_edited_in_place():
+    Path("now.yaml").write_text("type: file\npath: crawl/june\n")
+    tl.select("now.yaml", "clean", cut=tl.find("all.yaml", "ab"))
+    tl.select("all.yaml", "partly", cut=tl.find("crawl/july", "ab"))
+    prepared(Path("crawl/august"), records(OLD[:5]), keep="id")
+    tl.discover("crawl", "next.yaml")
+    shutil.copy("next.yaml", "now.yaml")
+    with pytest.raises(tl.TokenloomError, match="Add the new data to it"):
+        tl.rebuild("clean", "again", on="now.yaml")
+    with pytest.warns(tl.TokenloomWarning, match="crawl/july again, which covers only a part"):
+        tl.rebuild("partly", "again", on="now.yaml")
+
+
+@pytest.mark.parametrize("how", [{"where": "document != 3"}, {"join": "marks.csv", "on": "document=n"}])
+def test_numbers_of_documents_are_not_applied_to_other_data(how):
+    Path("marks.csv").write_text("n,mark\n3,1\n")
+    first = tl.select("crawl/june", "clean", **how)
+    with pytest.raises(tl.TokenloomError, match="the same numbers mean other documents"):
+        tl.rebuild("clean", "again", on="all.yaml")
+    assert seen(tl.rebuild("clean", "again", on="crawl/june")) == seen(first)
+
+
+def test_what_the_root_excluded_does_not_come_back():
+    tl.select("crawl/june", "takedown", where="source_row = 7")
+    for name, path in (("old", "crawl/june"), ("new", "all.yaml")):
+        Path(f"{name}.yaml").write_text(f"type: file\npath: {path}\nstages: [{{from_tokens: 0, exclude: [takedown]}}]")
+    tl.select("old.yaml", "clean")
+    with pytest.raises(tl.TokenloomError, match=r"bring back 1 document that old\.yaml excluded"):
+        tl.rebuild("clean", "again", on="all.yaml")
+    assert seen(tl.rebuild("clean", "again", on="new.yaml")) == seen(tl.select("new.yaml"))
+
+
 def test_without_other_data_an_edited_config_changes_nothing():
     first = tl.select("all.yaml", "clean", without=tl.find("all.yaml", "ab"))
     Path("all.yaml").write_text("type: file\npath: crawl/july\n")

@@ -4,6 +4,7 @@ import functools
 import pickle
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -244,8 +245,12 @@ def test_spans_of_another_text_are_refused_and_those_of_the_same_text_apply(data
     untouched = tl.select(first, cut=tl.select(late, where="n >= 20"))
     assert all_texts(untouched)[19:21] == [ORIGINALS[19][3:], ORIGINALS[20][:-2]]
     assert all_texts(tl.select(tl.select(data, mask=late), cut=late)) == [text[:-2] for text in ORIGINALS]
-    with pytest.raises(tl.TokenloomError, match="has no spans, since those of its parent do not fit"):
+    with pytest.raises(tl.TokenloomError, match="has no spans for its edited documents"):
         tl.select(data, cut=tl.select(late, cut=late))
+    members = [tl.select(tl.select(late, where="n < 20"), cut=with_spans(data, ":")), tl.select(late, where="n >= 20")]
+    partly_edited = tl.select({"type": "concatenated", "datasets": members})
+    with pytest.raises(tl.TokenloomError, match="has no spans for its edited documents"):
+        tl.select(partly_edited, cut=partly_edited)
     with pytest.raises(tl.TokenloomError, match=r"has no spans\. .* pass it as `without`"):
         tl.select(data, mask=data.select([1]))
     with pytest.raises(tl.TokenloomError, match=r"has no spans\. "):
@@ -271,6 +276,17 @@ def test_a_blend_that_lists_a_document_with_and_without_edits_takes_the_spans_fo
     assert all_texts(result) == [re.sub(pattern, "!", text) for text in all_texts(both)]
     with pytest.raises(tl.TokenloomError, match="another text than"):
         tl.select(both, cut=with_spans(data, pattern))
+
+
+def test_a_blend_of_datasets_that_were_loaded_apart_is_stored_and_opens_again(tmp_path):
+    paths = [prepared(tmp_path / name, [{"text": name + end, "n": 1} for end in "12"], keep="n") for name in "ab"]
+    cut = tl.select(paths[0], cut=tl.find(paths[0], "2"))
+    members = [tl.load(paths[0]), cut, cut.select([1]), tl.load(paths[1])]
+    tl.select({"type": "concatenated", "datasets": members}, tmp_path / "out", group_by="n")
+    stored = tl.load(tmp_path / "out")
+    assert all_texts(stored) == ["<eos>".join(["a1", "a2", "a1", "a", "a", "b1", "b2"])]
+    pieces = stored.samples(stored.num_tokens - 1).locate(0)
+    assert [f"{Path(each.source).stem}{each.row}" for each in pieces] == ["a1", "a2", "a1", "a2", "a2", "b1", "b2"]
 
 
 def test_a_part_that_stands_in_two_groups_is_no_copy_of_itself(tmp_path):

@@ -16,6 +16,7 @@ from families import DATA, INTEROP
 from helpers import documents_of, prepared, some_texts, texts_of, write_jsonl
 
 import tokenloom as tl
+from tokenloom.scanning import scan
 from tokenloom.selecting import repeats as select_repeats
 from tokenloom.selecting import steps as select_steps
 
@@ -255,6 +256,33 @@ def test_a_join_on_several_columns_from_several_files_with_repeats(data, tmp_pat
     selected = tl.select(data, repeat="times", join=tmp_path / "scores", on="source_file,source_row")
     assert Counter(texts_of(selected)) == {text: n % 3 for n, text in enumerate(TEXTS) if n % 3}
     assert all(row["times"] == row["id"] % 3 for row in selected.table().to_pylist())
+
+
+def test_rows_of_one_input_are_not_joined_to_another_of_the_same_name(tmp_path):
+    for month in ("june", "july"):
+        (tmp_path / month).mkdir()
+        tl.prepare(
+            write_jsonl(tmp_path / month / "0.jsonl", [{"text": month}]), tmp_path / month / "out", tokenizer="bytes"
+        )
+    both = {"type": "concatenated", "datasets": [tl.load(tmp_path / month / "out") for month in ("june", "july")]}
+    row = {"source_name": "0.jsonl", "source_file": str(tmp_path / "june/0.jsonl"), "source_row": 1, "mark": 5}
+    marks = write_jsonl(tmp_path / "marks.jsonl", [row])
+    with pytest.raises(tl.TokenloomError, match=r"is that of both .*july/0.jsonl and .*june/0.jsonl"):
+        tl.select(both, join=marks, on="source_name,source_row")
+    assert tl.select(both, join=marks, on="source_file,source_row").table()["mark"].to_pylist() == [5, None]
+    assert tl.select(tmp_path / "june/out", join=marks, on="source_row,source_name").table()["mark"].to_pylist() == [5]
+
+
+def test_a_folder_that_holds_another_result_names_what_differs(data, tmp_path, cli, monkeypatch):
+    out = tmp_path / "hits"
+    tl.find(data, regex="a", out=out)
+    with pytest.raises(tl.TokenloomError, match='made with `regex="a"` and without `ignore_case`'):
+        tl.find(data, regex="b", ignore_case=True, out=out)
+    with pytest.raises(tl.TokenloomError, match=r"made with other data\."):
+        tl.find(tl.load(data).select([0]), regex="a", out=out)
+    monkeypatch.setattr(scan, "UNIT_TOKENS", 50_000)
+    assert tl.find(data, "a", ignore_case=True, out=tmp_path / "half", part="0/2") is None
+    assert "work that was begun with --ignore-case." in cli("find", data, "a", "--out", tmp_path / "half").err
 
 
 def test_a_score_that_is_not_a_number_passes_no_threshold(data, tmp_path):

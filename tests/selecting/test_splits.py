@@ -91,6 +91,16 @@ def test_what_was_searched_in_training_alone_says_so(data, tmp_path, cli):
         tl.load(tmp_path / "cut", split="test")
 
 
+def test_a_split_of_which_only_one_member_was_searched_is_not_taken_for_clean(data, tmp_path):
+    other = prepared(tmp_path / "other", RECORDS[:30], splits="train=4,validation=1,test=1")
+    hits = [tl.find(data, "page", split="all"), tl.find(other, "page")]
+    both = {"type": "concatenated", "datasets": [{"type": "file", "path": path} for path in (data, other)]}
+    tl.select(both, tmp_path / "cut", cut={"type": "concatenated", "datasets": hits})
+    assert not any("page" in text for text in texts_of(tmp_path / "cut"))
+    with pytest.raises(tl.TokenloomError, match="would still hold that text"):
+        tl.load(tmp_path / "cut", split="test")
+
+
 def test_the_sample_of_a_selection_with_splits_opens_whole():
     parent = DATA / "formats/v1/megatron"
     for split in ("train", "test"):

@@ -16,7 +16,7 @@ from tokenloom.queries.input_records import InputRecords, cannot_match, inputs_i
 from tokenloom.queries.join_files import TableFiles, as_key, read_tables
 from tokenloom.queries.sql import identifier, reason_of, rows_of, store
 from tokenloom.sampling.provenance import place_of
-from tokenloom.shards.columns import BUILT_IN_COLUMNS, spelled_as
+from tokenloom.shards.columns import BUILT_IN_COLUMNS, SOURCE_NAME, spelled_as
 from tokenloom.spans import SPANS
 from tokenloom.spelling import option
 from tokenloom.tokenization.text_map import Texts
@@ -116,8 +116,14 @@ class JoinedColumns:
 
     def _match_by_keys(self, files: TableFiles, ours: list[str], theirs: list[str], count: int) -> None:
         self._store("scores", files.blocks(self.names))
-        self._store("keys", (self._keys_of(documents, ours) for documents in _all_documents(count)))
+        lowered = [name.lower() for name in ours]
+        is_by_origin = sorted(lowered) == [SOURCE_NAME, "source_row"]
+        wanted = [*ours, "source_file"] if is_by_origin else ours
+        self._store("keys", (self._keys_of(documents, wanted) for documents in _all_documents(count)))
         run, keys = self._connection.execute, list(map(identifier, theirs))
+        if is_by_origin:
+            place = lowered.index(SOURCE_NAME)
+            self._check_names_one_input(f"key_{place}", keys[place], "key_2")
         listed, has_key = ", ".join(keys), " AND ".join(f"{key} IS NOT NULL" for key in keys)
         if SPANS in map(str.lower, self.names):  # what they mark would stay in the text, and no one would know
             has_spans = f"CAST({SPANS} AS VARCHAR) NOT IN ('', '[]')"
@@ -143,6 +149,16 @@ class JoinedColumns:
                 f"file's is {files.first_key!r}. Check `on`."
             )
         self._sort()
+
+    def _check_names_one_input(self, name: str, their_name: str, file: str) -> None:
+        """Members of a blend may each have an input of one name, and would then get one another's rows."""
+        used = f"SELECT {name}, min({file}), max({file}) FROM keys WHERE {name} IN (SELECT {their_name} FROM scores)"
+        query = f"{used} GROUP BY ALL HAVING min({file}) <> max({file}) ORDER BY ALL LIMIT 1"
+        for shared, one, other in self._connection.execute(query).fetchall():
+            raise TokenloomError(
+                f"{self._name}: the {SOURCE_NAME} {shared!r} is that of both {one} and {other}, so its rows would go "
+                f"to the documents of both. Join each member by itself, or by source_file in place of {SOURCE_NAME}."
+            )
 
     def _match_by_lines(self, files: TableFiles, records: InputRecords, count: int) -> None:
         """Match the n-th row with the n-th record. Columns that both sides have, such as an id, must then agree."""

@@ -12,15 +12,19 @@ from typing import Any
 
 from tokenloom import storage
 from tokenloom.datasets.dataset import Dataset
+from tokenloom.display import counted
 from tokenloom.errors import TokenloomError
 from tokenloom.inspection.chain import SETTINGS, command_of, name_of, short_path, shown_path
 from tokenloom.inspection.staleness import change_in, kept_copy, opening_of, place_now, recorded_result
+from tokenloom.lazy import lazy
 from tokenloom.loading.load import load_node, try_load_node
 from tokenloom.loading.selection_files import MODEL, OWN_NAME, STEPS, SelectionRecord, stored_model
 from tokenloom.scanning.recording import dataset_input, recorded_fields
 from tokenloom.scanning.stored_tokens import known_tokenizer
 from tokenloom.scoring.linear_model import LinearModel
+from tokenloom.selecting.select import numbering_used
 from tokenloom.settings.curation import RebuildSettings, ScoreSettings
+from tokenloom.tree.exclusions import excluded_documents, without_excluded
 from tokenloom.tree.node import Node
 from tokenloom.tree.steps import Step, StepInput, results_in_order, with_inputs
 
@@ -42,7 +46,7 @@ class RebuildPlan:
 
     Attributes:
         steps: in the order in which they run.
-        changes: a sentence for each input that is not as it was, so that the result may differ.
+        changes: a sentence for each input that is not as it was, or that leaves out some of the new data.
     """
 
     def __init__(self, settings: RebuildSettings) -> None:
@@ -58,6 +62,8 @@ class RebuildPlan:
         self._obstacles: list[str] = []
         self.changes: list[str] = []
         self.steps = list(map(self._planned, self._results))
+        if settings.on is not None:
+            self._check_keeps_exclusions()
         if self._obstacles:
             listed = "".join(f"\n  {each}" for each in dict.fromkeys(self._obstacles))
             raise TokenloomError(f"{name_of(last)} cannot be rebuilt, and nothing was written:{listed}")
@@ -77,6 +83,35 @@ class RebuildPlan:
         assert self._settings.on is not None and self._first.step
         return load_node(self._settings.on, **opening_of(self._first.step))
 
+    @lazy
+    def _old_root(self) -> Node | None:
+        """As it was, if that is still known: `on` may be the same config, with more in it."""
+        assert self._first.step
+        if kept := kept_copy(self.root, self._results):
+            return kept
+        return try_load_node(self.root.path, **opening_of(self._first.step)) if self.root.path else None
+
+    def _check_keeps_exclusions(self) -> None:
+        if self._old_root and (exclusions := self._old_root.exclusions):
+            included = without_excluded(self._load_on())
+            if count := int(excluded_documents(dataclasses.replace(included, exclusions=exclusions)).sum()):
+                self._obstacles.append(
+                    f"`on` would bring back {counted(count, 'document')} that {name_of(self.root)} excluded. Give it "
+                    "the same stages with exclude."
+                )
+
+    def _check_needs_no_numbers(self, result: StepInput, step: Step) -> None:
+        """Refuse a `select` that names documents by their numbers, which in other data are those of others."""
+        if not self._load_on().identity.changes_since({"documents": self.root.identity["documents"]}):
+            return
+        joined = step.arguments.get("join")
+        is_as_it_was = isinstance(joined, StepInput) and not change_in(joined)
+        if column := numbering_used(step.arguments.get("where"), step.arguments.get("on") if is_as_it_was else None):
+            self._obstacles.append(
+                f"{name_of(result)} was chosen or joined by the column {column}, and in `on` the same numbers mean "
+                "other documents. Run that step and those after it by hand, with the new numbers."
+            )
+
     def _planned(self, result: StepInput) -> PlannedStep:
         step, out = result.step, self._folders[result.key]
         assert step
@@ -91,6 +126,8 @@ class RebuildPlan:
             arguments["model"] = self._model_of(result, step)
         if self._settings.on is not None and "state" in arguments and "run" not in arguments:
             arguments |= self._run_behind(result, step)
+        if self._settings.on is not None and step.command == "select":
+            self._check_needs_no_numbers(result, step)
         line = command_of(Step(step.command, arguments), shown_path(out), {})
         values = with_inputs(arguments, lambda given: self._in_memory.get(given, short_path(given.path or "")))
         return PlannedStep(step.command, values, out, result.path, line)
@@ -147,17 +184,17 @@ class RebuildPlan:
 
     def _check_covers_new_data(self, result: StepInput, given: StepInput, opening: dict[str, Any]) -> None:
         """Refuse a side input that covers the old data and not the new, as the step would miss the new documents."""
-        assert self._first.step
-        old = self.root.path and try_load_node(self.root.path, **opening_of(self._first.step))
-        if not old or not given.path:
-            return
+        assert given.path
         held = {shard.content_key for shard in load_node(given.path, **opening).shards}
-        has_all = [all(shard.content_key in held for shard in node.shards) for node in (old, self._load_on())]
-        if has_all == [True, False]:
+        if held.issuperset(shard.content_key for shard in self._load_on().shards):
+            return
+        if self._old_root and held.issuperset(shard.content_key for shard in self._old_root.shards):
             self._obstacles.append(
                 f"{name_of(result)} read {name_of(given)}, which covers all of {name_of(self.root)} but not all "
                 "of `on`. Add the new data to it."
             )
+        else:
+            self.changes.append(f"{name_of(result)} reads {name_of(given)} again, which covers only a part of `on`.")
 
     def _function_for(self, result: StepInput, given: StepInput) -> StepInput:
         """A record only names a function, and nothing is ever imported by that name.

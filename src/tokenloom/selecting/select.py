@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenloom import storage
@@ -49,7 +49,7 @@ def select(settings: SelectSettings) -> Dataset:
     node = load_node(settings.data, **settings.opening, mmap=out is None)
     named = [*_edits_asked(settings), *(("without", each, "") for each in _as_list(without))]
     loaded = [load_node(given, mmap=False) for _, given, _ in named]
-    keys = [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
+    keys = _keys_in(on)
     run = None if settings.state is None else RunSoFar(settings, node)
     step = step_of("select", settings, node)
     tally = Tally(node)
@@ -88,7 +88,10 @@ def select(settings: SelectSettings) -> Dataset:
         return steps.notes()
 
     def choose_held_out(split: str, scratch: str, writer: SelectionWriter) -> dict[str, Any]:
-        _refuse_document_numbers([str(where or ""), *(key.partition("=")[0] for key in keys)])
+        if column := numbering_used(where, on):
+            raise TokenloomError(
+                f"its documents were chosen by the column {column}, which each split counts by itself."
+            )
         part = held_out.splits[split]
         with contextlib.ExitStack() as stack:
             steps = Steps(part, settings, keys, Tally(part), rankings, stack)
@@ -135,9 +138,11 @@ def _edits_asked(settings: SelectSettings) -> Iterator[tuple[str, Loadable, str]
     yield from (("mask", each, "") for each in _as_list(settings.mask))
 
 
-def _refuse_document_numbers(texts: list[str]) -> None:
-    """Refuse a choice by document number for a held-out split, where the same numbers mean other documents."""
-    if columns := mentioned_columns(" ".join(texts), ["document", "parent_document"]):
-        raise TokenloomError(
-            f"its documents were chosen by the column {columns[0]}, which each split counts by itself."
-        )
+def _keys_in(on: str | Sequence[str] | None) -> list[str]:
+    return [key.strip() for key in on.split(",")] if isinstance(on, str) else list(on or ())
+
+
+def numbering_used(where: str | None, on: str | Sequence[str] | None) -> str | None:
+    """A column of document numbers by which these arguments choose. In other data, those mean other documents."""
+    texts = [str(where or ""), *(key.partition("=")[0] for key in _keys_in(on))]
+    return next(iter(mentioned_columns(" ".join(texts), ["document", "parent_document"])), None)

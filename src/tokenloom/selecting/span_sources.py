@@ -71,6 +71,11 @@ class SpanSource:
     def _found_by_part(self) -> Iterator[tuple[Parts, Spans, Int64s]]:
         """The parts that have spans, with those and with a hash of their tokens."""
         found = self.asked.found
+        if found.num_documents and _has_lost_spans(found):
+            raise TokenloomError(
+                f"{self.asked.name} has no {SPANS} for its edited documents, since those of their parent do not fit "
+                "the new text. Find the spans again in this dataset, or make all edits in one `select`."
+            )
         stream, table, has_values = found.stream, DocumentTable(found), not found.num_documents
         for rows in table.blocks(["document", SPANS]) if spelled_as([SPANS], table.names) else ():
             documents, has_values = as_numbers(rows[0]), has_values or rows[1].null_count < len(rows)
@@ -82,11 +87,9 @@ class SpanSource:
             for batch in batches_of(stream.lengths_of(documents[listed])):
                 yield self._with_hashes(documents[listed[batch]], spans.take(listed[batch]))
         if not has_values:
-            had_spans = stream.is_edited and spelled_as([SPANS], table.names)
-            was_edited = ", since those of its parent do not fit its edited text" if had_spans else ""
             raise TokenloomError(
-                f"{self.asked.name} has no {SPANS}{was_edited}. `find`, `leaks` and `duplicates` of passages give that "
-                "column. To leave whole documents out, pass it as `without`."
+                f"{self.asked.name} has no {SPANS}. `find`, `leaks` and `duplicates` of passages give that column. "
+                "To leave whole documents out, pass it as `without`."
             )
 
     def _with_hashes(self, documents: Int64s, spans: Spans) -> tuple[Parts, Spans, Int64s]:
@@ -115,6 +118,16 @@ class SpanSource:
         rows = ranges(first_parts, counts)
         low, high = (np.clip(np.repeat(each, counts), begins[rows], ends[rows]) - begins[rows] for each in (low, high))
         return Spans.of(rows, low, high, len(tokens))
+
+
+def _has_lost_spans(node: Node) -> bool:
+    """Whether an edit has made the column null for any of its members, where that would pass for nothing found."""
+    if (selection := node.selection) is None:
+        return any(map(_has_lost_spans, [node.sliced[0]] if node.sliced else node.members))
+    if selection.edits and selection.edits.changes_text:
+        return bool(spelled_as([SPANS], DocumentTable(node).names))
+    has_its_own = selection.evidence and spelled_as([SPANS], selection.evidence.schema.names)
+    return not has_its_own and _has_lost_spans(selection.parent)
 
 
 def _holds_all(stream: Stream, other: Stream) -> bool:

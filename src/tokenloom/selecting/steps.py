@@ -32,7 +32,7 @@ from tokenloom.selecting.run_so_far import SEEN, RunSoFar
 from tokenloom.selecting.tally import Tally
 from tokenloom.settings.curation import SelectSettings
 from tokenloom.shards.columns import spelled_as
-from tokenloom.tree.exclusions import have_a_shard_in_common
+from tokenloom.tree.exclusions import has_part_of_a_folder, have_a_shard_in_common
 from tokenloom.tree.node import Node
 from tokenloom.tree.table import BLOCK_DOCUMENTS, DocumentTable
 
@@ -147,8 +147,9 @@ class Steps:
         return _stepped(step, blocks)
 
     def is_reached_by(self, asked: Asked) -> bool:
-        """Whether it was found in data that has any shard of this held-out split. If not, the notes say so."""
-        if have_a_shard_in_common(asked.found, self._node):
+        """Whether it was found in data that has any shard of this held-out split. The notes say if it missed some."""
+        is_reached = have_a_shard_in_common(asked.found, self._node)
+        if is_reached and not has_part_of_a_folder(asked.found, self._node):
             return True
         if asked.option in ("cut", "replace"):
             raise TokenloomError(
@@ -156,7 +157,7 @@ class Steps:
                 'Search again with `split="all"`.'
             )
         self._unreached.append(asked.found.name)
-        return False
+        return is_reached
 
     def without(self, blocks: Iterable[Chosen], asked: Asked) -> Iterator[Chosen]:
         asked.check_reaches(self._node)

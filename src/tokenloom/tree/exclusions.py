@@ -67,6 +67,12 @@ def have_a_shard_in_common(one: Node, other: Node) -> bool:
     return len(_only_in(one, other)) < len(one.shards)
 
 
+def has_part_of_a_folder(selection: Node, dataset: Node) -> bool:
+    """Whether it lacks a shard of the dataset though it has another from that folder, such as one of another split."""
+    folders = {storage.parent(shard.stem) for shard in selection.shards}
+    return any(storage.parent(shard.stem) in folders for shard in _only_in(dataset, selection))
+
+
 def _only_in(one: Node, other: Node) -> list[Shard]:
     theirs = {shard.content_key for shard in other.shards}
     return [shard for shard in one.shards if shard.content_key not in theirs]
