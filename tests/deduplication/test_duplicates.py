@@ -231,6 +231,10 @@ def test_a_copy_has_the_same_request_and_the_same_answer_whatever_the_system_pro
     assert originals_of(data, exact=True, on="trained") == same_answers | {24: 4, 26: 21}
 
 
+def test_short_documents_of_symbols_alone_meet_their_copies(tmp_path):
+    assert originals_of(prepared(tmp_path / "data", ["==+==", "<->", "== + ==\n", "word"])) == {2: 0}
+
+
 def test_a_system_prompt_that_only_two_chats_share(bpe, tmp_path):
     records = [chat(request, "Yes.", system=prose(random.Random(0), 300)) for request in ("A dog?", "A cat?")]
     assert originals_of(prepared(tmp_path / "data", records, tokenizer=bpe, messages_field="messages")) == {}

@@ -75,7 +75,8 @@ def find_passages(scan: Scan, settings: DuplicatesSettings) -> Findings | None:
 def _check_has_passages(node: Node, tokenizer: Tokenizer, hasher: LineHasher) -> None:
     remedy = "Leave `passages` out to find whole documents."
     if not hasher.knows_line_ends:
-        raise TokenloomError(f"`passages` are whole lines, but {tokenizer.name} keeps no line ends. {remedy}")
+        lack = f"{tokenizer.name} keeps no line ends, or only as a special token"
+        raise TokenloomError(f"`passages` are whole lines, but {lack}. {remedy}")
     if any(shard.holds_pairs or shard.holds_prompts for shard in node.shards):
         raise TokenloomError(f'"{node.name}" holds preference pairs or prompts, which have no `passages`. {remedy}')
 

@@ -30,7 +30,7 @@ _FEWEST = 3  # or if there are fewer than that, but at least so many, and all sh
 _COUNTED_TOKENS = 1 << 22  # shared text is looked for in so many at a time
 _SAMPLED_FROM = 1 << 20  # documents
 
-VERSION = 4  # of the rows, and of what makes a copy. Rows and results of another version are never used
+VERSION = 5  # of the rows, and of what makes a copy. Rows and results of another version are never used
 _TOKENS_PER_WORD = 16  # a document with more is mostly symbols
 _ROUGH_LOSS = 1.25
 
@@ -200,7 +200,7 @@ class Signer:
             shingles = (each._replace(documents=owners[each.documents]) for each in self.compared.shingles(words))
             return np.column_stack([bands_of(shingles, len(of_all), threshold), of_all])
         rough = self.compared.words_of.roughly(tokens.content)
-        of_all = np.full(len(rough), NO_BAND, np.uint64)
+        of_all = rough.lengths.astype(np.uint64)  # so it is not `NO_BAND` for an empty word, whose shingle is 0
         # Symbols are no rough words, so an edit changes a larger share of a document's rough shingles.
         bands = bands_of(_added_to(of_all, shingles_of(rough)), len(rough), threshold**_ROUGH_LOSS)
         if len(symbols := np.flatnonzero(tokens.content.lengths > _TOKENS_PER_WORD * rough.lengths)):

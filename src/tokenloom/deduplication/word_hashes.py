@@ -24,7 +24,7 @@ from tokenloom.tokenization.decoding import check_ids
 
 SINGLE_LETTER = 1  # this bit is set in the hash of a word of one letter or digit, and in no other
 
-_PIECE_TOKENS = 1 << 22
+_PIECE_TOKENS = 1 << 20
 _CACHED_TOKENS = 1 << 16  # the arrays for so many stay in the processor's cache
 _BASE = 0x9E3779B5
 _PUNCTUATION = b".,;:!?'\""
