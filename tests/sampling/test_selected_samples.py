@@ -8,6 +8,8 @@ from helpers import prepared
 from numbered import blend, numbered, rebuilt, some_lengths, whole_run
 
 import tokenloom as tl
+from tokenloom.corpus.address_space import _rejoined
+from tokenloom.order.runs import Runs
 
 PICKS = [*range(59, 0, -3), 5, 5, 6, 7, 0]
 
@@ -30,6 +32,15 @@ def test_batches_are_those_of_a_copy(tmp_path, packing, options):
         batch = whole_run(samples)
         for field in ("input_ids", "targets", "position_ids", "cu_seqlens"):
             assert np.array_equal(getattr(batch, field), getattr(expected, field)), field
+
+
+def test_runs_are_copied_as_one_only_if_they_follow_each_other_in_both_a_row_and_a_shard():
+    # Row, column, start, length and shard. After the first two come: a gap in the shard, the next row, another shard,
+    # and a gap in the row.
+    given = [(0, 0, 10, 2, 0), (0, 2, 12, 3, 0), (0, 5, 16, 3, 0), (1, 0, 19, 2, 0), (1, 2, 21, 2, 1), (1, 5, 23, 1, 1)]
+    *fields, places = np.array(given[::-1]).T
+    runs, places = _rejoined(Runs(*fields), places)
+    assert list(zip(*runs, places, strict=True)) == [(0, 0, 10, 5, 0), *given[2:]]
 
 
 def test_shards_of_different_widths_share_a_row(tmp_path):

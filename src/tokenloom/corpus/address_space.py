@@ -15,7 +15,8 @@ from tokenloom.shards.base import Shard
 from tokenloom.storage import overlapped
 from tokenloom.storage.random_access import reads_reach_the_disk
 
-_BYTES_AT_ONCE = 1 << 18  # a gather makes a copy on the way, which at this size stays in the processor's cache
+# A gather makes a copy on the way. More would fall out of the processor's cache, and less means more waits for the GIL.
+_BYTES_AT_ONCE = 1 << 20
 
 
 class AddressSpace(PicklesLightly):
@@ -26,6 +27,12 @@ class AddressSpace(PicklesLightly):
         self.dtype = dtype if dtype.kind in "iu" else np.dtype(np.int64)
         self.masked_shards: Bools = np.array([shard.has_loss_mask for shard in shards])
         self.has_loss_mask = bool(self.masked_shards.any())
+        # For each shard, the first with the same tokens: a view of masked text has those of another.
+        stored, firsts = (
+            [shard.shard if isinstance(shard, Untrained) else shard for shard in shards],
+            dict[Shard, int](),
+        )
+        self._token_places = np.array([firsts.setdefault(shard, place) for place, shard in enumerate(stored)])
         self.pair_shards: Bools = np.array([shard.holds_pairs for shard in self.stream.shards])
         self.holds_pairs = bool(self.pair_shards.any())
         tokenizers = (shard.description.tokenizer for shard in shards if shard.description)
@@ -35,12 +42,29 @@ class AddressSpace(PicklesLightly):
         """The same runs, each within one document, and their documents."""
         return runs.cut(self.stream.document_at, self.stream.offsets)
 
-    def gather(self, runs: Runs) -> "Gather":
-        """The same runs, each within one shard, and in the order of their shards."""
-        runs, places = self.stream.in_shards(runs)
+    def gathers(self, runs: Runs) -> tuple["Gather", "Gather"]:
+        """The same runs, each within one shard: as their tokens are copied, and as their masks are."""
+        pieces, places = self.stream.in_shards(runs.pick(np.argsort(runs.start)))  # a search in order is quicker
         narrow = places.astype(np.min_scalar_type(len(self.stream.run_shards)))  # narrow keys get a radix sort
         order = np.argsort(narrow, kind="stable")
-        return Gather(self.stream, runs.pick(order), places[order])
+        cut = Gather(self.stream, pieces.pick(order), places[order])
+        if len(places) <= len(runs.row):
+            return cut, cut
+        return Gather(self.stream, *_rejoined(cut.runs, self._token_places[cut.places])), cut
+
+
+def _rejoined(runs: Runs, places: Int64s) -> tuple[Runs, Int64s]:
+    """In the order of their places, and with those made one that follow each other both in a row and in a shard.
+
+    Selections cut runs at each document and each mask, and a copy costs more by the run than by the token.
+    """
+    width = int((runs.column + runs.length).max()) + 1
+    targets = (places * (runs.row.max() + 1) + runs.row) * width + runs.column
+    order = np.argsort(targets)
+    runs, targets = runs.pick(order), targets[order]
+    goes_on = (np.diff(targets) == runs.length[:-1]) & (np.diff(runs.start) == runs.length[:-1])
+    firsts = np.flatnonzero(np.append(True, ~goes_on))
+    return runs.pick(firsts)._replace(length=np.add.reduceat(runs.length, firsts)), places[order[firsts]]
 
 
 @dataclass(frozen=True)
@@ -67,15 +91,16 @@ class Gather:
 
     def untrained_into(self, rows: Bools, masked_shards: Bools) -> None:
         """Flag the tokens that take no loss. Text that an edit masked has no mask to read: all of it is flagged."""
-        masked, flat, to_read = np.flatnonzero(masked_shards[self.places]), rows.reshape(-1), [self.places[:0]]
+        masked, to_read = np.flatnonzero(masked_shards[self.places]), [self.places[:0]]
+        into, flags = rows.reshape(-1).data, np.ones(rows.shape[1], np.bool_).data  # quicker to slice than arrays
         for shard, low, high in self._by_shard(masked):
             if not isinstance(shard, Untrained):
                 to_read.append(masked[low:high])
                 continue
             runs = self.runs.pick(masked[low:high])
             begins = runs.row * rows.shape[1] + runs.column
-            for begin, end in zip(begins.tolist(), (begins + runs.length).tolist(), strict=True):
-                flat[begin:end] = True
+            for begin, length in zip(begins.tolist(), runs.length.tolist(), strict=True):
+                into[begin : begin + length] = flags[:length]
         self._each_into(rows, np.concatenate(to_read), lambda shard, begin, end: ~shard.loss_mask(begin, end))
 
     def _each_into(self, rows: Array, which: Int64s, read: Callable[[Shard, int, int], Array]) -> None:

@@ -62,9 +62,10 @@ class Rows:
         """In the narrowest type that holds them."""
         rows = np.empty((self._count, self._width), self.space.dtype)
         rows[self._num_tokens < self._width] = self.space.pad_id
+        gather, _ = self._gathers
         if self._is_shuffled:
-            self._gather.announce()
-        self._gather.tokens_into(rows)
+            gather.announce()
+        gather.tokens_into(rows)
         self._blank_excluded(rows, self.space.pad_id)
         return rows
 
@@ -85,7 +86,8 @@ class Rows:
             untrained |= np.arange(self._width) >= self._filled[:, None]
             np.put(untrained, ranges(self._gaps.row * self._width + self._gaps.column, self._gaps.length), True)
         if self.space.has_loss_mask:
-            self._gather.untrained_into(untrained, self.space.masked_shards)
+            _, gather = self._gathers
+            gather.untrained_into(untrained, self.space.masked_shards)
         if separates:
             rows, columns = self._fresh_starts
             untrained[rows, columns] |= self._separate_documents[rows]
@@ -144,8 +146,8 @@ class Rows:
         return starts[order], offsets_of(self._gaps.length[order])
 
     @lazy
-    def _gather(self) -> Gather:
-        return self.space.gather(self._runs)
+    def _gathers(self) -> tuple[Gather, Gather]:
+        return self.space.gathers(self._runs)
 
     @lazy
     def _by_document(self) -> tuple[Runs, Int64s]:

@@ -25,7 +25,7 @@ from tokenloom.training.timeline import BatchSize, Timeline, batch_schedule
 
 # Steps are drawn, and then read, in groups, so that NumPy's cost per call is shared by many rows.
 _DRAWN_ROWS = 1 << 14  # planning a row takes some hundred bytes, however short it is
-_GROUP_TOKENS = 1 << 22  # more would fall out of the cache
+_GROUP_BYTES = 1 << 24  # of tokens. At twice this, the system would have to clear fresh memory for each group
 _REMOTE_GROUP_ROWS = 512
 
 T = TypeVar("T")
@@ -214,7 +214,9 @@ class Loader:
         self, ranks: Ranks, steps: range, wants_bounds: threading.Event
     ) -> Iterator[tuple[range, Int64s, Rows]]:
         """Some steps, this rank's samples in each, and their rows, already read."""
-        most_rows = _REMOTE_GROUP_ROWS if self._order.space.stream.is_remote else _GROUP_TOKENS // self._order.seq_len
+        space = self._order.space
+        row_bytes = self._order.seq_len * space.dtype.itemsize
+        most_rows = _REMOTE_GROUP_ROWS if space.stream.is_remote else _GROUP_BYTES // row_bytes
         for drawn, indices in self._indices(ranks, steps, most_rows):
             size = indices.shape[1]
             count = max(most_rows // size, 1)
