@@ -172,3 +172,12 @@ def test_nothing_allows_conversations_or_pairs(tmp_path):
             tl.prepare(
                 tmp_path / str(number), tmp_path / "new", tokenizer="bytes", allow="ignored-masks,control-tokens"
             )
+
+
+def test_spans_are_kept_only_where_the_new_tokenizer_leaves_the_text_as_it_is(tmp_path):
+    hits = tl.find(prepared(tmp_path / "data", ["cafe\u0301 for ann."]), "ann")
+    tl.prepare(hits, tmp_path / "same", tokenizer=small("llama3"))
+    assert tl.select(tmp_path / "same", cut=tmp_path / "same").texts([0]) == ["cafe\u0301 for ."]
+    with pytest.warns(tl.TokenloomWarning, match="no column spans"):
+        tl.prepare(hits, tmp_path / "composed", tokenizer=small("qwen2"))
+    assert "spans" not in tl.load(tmp_path / "composed").table().column_names

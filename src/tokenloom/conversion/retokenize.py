@@ -34,6 +34,7 @@ from tokenloom.settings import Settings
 from tokenloom.shards.columns import SOURCE_NAME, spelled_as
 from tokenloom.shards.folder import read_manifest
 from tokenloom.shards.origins import origins_of
+from tokenloom.spans import SPANS
 from tokenloom.tokenization.base import ByteTokenizer, Tokenizer
 from tokenloom.tokenization.decoding import decode_with_exceptions
 from tokenloom.tokenization.losses import first_loss, unknown_id
@@ -74,6 +75,9 @@ def retokenize(data: Loadable, settings: Settings) -> Summary:
     # These two columns are computed from the blend and the old folders. The new folder has neither, so it stores them.
     fixed = ["member"] * (len(blend_of(node).members) > 1) + [SOURCE_NAME] * (len(folders) > 1)
     names = {name.lower(): name for each in contents.values() for name in [*fixed, *each.kept_columns]}
+    if SPANS in names and recipe.may_change_texts(splits):
+        del names[SPANS]
+        warn(f"The new folder has no column {SPANS}, which would not fit its texts. Find them again there.")
     preparation = Preparation.of(settings, recipe, tuple(map(kept_field, names.values())))
     if not settings.splits:
         preparation = dataclasses.replace(
@@ -171,6 +175,10 @@ class _Retokenizing(TextRecipe):
                 f"go on, the new ids are those of the text as {self.old.name} changed it, and differ from the raw "
                 "text's only round such places. To be sure of exact ids, prepare the raw text instead.",
             )
+
+    def may_change_texts(self, nodes: list[Node]) -> bool:
+        """Whether a document may decode to another text than before. That of a joined one has markers in it."""
+        return any(node.stream.has_parts for node in nodes) or first_loss(self.tokenizer, self.old) is not None
 
     def tokenize(self, block: Block) -> Tokenized:
         parts = block.column(DOCUMENTS, _Parts).texts
