@@ -28,10 +28,8 @@ class AddressSpace(PicklesLightly):
         self.masked_shards: Bools = np.array([shard.has_loss_mask for shard in shards])
         self.has_loss_mask = bool(self.masked_shards.any())
         # For each shard, the first with the same tokens: a view of masked text has those of another.
-        stored, firsts = (
-            [shard.shard if isinstance(shard, Untrained) else shard for shard in shards],
-            dict[Shard, int](),
-        )
+        stored = [shard.shard if isinstance(shard, Untrained) else shard for shard in shards]
+        firsts: dict[Shard, int] = {}
         self._token_places = np.array([firsts.setdefault(shard, place) for place, shard in enumerate(stored)])
         self.pair_shards: Bools = np.array([shard.holds_pairs for shard in self.stream.shards])
         self.holds_pairs = bool(self.pair_shards.any())
