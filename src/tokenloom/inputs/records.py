@@ -160,24 +160,18 @@ def block_of(
     checked = [options.fields[0], *(field for field in options.fields[1:] if not _cannot_fail(field))]
     picked: list[list[Any]] = []
     loaded, rows, bad = [], [], []
-    reasons: dict[tuple[Any, ...], str] = {}  # by the keys of a flat record that lacks the first field: they decide it
     for row, content in records:
         if isinstance(content, BadRecord):
             bad.append(content)
             continue
         try:
             record = load(content)
-            if reasons and (reason := reasons.get(_keys_if_flat(record))):
-                bad.append(BadRecord(row, reason))
-                continue
             picked.append([_checked(pick(record, field), field) for field in checked])
             loaded.append(record)
             rows.append(row)
         except RecordError as error:
             is_an_exception = isinstance(error, NoSuchField) and bool(rows)
             bad.append(BadRecord(row, error.reason) if is_an_exception else BadRecord.of(row, error))
-            if is_an_exception and (keys := _keys_if_flat(record)) and checked[0].name not in keys:
-                reasons[keys] = error.reason
     columns = {}
     for field in options.fields:
         if field in checked:
@@ -191,10 +185,6 @@ def block_of(
             bad.append(BadRecord.of(rows[clash.index], clash, skippable=False))
             columns[field.key] = _column([None] * len(rows), field)
     return Block(columns, np.array(rows, np.int64), bad)
-
-
-def _keys_if_flat(record: object) -> tuple[Any, ...]:
-    return tuple(record) if type(record) is dict and _SINGLE_VALUES.issuperset(map(type, record.values())) else ()
 
 
 def _cannot_fail(field: Field) -> bool:

@@ -28,7 +28,6 @@ from tokenloom.storage.compression import BrokenArchive
 
 _SNIFF_BYTES = 1 << 16
 _EXAMPLE_RECORDS = 100  # of a block, from which the types of its fields are read
-_decode = json.JSONDecoder().raw_decode
 
 
 class JsonFormat(InputFormat):
@@ -145,13 +144,8 @@ def _starts_with_strings(lines: bytes, fields: tuple[Field, ...]) -> bool:
 
 
 def _load(line: bytes) -> Any:
-    decoded = decode_utf8(line)
     try:
-        if decoded.startswith("{"):  # `loads` takes twice as long over a short record, to look for white space
-            record, end = _decode(decoded)
-            if not decoded[end:].strip(" \t\r"):
-                return record
-        return json.loads(decoded)
+        return json.loads(decode_utf8(line))
     except (ValueError, RecursionError) as error:
         raise RecordError(malformed(error)) from None
 
