@@ -254,3 +254,18 @@ def test_columns_of_members_share_a_type_or_are_named_as_clashing(tmp_path):
     with pytest.raises(tl.TokenloomError, match=r'"score" is int64 in .*whole.* and string in .*text'):
         tl.load([whole, text]).table()
     assert tl.load([whole, text]).table(["num_tokens"]).to_pydict() == {"num_tokens": [6, 5]}
+
+
+def test_a_state_loads_whether_or_not_the_path_has_a_link_in_it(tmp_path):
+    """A selection reaches its parent by the real path, so through a link their shards are opened twice."""
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    tl.select(prepared(tmp_path / "real/data", ["some text", "more of it"]), tmp_path / "real/again")
+    (tmp_path / "real/both.yaml").write_text(
+        "type: concatenated\ndatasets: [{type: file, path: data}, {type: file, path: again}]"
+    )
+    first, second = (tl.Loader(tl.load(tmp_path / top / "both.yaml").samples(4), 1) for top in ("real", "link"))
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    assert next(iter(second)).input_ids.tolist() == next(batches).input_ids.tolist()

@@ -90,9 +90,16 @@ def overrides_of(source: Source) -> list[str]:
 
 
 def _documents_of(stream: Stream) -> object:
-    """Its fingerprint, and what that leaves out: some facts of each shard, and any edits."""
-    of_shards = storage.overlapped(_beyond_the_fingerprint, stream.shards, stream.is_remote)
-    return [stream.fingerprint, of_shards, *dict.fromkeys(edits.checksum for edits in stream.edits)]
+    """Its fingerprint, and what that leaves out: some facts of each shard, and any edits.
+
+    Equal ones count once, since it depends on the paths whether they are one file or several.
+    """
+    fingerprint = stream.fingerprint  # this fetches those of the shards side by side
+    of_shards = zip(
+        stream.shards, storage.overlapped(_beyond_the_fingerprint, stream.shards, stream.is_remote), strict=True
+    )
+    distinct = {digest([shard.fingerprint, facts]): facts for shard, facts in of_shards}
+    return [fingerprint, list(distinct.values()), *dict.fromkeys(edits.checksum for edits in stream.edits)]
 
 
 def _beyond_the_fingerprint(shard: Shard) -> object:
