@@ -231,6 +231,17 @@ def test_files_of_others_are_never_replaced(run, out, name, options):
     assert contents(out) == {name: b"mine"}
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_shards_never_take_the_place_of_a_selection(run, source, out, tmp_path, overwrite):
+    tl.prepare(source, tmp_path / "all", **OPTIONS)
+    tl.select(tmp_path / "all", where="document < 3", out=out)
+    with pytest.raises(tl.TokenloomError, match="holds a selection"):
+        run(overwrite=overwrite)
+    with pytest.raises(tl.TokenloomError, match="holds a selection"):
+        tl.convert(tmp_path / "all", out, format="megatron", overwrite=overwrite)
+    assert tl.load(out).texts([0, 1, 2]) == TEXTS[:3] and tl.load(out).num_documents == 3
+
+
 ARRAY = {"SLURM_ARRAY_TASK_ID": 7, "SLURM_ARRAY_TASK_COUNT": 4, "SLURM_ARRAY_TASK_MIN": 5, "SLURM_ARRAY_TASK_MAX": 8}
 
 

@@ -14,7 +14,8 @@ import tokenloom as tl
 from tokenloom import storage
 from tokenloom.datasets.dataset import node_of
 from tokenloom.jobs.job import run_job
-from tokenloom.loading.selection_files import SELECTION, SelectionRecord
+from tokenloom.jobs.ledger import SELECTION
+from tokenloom.loading.selection_files import SelectionRecord
 from tokenloom.scanning.recording import step_of
 from tokenloom.scanning.selection_job import SelectionJob, ledger_for
 from tokenloom.settings import RunSettings

@@ -14,8 +14,7 @@ from tokenloom import storage
 from tokenloom.blending.data_path import cautions_of, entry_of
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError, and_more, check_choice
-from tokenloom.jobs.ledger import MANIFEST, WORK, refuse_unfinished
-from tokenloom.loading.selection_files import SELECTION
+from tokenloom.jobs.ledger import MANIFEST, SELECTION, WORK, refuse_unfinished
 from tokenloom.quantities import parse_count, short_count
 from tokenloom.settings.declare import takes_arguments_of
 from tokenloom.settings.tools import DiscoverSettings

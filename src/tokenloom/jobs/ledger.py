@@ -17,6 +17,7 @@ from tokenloom.storage import overlapped
 
 WORK = ".tokenloom"
 MANIFEST = "tokenloom.json"  # what `prepare` writes last
+SELECTION = "tokenloom.selection.json"  # and what ends a selection
 MAKE_IT_ANEW = "Delete it and run the same command again, which makes it anew."
 
 _PLAN, _PLAN_VERSION = "run.json", 1

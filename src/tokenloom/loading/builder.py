@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError, suggest
-from tokenloom.jobs.ledger import refuse_unfinished
+from tokenloom.jobs.ledger import SELECTION, refuse_unfinished
 from tokenloom.lazy import lazy
 from tokenloom.loading.opened import Opened
 from tokenloom.loading.place import Place, placing_errors
 from tokenloom.loading.prepared_folder import configs_of_other_folder
 from tokenloom.loading.recognize import refuse_raw_text
-from tokenloom.loading.selection_files import SELECTION, SelectionRecord, open_selection, split_records
+from tokenloom.loading.selection_files import SelectionRecord, open_selection, split_records
 from tokenloom.shards.base import OpenOptions
 from tokenloom.shards.lookup import shard_at
 from tokenloom.tree.names import FAST_LLM_CONFIG, Name, is_all_splits, is_training, pick_split, refuse_split

@@ -8,8 +8,8 @@ import xxhash
 from tokenloom import storage
 from tokenloom.config.blend_file import ShardTree, config_bytes
 from tokenloom.errors import TokenloomError, warn
-from tokenloom.jobs.ledger import refuse_unfinished
-from tokenloom.loading.selection_files import OWN_NAME, SELECTION, STEPS
+from tokenloom.jobs.ledger import SELECTION, refuse_unfinished
+from tokenloom.loading.selection_files import OWN_NAME, STEPS
 from tokenloom.shards import folder
 from tokenloom.shards.base import Shard
 from tokenloom.shards.description import DESCRIPTION, OUR_NAME

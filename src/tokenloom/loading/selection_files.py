@@ -11,6 +11,7 @@ from tokenloom.arrays import digest
 from tokenloom.corpus.document_list import ArrayInMemory
 from tokenloom.corpus.edits import Edits
 from tokenloom.errors import TokenloomError
+from tokenloom.jobs.ledger import SELECTION
 from tokenloom.shards.base import INT64
 from tokenloom.storage.random_access import Access, StoredArray, StoredFile
 from tokenloom.tree.evidence import StoredEvidence
@@ -20,7 +21,6 @@ from tokenloom.tree.selected import selected_node
 from tokenloom.tree.steps import from_stored
 
 VERSION = 2  # version 1 knows its parent only by fingerprints
-SELECTION = "tokenloom.selection.json"  # written last
 DOCUMENTS, TOKENS, EDITS, EVIDENCE, MODEL = ".documents", ".tokens", ".edits", ".parquet", ".model"
 STEPS = "steps"  # the folder in which `rebuild` puts the results along the way
 # The number counts the times that the folder was written, so the old selection is whole until the new one is.

@@ -16,7 +16,7 @@ from tokenloom.inputs.in_memory import InMemoryInput
 from tokenloom.inputs.options import TEXT
 from tokenloom.inputs.resolve import resolve_inputs
 from tokenloom.jobs.job import Job, foreign_file, run_job, share_of
-from tokenloom.jobs.ledger import MANIFEST, WORK, Ledger, Plan
+from tokenloom.jobs.ledger import MANIFEST, SELECTION, WORK, Ledger, Plan
 from tokenloom.preparation.advice import command_for_shape, command_line
 from tokenloom.preparation.manifest import (
     absent_fields,
@@ -143,6 +143,8 @@ class PrepareJob(Job[Unit, ShardReceipt, dict[str, Any]]):
 
     def leftovers(self, names: Collection[str], earlier: Plan | None) -> list[Collection[str]]:
         out, splits = self.ledger.out, self._preparation.splits
+        if SELECTION in names:
+            raise TokenloomError(f"{out} holds a selection, in whose place the shards would load. Pick another `out`.")
         manifest = folder.read_manifest(out)
         shards = _shard_files(names, earlier.settings.get("splits", ())) if earlier else set()
         results = _unchanged_results(out, names, manifest) if manifest else set()

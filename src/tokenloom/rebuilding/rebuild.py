@@ -14,10 +14,10 @@ from tokenloom.finding.find import find
 from tokenloom.inspection.chain import SETTINGS
 from tokenloom.jobs.engines import check_engine, parse_part
 from tokenloom.jobs.job import SILENT_SECONDS
+from tokenloom.jobs.ledger import SELECTION
 from tokenloom.jobs.locks import FolderInUse
 from tokenloom.leakage.leaks import leaks
 from tokenloom.loading.load import load, load_node, try_load_node
-from tokenloom.loading.selection_files import SELECTION
 from tokenloom.rebuilding.plan import PlannedStep, RebuildPlan
 from tokenloom.scanning.recording import recorded_fields, step_of
 from tokenloom.scanning.selection_job import check_is_for_a_selection

@@ -17,9 +17,9 @@ import xxhash
 from tokenloom import storage
 from tokenloom.arrays import digest
 from tokenloom.datasets.dataset import Dataset, node_of
-from tokenloom.jobs.ledger import MANIFEST
+from tokenloom.jobs.ledger import MANIFEST, SELECTION
 from tokenloom.loading.load import folder_of, load_node
-from tokenloom.loading.selection_files import SELECTION, SelectionRecord
+from tokenloom.loading.selection_files import SelectionRecord
 from tokenloom.settings.datasets import LoadedDataset
 from tokenloom.settings.declare import about_of, in_order
 from tokenloom.settings.output import RunSettings

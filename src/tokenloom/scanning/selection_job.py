@@ -11,7 +11,7 @@ from tokenloom.arrays import digest
 from tokenloom.datasets.dataset import Dataset
 from tokenloom.errors import TokenloomError
 from tokenloom.jobs.job import Job, U, remove_all
-from tokenloom.jobs.ledger import WORK, Ledger, Plan, Receipt
+from tokenloom.jobs.ledger import SELECTION, WORK, Ledger, Plan, Receipt
 from tokenloom.jobs.work import Work
 from tokenloom.loading import selection_files as files
 from tokenloom.loading.load import load
@@ -37,7 +37,7 @@ def ledger_for(out: str | None) -> Iterator[Ledger[Receipt]]:
 
 
 def check_is_for_a_selection(out: str) -> None:
-    names = (name for name in storage.list_folder(out) if name not in (files.SELECTION, files.STEPS) and name[0] != ".")
+    names = (name for name in storage.list_folder(out) if name not in (SELECTION, files.STEPS) and name[0] != ".")
     if others := [name for name in names if not files.OWN_NAME.fullmatch(name)]:
         raise TokenloomError(f"{out} holds {others[0]}, and a selection needs a folder of its own. Pick another `out`.")
 
@@ -79,7 +79,7 @@ class SelectionJob(Job[U, Receipt, Dataset]):
     ) -> None:
         self._parent, self._out, self._step, self._choose = parent, out, step, choose
         self.ledger, self.units = ledger, units
-        self.plan = Plan(key, len(units), _settings_of(step), step.command, files.SELECTION)
+        self.plan = Plan(key, len(units), _settings_of(step), step.command, SELECTION)
         self._generation = 1
 
     @property
@@ -94,7 +94,7 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         return load(self.ledger.out) if earlier and earlier.key == self.plan.key else None
 
     def finished_plan(self) -> Plan | None:
-        if not storage.exists(f"{self.ledger.out}/{files.SELECTION}"):
+        if not storage.exists(f"{self.ledger.out}/{SELECTION}"):
             return None
         record = self._record()
         plan = self.plan._replace(key=record.notes.get("key", "") if record else "")
@@ -114,7 +114,7 @@ class SelectionJob(Job[U, Receipt, Dataset]):
         out = self.ledger.out
         check_is_for_a_selection(out)
         stored = (node.selection.folder for node in self._parent.selections() if node.selection)
-        is_taken = storage.exists(f"{out}/{files.SELECTION}")
+        is_taken = storage.exists(f"{out}/{SELECTION}")
         if is_taken and storage.file_id(out) in map(storage.file_id, filter(None, stored)):
             raise TokenloomError(f"{out} is the selection that the new one would rest on. Pick another `out`.")
         for path in (storage.relative(shard.path, out) for shard in self._parent.shards if self._out):
