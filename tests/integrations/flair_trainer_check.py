@@ -49,9 +49,10 @@ def test_ids_are_the_same(tmp_path, expand_vocab, forward, split_on_char, delimi
     path, texts = tmp_path / "hard.txt", [json.loads(line)["text"] for line in HARD_TEXT.read_bytes().splitlines()]
     path.write_text("\n".join(["", *texts]), "utf-8")
     results = []
-    for module in (ours, theirs):
+    for module, options in [(ours, {"allow": "wrong-vocabulary"}), (theirs, {})]:  # most of its words are rare
         dictionary = dictionary_of(path, tmp_path, min_count=3, split_on_char=split_on_char)
-        ids = module.TextDataset(path, dictionary, expand_vocab, forward, split_on_char, False, delimiter, False)[0]
+        arguments = path, dictionary, expand_vocab, forward, split_on_char, False, delimiter, False
+        ids = module.TextDataset(*arguments, **options)[0]
         results.append((ids.dtype, ids.tolist(), dictionary))
     assert results[0] == results[1]
 
