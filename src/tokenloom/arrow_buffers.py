@@ -78,7 +78,7 @@ def take_runs(values: Array, offsets: Int64s, indices: Int64s) -> Array:
 
 
 def bytes_of(texts: pa.Array) -> Array:
-    """All the bytes of texts that are no slice of a longer array, without a copy."""
+    """All the bytes of texts that are no slice of a longer array. `text_buffers` would also copy their offsets."""
     _, bounds, data = texts.buffers()
     size = np.frombuffer(bounds, np.int64)[len(texts)] if len(texts) else 0
     return np.frombuffer(data or b"", np.uint8)[:size]

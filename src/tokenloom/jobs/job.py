@@ -28,7 +28,7 @@ from tokenloom.storage.waiting import pause
 
 _WRITERS = "writers"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 30  # in seconds, between looks at the other parts' receipts
-SILENT_SECONDS = 60  # after so long, a part says which others it waits for
+_SILENT_SECONDS = 60  # after so long, a part says which others it waits for
 _LISTED_PARTS = 10
 
 
@@ -266,18 +266,29 @@ def _has_ended(stage: Sequence[Unit], names: list[str]) -> bool:
     return ended_units(names).issuperset(unit.number for unit in stage)
 
 
+class LongWait:
+    """A wait for other parts, which begins now. It is told to the user once, when it has lasted a while."""
+
+    def __init__(self) -> None:
+        self._silent_until = time.monotonic() + _SILENT_SECONDS
+
+    def is_time_to_warn(self) -> bool:
+        if is_time := time.monotonic() >= self._silent_until:
+            self._silent_until = math.inf
+        return is_time
+
+
 def _wait_for(
     job: Job[U, R, Result], stage: Sequence[U], settings: RunSettings, finished: Callable[[], Result | None]
 ) -> Result | None:
     """Wait until the other parts have ended the stage. If they have finished the whole job, return its result."""
-    seconds, silent_until = _SHORTEST_PAUSE, time.monotonic() + SILENT_SECONDS
+    seconds, wait = _SHORTEST_PAUSE, LongWait()
     while not _has_ended(stage, names := job.ledger.names()):
         if (result := finished()) is not None:
             return result
         job.ledger.check_still_ours(job.plan)
-        if time.monotonic() >= silent_until:
+        if wait.is_time_to_warn():
             _warn_of_late_parts(stage, names, settings)
-            silent_until = math.inf
         pause(seconds)
         seconds = min(seconds * 1.2, _LONGEST_PAUSE)
     return None

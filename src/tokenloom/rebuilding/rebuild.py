@@ -1,7 +1,5 @@
 """`tl.rebuild`. Each step is a call of its own command, so it resumes and runs on any engine as that does."""
 
-import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +11,7 @@ from tokenloom.errors import TokenloomError, warn
 from tokenloom.finding.find import find
 from tokenloom.inspection.chain import SETTINGS
 from tokenloom.jobs.engines import check_engine, parse_part
-from tokenloom.jobs.job import SILENT_SECONDS
+from tokenloom.jobs.job import LongWait
 from tokenloom.jobs.ledger import SELECTION
 from tokenloom.jobs.locks import FolderInUse
 from tokenloom.leakage.leaks import leaks
@@ -106,13 +104,12 @@ def _selected(arguments: dict[str, Any], settings: RebuildSettings) -> Dataset |
 
 
 def _awaited(out: str, writer: str) -> Dataset:
-    silent_until = time.monotonic() + SILENT_SECONDS
+    wait = LongWait()
     while not _holds_a_selection(out):
-        if time.monotonic() >= silent_until:
+        if wait.is_time_to_warn():
             warn(
                 f"Still waiting for {writer} to write {out}. If a part is not running, start it with the same command."
             )
-            silent_until = math.inf
         pause(_PAUSE_SECONDS)
     return load(out)
 
